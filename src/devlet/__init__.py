@@ -1,0 +1,24 @@
+"""Make any hardware schedulable on Kubernetes. These names are the whole driver API."""
+
+from devlet.model.allocation import Allocation, Claim
+from devlet.model.device import Device, Skipped, Version
+from devlet.model.driver import ClassOnly, Driver, Host
+from devlet.model.edits import DeviceNode, Edits, Mount, OciHook
+from devlet.model.errors import NotYet, Rejected
+
+__all__ = [
+    "Allocation",
+    "Claim",
+    "ClassOnly",
+    "Device",
+    "DeviceNode",
+    "Driver",
+    "Edits",
+    "Host",
+    "Mount",
+    "NotYet",
+    "OciHook",
+    "Rejected",
+    "Skipped",
+    "Version",
+]

@@ -1,0 +1,3 @@
+from devlet.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The node agent: wiring, start and stop order, probes."""

@@ -1,0 +1,27 @@
+"""How the agent is placed on its node."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from devlet.config.entry import ApiChoice
+from devlet.core.timing import Timing
+
+KUBELET_DIR = "/var/lib/kubelet"
+# The kubelet's --root-dir does not move this one.
+DEVICE_PLUGIN_DIR = "/var/lib/kubelet/device-plugins"
+CDI_DIR = "/var/run/cdi"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The three folders are host paths, as the kubelet knows them; the agent finds them under `host_root`."""
+
+    node_name: str
+    api: ApiChoice | None = None
+    kubeconfig: str | None = None
+    kubelet_dir: str = KUBELET_DIR
+    device_plugin_dir: str = DEVICE_PLUGIN_DIR
+    cdi_dir: str = CDI_DIR
+    host_root: Path = Path("/")
+    listen: tuple[str, int] | None = None
+    timing: Timing = field(default_factory=Timing)

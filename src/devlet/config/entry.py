@@ -1,0 +1,31 @@
+"""One configured driver: what loading produces and the agent runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from devlet.model.driver import Driver
+
+ApiChoice = Literal["device-plugin", "dra", "both"]
+
+
+@dataclass(frozen=True)
+class When:
+    """The nodes that an entry is for: any of the `names` (globs), and all of the `labels`."""
+
+    names: tuple[str, ...] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    driver: type[Driver[Any]]
+    name: str
+    domain: str
+    api: ApiChoice = "both"
+    settings: Any = None
+    when: When = field(default_factory=When)
+    place: str = ""
+    """Where it was written, as FILE:LINE, for messages."""
+    warnings: tuple[str, ...] = ()
+    """What the agent logs about it at start."""

@@ -1,0 +1,1 @@
+"""Who holds what, and when hooks run. It knows no protocol."""

@@ -1,0 +1,29 @@
+"""The agent's waits, in seconds, each with its reason. Tests shorten them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    # Allocate has no deadline, and holds up the admission of every pod on the node.
+    allocate_wait: float = 30
+    first_retry: float = 0.1
+    # A prepare has a pod waiting on it; a failing release or monitor may go on for days.
+    slowest_prepare_retry: float = 3
+    slowest_retry: float = 60
+    # The kubelet's plugin watcher acts within about 1 s of seeing a socket.
+    registration_wait: float = 5
+    # A restarted kubelet lists no pods for about 1 s, then some of them.
+    kubelet_settle: float = 5
+    # From an answer of ours until the kubelet's files and the host's processes show the pod or container.
+    start_grace: float = 4
+    # How often to look at a pod whose end no event will announce. Releases are due within 10 s.
+    holder_poll: float = 2
+    # The safety net under events.
+    sweep: float = 60
+    # The kubelet tries a failed prepare again after 60 to 90 s.
+    reservation: float = 120
+    # Gathers a burst of hardware events into one discovery.
+    settle: float = 0.02
+    # How long calls in flight, and then the stop hook, get at shutdown. A pod has 30 s by default.
+    drain: float = 5

@@ -1,0 +1,1 @@
+"""The built-in drivers. They use devlet's public API only."""

@@ -1,0 +1,1 @@
+"""The Kubernetes API: requests, watches and resource.k8s.io versions."""

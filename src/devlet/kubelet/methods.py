@@ -1,0 +1,64 @@
+"""The calls that the kubelet and its plugins make to each other."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from google.protobuf.message import Message
+
+from devlet.kubelet.proto import deviceplugin_pb2 as dp
+from devlet.kubelet.proto import dra_pb2 as dra
+from devlet.kubelet.proto import podresources_pb2 as pods
+from devlet.kubelet.proto import registration_pb2 as registration
+
+Request = TypeVar("Request", bound=Message)
+Reply = TypeVar("Reply", bound=Message)
+
+
+@dataclass(frozen=True)
+class Method(Generic[Request, Reply]):
+    path: str
+    request: type[Request]
+    reply: type[Reply]
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+
+GET_INFO = Method("/pluginregistration.Registration/GetInfo", registration.InfoRequest, registration.PluginInfo)
+NOTIFY_REGISTRATION = Method(
+    "/pluginregistration.Registration/NotifyRegistrationStatus",
+    registration.RegistrationStatus,
+    registration.RegistrationStatusResponse,
+)
+
+REGISTER = Method("/v1beta1.Registration/Register", dp.RegisterRequest, dp.Empty)
+GET_OPTIONS = Method("/v1beta1.DevicePlugin/GetDevicePluginOptions", dp.Empty, dp.DevicePluginOptions)
+LIST_AND_WATCH = Method("/v1beta1.DevicePlugin/ListAndWatch", dp.Empty, dp.ListAndWatchResponse)
+GET_PREFERRED = Method(
+    "/v1beta1.DevicePlugin/GetPreferredAllocation", dp.PreferredAllocationRequest, dp.PreferredAllocationResponse
+)
+ALLOCATE = Method("/v1beta1.DevicePlugin/Allocate", dp.AllocateRequest, dp.AllocateResponse)
+PRE_START = Method("/v1beta1.DevicePlugin/PreStartContainer", dp.PreStartContainerRequest, dp.PreStartContainerResponse)
+
+LIST_PODS = Method("/v1.PodResourcesLister/List", pods.ListPodResourcesRequest, pods.ListPodResourcesResponse)
+GET_POD = Method("/v1.PodResourcesLister/Get", pods.GetPodResourcesRequest, pods.GetPodResourcesResponse)
+
+# By the string that a plugin advertises. From 1.34 the kubelet takes the first that it knows, so the order matters.
+_DRA_SERVICES = {
+    "v1.DRAPlugin": "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin",
+    "v1beta1.DRAPlugin": "k8s.io.kubelet.pkg.apis.dra.v1beta1.DRAPlugin",
+    "1.0.0": "v1alpha3.Node",
+}
+PREPARE = {
+    version: Method(
+        f"/{service}/NodePrepareResources", dra.NodePrepareResourcesRequest, dra.NodePrepareResourcesResponse
+    )
+    for version, service in _DRA_SERVICES.items()
+}
+UNPREPARE = {
+    version: Method(
+        f"/{service}/NodeUnprepareResources", dra.NodeUnprepareResourcesRequest, dra.NodeUnprepareResourcesResponse
+    )
+    for version, service in _DRA_SERVICES.items()
+}

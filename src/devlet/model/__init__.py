@@ -1,0 +1,1 @@
+"""The values and interfaces that drivers see. Nothing here does I/O."""

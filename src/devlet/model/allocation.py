@@ -1,0 +1,46 @@
+"""What `prepare` and `release` are given."""
+
+from collections.abc import MutableMapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Final, Generic, Literal, TypeVar
+
+from devlet.model.device import Device
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Params = typing_extensions.TypeVar("Params", default=Any)
+else:
+    Params = TypeVar("Params")
+
+Api = Literal["device-plugin", "dra"]
+DEVICE_PLUGIN: Final = "device-plugin"
+DRA: Final = "dra"
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """The identity of a ResourceClaim."""
+
+    namespace: str
+    name: str
+    uid: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allocation(Generic[Params]):
+    """One request of one claim (DRA), or one pod's hold on devices of one resource (DP)."""
+
+    id: str
+    """A DNS label, the same in every hook call for this allocation."""
+    devices: tuple[Device, ...]
+    exclusive: tuple[Device, ...]
+    """The devices with no other holder at this call: the only ones that a hook may reset."""
+    params: Params
+    api: Api
+    claim: Claim | None = None
+    state: MutableMapping[str, Any] = field(default_factory=dict)
+    """JSON values, each on disk by the time its assignment returns, and kept until `release` succeeds."""

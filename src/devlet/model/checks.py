@@ -1,0 +1,180 @@
+"""Checks of what drivers hand over, against Kubernetes' limits. Each problem says how to put it right."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from devlet.model.device import Device, Version
+from devlet.model.edits import DeviceNode, Edits, Mount, OciHook, path_inside
+from devlet.model.names import attribute_name_problem, resource_problem
+
+ID_LIMIT = 1024
+SHARES_LIMIT = 10_000
+VALUE_BYTES_LIMIT = 64
+# Kubernetes allows 32 attributes and capacities together; devlet adds `id` and `resource`.
+ATTRIBUTES_LIMIT = 30
+OWN_ATTRIBUTES = ("id", "resource")
+
+_NUMBER = r"(?:0|[1-9][0-9]*)"
+_PRERELEASE = rf"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
+_SEMVER = re.compile(
+    rf"{_NUMBER}\.{_NUMBER}\.{_NUMBER}(?:-{_PRERELEASE}(?:\.{_PRERELEASE})*)?(?:\+[0-9A-Za-z-]+(?:\.[0-9A-Za-z-]+)*)?"
+)
+_QUANTITY = re.compile(r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?")
+_STAGES = ("prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop")
+
+
+def _is_text(value: object) -> bool:
+    """Whether protobuf, JSON and the kernel can all carry it."""
+    if not isinstance(value, str) or "\0" in value:
+        return False
+    return value.isascii() or not any("\ud800" <= char <= "\udfff" for char in value)
+
+
+def _is_int(value: object, low: int, high: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and low <= value <= high
+
+
+def _is_path(value: Any) -> bool:
+    return _is_text(value) and value.startswith("/") and ".." not in value.split("/")
+
+
+def _is_id(value: Any) -> bool:
+    return _is_text(value) and 0 < len(value) <= ID_LIMIT
+
+
+def attribute_problem(name: object, value: object) -> str | None:
+    if name in OWN_ATTRIBUTES:
+        return "devlet sets this one; choose another name"
+    if problem := attribute_name_problem(name if isinstance(name, str) else ""):
+        return problem
+    if isinstance(value, int):
+        return None if -(2**63) <= value < 2**63 else "it does not fit in 64 bits; make it a string"
+    text = value.text if isinstance(value, Version) else value
+    if not isinstance(text, str) or not _is_text(text):
+        return f"use text, an int, a bool or a devlet.Version, not {value!r:.60}"
+    if len(text.encode()) > VALUE_BYTES_LIMIT:
+        return f"its value is over {VALUE_BYTES_LIMIT} bytes; shorten it"
+    if isinstance(value, Version) and not _SEMVER.fullmatch(text):
+        return f"{text!r} is not a semantic version; write it like '1.2.0'"
+    return None
+
+
+def capacity_problem(name: object, value: object) -> str | None:
+    if problem := attribute_name_problem(name if isinstance(name, str) else ""):
+        return problem
+    if _is_int(value, 0, 2**63 - 1) or (isinstance(value, str) and len(value) <= 32 and _QUANTITY.fullmatch(value)):
+        return None
+    return f"{value!r:.60} is not a quantity; write it like 8 or '16Gi'"
+
+
+def _env_problems(env: Mapping[str, str]) -> Iterator[str]:
+    for name, value in env.items():
+        if not _is_text(name) or not name or "=" in name:
+            yield f"{name!r:.60} cannot name a variable; use text without '='"
+        elif not _is_text(value):
+            yield f"variable {name} is {value!r:.60}; use a str without NUL bytes"
+
+
+def _node_problems(node: DeviceNode) -> Iterator[str]:
+    numbered = node.major is not None or node.minor is not None
+    if not _is_path(path_inside(node)) or not (numbered or _is_path(node.host_path)):
+        yield f"device node {node.host_path or node.container_path!r} needs absolute paths without '..'"
+    if numbered and not (_is_int(node.major, 1, 2**12 - 1) and _is_int(node.minor, 0, 2**20 - 1)):
+        yield f"device node {path_inside(node)!r} needs a major of 1 to 4095 and a minor of 0 to 1048575"
+    if node.type not in ("c", "b"):
+        yield f"device node {path_inside(node)!r} has type {node.type!r}; use 'c' or 'b'"
+    if not isinstance(node.permissions, str) or not re.fullmatch("[rwm]{1,3}", node.permissions):
+        yield f"device node {path_inside(node)!r} has permissions {node.permissions!r}; use letters from 'rwm'"
+
+
+def _hook_problems(hook: object) -> Iterator[str]:
+    if not isinstance(hook, OciHook):
+        yield f"oci_hooks holds {hook!r:.60}; use devlet.OciHook"
+        return
+    if hook.stage not in _STAGES:
+        yield f"an OCI hook has stage {hook.stage!r}; use one of {', '.join(_STAGES)}"
+    if not (isinstance(hook.argv, tuple) and hook.argv and all(map(_is_text, hook.argv)) and _is_path(hook.argv[0])):
+        yield "an OCI hook's argv must be a list of text that starts with an absolute path"
+    if hook.timeout_seconds is not None and not _is_int(hook.timeout_seconds, 1, 2**31 - 1):
+        yield "an OCI hook's timeout_seconds must be a positive int"
+    yield from _env_problems(hook.env or {})
+
+
+def edits_problems(edits: object) -> Iterator[str]:
+    if not isinstance(edits, Edits):
+        yield f"expected devlet.Edits, not {edits!r:.60}"
+        return
+    yield from _env_problems(edits.env)
+    for node in edits.device_nodes:
+        yield from _node_problems(node)
+    for mount in edits.mounts:
+        if not (isinstance(mount, Mount) and _is_path(mount.host_path) and _is_path(path_inside(mount))):
+            yield f"mount {mount!r:.120} must be a devlet.Mount with absolute paths without '..'"
+    for name, value in edits.annotations.items():
+        if not (name and _is_text(name) and _is_text(value)):
+            yield f"annotation {name!r:.60} must have text for its name and value"
+    for hook in edits.oci_hooks:
+        yield from _hook_problems(hook)
+    if not all(_is_int(group, 1, 2**32 - 2) for group in edits.groups):
+        yield "groups must be group IDs above 0"
+
+
+def device_problems(device: Device) -> Iterator[str]:
+    """What keeps the device from being offered at all."""
+    if not _is_id(device.id):
+        yield f"its id must be text of 1 to {ID_LIMIT} characters"
+    if problem := resource_problem(device.resource if isinstance(device.resource, str) else ""):
+        yield f"resource {device.resource!r:.80} is not a valid name; {problem}"
+    if not _is_int(device.shares, 1, SHARES_LIMIT):
+        yield f"shares is {device.shares!r}; use 1 to {SHARES_LIMIT}"
+    if device.numa_node is not None and not _is_int(device.numa_node, -1, 2**31):
+        yield f"numa_node is {device.numa_node!r}; use an int or None"
+    if not (isinstance(device.attributes, Mapping) and isinstance(device.capacity, Mapping)):
+        yield "attributes and capacity must be mappings"
+    slots = device.slot_ids
+    if slots is not None and not (
+        isinstance(slots, list | tuple) and all(map(_is_id, slots)) and len(set(slots)) == len(slots) == device.shares
+    ):
+        yield "slot_ids must list one distinct ID for each share"
+    yield from edits_problems(device.edits)
+
+
+def publishable(device: Device) -> tuple[Device, list[str]]:
+    """A private copy of a sound device without what Kubernetes would refuse, and what was left out.
+
+    Raises ValueError if its `data` is not JSON.
+    """
+    left_out: list[str] = []
+    room = ATTRIBUTES_LIMIT
+
+    def keep(kind: str, values: Mapping[str, Any], check: Callable[[object, object], str | None]) -> dict[str, Any]:
+        nonlocal room
+        kept = {}
+        for name, value in values.items():
+            problem = check(name, value)
+            if not problem and not room:
+                problem = f"a device can have {ATTRIBUTES_LIMIT} attributes and capacities; drop some"
+            if problem:
+                left_out.append(f"{kind} {name!r:.80} is left out: {problem}")
+            else:
+                kept[name] = value
+                room -= 1
+        return kept
+
+    try:
+        data = None if device.data is None else json.loads(json.dumps(device.data, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"its data must be JSON: {error}") from None
+    copy = replace(
+        device,
+        capacity=keep("capacity", device.capacity, capacity_problem),
+        attributes=keep("attribute", device.attributes, attribute_problem),
+        numa_node=None if device.numa_node == -1 else device.numa_node,  # the kernel's word for "unknown"
+        fault=str(device.fault) if device.fault else None,
+        slot_ids=device.slot_ids and tuple(device.slot_ids),
+        data=data,
+    )
+    return copy, left_out

@@ -1,0 +1,120 @@
+"""The class that authors extend, and what devlet supplies to it."""
+
+from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Protocol
+
+from devlet.model.allocation import DEVICE_PLUGIN, DRA, Allocation, Api, Params
+from devlet.model.device import Device, Skipped
+from devlet.model.edits import Edits, HostPath
+
+if TYPE_CHECKING:
+    from subprocess import CompletedProcess
+
+Found = Device | Skipped
+
+
+class ClassOnly:
+    """`Annotated[T, ClassOnly]` marks a parameter that a DeviceClass may set and a claim may not."""
+
+
+class Host(Protocol):
+    """The node, wherever its files are mounted for the agent."""
+
+    @property
+    def name(self) -> str:
+        """The node's name in Kubernetes."""
+
+    @property
+    def directory(self) -> str:
+        """The host path of a folder that is the driver's own and outlasts reboots. Open it through `path`."""
+
+    def path(self, host_path: HostPath) -> Path:
+        """Where the agent can open `host_path`. Never put the result in `Edits`: those take host paths."""
+
+    def resolve(self, host_path: HostPath) -> str:
+        """The host path that `host_path` leads to, with links followed as the host would."""
+
+    def run(
+        self,
+        argv: Sequence[HostPath],
+        *,
+        input: str | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float = 30,
+        check: bool = True,
+    ) -> "CompletedProcess[str]":
+        """Run a host program, with no shell, and kill it after `timeout` seconds.
+
+        It blocks: from an async hook, call it through `asyncio.to_thread`.
+        """
+
+
+class Link(Protocol):
+    """The running agent, as one driver sees it. Safe to call from any thread."""
+
+    def changed(self) -> None: ...
+
+    def allocations(self) -> Sequence[Allocation[Any]]: ...
+
+
+class Driver(Generic[Params]):
+    """Says what exists and how to ready it. Only `discover` is required, and every hook may be plain or async.
+
+    A plain hook runs on a thread of its own and is never cancelled. An async one shares the agent's event loop,
+    so it must not block. Calls of `prepare` and `release` that touch the same device run one at a time.
+    """
+
+    name: str
+    """The DRA driver name, and the default domain of its DP resources. A config file may replace it."""
+    apis: Sequence[Api] = (DEVICE_PLUGIN, DRA)
+    watch_paths: Sequence[HostPath] = ()
+    """Host folders whose changes run `discover` again. They need not exist."""
+    rescan_seconds: float = 30
+    settings: Any = None
+    """Annotate this with a dataclass to take config. Like `host`, it is set after `__init__`, before `start`."""
+    host: Host
+
+    _devlet_link: Link | None = None
+
+    def discover(self) -> Iterable[Found] | AsyncIterable[Found] | Awaitable[Iterable[Found]]:
+        """Yield the whole inventory, held devices included. If it raises, the last good inventory stays."""
+        raise NotImplementedError
+
+    def prepare(self, allocation: Allocation[Params]) -> Edits | None | Awaitable[Edits | None]:
+        """Ready the devices, and return what the container gets beyond their own `edits`.
+
+        It runs again after an error, a crash or a reboot, so it must bear repeating.
+        """
+        return None
+
+    def release(self, allocation: Allocation[Params]) -> None | Awaitable[None]:
+        """Undo `prepare`, which may have done all, part or none of its work. It is retried until it succeeds."""
+        return None
+
+    def start(self) -> None | Awaitable[None]:
+        """Runs before every other hook, recovery included. It is retried until it succeeds."""
+        return None
+
+    def stop(self) -> None | Awaitable[None]:
+        """Runs when the agent stops. Pods keep their devices, so release nothing here."""
+        return None
+
+    def monitor(self) -> None | Awaitable[None]:
+        """Listen for hardware events and call `changed`. It is called again, with backoff, when it ends."""
+        return None
+
+    def changed(self) -> None:
+        """Run `discover` again, and retry the hooks that are waiting. Safe to call from any thread."""
+        if self._devlet_link is not None:
+            self._devlet_link.changed()
+
+    @property
+    def allocations(self) -> Sequence[Allocation[Params]]:
+        """What is held now, less what is being released."""
+        return () if self._devlet_link is None else self._devlet_link.allocations()
+
+
+def has_hook(driver: Driver[Any] | type[Driver[Any]], name: str) -> bool:
+    hook = getattr(driver, name)
+    return getattr(hook, "__func__", hook) is not getattr(Driver, name)

@@ -1,0 +1,24 @@
+"""Errors, by whose move it is next."""
+
+
+class NotYet(Exception):
+    """Raised by a hook: try again shortly, and show the reason on the pod if time runs out."""
+
+
+class Rejected(Exception):
+    """Raised by a hook: retrying cannot help, so answer at once. The kubelet may still ask again later."""
+
+
+class Failure(Exception):
+    """devlet could not do what was asked. The text is complete, and is shown without a traceback."""
+
+
+class ConfigError(Failure):
+    """A config, option or driver cannot be loaded. The text gives the place, the cause and the fix."""
+
+
+def explain(error: BaseException) -> str:
+    """The reason to show a person: ours as written, anything else with its type."""
+    if isinstance(error, NotYet | Rejected | Failure) and str(error):
+        return str(error)
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -1,0 +1,70 @@
+"""Kubernetes' rules for names, and ways to make any text fit them."""
+
+import hashlib
+import re
+
+LABEL_LIMIT = 63
+# The kubelet validates "requests.<domain>", which must fit in 253.
+DOMAIN_LIMIT = 244
+
+_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+_DNS_LABEL = re.compile(_LABEL)
+_DNS_SUBDOMAIN = re.compile(rf"{_LABEL}(?:\.{_LABEL})*")
+_RESOURCE = re.compile(r"[A-Za-z0-9](?:[-A-Za-z0-9._]{0,61}[A-Za-z0-9])?")
+_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,31}")
+
+
+def is_dns_label(text: str) -> bool:
+    return len(text) <= LABEL_LIMIT and _DNS_LABEL.fullmatch(text) is not None
+
+
+def is_dns_subdomain(text: str, limit: int = 253) -> bool:
+    return len(text) <= limit and _DNS_SUBDOMAIN.fullmatch(text) is not None
+
+
+def digest(text: str, length: int = 10) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:length]
+
+
+def dns_label(text: str) -> str:
+    """`text` itself if it is a DNS label, else a readable slug and a hash. Claims store these: never change it."""
+    if is_dns_label(text):
+        return text
+    suffix = digest(text)
+    slug = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[: LABEL_LIMIT - len(suffix) - 1].rstrip("-")
+    return f"{slug}-{suffix}" if slug else suffix
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with nothing that a terminal would act on."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def driver_name_problem(name: str) -> str | None:
+    if is_dns_subdomain(name, LABEL_LIMIT):
+        return None
+    return f"use at most {LABEL_LIMIT} lower-case letters, digits, '-' and '.', such as 'gpu.example.com'"
+
+
+def domain_problem(domain: str) -> str | None:
+    if not is_dns_subdomain(domain, DOMAIN_LIMIT):
+        return f"use at most {DOMAIN_LIMIT} lower-case letters, digits, '-' and '.', such as 'example.com'"
+    if domain.endswith("kubernetes.io") or domain.startswith("requests."):
+        return "Kubernetes reserves 'kubernetes.io' and 'requests.'; use a domain of your own"
+    return None
+
+
+def resource_problem(resource: str) -> str | None:
+    if _RESOURCE.fullmatch(resource):
+        return None
+    return "use 1 to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+
+
+def attribute_name_problem(name: str) -> str | None:
+    """The rule for attributes and capacities alike."""
+    domain, slash, identifier = name.rpartition("/")
+    if _IDENTIFIER.fullmatch(identifier) and (not slash or is_dns_subdomain(domain, LABEL_LIMIT)):
+        return None
+    return "use at most 32 letters, digits and '_', not starting with a digit, after an optional 'domain/'"

@@ -1,0 +1,1 @@
+"""Small pieces of Linux and asyncio that several layers need."""
