@@ -1,0 +1,249 @@
+"""A driver's parameters: merged from defaults, class and claim, stored as JSON, and built again for each hook.
+
+Any pod's author writes the claim's part, so it is measured before it is walked.
+"""
+
+import contextlib
+import json
+import sys
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from devlet.model import schema
+from devlet.model.driver import Driver
+from devlet.model.errors import ConfigError, Rejected, explain
+from devlet.model.names import printable
+from devlet.model.schema import Invalid, KeyPath, Shape, decode, dotted, encode, fields_of
+
+# Kubernetes' own limit on one opaque config.
+BYTES_LIMIT = 10 * 1024
+DEPTH_LIMIT = 32
+
+_CLASS, _CLAIM = "the DeviceClass", "the claim"
+# Kubernetes asks that opaque configs carry these.
+_TYPE_META = ("apiVersion", "kind")
+
+
+@dataclass
+class _NoParams:
+    pass
+
+
+class ParamsSchema:
+    def __init__(self, driver: type[Driver[Any]]) -> None:
+        try:
+            self._shape = schema.shape_of(_params_type(driver, {}) or _NoParams)
+            if self._shape.kind not in ("record", "mapping"):
+                raise schema.Undecodable("they are a JSON object; put a dataclass in devlet.Driver[...]")
+            for record in schema.records_in(self._shape):
+                _check_defaults(record)
+        except schema.Undecodable as error:
+            raise ConfigError(f"the parameters of {driver.__name__} cannot be used: {error}") from None
+
+    def merge(self, from_class: Sequence[object], from_claim: Sequence[object]) -> dict[str, Any]:
+        """The complete, valid parameters as JSON: defaults, then class, then claim. Raises Rejected."""
+        setters: dict[KeyPath, str] = {}
+        merged: dict[str, Any] = _overlay(self._shape, None, {}, (), {})
+        for layer in from_class:
+            merged = self._add(merged, layer, _CLASS, setters)
+        fixed = dict(_class_only(self._shape, merged))
+        for layer in from_claim:
+            merged = self._add(merged, layer, _CLAIM, setters)
+        left = dict(_class_only(self._shape, merged))
+        for path, value in fixed.items():
+            if path not in left or left[path] != value:
+                raise _rejected(_CLAIM, f"only a DeviceClass may change {dotted(path)}; do not replace what holds it")
+        try:
+            decode(self._shape, merged)
+        except Invalid as error:
+            raise _rejected(setters.get(error.path), error) from None
+        return merged
+
+    def build(self, stored: Mapping[str, Any]) -> Any:
+        """A fresh value for a hook. `stored` may be from another version of the driver: nothing in it is refused."""
+        return None if self._shape.type is _NoParams else _salvage(self._shape, stored)
+
+    def _add(self, merged: dict[str, Any], layer: object, who: str, setters: dict[KeyPath, str]) -> dict[str, Any]:
+        touched: dict[KeyPath, None] = {}
+        try:
+            patch = _measured(layer)
+            for key in _TYPE_META:
+                if self._shape.kind != "record" or not schema.field_for(self._shape.type, key):
+                    patch.pop(key, None)
+            if patch and self._shape.type is _NoParams:
+                raise Invalid((), f"unknown key {next(iter(patch))!r:.80}; this driver takes no parameters, remove it")
+            if who == _CLAIM and patch:
+                for path, _ in _class_only(self._shape, patch):
+                    raise Invalid(path, f"only a DeviceClass may set {dotted(path)}; remove it from the claim")
+            result: dict[str, Any] = _overlay(self._shape, merged, patch, (), touched)
+        except Invalid as error:
+            raise _rejected(who, error) from None
+        setters.update(dict.fromkeys(touched, who))
+        return result
+
+
+def _rejected(who: str | None, reason: object) -> Rejected:
+    return Rejected(printable(f"bad parameters from {who}: {reason}" if who else f"bad parameters: {reason}"))
+
+
+def _params_type(cls: type, bound: Mapping[Any, Any]) -> Any:
+    """P in `Driver[P]`, wherever among the bases of `cls` it is given; None if it is not."""
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):
+        origin: Any = typing.get_origin(base) or base
+        if not (isinstance(origin, type) and issubclass(origin, Driver)):
+            continue
+        arguments = [schema.substituted(_evaluated(argument, cls), bound) for argument in typing.get_args(base)]
+        if origin is not Driver:
+            found = _params_type(origin, dict(zip(vars(origin).get("__parameters__", ()), arguments, strict=False)))
+        else:
+            found = arguments[0] if arguments else None
+        if found not in (None, type(None), Any) and not isinstance(found, typing.TypeVar):
+            return found
+    return None
+
+
+def _evaluated(hint: Any, cls: type) -> Any:
+    if not isinstance(hint, typing.ForwardRef):
+        return hint
+    name = hint.__forward_arg__
+    if (found := getattr(sys.modules.get(cls.__module__), name, None)) is None:
+        raise schema.Undecodable(f"{name!r} is not defined; define it at the top level of the module")
+    return found
+
+
+def _check_defaults(record: Any) -> None:
+    """Defaults are stored and read back like any other value, so they too must fit."""
+    for field in fields_of(record).values():
+        try:
+            if field.default:
+                decode(field.shape, json.loads(json.dumps(encode(field.default()), allow_nan=False)), (field.name,))
+        except Exception as error:
+            reason = error if isinstance(error, Invalid) else f"{field.name} is not JSON ({explain(error)}); change it"
+            raise schema.Undecodable(f"in the defaults of {record.__name__}, {reason}") from None
+
+
+def _measured(layer: object) -> dict[str, Any]:
+    """A private copy of one opaque config that is within the limits."""
+    if not isinstance(layer, dict):
+        raise Invalid((), "they are not a JSON object; write them as keys and values")
+    level: list[Any] = [layer]
+    for _ in range(DEPTH_LIMIT):
+        inside = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        level = [item for item in inside if isinstance(item, dict | list)]
+    if level:
+        raise Invalid((), f"they are nested more than {DEPTH_LIMIT} deep; flatten them")
+    try:
+        text = json.dumps(layer, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+    except (TypeError, ValueError) as error:
+        raise Invalid((), f"they are not JSON ({error}); use JSON values only") from None
+    if len(text) > BYTES_LIMIT:
+        raise Invalid((), f"they take {len(text)} bytes; keep them within {BYTES_LIMIT}")
+    return dict(json.loads(text))
+
+
+def _children(shape: Shape, data: Any) -> Iterator[tuple[Any, Shape, Any]]:
+    """The key, shape and value of each known thing in `data`, which has the form of `shape`."""
+    if isinstance(data, list):
+        parts = shape.parts if shape.kind == "tuple" else (shape.parts or (shape,)) * len(data)
+        yield from zip(range(len(data)), parts, data, strict=False)
+    elif isinstance(data, Mapping):
+        for key, value in data.items():
+            if shape.kind != "record":
+                yield key, shape.parts[1] if shape.parts else shape, value
+            elif field := schema.field_for(shape.type, key):
+                yield field.key, field.shape, value
+
+
+def _class_only(shape: Shape, data: Any) -> Iterator[tuple[KeyPath, Any]]:
+    """The values in `data` that are a DeviceClass's to set, under any reading of a union."""
+    # Level by level, so that a recursive union is not walked once for each way through it.
+    level: dict[KeyPath, tuple[Any, list[Shape]]] = {(): (data, [shape])}
+    while level:
+        below: dict[KeyPath, tuple[Any, list[Shape]]] = {}
+        for here, (value, shapes) in level.items():
+            if any(candidate.class_only for candidate in shapes):
+                yield here, value
+                continue
+            for option in (option for candidate in shapes for option in schema.options_for(candidate, value)):
+                for key, part, child in _children(option, value):
+                    if part not in (known := below.setdefault((*here, key), (child, []))[1]):
+                        known.append(part)
+        level = below
+
+
+def _overlay(shape: Shape, base: Any, patch: Any, path: KeyPath, touched: dict[KeyPath, None]) -> Any:
+    """`patch` over `base`, with keys in one spelling and defaults filled in. Objects merge; all else is replaced."""
+    touched[path] = None
+    options = schema.options_for(shape, patch)
+    if not options or not isinstance(patch, dict | list):
+        return patch
+    if len(options) > 1:
+        return _overlay_union(shape, options, base, patch, path, touched)
+    [shape] = options
+    if isinstance(patch, list):
+        items = [_overlay(part, None, item, (*path, index), touched) for index, part, item in _children(shape, patch)]
+        return items + patch[len(items) :]
+    merged = dict(base) if isinstance(base, dict) else {}
+    if shape.kind == "record":
+        schema.spelled(shape.type, patch, path)
+        for key, field in fields_of(shape.type).items():
+            if key not in merged and field.default:
+                merged[key] = encode(field.default())
+    for key, part, value in _children(shape, patch):
+        merged[key] = _overlay(part, merged.get(key), value, (*path, key), touched)
+    return merged
+
+
+def _overlay_union(
+    shape: Shape, options: list[Shape], base: Any, patch: Any, path: KeyPath, touched: dict[KeyPath, None]
+) -> Any:
+    """Among several kinds of object, a patch either amends the one that is there or is a whole new one."""
+    if isinstance(base, dict):
+        for option in options:
+            with contextlib.suppress(Invalid):
+                decode(option, base)
+                decode(option, amended := _overlay(option, base, patch, path, touched))
+                return amended
+    decode(shape, patch, path)
+    for option in options[:-1]:
+        with contextlib.suppress(Invalid):
+            decode(option, patch)
+            return _overlay(option, None, patch, path, touched)
+    return _overlay(options[-1], None, patch, path, touched)
+
+
+def _salvage(shape: Shape, data: Any, default: Any = None) -> Any:
+    """The nearest thing to `data` in `shape`. A scalar that only breaks a rule stays as it was recorded."""
+    with contextlib.suppress(Invalid):
+        return decode(shape, data)
+    options = schema.options_for(shape, data)
+    if not options or not isinstance(data, Mapping | list):
+        choices = (choice for option in options if option.kind == "choice" for choice in option.type)
+        same_type = type(data) in (*(option.type for option in options), *map(type, choices))
+        return default() if default and not same_type else decode(schema.ANY, data)
+    shape = max(options, key=lambda option: schema.likeness(option, data))
+    if shape.kind == "record":
+        return _salvage_record(shape.type, {key: value for key, _, value in _children(shape, data)})
+    found = {key: _salvage(part, value) for key, part, value in _children(shape, data)}
+    if shape.kind == "mapping":
+        return {_salvage(shape.parts[0], schema.Written(key, key)): value for key, value in found.items()}
+    return tuple(found.values()) if shape.type is tuple else list(found.values())
+
+
+def _salvage_record(record: Any, data: Mapping[str, Any]) -> Any:
+    arguments = {
+        field.name: _salvage(field.shape, data[key], field.default) if key in data else None
+        for key, field in fields_of(record).items()
+        if not field.is_tag and (key in data or not field.default)
+    }
+    cls = typing.get_origin(record) or record
+    with contextlib.suppress(Exception):
+        return cls(**arguments)
+
+    def overruled(self: Any) -> None:
+        with contextlib.suppress(Exception):
+            cls.__post_init__(self)
+
+    return type(cls)(cls.__name__, (cls,), {"__post_init__": overruled})(**arguments)
