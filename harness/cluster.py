@@ -1,0 +1,102 @@
+"""A cluster that lasts for one `with` block, and the agents on it."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from harness.agent import Agent
+from harness.api import Api, Object
+from harness.node import Node
+from harness.script import REALNODE, Argument, realnode
+from harness.waiting import wait_for
+
+
+class Cluster:
+    def __init__(self, nodes: list[Node], api: Api, logs: Path) -> None:
+        self.nodes = nodes
+        self.node = nodes[0]
+        self.api = api
+        self.logs = logs
+        self.agents: list[Agent] = []
+        # The node's network is its own, so nothing else has these.
+        self._ports = itertools.count(20000)
+
+    def start_agent(
+        self,
+        *arguments: Argument,
+        node: Node | None = None,
+        env: Mapping[str, str | None] | None = None,
+        wait: bool = True,
+    ) -> Agent:
+        """`devlet run ARGUMENTS`, with the admin's credentials. In `env`, None unsets a variable."""
+        port = next(self._ports)
+        agent = Agent(node or self.node, arguments, port=port, log_file=self.logs / f"agent-{port}.log", env=env or {})
+        self.agents.append(agent)
+        agent.start(wait=wait)
+        return agent
+
+    def stop_agents(self) -> None:
+        with contextlib.ExitStack() as stack:
+            while self.agents:
+                agent = self.agents.pop()
+                stack.callback(agent.kill)
+                stack.callback(agent.terminate)
+
+    def describe_agents(self) -> str:
+        return "\n".join(agent.describe() for agent in self.agents)
+
+    def slices(self, driver: str) -> list[Object]:
+        return self.api.find("ResourceSlice", fields=f"spec.driver={driver}")
+
+    def allocatable(self, resource: str, node: Node | None = None) -> int:
+        found = self.api.get("Node", (node or self.node).name)
+        return int(found["status"]["allocatable"].get(resource, 0)) if found else 0
+
+    def wait_allocatable(self, resource: str, count: int, node: Node | None = None) -> None:
+        wait_for(
+            f"{count} of {resource} to be allocatable",
+            lambda: self.allocatable(resource, node) == count,
+            explain=lambda: f"the node has {self.allocatable(resource, node)}\n{self.describe_agents()}",
+        )
+
+
+@contextlib.contextmanager
+def start_cluster(logs: Path, **settings: str) -> Iterator[Cluster]:
+    """`settings` are the script's (K8S, SUITE, GATES, NODES, KUBELET_CONFIG), over those in the environment.
+
+    The agents log to `logs`, and the cluster's own logs are copied there at the end. Raises `Unavailable` on a machine
+    that cannot run it. The script takes the cluster down when its input closes, so even `kill -9` leaves nothing.
+    """
+    state = Path(tempfile.gettempdir(), f"realnode-{os.getpid()}-{os.urandom(4).hex()}")
+    settings = {**settings, "REALNODE": str(state), "NODE": "node-1"}
+    realnode(["check"], settings)
+    logs.mkdir(parents=True, exist_ok=True)
+    environment = {**os.environ, **settings}
+    with contextlib.ExitStack() as stack:
+        holder = stack.enter_context(
+            subprocess.Popen(
+                [REALNODE, "hold"],
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stack.enter_context((logs / "realnode.log").open("wb")),
+                start_new_session=True,
+            )
+        )
+        stack.callback(holder.communicate)
+        assert holder.stdout is not None
+        if holder.stdout.readline() != b"ready\n":
+            raise RuntimeError(f"the cluster did not start:\n{(logs / 'realnode.log').read_text()}")
+        nodes = []
+        for number in range(int(environment.get("NODES") or 1)):
+            node = stack.enter_context(contextlib.closing(Node(f"node-{number + 1}", state)))
+            stack.callback(shutil.copytree, node.logs, logs / node.name, dirs_exist_ok=True)
+            nodes.append(node)
+        cluster = Cluster(nodes, Api(nodes[0], state), logs)
+        stack.callback(cluster.stop_agents)
+        yield cluster

@@ -1,0 +1,52 @@
+# shellcheck shell=bash
+# Fills the cache with the cluster's programs. Nothing is installed on the machine itself.
+
+installed() { [ -e "$1/.installed" ]; }
+
+install_once() { # FOLDER INSTALLER ARGUMENT...: one at a time, and afresh if an earlier try was cut short
+  installed "$1" && return
+  mkdir -p "$CACHE"
+  (
+    flock 9
+    installed "$1" && exit
+    echo "realnode: installing into $1" >&2
+    rm -rf "$1"
+    "$2" "$1" "${@:3}" </dev/null >&2
+    touch "$1/.installed"
+  ) 9>"$CACHE/install.lock"
+}
+
+install_conda() { # FOLDER PACKAGE...
+  has micromamba || fail "cannot run here. Missing the program micromamba, which installs ${*:2}: put it on PATH" 3
+  micromamba create -qy -p "$1" -c conda-forge "${@:2}" || fail "micromamba could not install ${*:2}"
+}
+
+expose() { # FOLDER PROGRAM...: only these go on PATH, so that the packages' other programs hide none of the machine's
+  mkdir "$1/node-bin"
+  ln -s "${@:2}" "$1/node-bin/"
+}
+
+install_kubernetes() { # FOLDER
+  install_conda "$1" "kubernetes-server=$K8S" "kubernetes-node=$K8S" "kubernetes-client=$K8S" runc cni-plugins
+  expose "$1" "$1"/bin/{kube*,runc}
+}
+
+install_runtime() { # FOLDER. Debian 12's containerd 1.6 has neither CDI nor NRI, so unpack a later suite's.
+  local dir=$1 deb
+  mkdir -p "$dir/lists/partial"
+  echo "deb [signed-by=$KEYRING] $(debian_mirror) $SUITE main" >"$dir/sources.list"
+  local apt=(apt-get -qq "-oDir::Etc::SourceList=$dir/sources.list" -oDir::Etc::SourceParts=/nonexistent
+    "-oDir::State::Lists=$dir/lists" "-oDir::Cache=$dir" -oDir::State::status=/dev/null -oAPT::Sandbox::User=root)
+  cd "$dir" || exit
+  { "${apt[@]}" update && "${apt[@]}" download containerd etcd-server busybox-static; } ||
+    fail "apt could not fetch containerd, etcd-server and busybox-static from Debian's $SUITE"
+  for deb in *.deb; do dpkg -x "$deb" .; done
+  rm -rf ./*.deb ./*.bin lists
+  usr/bin/containerd --version >/dev/null || fail "$SUITE's containerd does not run on this machine; try SUITE=trixie"
+  expose "$dir" "$dir"/usr/bin/{containerd*,ctr,etcd}
+}
+
+install_programs() {
+  install_once "$CACHE/$K8S" install_kubernetes
+  install_once "$CACHE/$SUITE" install_runtime
+}
