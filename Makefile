@@ -1,0 +1,57 @@
+# Each target sets up what it needs in $(VENV). ARGS goes to pytest: make test ARGS="-k ledger"
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The first of these that is new enough is used.
+PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+
+.PHONY: help demo test test-node lint proto
+
+help:
+	@echo "make demo       the whole life cycle on a simulated node"
+	@echo "make test       the tests that need neither root nor a cluster"
+	@echo "make test-node  the tests on a real kubelet (needs root; see docs/testing.md)"
+	@echo "make lint       style, types and layers"
+	@echo "make proto      generate the message modules from the .proto files"
+
+demo: $(VENV)/.installed
+	$(BIN)/devlet demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 -rfEs --ignore=tests/node $(ARGS)
+
+test-node: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -rfEs --durations=5 tests/node $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src harness
+	$(BIN)/lint-imports
+
+proto: $(VENV)/.installed-dev
+	$(BIN)/python scripts/generate_proto.py
+
+$(VENV)/.installed: pyproject.toml $(BIN)/pip | $(BIN)/python
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml $(BIN)/pip | $(BIN)/python
+	$(INSTALL) '.[dev]'
+	@touch $(VENV)/.installed $@
+
+# pip is missing if the last try was cut short, and python if its interpreter has been removed since.
+$(BIN)/pip: | $(BIN)/python
+	@test -e $@ || $(BIN)/python -m ensurepip --default-pip
+
+$(BIN)/python:
+	@for python in $(PYTHON) ""; do \
+	  [ -n "$$python" ] || { echo "devlet needs Python 3.11 or later, and none of these is: $(PYTHON)." \
+	    "Install one, or name it: make PYTHON=/path/to/python" >&2; exit 1; }; \
+	  "$$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break; \
+	done; \
+	"$$python" -c 'import ensurepip, venv' 2>/dev/null || { echo "$$python cannot make a virtual environment, as its" \
+	  "venv or ensurepip module is missing. On Debian and Ubuntu, install python3-venv." >&2; exit 1; }; \
+	echo "$$python -m venv $(VENV)"; \
+	rm -f $(BIN)/python* $(VENV)/.installed*; \
+	"$$python" -m venv $(VENV)
