@@ -1,0 +1,135 @@
+"""The kubelet's handling of pods. Nothing is retried unasked, so a test decides when each attempt happens."""
+
+from devlet.kubelet.server import RpcError
+from devlet.testing.admission import Admission
+from devlet.testing.apiserver import ApiServer
+from devlet.testing.claims import Claims
+from devlet.testing.deviceplugins import DevicePlugins
+from devlet.testing.machine import Machine
+from devlet.testing.podresources import PodResources
+from devlet.testing.pods import Container, Pod, PodFailure
+from devlet.testing.runtime import CreateError, Runtime
+from devlet.testing.watcher import PluginWatcher
+
+
+class Kubelet:
+    def __init__(self, machine: Machine, api: ApiServer, runtime: Runtime) -> None:
+        self.running = False
+        self.pods: list[Pod] = []
+        self.device_plugins = DevicePlugins(machine, api.release)
+        self.watcher = PluginWatcher(machine, api.release, api.slices, api.node["metadata"]["name"], bool(api.versions))
+        self.dra = Claims(machine, api.release, self.watcher)
+        self._admission = Admission(self.device_plugins)
+        self.pod_resources = PodResources(machine, api.release, self._admission, self.pods)
+        self._machine, self._runtime = machine, runtime
+        self._admitted: set[Pod] = set()
+        self._sandboxes: set[Pod] = set()
+        self._stops = 0
+
+    async def start(self) -> None:
+        if self.running:
+            raise ValueError("the kubelet is running already")
+        self.running = True
+        await self.device_plugins.start()
+        await self.pod_resources.start()
+        self.watcher.start()
+
+    async def stop(self) -> None:
+        self.running = False
+        self._stops += 1
+        await self.watcher.stop()
+        await self.pod_resources.stop()
+        await self.device_plugins.stop()
+        self.dra.forget_prepared()
+
+    def lose_power(self) -> None:
+        self._admitted.clear()
+        self._sandboxes.clear()
+        for pod in self.pods:
+            self.stop_containers(pod)
+            pod.completed.clear()
+            if pod.active:
+                pod.phase = "Pending"
+
+    def _require_running(self) -> None:
+        if not self.running:
+            raise ValueError("the kubelet is stopped; start it first")
+
+    async def sync(self, pod: Pod) -> None:
+        """Take the pod as far towards running as it can go."""
+        self._require_running()
+        if not pod.active:
+            raise ValueError(f"pod {pod.name} has ended, and cannot run again")
+        if pod not in self._admitted:
+            await self._admit(pod)
+        if pod.active and pod not in self._sandboxes:
+            self._machine.mount_volumes(pod)
+            await self.dra.prepare_pod(pod)
+            if pod.active:
+                self._machine.create_sandbox(pod)
+                self._sandboxes.add(pod)
+        for container in pod.all_containers:
+            if pod.active and container.name not in pod.pids and container.name not in pod.completed:
+                await self._start_container(pod, container)
+            if pod.is_transient(container) and container.name in pod.pids:
+                if container.lingers:
+                    return
+                self.exit_container(pod, container.name)
+        if pod.active:
+            pod.phase = "Running"
+
+    async def _admit(self, pod: Pod) -> None:
+        async with self._admission.turn:
+            if pod not in self.pods:
+                self.pods.append(pod)
+            stops = self._stops
+            try:
+                await self._admission.admit(pod)
+            except PodFailure:
+                if stops == self._stops:  # a kubelet that died in the call has decided nothing
+                    pod.phase = "Failed"
+                raise
+            self._admitted.add(pod)
+
+    async def _start_container(self, pod: Pod, container: Container) -> None:
+        try:
+            await self._admission.pre_start(pod, container)
+        except RpcError as error:
+            raise PodFailure(pod, "CreateContainerConfigError", str(error)) from None
+        if not pod.active:
+            return
+        grants = self._admission.grants(pod, container)
+        try:
+            given = self._runtime.create([grant.answer for grant in grants], self.dra.cdi_ids(container))
+        except CreateError as error:
+            raise PodFailure(pod, "CreateContainerError", str(error)) from None
+        given.device_ids = {grant.resource: grant.ids for grant in grants}
+        pod.given[container.name] = given
+        self._machine.start_container(pod, container.name)
+
+    def exit_container(self, pod: Pod, name: str) -> None:
+        self._machine.stop_container(pod, name)
+        if any(container.name == name and pod.is_transient(container) for container in pod.all_containers):
+            pod.completed.add(name)
+
+    def stop_containers(self, pod: Pod) -> None:
+        for name in list(pod.pids):
+            self._machine.stop_container(pod, name)
+
+    async def terminate(self, pod: Pod) -> None:
+        """If unprepare fails, the pod stays as it is, with no containers, until this is called again."""
+        self._require_running()
+        self.stop_containers(pod)
+        await self.dra.unprepare_pod(pod)
+        self._machine.unmount_volumes(pod)
+        self._sandboxes.discard(pod)
+        if pod.phase != "Failed":
+            pod.phase = "Succeeded"
+
+    async def clean_up(self, pod: Pod) -> None:
+        """The loop that removes a deleted pod's files is the one that admits pods, so it waits for any Allocate."""
+        async with self._admission.turn:
+            self._machine.remove_pod(pod)
+            self._admitted.discard(pod)
+            if pod in self.pods:
+                self.pods.remove(pod)

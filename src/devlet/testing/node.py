@@ -1,0 +1,244 @@
+"""One simulated node with its cluster: all that a test needs to hold."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from devlet.agent.options import CDI_DIR, KUBELET_DIR, Options
+from devlet.config import entry_for
+from devlet.config.entry import ApiChoice, Entry
+from devlet.model.driver import Driver
+from devlet.testing import cdi, waiting
+from devlet.testing.agents import SHORT_TIMING, RunningAgent
+from devlet.testing.apiserver import ApiServer
+from devlet.testing.kubelet import Kubelet
+from devlet.testing.machine import Machine
+from devlet.testing.pods import Container, Pod
+from devlet.testing.release import Release
+from devlet.testing.runtime import Runtime
+from devlet.testing.scheduler import Request, ResourceClaim, Scheduler
+from devlet.testing.web import Json
+
+T = TypeVar("T")
+
+# A real kubelet's second, on the scale of SHORT_TIMING.
+BLANK_SECONDS = 0.08
+
+
+class Node:
+    """Use with `async with`. `folder` becomes the host's root, and every host path is resolved under it.
+
+    With `kubelet_link`, the standard kubelet folder is a link to `kubelet_dir`, as on MicroK8s.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        version: str = "1.34.3",
+        *,
+        dra: bool = True,
+        name: str = "node-1",
+        labels: Mapping[str, str] | None = None,
+        kubelet_dir: str = KUBELET_DIR,
+        kubelet_link: bool = False,
+        cdi_dir: str = CDI_DIR,
+    ) -> None:
+        self.name, self.folder, self.cdi_dir = name, folder.resolve(), cdi_dir
+        self.machine = Machine(self.folder, kubelet_dir)
+        if kubelet_link:
+            self.machine.link(KUBELET_DIR, kubelet_dir)
+        self.machine.boot()
+        labels = {"kubernetes.io/hostname": name, **(labels or {})}
+        self.api = ApiServer(self.folder / "etc/kubernetes", Release.parse(version), name, labels, dra)
+        self.scheduler = Scheduler(self.api, name)
+        self.kubelet = Kubelet(self.machine, self.api, Runtime(self.machine, cdi_dir))
+        self.device_plugins, self.watcher = self.kubelet.device_plugins, self.kubelet.watcher
+        self.dra, self.pod_resources = self.kubelet.dra, self.kubelet.pod_resources
+        self.agents: list[RunningAgent] = []
+        self._numbers = itertools.count(1)
+
+    async def __aenter__(self) -> "Node":
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self.api.stop)
+            stack.push_async_callback(self.kubelet.stop)
+            stack.push_async_callback(self.stop_agent)
+            await self.api.start()
+            await self.kubelet.start()
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    async def until(self, condition: Callable[[], T], timeout: float = waiting.PATIENCE_SECONDS) -> T:
+        return await waiting.until(condition, timeout)
+
+    # The agent
+
+    def options(self, **overrides: Any) -> Options:
+        placed: dict[str, Any] = {
+            "node_name": self.name,
+            "host_root": self.folder,
+            "kubeconfig": str(self.api.kubeconfig),
+            "kubelet_dir": self.machine.kubelet_dir,
+            "cdi_dir": self.cdi_dir,
+            "timing": SHORT_TIMING,
+        }
+        return Options(**placed | overrides)
+
+    def flags(self) -> list[str]:
+        """What points a `devlet run` process at this node. Start it with asyncio, so that the node can answer."""
+        names = ("node_name", "host_root", "kubeconfig", "kubelet_dir", "cdi_dir")
+        return [f"--{name.replace('_', '-')}={getattr(self.options(), name)}" for name in names]
+
+    async def start_agent(
+        self, *drivers: type[Driver[Any]] | Entry, api: ApiChoice | None = None, wait: bool = True, **options: Any
+    ) -> RunningAgent:
+        entries = [driver if isinstance(driver, Entry) else entry_for(driver) for driver in drivers]
+        agent = RunningAgent(entries, self.options(api=api, **options))
+        self.agents.append(agent)
+        if wait:
+            await self.settled(agent)
+        return agent
+
+    async def settled(self, agent: RunningAgent) -> None:
+        """Wait until the agent is ready, and the kubelet has read the list of each resource that it registered."""
+        await agent.ready()
+        await self.until(self.device_plugins.caught_up)
+
+    async def stop_agent(self) -> None:
+        """Stop every agent cleanly."""
+        async with contextlib.AsyncExitStack() as stack:
+            while self.agents:
+                stack.push_async_callback(self.agents.pop().stop)
+
+    # What the cluster sees
+
+    def path(self, host_path: str) -> Path:
+        return self.machine.path(host_path)
+
+    def healthy(self, resource: str) -> list[str]:
+        """The IDs of a Device Plugin resource that the kubelet would give out, held ones included."""
+        return self.device_plugins.healthy(resource)
+
+    def slices(self, driver: str | None = None) -> list[Json]:
+        """In the v1 shape, whichever version they were written in."""
+        return self.api.slices.select({"driver": driver} if driver else {})
+
+    def published(self, driver: str) -> dict[str, Json]:
+        """The devices that the scheduler sees, by name."""
+        return {device["name"]: device for _, device in self.scheduler.offered(driver)}
+
+    def cdi_files(self) -> list[Path]:
+        return cdi.files(self.path(self.cdi_dir))
+
+    def report_status(self) -> None:
+        """Copy the device counts to the Node object, as the kubelet does about every 10 s."""
+        for resource, devices in self.device_plugins.devices.items():
+            self.api.node["status"]["capacity"][resource] = str(len(devices))
+            self.api.node["status"]["allocatable"][resource] = str(len(self.healthy(resource)))
+
+    def wipe_slices(self) -> None:
+        self.api.slices.wipe({})
+
+    # Claims and pods
+
+    def claim(self, *requests: Request, name: str = "", namespace: str = "default") -> ResourceClaim:
+        """Create a claim, in place of any other of that name. Its first pod, or `allocate`, gives it devices."""
+        claim = ResourceClaim(name or f"claim-{next(self._numbers)}", namespace, requests)
+        self.scheduler.create(claim)
+        return claim
+
+    def allocate(self, claim: ResourceClaim) -> ResourceClaim:
+        self.scheduler.allocate(claim)
+        return claim
+
+    def delete_claim(self, claim: ResourceClaim) -> None:
+        del self.api.claims[claim.namespace, claim.name]
+
+    def create_pod(
+        self,
+        name: str = "",
+        *,
+        limits: Mapping[str, int] | None = None,
+        claims: Sequence[ResourceClaim] = (),
+        containers: Sequence[Container] = (),
+        init_containers: Sequence[Container] = (),
+        namespace: str = "default",
+        token_volume: bool = True,
+    ) -> Pod:
+        """Schedule a pod, for `sync_pod` to start. `limits` and `claims` are short for one container, `main`."""
+        if containers and (limits or claims):
+            raise ValueError("give `limits` and `claims` to the containers, or leave `containers` out")
+        containers = containers or [Container("main", limits or {}, claims)]
+        pod = Pod(name or f"pod-{next(self._numbers)}", namespace, containers, init_containers, token_volume)
+        if len({container.name for container in pod.all_containers}) < len(pod.all_containers):
+            raise ValueError(f"pod {pod.name} has two containers of one name")
+        if any(claim.namespace != namespace for claim in pod.claims):
+            raise ValueError(f"pod {pod.name} can use only claims in its own namespace, {namespace}")
+        for claim in pod.claims:
+            self.scheduler.allocate(claim)
+        for claim in pod.claims:
+            self.scheduler.reserve(claim, pod.name, pod.uid)
+        return pod
+
+    async def sync_pod(self, pod: Pod) -> Pod:
+        """One attempt to start what is not running: at first, after a `PodFailure`, an exit or a reboot."""
+        await self.kubelet.sync(pod)
+        return pod
+
+    async def run_pod(self, name: str = "", **spec: Any) -> Pod:
+        """`create_pod`, then `sync_pod`."""
+        return await self.sync_pod(self.create_pod(name, **spec))
+
+    def exit_container(self, pod: Pod, name: str = "main") -> None:
+        self.kubelet.exit_container(pod, name)
+
+    async def restart_container(self, pod: Pod, name: str = "main") -> None:
+        self.exit_container(pod, name)
+        await self.sync_pod(pod)
+
+    async def finish_pod(self, pod: Pod) -> None:
+        """Its containers exit for good, and the pod object stays."""
+        await self.kubelet.terminate(pod)
+        self._unreserve(pod)
+
+    async def delete_pod(self, pod: Pod) -> None:
+        """Also what ends a force-deleted pod. After a failed unprepare, call it again to retry."""
+        await self.finish_pod(pod)
+        pod.deleted = True
+        await self.kubelet.clean_up(pod)
+
+    def force_delete_pod(self, pod: Pod) -> None:
+        """The cluster forgets the pod and frees its devices, while its containers run on until `delete_pod`."""
+        pod.deleted = True
+        self._unreserve(pod)
+
+    def _unreserve(self, pod: Pod) -> None:
+        for claim in pod.claims:
+            self.scheduler.unreserve(claim, pod.uid)
+
+    # Outages
+
+    async def stop_kubelet(self) -> None:
+        await self.kubelet.stop()
+
+    async def start_kubelet(self, blank_seconds: float = BLANK_SECONDS) -> None:
+        """It deletes device plugins' sockets and the node's slices, and for `blank_seconds` it lists no pods."""
+        self.pod_resources.blank_for(blank_seconds)
+        await self.kubelet.start()
+
+    async def restart_kubelet(self, blank_seconds: float = BLANK_SECONDS) -> None:
+        await self.stop_kubelet()
+        await self.start_kubelet(blank_seconds)
+
+    async def reboot(self) -> None:
+        """Kill the agents and every container, and start the kubelet. `sync_pod` then brings each pod back."""
+        while self.agents:
+            await self.agents.pop().kill()
+        await self.stop_kubelet()
+        self.kubelet.lose_power()
+        self.machine.boot()
+        await self.start_kubelet()

@@ -1,0 +1,67 @@
+"""The shapes of slices and claims in each version of resource.k8s.io. The simulator stores the v1 shape."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+from devlet.testing.quantity import canonical
+from devlet.testing.status import Refusal
+from devlet.testing.web import Json
+
+GROUP = "resource.k8s.io"
+_NESTED = ("v1alpha3", "v1beta1")
+
+
+def _fields(value: Any, allowed: Collection[str], where: str) -> Json:
+    """`value` less its empty fields. A real server only warns of an unknown field, which would hide a wrong shape."""
+    if not isinstance(value, dict):
+        raise ValueError(f"{where} must be an object")
+    if unknown := value.keys() - allowed:
+        raise ValueError(f'unknown field "{where}.{min(unknown)}"')
+    return {name: item for name, item in value.items() if item not in (None, {}, [])}
+
+
+def _stored_device(sent: Any, version: str) -> Json:
+    if version in _NESTED:
+        outer = _fields(sent, ("name", "basic"), "spec.devices[]")
+        inner = _fields(outer.pop("basic", {}), ("attributes", "capacity"), "spec.devices[].basic")
+        device = outer | inner
+    else:
+        device = _fields(sent, ("name", "attributes", "capacity"), "spec.devices[]")
+    for name, amount in device.get("capacity", {}).items():
+        value = amount if version == "v1alpha3" else _fields(amount, ("value",), f"capacity[{name}]").get("value")
+        device["capacity"][name] = {"value": canonical(value)}
+    return device
+
+
+def stored_slice(sent: Json, version: str) -> Json:
+    try:
+        if (sent.get("apiVersion"), sent.get("kind")) != (f"{GROUP}/{version}", "ResourceSlice"):
+            raise ValueError(f"it is a {sent.get('kind')} of {sent.get('apiVersion')}")
+        spec = _fields(copy.deepcopy(sent.get("spec")), ("driver", "pool", "nodeName", "devices"), "spec")
+        spec["pool"] = _fields(spec.get("pool"), ("name", "generation", "resourceSliceCount"), "spec.pool")
+        spec["pool"].setdefault("generation", 0)
+        if "devices" in spec:
+            spec["devices"] = [_stored_device(device, version) for device in spec["devices"]]
+    except ValueError as error:
+        message = f'ResourceSlice in version "{version}" cannot be handled as a ResourceSlice: {error}'
+        raise Refusal(400, "BadRequest", message) from None
+    return {"metadata": dict(sent.get("metadata", {})), "spec": spec}
+
+
+def served_slice(stored: Json, version: str) -> Json:
+    served = {"apiVersion": f"{GROUP}/{version}", "kind": "ResourceSlice", **copy.deepcopy(stored)}
+    for device in served["spec"].get("devices", []):
+        if version == "v1alpha3" and "capacity" in device:
+            device["capacity"] = {name: amount["value"] for name, amount in device["capacity"].items()}
+        if version in _NESTED:
+            device["basic"] = {field: device.pop(field) for field in list(device) if field != "name"}
+    return served
+
+
+def served_claim(stored: Json, version: str) -> Json:
+    served = {"apiVersion": f"{GROUP}/{version}", "kind": "ResourceClaim", **copy.deepcopy(stored)}
+    if version in _NESTED:
+        for request in served["spec"]["devices"]["requests"]:
+            request.update(request.pop("exactly"))
+    return served
