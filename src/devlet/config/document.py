@@ -25,6 +25,8 @@ VALUES_LIMIT = 50_000
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq", "merge")}
 _UNPRINTABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_TOO_DEEP = f"values are nested more than {DEPTH_LIMIT} deep; flatten them"
+_NO_BREAK_SPACE = "this line has a no-break space, as web pages do; use plain spaces"
 _ESCAPED_PAIR = re.compile(r"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..")
 
 
@@ -120,9 +122,16 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, lines: list[str]) -> _Mistake:
     if opened and (not mark or re.search("quoted scalar|simple key|flow", error.context or "")):
         mark = opened
     index = min(mark.line if mark else 0, len(lines) - 1)
+    if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may meet its own limit first
+        return _Mistake(index + 1, _TOO_DEEP)
     for suspect in (index, error.problem_mark.line if error.problem_mark else index):
         if suspect < len(lines) and re.match(r"[ -]*\t", lines[suspect]):
             return _Mistake(suspect + 1, "a tab indents this line, which YAML forbids; use spaces")
+    for suspect in (index, index - 1) if index else (index,):
+        if re.search(r"^[ -]*\xa0|:\xa0", lines[suspect]):
+            return _Mistake(suspect + 1, _NO_BREAK_SPACE)
+    if lines[index].startswith("```"):
+        return _Mistake(index + 1, "this is a Markdown fence, not YAML; remove the lines that start with ```")
     fix = "check the indentation, quotes and brackets here"
     if re.search(r"[:-] +(\{\w+\}|[*@`%])", lines[index]):
         fix = "put a value that starts with a symbol in quotes"
@@ -162,7 +171,7 @@ class _Builder:
         self._count += count
         self._deepest = max(self._deepest, depth)
         if depth > DEPTH_LIMIT:
-            raise _Mistake(_line(event), f"values are nested more than {DEPTH_LIMIT} deep; flatten them")
+            raise _Mistake(_line(event), _TOO_DEEP)
         if self._count > VALUES_LIMIT:
             raise _Mistake(_line(event), f"there are over {VALUES_LIMIT} values, with aliases expanded; use fewer")
 
@@ -182,8 +191,8 @@ class _Builder:
             key, line = self.value(event, depth + 1), _line(event)
             if not isinstance(key, Written):
                 raise _Mistake(line, "a list or mapping is used as a key; put text with brackets in quotes")
-            if key.text.startswith("\xa0"):
-                raise _Mistake(line, "a no-break space indents this line; use plain spaces")
+            if "\xa0" in key.text and not getattr(event, "style", None):
+                raise _Mistake(line, _NO_BREAK_SPACE)
             if key.text in written:
                 raise _Mistake(line, f"the key {key.text!r:.80} is already on line {written[key.text]}; keep one")
             written[key.text] = line

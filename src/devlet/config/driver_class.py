@@ -103,7 +103,7 @@ def settings_shape(cls: type[Driver[Any]]) -> schema.Shape | None:
         shape = schema.shape_of(typing.get_type_hints(holder, module, dict(vars(owner)))["settings"])
         if shape.kind != "record":
             raise schema.Undecodable("its type is not a dataclass; annotate it with one")
-        list(schema.records_in(shape))
+        schema.records_in(shape)
     except schema.Undecodable as error:
         raise class_error(cls, "settings", f"{cls.__name__}.settings cannot be used: {error}") from None
     except (NameError, AttributeError, SyntaxError, TypeError) as error:

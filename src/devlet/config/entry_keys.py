@@ -55,7 +55,8 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
         raise Invalid(("name" if own.domain is None else "domain",), f"{domain!r:.80} cannot be a domain; {problem}")
     if shape and settings is None:
         settings = decode(shape, theirs)
-    if driver.__module__ == "devlet.drivers.mock":
+    # By name, so that the mock is imported only where it is used.
+    if (type(settings).__module__, type(settings).__name__) == ("devlet.drivers.mock", "MockSettings"):
         from devlet.config.mock_limits import check_mock
 
         check_mock(settings)

@@ -156,21 +156,14 @@ def _children(shape: Shape, data: Any) -> Iterator[tuple[Any, Shape, Any]]:
                 yield field.key, field.shape, value
 
 
-def _class_only(shape: Shape, data: Any) -> Iterator[tuple[KeyPath, Any]]:
+def _class_only(shape: Shape, data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """The values in `data` that are a DeviceClass's to set, under any reading of a union."""
-    # Level by level, so that a recursive union is not walked once for each way through it.
-    level: dict[KeyPath, tuple[Any, list[Shape]]] = {(): (data, [shape])}
-    while level:
-        below: dict[KeyPath, tuple[Any, list[Shape]]] = {}
-        for here, (value, shapes) in level.items():
-            if any(candidate.class_only for candidate in shapes):
-                yield here, value
-                continue
-            for option in (option for candidate in shapes for option in schema.options_for(candidate, value)):
-                for key, part, child in _children(option, value):
-                    if part not in (known := below.setdefault((*here, key), (child, []))[1]):
-                        known.append(part)
-        level = below
+    if shape.class_only:
+        yield path, data
+        return
+    for option in schema.options_for(shape, data):
+        for key, part, child in _children(option, data):
+            yield from _class_only(part, child, (*path, key))
 
 
 def _overlay(shape: Shape, base: Any, patch: Any, path: KeyPath, touched: dict[KeyPath, None]) -> Any:

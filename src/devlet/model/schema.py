@@ -14,7 +14,7 @@ import re
 import types
 import typing
 from collections import abc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -148,6 +148,14 @@ def _union(parts: list[Shape]) -> Shape:
 def _limited(shape: Shape, limits: tuple[msgspec.Meta, ...]) -> Shape:
     if shape.kind == "union":
         return replace(shape, parts=tuple(_limited(option, limits) for option in shape.parts))
+    if shape.kind == "null" or not limits:
+        return shape
+    base = shape.type if shape.kind in ("scalar", "list", "mapping") else Any
+    try:
+        for meta in limits:
+            msgspec.json.Decoder(Annotated[base, meta])
+    except TypeError:
+        raise Undecodable(f"{meta!r} does not apply to {_wanted(shape)}; put it on a type that it fits") from None
     return replace(shape, limits=shape.limits + limits)
 
 
@@ -205,16 +213,15 @@ def _default_of(field: Any) -> Callable[[], Any] | None:
     return None if any(field.default is mark for mark in absent) else lambda: field.default
 
 
-def records_in(shape: Shape, seen: set[Any] | None = None) -> Iterator[Any]:
-    """Every record type that `shape` reaches. Raises Undecodable if one of them has a field that is."""
-    seen = set() if seen is None else seen
-    parts = shape.parts
-    if shape.kind == "record" and shape.type not in seen:
-        seen.add(shape.type)
-        parts = tuple(field.shape for field in fields_of(shape.type).values())
-        yield shape.type
-    for part in parts:
-        yield from records_in(part, seen)
+def records_in(shape: Shape, within: tuple[Any, ...] = ()) -> list[Any]:
+    """Every record type that `shape` reaches. Raises Undecodable if any of them is."""
+    if shape.kind != "record":
+        return [record for part in shape.parts for record in records_in(part, within)]
+    # Through a union, a small claim could then take exponential time to decode.
+    if shape.type in within:
+        raise Undecodable(f"{shape.type.__name__} contains itself; use a flat list, or a dict for the free-form part")
+    inner = (records_in(field.shape, (*within, shape.type)) for field in fields_of(shape.type).values())
+    return [shape.type, *(record for records in inner for record in records)]
 
 
 def field_for(record: Any, key: object) -> Field | None:

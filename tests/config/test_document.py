@@ -1,0 +1,115 @@
+import contextlib
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from devlet.config import document, load_config
+from devlet.model.errors import ConfigError
+
+CLEAN = """\
+drivers:
+  - type: mock
+    name: gpu.example.com
+    resources:
+      gpu:
+        count: 8
+        attributes: {model: "Zoë 😀 \\\\ud83d"}
+"""
+DATA = yaml.safe_load(CLEAN)
+
+
+@pytest.fixture(autouse=True, params=["CSafeLoader", "SafeLoader"])
+def parser(request, monkeypatch):
+    monkeypatch.setattr(document, "_PARSER", getattr(yaml, request.param, yaml.SafeLoader))
+
+
+SAVED = {
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "crlf": CLEAN.replace("\n", "\r\n").encode(),
+    "document marks": f"---\n{CLEAN}...\n---\n",
+    "json": json.dumps(DATA),
+    "json with tabs": json.dumps(DATA, indent="\t").encode(),
+    "quoted number": CLEAN.replace("8\n", '"8"\n'),
+    "merge": "x-a: &a {count: 8}\nx-b: &b {count: 1}\n" + CLEAN.replace("count: 8", "<<: [*a, *b]"),
+    "key before a merge": "x-a: &a {count: 1}\n" + CLEAN + "        <<: *a\n",
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_config_means_the_same_however_it_was_saved(load, way):
+    assert [replace(entry, place="") for entry in load(SAVED[way])] == [replace(load(CLEAN)[0], place="")]
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "cause"),
+    [
+        ("", 1, "the file is empty"),
+        ("# nothing\n---\n", 1, "the file is empty"),
+        (CLEAN + "        count: 9\n", 8, "'count' is already on line 6"),
+        (CLEAN.replace("    name", "\tname").encode(), 3, "a tab"),
+        (CLEAN.replace("    name", "\xa0\xa0\xa0\xa0name"), 3, "no-break space"),
+        (CLEAN.replace("name: ", "name:\xa0"), 3, "no-break space"),
+        (f"```yaml\n{CLEAN}```\n", 1, "Markdown fence"),
+        (f"{CLEAN}---\n{CLEAN}", 9, "a second YAML document"),
+        (CLEAN.replace("gpu.example.com", "'gpu"), 3, "not valid YAML"),
+        (CLEAN.replace("8\n", "{node}-1\n"), 6, "in quotes"),
+        (CLEAN.replace("8\n", "*eight\n"), 6, "*eight refers to nothing"),
+        ("a: &a [*a]", 1, "*a refers to nothing"),
+        ("a:\n  <<: 1", 2, "merges mappings only"),
+        ("a: {{ .Values.a }}", 1, "used as a key"),
+        (CLEAN.replace("8\n", "!!python/name:print\n"), 6, "the tag"),
+        (CLEAN.replace("😀", "").encode("latin-1"), 7, "not UTF-8"),
+        (CLEAN.replace("8\n", "\x1b\n"), 6, "control character"),
+    ],
+)
+def test_what_is_not_plain_yaml_is_refused_at_its_line(refusal, content, line, cause):
+    message = refusal(content)
+    assert message.startswith(f"devlet.yaml:{line}: ")
+    assert cause in message
+
+
+PAST_LIMITS = {
+    "over 1 MiB": "#" * (2**20 + 1),
+    "nested more than 32 deep": "[" * 500_000,
+    "over 50000 values": "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(20)),
+    "more than 32 deep": "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(200)),
+    "keep at most 256": "drivers: [" + "{}, " * 257 + "]",
+}
+
+
+@pytest.mark.parametrize("cause", PAST_LIMITS)
+def test_file_past_a_limit_is_refused(refusal, cause):
+    assert cause in refusal(PAST_LIMITS[cause])
+
+
+def test_file_that_cannot_be_read_says_why(tmp_path):
+    with pytest.raises(ConfigError, match=r"absent\.yaml: No such file or directory; give"):
+        load_config(tmp_path / "absent.yaml")
+    with pytest.raises(ConfigError, match="Is a directory"):
+        load_config(tmp_path)
+    with pytest.raises(ConfigError, match="over 1 MiB"):
+        load_config(Path("/dev/zero"))
+
+
+def test_mistake_in_a_merged_value_is_placed_where_it_was_written(refusal):
+    assert refusal("x-a: &a\n  count: many\n" + CLEAN.replace("count: 8", "<<: *a")).startswith("devlet.yaml:2: ")
+
+
+PIECES = st.sampled_from([*"\n\t :-[]{},'\"#|>?~\0\x85\u2028", "&a ", "*a", "<<: ", "!!int ", "---\n", '"\\ud800"', ""])
+
+
+@settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.tuples(st.integers(0, len(CLEAN)), st.integers(0, 12), PIECES), min_size=1, max_size=3))
+def test_damaged_file_loads_or_is_a_config_error(load, damage):
+    text = CLEAN
+    for at, length, piece in damage:
+        text = text[:at] + piece + text[at + length :]
+    with contextlib.suppress(ConfigError):
+        assert load(text.encode())
