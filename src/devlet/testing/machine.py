@@ -54,8 +54,8 @@ class Machine:
             shutil.rmtree(self.folder(volatile))
             self.folder(volatile)
         self.link("/var/run", "../run")
-        self.write("/dev/null")
-        self.write("/dev/zero")
+        for name in ("null", "zero", "full", "random", "urandom"):
+            self.write(f"/dev/{name}")
         self.write("/proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
         self._write_process(1, "systemd", "/init.scope", _ROOT_MOUNT)
         self.folder(f"{self.kubelet_dir}/pods")
