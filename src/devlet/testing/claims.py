@@ -75,6 +75,7 @@ class Claims:
         """Seconds that each call gets."""
         self._machine, self._release, self._watcher = machine, release, watcher
         self._known: dict[str, _Known] = {}
+        self._write_checkpoint(when_empty=None)
 
     async def prepare(self, driver: str, *claims: ResourceClaim) -> dict[str, dra.NodePrepareResourceResponse]:
         """The bare call, with the answers by claim UID. The kubelet keeps no record of it."""
@@ -151,13 +152,14 @@ class Claims:
             for name in device.cdi_device_ids
         ]
 
-    def _write_checkpoint(self) -> None:
+    def _write_checkpoint(self, when_empty: tuple[()] | None = ()) -> None:
+        """Go writes a list that was never used as null."""
         if not self._watcher.dra:
             return
         data = {
             "kind": "DRACheckpoint",
             "apiVersion": "checkpoint.dra.kubelet.k8s.io/v1",
-            "ClaimInfoStateList": [known.checkpoint_entry() for known in self._known.values()],
+            "ClaimInfoStateList": [known.checkpoint_entry() for known in self._known.values()] or when_empty,
         }
         text = json.dumps(data, separators=(",", ":"))
         checkpoint = json.dumps({"Data": text, "Checksum": zlib.crc32(text.encode())}, separators=(",", ":"))

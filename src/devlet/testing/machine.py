@@ -5,6 +5,7 @@ import secrets
 import shutil
 import uuid
 from pathlib import Path
+from typing import Literal
 
 from devlet.system.root import HostRoot
 from devlet.testing.pods import Pod
@@ -24,8 +25,8 @@ class Machine:
     def __init__(self, folder: Path, kubelet_dir: str) -> None:
         self.root = HostRoot(folder)
         self.kubelet_dir = kubelet_dir
-        self.systemd_cgroups = False
-        """Name cgroups as the systemd driver does, with '_' for each '-' of the pod's UID."""
+        self.cgroups: Literal["cgroupfs", "systemd", "flat"] = "cgroupfs"
+        """How containers' cgroups are named. Without per-pod cgroups they are flat, and do not name the pod."""
         self._pids = itertools.count(1000)
 
     def path(self, host_path: str) -> Path:
@@ -90,11 +91,12 @@ class Machine:
         self.write(f"{self._pod_dir(pod)}/etc-hosts", f"# Kubernetes-managed hosts file.\n10.0.0.2\t{pod.name}\n")
         self.write(f"{self._pod_dir(pod)}/{termination_log}")
         self.write(f"{self._log_dir(pod)}/{name}/0.log")
-        if self.systemd_cgroups:
-            scope = f"kubepods-besteffort-pod{pod.uid.replace('-', '_')}.slice/cri-containerd-{container_id}.scope"
-            cgroup = f"/kubepods.slice/kubepods-besteffort.slice/{scope}"
-        else:
-            cgroup = f"/kubepods/besteffort/pod{pod.uid}/{container_id}"
+        scope = f"kubepods-besteffort-pod{pod.uid.replace('-', '_')}.slice/cri-containerd-{container_id}.scope"
+        cgroup = {
+            "cgroupfs": f"/kubepods/besteffort/pod{pod.uid}/{container_id}",
+            "systemd": f"/kubepods.slice/kubepods-besteffort.slice/{scope}",
+            "flat": f"/k8s.io/{container_id}",
+        }[self.cgroups]
         source = self.root.resolve(self._pod_dir(pod))
         mounts = (
             "700 600 0:90 / / rw,relatime - overlay overlay rw\n"
@@ -108,5 +110,5 @@ class Machine:
         shutil.rmtree(self.path(f"/proc/{pod.pids.pop(name)}"))
 
     def remove_pod(self, pod: Pod) -> None:
-        for folder in (self._pod_dir(pod), self._log_dir(pod)):
-            shutil.rmtree(self.path(folder), ignore_errors=True)
+        """Its log folder stays: a real kubelet removes that only at a later garbage collection."""
+        shutil.rmtree(self.path(self._pod_dir(pod)), ignore_errors=True)
