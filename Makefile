@@ -6,6 +6,8 @@ PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
 .PHONY: help demo test test-node lint proto
+# Two installs into one environment would trip over each other.
+.NOTPARALLEL:
 
 help:
 	@echo "make demo       the whole life cycle on a simulated node"
