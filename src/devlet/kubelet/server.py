@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +17,12 @@ from devlet.kubelet import sockets
 from devlet.kubelet.methods import Method, Reply, Request
 from devlet.model.errors import Failure, explain
 from devlet.model.names import printable
+from devlet.system.tasks import unexpected
 
 log = logging.getLogger(__name__)
+
+# A call that times out puts no reason of ours on the pod. We promise 5 s; the rest is for sending the answer.
+ANSWER_MARGIN_SECONDS = 5.25
 
 Stream = grpclib.server.Stream[Any, Any]
 
@@ -28,6 +33,12 @@ class RpcError(Failure):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+def answer_by(seconds: float) -> float:
+    """When, on `time.monotonic`, to stop waiting and give the reason, if the caller gives up in `seconds`."""
+    waiting = seconds - ANSWER_MARGIN_SECONDS
+    return time.monotonic() + (waiting if waiting > 0 else seconds / 2)
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,8 @@ def unary(method: Method[Request, Reply], handler: Callable[[Request, float | No
     """`handler` takes the request, and the seconds until the caller gives up if it said."""
 
     async def answer(stream: Stream, request: Request) -> None:
-        await stream.send_message(await handler(request, stream.deadline and stream.deadline.time_remaining()))
+        seconds = None if stream.deadline is None else stream.deadline.time_remaining()
+        await stream.send_message(await handler(request, seconds))
 
     return Route(method, Cardinality.UNARY_UNARY, answer)
 
@@ -90,15 +102,16 @@ class Server:
         async def handle(stream: Stream) -> None:
             call = asyncio.current_task()
             assert call is not None
-            self._calls.add(call)
-            call.add_done_callback(self._calls.discard)
+            if route.cardinality is Cardinality.UNARY_UNARY:
+                self._calls.add(call)
+                call.add_done_callback(self._calls.discard)
             request = await stream.recv_message()
             try:
                 await route.answer(stream, request)
             except RpcError as error:
                 raise GRPCError(Status[error.code], printable(str(error))) from None
             except Exception as error:
-                if not isinstance(error, Failure):
+                if unexpected(error):
                     log.exception("%s failed", route.method.name)
                 raise GRPCError(Status.UNKNOWN, printable(explain(error))) from None
 
@@ -127,7 +140,7 @@ class Server:
             self.path.unlink(missing_ok=True)
 
     async def drain(self, seconds: float) -> None:
-        """Give the calls in flight that long to finish."""
+        """Give the calls in flight that long to finish. Streams never do, and are not waited for."""
         if self._calls:
             await asyncio.wait(self._calls, timeout=seconds)
 

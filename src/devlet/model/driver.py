@@ -57,6 +57,8 @@ class Link(Protocol):
 
     def allocations(self) -> Sequence[Allocation[Any]]: ...
 
+    def quarantine(self, device_id: str, reason: str) -> None: ...
+
 
 class Driver(Generic[Params]):
     """Says what exists and how to ready it. Only `discover` is required, and every hook may be plain or async.
@@ -81,26 +83,32 @@ class Driver(Generic[Params]):
         """Yield the whole inventory, held devices included. If it raises, the last good inventory stays."""
         raise NotImplementedError
 
-    def prepare(self, allocation: Allocation[Params]) -> Edits | None | Awaitable[Edits | None]:
+    def prepare(self, allocation: Allocation[Params]) -> Edits | Awaitable[Edits | None] | None:
         """Ready the devices, and return what the container gets beyond their own `edits`.
 
         It runs again after an error, a crash or a reboot, so it must bear repeating.
         """
         return None
 
-    def release(self, allocation: Allocation[Params]) -> None | Awaitable[None]:
+    def release(self, allocation: Allocation[Params]) -> Awaitable[None] | None:
         """Undo `prepare`, which may have done all, part or none of its work. It is retried until it succeeds."""
         return None
 
-    def start(self) -> None | Awaitable[None]:
+    def prefer(
+        self, available: Sequence[Device], required: Sequence[Device], count: int
+    ) -> Iterable[Device] | Awaitable[Iterable[Device]]:
+        """Advise which `count` devices a DP container should get, best first. `available` includes `required`."""
+        return ()
+
+    def start(self) -> Awaitable[None] | None:
         """Runs before every other hook, recovery included. It is retried until it succeeds."""
         return None
 
-    def stop(self) -> None | Awaitable[None]:
+    def stop(self) -> Awaitable[None] | None:
         """Runs when the agent stops. Pods keep their devices, so release nothing here."""
         return None
 
-    def monitor(self) -> None | Awaitable[None]:
+    def monitor(self) -> Awaitable[None] | None:
         """Listen for hardware events and call `changed`. It is called again, with backoff, when it ends."""
         return None
 
@@ -108,6 +116,11 @@ class Driver(Generic[Params]):
         """Run `discover` again, and retry the hooks that are waiting. Safe to call from any thread."""
         if self._devlet_link is not None:
             self._devlet_link.changed()
+
+    def quarantine(self, id: str, reason: str) -> None:
+        """Give the device to nobody new until `devlet clear` or a reboot. It is on disk when this returns."""
+        if self._devlet_link is not None:
+            self._devlet_link.quarantine(id, reason)
 
     @property
     def allocations(self) -> Sequence[Allocation[Params]]:

@@ -1,0 +1,66 @@
+"""The way to the API server, opened only when something needs it."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from devlet.model.errors import Failure
+from devlet.system.tasks import in_thread
+
+if TYPE_CHECKING:
+    from devlet.kube.client import Client
+
+Object = dict[str, Any]
+
+_POD_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
+NO_CREDENTIALS = "there are no credentials for the API server; pass --kubeconfig, or run in a pod with a token"
+
+
+class ApiError(Failure):
+    """`status` is the HTTP status, or 0 if there was no answer."""
+
+    def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+    @property
+    def transient(self) -> bool:
+        return self.status in (0, 401, 408, 429) or self.status >= 500
+
+
+def segment(name: str) -> str:
+    """`name` as one step of a URL's path."""
+    return quote(name, safe="") if name.strip(".") else name.replace(".", "%2E")
+
+
+class Access:
+    def __init__(self, kubeconfig: str | None, node_name: str) -> None:
+        self._kubeconfig = kubeconfig
+        self._client: Client | None = None
+        self._opening = asyncio.Lock()
+        self.node_name = node_name
+        self.node_path = f"/api/v1/nodes/{segment(node_name)}"
+        self.has_credentials = bool(kubeconfig) or ("KUBERNETES_SERVICE_HOST" in os.environ and _POD_TOKEN.exists())
+
+    def _open(self) -> "Client":
+        from devlet.kube.client import Client
+
+        return Client(self._kubeconfig)
+
+    async def client(self) -> "Client":
+        if not self.has_credentials:
+            raise Failure(NO_CREDENTIALS)
+        async with self._opening:
+            if self._client is None:
+                self._client = await in_thread(self._open)
+        return self._client
+
+    async def node(self) -> Object:
+        return await (await self.client()).request("GET", self.node_path)
+
+    async def close(self) -> None:
+        if self._client is not None:
+            await self._client.close()

@@ -1,0 +1,111 @@
+"""Tasks and threads, each with an owner."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import random
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from devlet.model.errors import Failure, NotYet, Rejected, explain
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Backoff:
+    """Delays that double, with jitter so that nodes do not retry in step."""
+
+    def __init__(self, first: float, longest: float) -> None:
+        self._first = self._next = min(first, longest)
+        self._longest = longest
+
+    def next(self) -> float:
+        delay, self._next = self._next, min(self._next * 2, self._longest)
+        return delay * random.uniform(0.75, 1)
+
+    def reset(self) -> None:
+        self._next = self._first
+
+
+def unexpected(error: BaseException) -> BaseException | None:
+    """For a log call's `exc_info`: only an error that nobody planned for gets a traceback."""
+    return None if isinstance(error, Failure | NotYet | Rejected | OSError) else error
+
+
+async def cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    pending = list(tasks)
+    for task in pending:
+        task.cancel()
+    await asyncio.gather(*pending, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def background(work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        await cancel([task])
+
+
+async def keep_running(name: str, work: Callable[[], Awaitable[object]], first: float, longest: float) -> None:
+    """Call `work` again, with backoff, whenever it fails or ends."""
+    backoff = Backoff(first, longest)
+    reported = None
+    while True:
+        began = time.monotonic()
+        try:
+            await work()
+        except Exception as error:
+            if explain(error) != reported or time.monotonic() - began > longest:
+                reported = explain(error)
+                log.error("%s failed, and will be retried: %s", name, reported, exc_info=unexpected(error))
+        if time.monotonic() - began > longest:
+            backoff.reset()
+        await asyncio.sleep(backoff.next())
+
+
+def supervised(
+    name: str, work: Callable[[], Awaitable[object]], first: float = 0.1, longest: float = 30
+) -> contextlib.AbstractAsyncContextManager[None]:
+    """`keep_running`, for the length of an `async with`."""
+
+    async def run() -> None:
+        await keep_running(name, work, first, longest)
+
+    return background(run())
+
+
+def from_any_thread(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arguments: object) -> None:
+    with contextlib.suppress(RuntimeError):  # a thread may outlive the loop
+        loop.call_soon_threadsafe(callback, *arguments)
+
+
+def settle(future: asyncio.Future[T], result: T, error: BaseException | None) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Run `work` on a daemon thread. Unlike a pool's thread, one that hangs starves nothing and delays no exit."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+
+    def run() -> None:
+        try:
+            from_any_thread(loop, settle, future, work(), None)
+        except BaseException as error:
+            # A future cannot carry StopIteration, and SystemExit would end the agent.
+            carried = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            from_any_thread(loop, settle, future, None, error if carried else RuntimeError(repr(error)))
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return await future
