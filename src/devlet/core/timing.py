@@ -18,12 +18,18 @@ class Timing:
     # From an answer of ours until the kubelet's files and the host's processes show the pod or container.
     start_grace: float = 4
     # How often to look at a pod whose end no event will announce. Releases are due within 10 s.
-    holder_poll: float = 2
+    holder_poll: float = 1
     # The safety net under events.
     sweep: float = 60
     # The kubelet tries a failed prepare again after 60 to 90 s.
     reservation: float = 120
     # Gathers a burst of hardware events into one discovery.
     settle: float = 0.02
+    # A vanished device is listed as unhealthy for this long: some kubelets crash if it goes during its Allocate.
+    departure: float = 0.25
+    # The kubelet wipes slices when it starts, and retries that for up to 5 minutes. For so long after a
+    # registration the watch is not trusted alone, as it may have stalled.
+    wipe_window: float = 330
+    wipe_check: float = 7
     # How long calls in flight, and then the stop hook, get at shutdown. A pod has 30 s by default.
     drain: float = 5

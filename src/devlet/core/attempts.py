@@ -1,0 +1,128 @@
+"""One try at `prepare` or `release`, with the ledger writes around it in the order that makes a crash safe."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+from devlet.core.database import LedgerError
+from devlet.core.holdings import Holdings
+from devlet.core.hooks import Hooks
+from devlet.core.ledger import Ledger, Written
+from devlet.core.params import ParamsSchema
+from devlet.core.record import Record
+from devlet.core.state import durable_state
+from devlet.model.allocation import Allocation, Api
+from devlet.model.checks import edits_problems
+from devlet.model.device import Device
+from devlet.model.driver import Driver, has_hook
+from devlet.model.edits import NO_EDITS, Edits
+from devlet.model.errors import Rejected
+from devlet.system.signal import Signal
+
+log = logging.getLogger(__name__)
+
+
+async def written(write: Written) -> None:
+    await asyncio.wrap_future(write)
+
+
+class Attempts:
+    def __init__(self, driver: Driver[Any], hooks: Hooks, ledger: Ledger, holdings: Holdings) -> None:
+        self._driver = driver
+        self._hooks = hooks
+        self._ledger = ledger
+        self._holdings = holdings
+        self.params = ParamsSchema(type(driver))
+        self.revoke: dict[Api, Callable[[Record], None]] = {}
+        """Each front's way to take back what lets a container start with the allocation."""
+        self.busy: dict[str, Record] = {}
+        """The devices that a hook is working on, and for whom."""
+        self._freed = Signal()
+
+    def allocation(self, record: Record, devices: Sequence[Device] | None = None) -> Allocation[Any]:
+        devices = record.devices if devices is None else devices
+        return Allocation(
+            id=record.id,
+            devices=tuple(devices),
+            exclusive=self._holdings.exclusive(record, devices),
+            params=self.params.build(record.params),
+            api=record.api,
+            claim=record.claim,
+            state=durable_state(record.state, lambda state: self._ledger.save_state(record, state).result()),
+        )
+
+    def _runs(self, hook: str, record: Record) -> bool:
+        return has_hook(self._driver, hook) and not record.admin
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, record: Record) -> AsyncIterator[None]:
+        """All of the devices at once: holding some while a hung hook has another would spread the hang."""
+        hooked = self._runs("prepare", record) or self._runs("release", record)
+        await self._freed.until(lambda: not hooked or self.busy.keys().isdisjoint(record.shares))
+        devices = list(record.shares) if hooked else []
+        self.busy.update(dict.fromkeys(devices, record))
+        try:
+            yield
+        finally:
+            for device in devices:
+                del self.busy[device]
+            self._freed.notify()
+
+    async def prepare(self, record: Record) -> None:
+        async with self._turn(record):
+            if record.releasing:
+                return
+            edits = NO_EDITS
+            if self._runs("prepare", record):
+                await self._save(record, devices=self._found(record), begun_boot=self._ledger.boot)
+                edits = _checked(await self._hooks.call(self._driver.prepare, self.allocation(record), on_device=True))
+                # A power cut that loses this write is a reboot, after which prepare runs again anyway.
+                await self._save(record, sync=False, edits=edits, prepared_boot=self._ledger.boot)
+            else:
+                boot = self._ledger.boot
+                await self._save(record, devices=self._found(record), begun_boot=boot, edits=edits, prepared_boot=boot)
+        log.info("prepared")
+
+    def _found(self, record: Record) -> tuple[Device, ...]:
+        now = self._holdings.current(record)
+        return tuple(old if new.fault else new for old, new in zip(record.devices, now, strict=True))
+
+    async def _save(self, record: Record, sync: bool = True, **changes: object) -> None:
+        before = {name: getattr(record, name) for name in changes}
+        try:
+            for name, value in changes.items():
+                setattr(record, name, value)
+            await written(self._ledger.save(record, sync=sync))
+        except LedgerError:
+            for name, value in before.items():
+                setattr(record, name, value)
+            raise
+
+    async def release(self, record: Record) -> None:
+        if record.begun_boot:  # else nothing was written and no hook ran
+            hooked = self._runs("release", record)
+            # Without this, a crash in mid-release would leave a wiped device on record as prepared.
+            await self._save(record, sync=hooked)
+            if revoke := self.revoke.get(record.api):
+                revoke(record)
+        async with self._turn(record):
+            if record.begun_boot and self._runs("release", record) and record.devices:
+                await self._hooks.call(self._driver.release, self.allocation(record), on_device=True)
+            try:
+                await written(self._ledger.erase(record))
+            except LedgerError:
+                if record.begun_boot:
+                    raise
+            self._ledger.drop(record)
+        log.info("released")
+
+
+def _checked(result: object) -> Edits:
+    if result is None:
+        return NO_EDITS
+    for problem in edits_problems(result):
+        raise Rejected(f"the driver's prepare returned something unusable: {problem}")
+    assert isinstance(result, Edits)
+    return result

@@ -1,0 +1,139 @@
+"""What the driver says exists, checked and swapped in whole."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from devlet.core.hooks import Hooks
+from devlet.core.timing import Timing
+from devlet.model.checks import device_problems, publishable
+from devlet.model.device import Device, Skipped, share_ids, slot_ids
+from devlet.model.driver import Driver
+from devlet.model.errors import explain
+from devlet.model.names import dns_label
+from devlet.system.signal import Signal
+from devlet.system.tasks import Backoff, in_thread, unexpected
+
+log = logging.getLogger(__name__)
+
+# The kubelet takes a list of at most 4 MiB. Each entry costs its ID and up to this much.
+_LIST_BYTES_LIMIT = 4 * 2**20
+_ENTRY_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    devices: Mapping[str, Device] = field(default_factory=dict)
+    """By id, in the order in which they are published, and so in which the scheduler takes them."""
+    skipped: tuple[Skipped, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def natural_order(text: str) -> list[Any]:
+    """Sorts gpu-2 before gpu-10."""
+    return [(len(part), part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", text))]
+
+
+def examine(found: Iterable[object]) -> Snapshot:
+    """Keep what is sound, and name the rest."""
+    devices: dict[str, Device] = {}
+    skipped: list[Skipped] = []
+    warnings: list[str] = []
+    taken: set[tuple[str, str]] = set()
+    list_bytes: dict[str, int] = {}
+
+    def accept(device: Device) -> None:
+        for problem in device_problems(device):
+            raise ValueError(problem)
+        names = {(device.resource, slot) for slot in slot_ids(device)}
+        size = list_bytes.get(device.resource, 0) + sum(len(slot.encode()) + _ENTRY_BYTES for _, slot in names)
+        names |= {("", dns_label(share)) for share in share_ids(device)}
+        if device.id in devices or not taken.isdisjoint(names):
+            raise ValueError("another device has its id or one of its slot ids; make them unique")
+        if size > _LIST_BYTES_LIMIT:
+            raise ValueError(f"resource {device.resource} is over the kubelet's 4 MiB; use fewer shares or shorter ids")
+        devices[device.id], left_out = publishable(device)
+        warnings.extend(f"device {device.id}: {problem}" for problem in left_out)
+        taken.update(names)
+        list_bytes[device.resource] = size
+
+    for item in found:
+        if isinstance(item, Skipped):
+            skipped.append(item)
+            continue
+        name = f"{item.id if isinstance(item, Device) else item!s:.100}"
+        try:
+            if not isinstance(item, Device):
+                raise ValueError("discover must yield devlet.Device or devlet.Skipped")
+            accept(item)
+        except ValueError as problem:
+            skipped.append(Skipped(name, str(problem)))
+            warnings.append(f"device {name} is not offered: {problem}")
+    ordered = {id: devices[id] for id in sorted(devices, key=natural_order)}
+    return Snapshot(ordered, tuple(skipped), tuple(warnings))
+
+
+async def discover(driver: Driver[Any], hooks: Hooks) -> Snapshot:
+    found = await hooks.call(driver.discover)
+    if not isinstance(found, Iterable):
+        raise TypeError(f"discover must yield its devices or return a list of them, not {found!r:.60}")
+    return await in_thread(lambda: examine(found))
+
+
+class Inventory:
+    """One discovery runs at a time, so a hung one costs one thread however often it is asked for."""
+
+    def __init__(self, driver: Driver[Any], hooks: Hooks, timing: Timing) -> None:
+        self._driver = driver
+        self._hooks = hooks
+        self._timing = timing
+        self.snapshot = Snapshot()
+        self.known = False
+        """Whether `discover` has ever succeeded. Until then an empty inventory means nothing."""
+        self.error: str | None = None
+        self.stale = Signal()
+        """Notify this to have `discover` run again."""
+        self.changed = Signal()
+
+    async def refresh(self) -> None:
+        try:
+            snapshot = await discover(self._driver, self._hooks)
+        except Exception as error:
+            if explain(error) != self.error:
+                self.error = explain(error)
+                log.error("discover failed; the last good inventory stays: %s", self.error, exc_info=unexpected(error))
+            return
+        self.error = None
+        if snapshot != self.snapshot or not self.known:
+            self._report(snapshot)
+            self.snapshot, self.known = snapshot, True
+            self.changed.notify()
+
+    def _report(self, new: Snapshot) -> None:
+        old = self.snapshot
+        for warning in sorted(set(new.warnings) - set(old.warnings)):
+            log.warning("%s", warning)
+        for skipped in set(new.skipped) - set(old.skipped):
+            log.debug("skipped %s: %s", skipped.name, skipped.reason)
+        for device in new.devices.values():
+            before = old.devices.get(device.id)
+            if device.fault and (before is None or before.fault != device.fault):
+                log.warning("device %s has a fault: %s", device.id, device.fault)
+            elif before is not None and before.fault and not device.fault:
+                log.info("device %s has recovered", device.id)
+        if new.devices.keys() != old.devices.keys() or not self.known:
+            gone = len(old.devices.keys() - new.devices.keys())
+            log.info("discovered %d devices%s", len(new.devices), f"; {gone} went" if gone else "")
+
+    async def run(self) -> None:
+        backoff = Backoff(self._timing.first_retry, self._driver.rescan_seconds)
+        while True:
+            seen = self.stale.count
+            await self.refresh()
+            if not self.error:
+                backoff.reset()
+            if await self.stale.wait(seen, backoff.next() if self.error else self._driver.rescan_seconds):
+                await asyncio.sleep(self._timing.settle)

@@ -1,0 +1,293 @@
+"""The life of allocations: take the devices, prepare, release.
+
+Each allocation has at most one job, a task that makes attempts and waits between them. Callers only wait for jobs,
+so one that gives up cancels nothing, and its retry joins the work under way.
+"""
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from devlet.core.attempts import Attempts, written
+from devlet.core.database import LedgerError
+from devlet.core.holdings import Holdings
+from devlet.core.hooks import Hooks
+from devlet.core.inventory import Inventory
+from devlet.core.ledger import Ledger
+from devlet.core.record import Record
+from devlet.core.timing import Timing
+from devlet.model.driver import Driver
+from devlet.model.errors import Failure, NotYet, Rejected, explain
+from devlet.model.names import printable
+from devlet.system.logcontext import about
+from devlet.system.signal import Signal
+from devlet.system.tasks import Backoff, cancel, unexpected
+
+log = logging.getLogger(__name__)
+
+# A reason travels in gRPC trailers and pod events, and both have limits.
+REASON_LIMIT = 800
+
+
+@dataclass(eq=False)
+class _Job:
+    deadline: float = 0
+    """No attempt at prepare begins after this. A release goes on until it succeeds."""
+    error: str = ""
+    rejections: int = 0
+    done: bool = False
+    progress: Signal = field(default_factory=Signal)
+    wake: Signal = field(default_factory=Signal)
+
+
+def describe(record: Record) -> dict[str, object]:
+    return {"claim": record.claim, "pod": record.pod, "device": ",".join(device.id for device in record.devices)}
+
+
+class Lifecycle:
+    """Deadlines are on `time.monotonic`. Every refusal is a `Failure` whose text is fit for the pod."""
+
+    def __init__(self, driver: Driver[Any], hooks: Hooks, inventory: Inventory, ledger: Ledger, timing: Timing) -> None:
+        self.inventory = inventory
+        self.ledger = ledger
+        self.holdings = Holdings(inventory, ledger)
+        self.attempts = Attempts(driver, hooks, ledger, self.holdings)
+        self.changed = Signal()
+        """Notified whenever what can be offered, or who holds it, may have changed."""
+        self.contended = Signal()
+        """Notified when somebody starts to wait for a device: a good time to look for holders that are gone."""
+        self.is_open = False
+        """Whether devices may be handed out. Until then, the devices or some of their holders are not known."""
+        self._timing = timing
+        self._jobs: dict[str, _Job] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._lapses: dict[str, asyncio.TimerHandle] = {}
+        self._context = contextvars.copy_context()
+
+    def recover(self) -> None:
+        """Go on with the releases that an earlier agent began."""
+        for record in self.ledger.records.values():
+            if record.releasing:
+                self._job(record)
+
+    async def open(self) -> None:
+        """Call this once the inventory is known, and the holders that the kubelet knows of are adopted."""
+        if self.ledger.lost:
+            await written(self.ledger.suspect(self.inventory.snapshot.devices))
+        self.is_open = True
+        self.changed.notify()
+
+    async def wait_until_open(self, deadline: float) -> None:
+        if not await self.changed.until(lambda: self.is_open, deadline - time.monotonic()):
+            raise Failure(f"the devices are not known yet: {self.inventory.error or 'discover is still running'}")
+
+    async def close(self) -> None:
+        for lapse in self._lapses.values():
+            lapse.cancel()
+        await cancel(self._tasks)
+
+    def last_error(self, record: Record) -> str | None:
+        return (self._jobs[record.id].error or None) if record.id in self._jobs else None
+
+    def retry_now(self) -> None:
+        for job in self._jobs.values():
+            job.wake.notify()
+
+    async def prepare(self, wanted: Sequence[Record], deadline: float, *, patient: bool) -> list[Record]:
+        """Hold and prepare all of `wanted`, and return them as recorded. One that is recorded with fewer slots grows.
+
+        A `patient` caller waits for devices that are held or faulty. After a failure, whatever was taken stays held
+        until `release`.
+        """
+        await self.wait_until_open(deadline)
+        await self._wait_for_room(wanted, deadline, patient)
+        records = [self._take(record) for record in wanted]
+        jobs = [(r, self._job(r)) for r in records if r.id in self._jobs or not self.holdings.is_ready(r)]
+        for _, job in jobs:
+            job.deadline = max(job.deadline, deadline)
+            job.wake.notify()
+        for record, job in jobs:
+            await self._wait_for_prepare(record, job, deadline)
+        if not all(map(self.holdings.is_ready, records)):
+            raise Failure("it was released while it was being prepared")
+        return records
+
+    async def _wait_for_room(self, wanted: Sequence[Record], deadline: float, patient: bool) -> None:
+        reported = None
+        while obstacle := self.holdings.obstacle(wanted):
+            if time.monotonic() >= deadline or not (patient or obstacle.passing):
+                raise Failure(obstacle.reason)
+            if obstacle.reason != reported:
+                reported = obstacle.reason
+                log.info("waiting: %s", reported)
+                self._reserve([record for record in wanted if record.claim], deadline)
+                self.contended.notify()
+            await self.changed.wait(self.changed.count, deadline - time.monotonic())
+
+    def _reserve(self, records: Sequence[Record], deadline: float) -> None:
+        seconds = deadline - time.monotonic() + self._timing.reservation
+        for record in records:
+            if record.id not in self.ledger.records:
+                if lapse := self._lapses.get(record.id):
+                    lapse.cancel()
+                self._lapses[record.id] = asyncio.get_running_loop().call_later(seconds, self.unreserve, record.id)
+                self.holdings.reserved[record.id] = record
+                self.changed.notify()
+
+    def unreserve(self, record_id: str) -> None:
+        if self.holdings.reserved.pop(record_id, None):
+            self._lapses.pop(record_id).cancel()
+            self.changed.notify()
+
+    def _take(self, wanted: Record) -> Record:
+        """Runs straight after the check for room, with no await between: that is what makes holders exclusive."""
+        record = self.ledger.records.get(wanted.id)
+        if record is not None and record.edits is None:
+            record.params = wanted.params  # an adopted claim's were not known
+        if record is not None and wanted.slots.keys() <= record.slots.keys():
+            return record
+        if record is None:
+            record = wanted
+        else:
+            self.ledger.drop(record)
+            record.slots = {**record.slots, **wanted.slots}
+            record.prepared_boot = ""
+        self._hold(record)
+        self.unreserve(record.id)
+        return record
+
+    def _hold(self, record: Record) -> None:
+        known = {device.id: device for device in record.devices}
+        found = (known.get(id) or self.holdings.device(id) for id in dict.fromkeys(record.slots.values()))
+        record.devices = tuple(filter(None, found))
+        self.ledger.add(record)
+        self.changed.notify()
+
+    async def adopt(self, record: Record) -> None:
+        """Record a holder that got its devices from somebody else. It has them, so there is no room to check."""
+        record.begun_boot = self.ledger.boot
+        self._hold(record)
+        with about(**describe(record)):
+            log.info("adopted %s, which the kubelet lists as a holder", record.holder)
+        await written(self.ledger.save(record))
+
+    async def _wait_for_prepare(self, record: Record, job: _Job, deadline: float) -> None:
+        await job.progress.until(lambda: job.done or record.releasing, deadline - time.monotonic())
+        if record.releasing or (job.done and self.holdings.is_ready(record)):
+            return
+        if job.error:
+            raise Failure(job.error)
+        for device in record.shares:
+            if (other := self.attempts.busy.get(device, record)) is not record:
+                raise Failure(f"a hook for {other.holder} is still running on device {device}")
+        raise Failure("the driver's prepare is still running")
+
+    def begin_release(self, record: Record) -> None:
+        """The caller has made sure that no container has the devices."""
+        if self.ledger.records.get(record.id) is record:
+            record.releasing = True
+            job = self._job(record)
+            job.wake.notify()
+            job.progress.notify()
+            self.changed.notify()
+
+    async def release(self, records: Sequence[Record], deadline: float) -> None:
+        """`begin_release`, and wait for the outcome. The release goes on after a failure."""
+        for record in records:
+            self.begin_release(record)
+        jobs = [(record, job, job.rejections) for record in records if (job := self._jobs.get(record.id))]
+        for record, job, rejections in jobs:
+            await self._wait_for_release(record, job, rejections, deadline)
+
+    async def _wait_for_release(self, record: Record, job: _Job, rejections: int, deadline: float) -> None:
+        await job.progress.until(lambda: job.done or job.rejections > rejections, deadline - time.monotonic())
+        if self.ledger.records.get(record.id) is record:
+            devices = ", ".join(record.shares)
+            raise Failure(f"cannot release {devices} from {record.holder}: {job.error or 'a hook is still running'}")
+
+    def _job(self, record: Record) -> _Job:
+        if record.id not in self._jobs:
+            self._jobs[record.id] = _Job()
+            task = asyncio.create_task(self._work(record, self._jobs[record.id]), context=self._context.copy())
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        return self._jobs[record.id]
+
+    async def _work(self, record: Record, job: _Job) -> None:
+        try:
+            with about(**describe(record)):
+                await self._keep_preparing(record, job)
+                if record.releasing:
+                    await self._keep_releasing(record, job)
+        finally:
+            if self._jobs.get(record.id) is job:
+                del self._jobs[record.id]
+            job.done = True
+            job.progress.notify()
+            self.changed.notify()
+
+    def _note(self, job: _Job, hook: str, error: Exception) -> None:
+        reason = printable(explain(error))[:REASON_LIMIT]
+        if reason != job.error and isinstance(error, NotYet):
+            log.info("%s is waiting: %s", hook, reason)
+        elif reason != job.error:
+            log.error("%s failed: %s", hook, reason, exc_info=unexpected(error))
+        job.error = reason
+
+    async def _keep_preparing(self, record: Record, job: _Job) -> None:
+        backoff = Backoff(self._timing.first_retry, self._timing.slowest_prepare_retry)
+        while not record.releasing:
+            seen = job.wake.count
+            try:
+                await self.attempts.prepare(record)
+                return
+            except Exception as error:
+                self._note(job, "prepare", error)
+                if isinstance(error, Rejected | LedgerError):
+                    return
+            await job.wake.wait(seen, min(backoff.next(), job.deadline - time.monotonic()))
+            if time.monotonic() >= job.deadline:
+                return
+
+    async def _keep_releasing(self, record: Record, job: _Job) -> None:
+        backoff = Backoff(self._timing.first_retry, self._timing.slowest_retry)
+        job.error = record.release_error
+        while True:
+            seen = job.wake.count
+            try:
+                await self.attempts.release(record)
+                return
+            except Exception as error:
+                self._note(job, "release", error)
+                job.rejections += isinstance(error, Rejected | LedgerError)
+                if not isinstance(error, NotYet) and record.release_error != job.error:
+                    record.release_error = job.error
+                    self.ledger.save(record, sync=False)  # only a message: the release is on record already
+                    self.changed.notify()
+            job.progress.notify()
+            await job.wake.wait(seen, backoff.next())
+
+    async def clear(self, device: str) -> bool:
+        """Return a device to service on an operator's word. False if it was in service."""
+        failing = [record for record in self.ledger.holders(device) if record.release_error]
+        if not failing and device not in self.ledger.quarantined:
+            return False
+        if any(record in self.attempts.busy.values() for record in failing):
+            raise Failure(f"a hook is at work on {device}; try again, or restart the agent if the hook has hung")
+        writes = [self.ledger.lift_quarantine(device)]
+        for record in failing:
+            # The job finishes what is left. With no devices, that needs no hook.
+            self.ledger.drop(record)
+            record.slots = {slot: id for slot, id in record.slots.items() if id != device}
+            record.devices = tuple(kept for kept in record.devices if kept.id != device)
+            self.ledger.add(record)
+            writes.append(self.ledger.save(record))
+            self.begin_release(record)
+        self.changed.notify()
+        await asyncio.gather(*map(written, writes))
+        log.warning("device %s is back in service on an operator's word", device)
+        return True
