@@ -1,0 +1,110 @@
+"""Edits as an Allocate answer.
+
+The kubelet replays its first answer at every container start, even after a reboot. So each host path in it is a
+link of ours, named after the path as it first was, that can be pointed elsewhere later.
+"""
+
+import os
+import shutil
+import stat
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from devlet.core.record import Record
+from devlet.kubelet.proto import deviceplugin_pb2 as wire
+from devlet.model.device import Device
+from devlet.model.edits import NO_EDITS, DeviceNode, Edits, Mount, combine, path_inside
+from devlet.model.errors import Failure
+from devlet.model.names import digest
+from devlet.system import files
+from devlet.system.root import HostRoot
+
+
+def edits_for(record: Record, devices: Iterable[Device]) -> Edits:
+    edits = combine([*(device.edits for device in devices), record.edits or NO_EDITS])
+    if edits.oci_hooks or edits.groups:
+        raise Failure("oci_hooks and groups need CDI, so this device works through a claim alone; set 'api: dra'")
+    return edits
+
+
+def _sources(edits: Edits) -> Sequence[DeviceNode | Mount]:
+    return (*edits.device_nodes, *edits.mounts)
+
+
+def _fixed_part(item: DeviceNode | Mount) -> DeviceNode | Mount:
+    if isinstance(item, DeviceNode):
+        return replace(item, host_path="", type="c", major=None, minor=None)
+    return replace(item, host_path="")
+
+
+def difference(answered: Edits, now: Edits) -> str | None:
+    """What has changed that a link cannot make up for."""
+    for kind, old, new in (("variable", answered.env, now.env), ("annotation", answered.annotations, now.annotations)):
+        for name in sorted(old.keys() | new.keys()):
+            if old.get(name) != new.get(name):
+                return f"{kind} {name}"
+    if list(map(_fixed_part, _sources(answered))) != list(map(_fixed_part, _sources(now))):
+        return "the set of device nodes and mounts"
+    return None
+
+
+class Links:
+    """Kept in a folder for each container's first slot, which the kubelet names in every call."""
+
+    def __init__(self, root: HostRoot, directory: str) -> None:
+        self._directory = f"{directory}/links"
+        self._folder = root.path(self._directory)
+
+    def _name(self, resource: str, slots: Collection[str], item: DeviceNode | Mount) -> str:
+        return f"{_slot_folder(resource, min(slots))}/{digest(item.host_path or path_inside(item), 16)}"
+
+    def _point(self, link: Path, item: DeviceNode | Mount) -> None:
+        if isinstance(item, Mount) or item.major is None or item.minor is None:
+            files.ensure_link(link, item.host_path)
+            return
+        # The runtime takes only the numbers and the mode from this node. The folder keeps others from opening it.
+        kind, number = stat.S_IFBLK if item.type == "b" else stat.S_IFCHR, os.makedev(item.major, item.minor)
+
+        def make(node: Path) -> None:
+            os.mknod(node, kind, number)
+            node.chmod(0o666)
+
+        files.replace_with(link, make)
+
+    def point(self, resource: str, slots: Collection[str], answered: Edits, now: Edits) -> None:
+        """Lead each host path in `answered` to its counterpart in `now`."""
+        try:
+            for old, new in zip(_sources(answered), _sources(now), strict=True):
+                self._folder.mkdir(0o700, exist_ok=True)
+                self._point(self._folder / self._name(resource, slots, old), new)
+        except OSError as error:
+            raise Failure(f"cannot make a link or device node in {self._directory}: {error.strerror}") from None
+
+    def answer(self, resource: str, slots: Collection[str], edits: Edits) -> wire.ContainerAllocateResponse:
+        self.point(resource, slots, edits, edits)
+
+        def paths(item: DeviceNode | Mount) -> tuple[str, str]:
+            return path_inside(item), f"{self._directory}/{self._name(resource, slots, item)}"
+
+        answer = wire.ContainerAllocateResponse(envs=edits.env, annotations=edits.annotations)
+        for node in edits.device_nodes:
+            inside, link = paths(node)
+            answer.devices.add(container_path=inside, host_path=link, permissions=node.permissions)
+        for mount in edits.mounts:
+            inside, link = paths(mount)
+            answer.mounts.add(container_path=inside, host_path=link, read_only=mount.read_only)
+        return answer
+
+    def remove(self, record: Record) -> None:
+        for slot in record.slots:
+            shutil.rmtree(self._folder / _slot_folder(record.resource, slot), ignore_errors=True)
+
+    def remove_strays(self, records: Iterable[Record]) -> None:
+        wanted = {_slot_folder(record.resource, slot) for record in records for slot in record.slots}
+        for name in set(files.names_in(self._folder)) - wanted:
+            shutil.rmtree(self._folder / name, ignore_errors=True)
+
+
+def _slot_folder(resource: str, slot: str) -> str:
+    return digest(f"{resource} {slot}", 16)

@@ -1,0 +1,135 @@
+"""Keeps one endpoint for each resource, in step with the inventory and the ledger."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from devlet.core.lifecycle import Lifecycle
+from devlet.core.timing import Timing
+from devlet.deviceplugin.endpoint import KUBELET_SOCKET, Endpoint, socket_prefix
+from devlet.deviceplugin.holders import Holders
+from devlet.deviceplugin.offers import Slot, offer
+from devlet.deviceplugin.service import Service
+from devlet.kubelet import sockets
+from devlet.model.allocation import DEVICE_PLUGIN
+from devlet.model.device import Device
+from devlet.system.folders import FolderEvents
+from devlet.system.tasks import cancel, keep_running
+
+log = logging.getLogger(__name__)
+
+
+class DevicePluginFront:
+    def __init__(
+        self,
+        *,
+        name: str,
+        domain: str,
+        folder: Path,
+        lifecycle: Lifecycle,
+        holders: Holders,
+        service: Service,
+        timing: Timing,
+        on_healthy_count: Callable[[str, int], None],
+    ) -> None:
+        self._name = name
+        self._domain = domain
+        self._folder = folder
+        self._lifecycle = lifecycle
+        self._holders = holders
+        self._service = service
+        self._timing = timing
+        self._on_healthy_count = on_healthy_count
+        self._endpoints: dict[str, tuple[Endpoint, asyncio.Task[None]]] = {}
+        self._departed: dict[tuple[str, str], float] = {}
+        self._planned: tuple[object, dict[str, dict[str, Slot]]] | None = None
+
+    def unready(self) -> list[str]:
+        if self._planned is None:
+            return ["the device plugin has not started"]
+        problems = ((resource, endpoint.unready()) for resource, (endpoint, _) in self._endpoints.items())
+        return [f"{resource}: {problem}" for resource, problem in problems if problem]
+
+    async def drain(self) -> None:
+        servers = [endpoint.server for endpoint, _ in self._endpoints.values() if endpoint.server]
+        await asyncio.gather(*(server.drain(self._timing.drain) for server in servers))
+
+    def _plan(self) -> dict[str, dict[str, Slot]]:
+        """The slots of each resource. With many devices this is costly, so it is redone only if its inputs differ."""
+        holdings = self._lifecycle.holdings
+        withheld, unusable, missing = holdings.withheld(DEVICE_PLUGIN), holdings.unserviceable(), holdings.missing()
+        records = self._holders.records()
+        held = {(record.resource, slot) for record in records for slot, id in record.slots.items() if id in withheld}
+        lingering = {(r.resource, slot) for r in self._holders.lingering if not r.releasing for slot in r.slots}
+        inputs = (self._lifecycle.inventory.changed.count, withheld, unusable, missing, held, lingering)
+        if self._planned is None or inputs != self._planned[0]:
+            by_resource: dict[str, list[Device]] = defaultdict(list)
+            for device in holdings.devices():
+                by_resource[f"{self._domain}/{device.resource}"].append(device)
+            plan = {
+                resource: offer(devices, {slot for name, slot in held if name == resource}, withheld, unusable)
+                for resource, devices in by_resource.items()
+            }
+            for resource, slot in lingering:
+                if slot in plan.get(resource, ()):
+                    plan[resource][slot] = plan[resource][slot]._replace(healthy=False)
+            self._planned = inputs, plan
+        return self._planned[1]
+
+    def _with_departed(self, endpoint: Endpoint, slots: dict[str, Slot], now: float) -> dict[str, Slot]:
+        """Slots that have gone stay a while, unhealthy, and for as long as an Allocate might be about them."""
+        leaving = {}
+        for id in endpoint.slots.keys() - slots.keys():
+            since = self._departed.setdefault((endpoint.resource, id), now)
+            if now - since < self._timing.departure or self._service.allocating[endpoint.resource]:
+                leaving[id] = endpoint.slots[id]._replace(healthy=False)
+            else:
+                del self._departed[endpoint.resource, id]
+        return {**slots, **leaving} if leaving else slots
+
+    async def _sync(self) -> None:
+        plan, now = self._plan(), time.monotonic()
+        self._departed = {key: at for key, at in self._departed.items() if key[1] not in plan.get(key[0], ())}
+        for resource in plan.keys() - self._endpoints.keys():
+            endpoint = Endpoint(self._name, resource, self._folder, self._service.routes, self._timing)
+            serving = keep_running(f"serving {resource}", endpoint.run, self._timing.first_retry, self._timing.sweep)
+            self._endpoints[resource] = endpoint, asyncio.create_task(serving)
+        for resource, (endpoint, _) in self._endpoints.items():
+            if endpoint.slots is not (slots := plan.get(resource, {})):
+                before = endpoint.slots
+                endpoint.offer(self._with_departed(endpoint, slots, now))
+                if before and _healthy(before) != _healthy(endpoint.slots):
+                    self._on_healthy_count(resource, _healthy(endpoint.slots))
+        for resource in [resource for resource, (endpoint, _) in self._endpoints.items() if not endpoint.slots]:
+            endpoint, task = self._endpoints[resource]
+            await endpoint.flush()
+            await cancel([task])
+            del self._endpoints[resource]
+            log.info("%s has no devices left, and is no longer served", resource)
+
+    async def run(self, folders: FolderEvents) -> None:
+        sockets.remove_dead(self._folder, f"{socket_prefix(self._name)}*.sock")
+
+        def wake_endpoints(name: str | None) -> None:
+            for endpoint, _ in self._endpoints.values():
+                if name in (None, KUBELET_SOCKET) or (endpoint.server and name == endpoint.server.path.name):
+                    endpoint.wake.notify()
+
+        try:
+            with folders.subscribe([self._folder], wake_endpoints):
+                while True:
+                    seen = self._lifecycle.changed.count
+                    await self._sync()
+                    await self._lifecycle.changed.wait(seen, self._timing.departure if self._departed else None)
+        finally:
+            # No empty list here: a successor is likely to take over, and the closed stream says enough.
+            await cancel([*(task for _, task in self._endpoints.values()), *self._service.tasks()])
+            self._endpoints.clear()
+            self._planned = None
+
+
+def _healthy(slots: dict[str, Slot]) -> int:
+    return sum(slot.healthy for slot in slots.values())

@@ -1,0 +1,43 @@
+"""Whether a pod is done with its devices. The Device Plugin API has no call that says so."""
+
+from dataclasses import dataclass
+
+from devlet.kubelet.pods import Folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signs:
+    superseded: bool
+    """The kubelet is giving the same slots to another pod, so it takes this one for ended."""
+    kubelet_settled: bool
+    """It answers, and has been up for long enough that its list is whole."""
+    slots_listed: bool
+    pod_listed: bool | None
+    """For a pod whose only holder is an init container, whether it is listed. None if its name is not known."""
+    finished: bool
+    """The kubelet still knows the pod, and no longer lists it."""
+    folder: Folder
+    running: bool | None
+    """Whether it has a process. None if the host's processes cannot be seen."""
+    started: bool
+    """A container has been let start with the devices in this boot."""
+    recent: bool
+    """The kubelet was answered so lately that the other signs may not show it yet."""
+
+
+def has_stopped(signs: Signs) -> bool:
+    """False on any doubt."""
+    if signs.running or (not signs.superseded and (signs.slots_listed or not signs.kubelet_settled)):
+        return False
+    if signs.started and signs.folder in (Folder.ABSENT, Folder.UNMOUNTED):
+        return True
+    if signs.recent and (signs.started or not signs.superseded):
+        return False
+    if not signs.superseded:
+        # With no name to look for, a pod between two runs of a container looks like one that has ended.
+        unnamed = signs.pod_listed is None and signs.folder not in (Folder.ABSENT, Folder.UNKNOWN)
+        if signs.pod_listed or unnamed:
+            return False
+    if not signs.started or signs.folder is Folder.UNKNOWN:
+        return True
+    return signs.folder is Folder.BARE and (signs.running is False or signs.finished)
