@@ -1,0 +1,157 @@
+"""Serves DRA for one driver, if the cluster has it."""
+
+import asyncio
+import logging
+import re
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from devlet.core.lifecycle import Lifecycle
+from devlet.core.timing import Timing
+from devlet.dra.claims import allocated
+from devlet.dra.preparer import Preparer
+from devlet.dra.publisher import Publisher
+from devlet.dra.registrar import INSTANCE_LENGTH, Registrar
+from devlet.dra.service import Service
+from devlet.dra.specs import Specs
+from devlet.dra.users import Users
+from devlet.kube.access import Access, ApiError
+from devlet.kube.resource import GROUP, ResourceApi
+from devlet.model.allocation import Claim
+from devlet.model.errors import Failure
+from devlet.system.folders import FolderEvents
+from devlet.system.signal import Signal
+from devlet.system.tasks import Backoff, supervised
+
+log = logging.getLogger(__name__)
+
+NO_DRA = f"the cluster does not serve {GROUP}; it needs Kubernetes 1.34, or the DynamicResourceAllocation gate"
+_LOOK_AGAIN_SECONDS = 300
+_SLOWEST_RETRY_SECONDS = 8
+# Earlier kubelets drop a driver's registration when either of two instances leaves.
+_FIRST_WITH_TWO_INSTANCES = (1, 33)
+
+
+@dataclass(frozen=True)
+class Owned:
+    """What exists only once this agent owns the driver on the node."""
+
+    lifecycle: Lifecycle
+    specs: Specs
+    users: Users
+
+
+class DraFront:
+    """Runs from before the agent owns the driver, so that a successor is registered by the time its forerunner goes."""
+
+    def __init__(self, driver: str, access: Access, registrar: Registrar, timing: Timing) -> None:
+        self._driver = driver
+        self._access = access
+        self._timing = timing
+        self.registrar = registrar
+        self.service = Service()
+        self._owned: Owned | None = None
+        self._changed = Signal()
+        self._publisher: Publisher | None = None
+        self._problem: str | None = "it has not reached the API server yet"
+        self.absent = False
+        """Whether the cluster has no DRA."""
+        self.may_overlap = True
+        """Whether it registers while another agent owns the driver."""
+
+    def own(self, lifecycle: Lifecycle, specs: Specs, users: Users) -> None:
+        self._owned = Owned(lifecycle, specs, users)
+        self._changed.notify()
+
+    def disown(self) -> None:
+        self._owned = None
+        self.service.open(None)
+        self._changed.notify()
+
+    def unready(self, owner: bool) -> str | None:
+        if not owner:
+            return self._problem or (self.registrar.problem if self.may_overlap else None)
+        published = self._publisher.problem if self._publisher else "its devices are not published yet"
+        return self._problem or self.registrar.problem or published
+
+    async def _connect(self) -> ResourceApi:
+        backoff = Backoff(self._timing.first_retry, _SLOWEST_RETRY_SECONDS)
+        while True:
+            try:
+                api = await ResourceApi.discover(await self._access.client())
+                self.absent = api is None
+                if api is not None:
+                    self.may_overlap = await self._kubelet_release() >= _FIRST_WITH_TWO_INSTANCES
+                    self._problem = None
+                    return api
+                problem, pause = NO_DRA, float(_LOOK_AGAIN_SECONDS)
+            except ApiError as error:
+                problem, pause = str(error), max(backoff.next(), error.retry_after)
+            if problem != self._problem:
+                self._problem = problem
+                log.warning("DRA is not served: %s", problem)
+            await asyncio.sleep(pause)
+
+    async def _kubelet_release(self) -> tuple[int, ...]:
+        try:
+            node = await self._access.node()
+        except ApiError as error:
+            if error.transient:
+                raise
+            return ()
+        version = node.get("status", {}).get("nodeInfo", {}).get("kubeletVersion", "")
+        return tuple(map(int, re.findall("[0-9]+", version)[:2]))
+
+    async def run(self, folders: FolderEvents, has_forerunner: Callable[[], bool]) -> None:
+        api = await self._connect()
+        if self.may_overlap and has_forerunner():
+            instance = secrets.token_hex(INSTANCE_LENGTH // 2)
+        else:
+            await self._changed.until(lambda: self._owned)
+            # At one path, an old kubelet deregisters the dead socket before it registers ours.
+            instance = secrets.token_hex(INSTANCE_LENGTH // 2) if self.may_overlap else "0" * INSTANCE_LENGTH
+        serve = partial(self.registrar.run, instance, self.service.routes(), folders)
+        async with supervised("serving DRA", serve, self._timing.first_retry):
+            while True:
+                await self._changed.until(lambda: self._owned)
+                assert self._owned is not None
+                await self._serve(api, self._owned)
+
+    async def _serve(self, api: ResourceApi, owned: Owned) -> None:
+        node = self._access.node_name
+        self.registrar.remove_dead_sockets()
+        owned.users.standing = partial(_standing, api)
+        owned.lifecycle.contended.notify()
+        self.service.open(Preparer(self._driver, node, api, owned.lifecycle, owned.specs, owned.users, self._timing))
+        publisher = self._publisher = Publisher(self._driver, self._access, api, owned.lifecycle, self._timing)
+
+        async def publish() -> None:
+            await owned.lifecycle.changed.until(lambda: owned.lifecycle.is_open)
+            # A pod that is scheduled before the kubelet knows the driver fails, and waits a minute for its retry.
+            await self.registrar.registered.until(lambda: self.registrar.problem is None)
+            publisher.expect_wipe()
+            with self.registrar.registered.calling(publisher.expect_wipe):
+                await publisher.run()
+
+        try:
+            async with supervised("publishing slices", publish, self._timing.first_retry):
+                await self._changed.until(lambda: self._owned is not owned)
+        finally:
+            self.service.open(None)
+            self._publisher = None
+
+
+async def _standing(api: ResourceApi, claim: Claim) -> str:
+    try:
+        found = await api.claim(claim.namespace, claim.name)
+    except ApiError:
+        return "in use"
+    if found is None or found["metadata"]["uid"] != claim.uid:
+        return "gone"
+    try:
+        allocated(claim, found)
+    except Failure:
+        return "idle"
+    return "in use"

@@ -1,0 +1,100 @@
+"""Preparing and unpreparing one claim, in terms of the life cycle."""
+
+import asyncio
+import time
+
+from devlet.core.holdings import unsafe_to_open
+from devlet.core.lifecycle import Lifecycle
+from devlet.core.record import Record
+from devlet.core.timing import Timing
+from devlet.dra.claims import wanted_by
+from devlet.dra.specs import Specs
+from devlet.dra.users import Users
+from devlet.kube.access import ApiError, Object
+from devlet.kube.resource import ResourceApi
+from devlet.kubelet.proto import dra_pb2 as wire
+from devlet.model.allocation import Claim
+from devlet.model.errors import Failure
+from devlet.system.tasks import Backoff
+
+
+class Preparer:
+    def __init__(
+        self, driver: str, node: str, api: ResourceApi, lifecycle: Lifecycle, specs: Specs, users: Users, timing: Timing
+    ) -> None:
+        self._driver = driver
+        self._node = node
+        self._api = api
+        self._lifecycle = lifecycle
+        self._specs = specs
+        self._users = users
+        self._timing = timing
+        self._unprepared: dict[str, float] = {}
+
+    async def _fetch(self, claim: Claim, deadline: float) -> Object | None:
+        backoff = Backoff(self._timing.first_retry, self._timing.slowest_prepare_retry)
+        while True:
+            try:
+                async with asyncio.timeout(deadline - time.monotonic()):
+                    return await self._api.claim(claim.namespace, claim.name)
+            except TimeoutError:
+                raise Failure(f"cannot read claim {claim}: the API server did not answer in time") from None
+            except ApiError as error:
+                pause = max(backoff.next(), error.retry_after)
+                if not error.transient or time.monotonic() + pause >= deadline:
+                    raise Failure(f"cannot read claim {claim}: {error}") from None
+            await asyncio.sleep(pause)
+
+    def _is_late(self, claim: Claim) -> bool:
+        """The kubelet notes a claim before it asks for it. A claim may well be prepared again for a later pod."""
+        if claim.uid not in self._unprepared:
+            return False
+        noted = self._users.checkpoint.read()
+        return noted is not None and claim.uid not in noted
+
+    async def prepare(self, claim: Claim, deadline: float) -> list[wire.Device]:
+        if self._is_late(claim):
+            raise Failure(f"claim {claim} has been unprepared since this call was made")
+        await self._lifecycle.wait_until_open(deadline)
+        found = await self._fetch(claim, deadline)
+        known = self._users.records(claim)
+        recorded = {slot: id for record in known for slot, id in record.slots.items()}
+        wanted = wanted_by(
+            claim,
+            found,
+            driver=self._driver,
+            node=self._node,
+            params=self._lifecycle.attempts.params,
+            device_id=lambda name: recorded.get(name) or self._users.device_id(name),
+        )
+        slots = {record.id: record.slots for record in wanted}
+        if any(record.slots != slots.get(record.id) for record in known):
+            # It was allocated afresh, and the kubelet never told us that the old allocation had ended.
+            await self._users.wait_until_stopped(claim, known, deadline)
+            await self._lifecycle.release(known, deadline)
+        records = await self._lifecycle.prepare(wanted, deadline, patient=True)
+        self._users.note(records, wanted)
+        return self._answer(claim, records)
+
+    def _answer(self, claim: Claim, records: list[Record]) -> list[wire.Device]:
+        ids = self._specs.write(claim, records)
+        for record in records:
+            for device in filter(unsafe_to_open, self._lifecycle.holdings.current(record)):
+                raise Failure(f"device {device.id} is unusable: {device.fault}")
+        return [
+            wire.Device(request_names=[request], pool_name=self._node, device_name=name, cdi_device_ids=cdi_ids)
+            for (request, name), cdi_ids in ids.items()
+        ]
+
+    async def unprepare(self, claim: Claim, deadline: float) -> None:
+        """Needs no API server, and succeeds for a claim that was never prepared."""
+        now = time.monotonic()
+        self._unprepared.pop(claim.uid, None)
+        self._unprepared[claim.uid] = now
+        while self._unprepared[oldest := next(iter(self._unprepared))] < now - self._timing.reservation:
+            del self._unprepared[oldest]
+        for record in [record for record in self._lifecycle.holdings.reserved.values() if record.claim == claim]:
+            self._lifecycle.unreserve(record.id)
+        records = self._users.records(claim)
+        await self._users.wait_until_stopped(claim, records, deadline)
+        await self._lifecycle.release(records, deadline)

@@ -1,0 +1,122 @@
+"""The DRA endpoint's socket, and its registration through the kubelet's plugin watcher."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+
+from devlet.core.timing import Timing
+from devlet.kubelet import methods, sockets
+from devlet.kubelet.proto import registration_pb2 as wire
+from devlet.kubelet.server import Route, Server, unary
+from devlet.model.errors import Failure
+from devlet.model.names import digest
+from devlet.system.folders import FolderEvents
+from devlet.system.root import HostRoot
+from devlet.system.signal import Signal
+from devlet.system.tasks import Backoff
+
+log = logging.getLogger(__name__)
+
+INSTANCE_LENGTH = 6
+
+
+class Registrar:
+    def __init__(self, driver: str, root: HostRoot, kubelet_dir: str, timing: Timing) -> None:
+        self._driver = driver
+        self._root = root
+        self._timing = timing
+        short = f"devlet-{digest(driver, 8)}"
+        # Host paths, with {} for the instance. The kubelet dials these, so they must fit as it spells them.
+        self._endpoint = _fitting(
+            f"{kubelet_dir}/plugins/{driver}/dra-{{}}.sock", f"{kubelet_dir}/plugins/{short}-{{}}.sock"
+        )
+        self._registration = _fitting(
+            f"{kubelet_dir}/plugins_registry/{driver}_{{}}-reg.sock",
+            f"{kubelet_dir}/plugins_registry/{short}-{{}}.sock",
+        )
+        self._servers: list[Server] = []
+        self._leaving = False
+        self._refused = False
+        self._wake = Signal()
+        self.problem: str | None = "it has not registered with the kubelet yet"
+        self.registered = Signal()
+        """Notified at each registration, which is also at each start of the kubelet."""
+
+    def remove_dead_sockets(self) -> None:
+        """The kubelet keeps a crashed agent registered for as long as its socket is there."""
+        for template in (self._registration, self._endpoint):
+            folder, _, name = template.format("?" * INSTANCE_LENGTH).rpartition("/")
+            sockets.remove_dead(self._root.path(folder), name)
+
+    async def leave(self) -> None:
+        """Deregister, and let the calls in flight finish."""
+        self._leaving = True
+        servers = list(self._servers)
+        for server in reversed(servers):
+            server.unlink()
+        if servers:
+            await servers[0].drain(self._timing.drain)
+
+    async def _info(self, endpoint: str, _: wire.InfoRequest, __: float | None) -> wire.PluginInfo:
+        return wire.PluginInfo(
+            type="DRAPlugin", name=self._driver, endpoint=endpoint, supported_versions=methods.PREPARE
+        )
+
+    async def _notify(self, status: wire.RegistrationStatus, _: float | None) -> wire.RegistrationStatusResponse:
+        self._refused = not status.plugin_registered
+        if status.plugin_registered:
+            self.problem = None
+            log.info("registered for DRA with the kubelet")
+            self.registered.notify()
+        else:
+            self.problem = f"the kubelet refused its registration: {status.error}"
+            log.error("%s", self.problem)
+        self._wake.notify()
+        return wire.RegistrationStatusResponse()
+
+    async def run(self, instance: str, routes: Sequence[Route], folders: FolderEvents) -> None:
+        """Serve until the endpoint's socket is deleted."""
+        endpoint_path = self._endpoint.format(instance)
+        paths = [self._root.path(endpoint_path), self._root.path(self._registration.format(instance))]
+        registering = [
+            unary(methods.GET_INFO, partial(self._info, endpoint_path)),
+            unary(methods.NOTIFY_REGISTRATION, self._notify),
+        ]
+        backoff = Backoff(self._timing.registration_wait, self._timing.slowest_retry)
+        for path in paths:
+            path.parent.mkdir(0o750, parents=True, exist_ok=True)
+        try:
+            # The kubelet calls as soon as it sees the registration socket, so that opens last and closes first.
+            with folders.subscribe([path.parent for path in paths], lambda _: self._wake.notify()):
+                async with Server(paths[0], routes) as endpoint:
+                    while endpoint.reachable:
+                        async with Server(paths[1], registering) as registration:
+                            self._servers = [endpoint, registration]
+                            await self._stay(backoff)
+                        self.problem = self.problem or "its registration socket was deleted"
+        finally:
+            self._servers = []
+            self.problem = self.problem or "it is not registered with the kubelet"
+
+    async def _stay(self, backoff: Backoff) -> None:
+        """Return when a new socket is due: the kubelet does not look twice at one that it missed or refused."""
+
+        def intact() -> bool:
+            return all(server.reachable for server in self._servers)
+
+        await self._wake.until(lambda: self.problem is None or not intact(), backoff.next())
+        if self.problem and intact() and not self._refused:
+            log.warning("the kubelet has not seen %s; is it up, and --kubelet-dir its root?", self._servers[1].path)
+        while self._leaving or (self.problem is None and intact()):
+            backoff.reset()
+            await self._wake.wait(self._wake.count, self._timing.sweep)
+
+
+def _fitting(*templates: str) -> str:
+    for template in templates:
+        head, _, tail = template.rpartition("{}")
+        if sockets.fits(head + "x" * INSTANCE_LENGTH + tail):
+            return head.replace("{", "{{").replace("}", "}}") + "{}" + tail
+    raise Failure(
+        f"a socket path has at most {sockets.PATH_LIMIT} bytes, too few for {templates[-1]}; shorten the folder"
+    )

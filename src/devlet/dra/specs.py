@@ -1,0 +1,90 @@
+"""Each prepared claim's CDI file."""
+
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from devlet.core.holdings import unsafe_to_open
+from devlet.core.lifecycle import Lifecycle
+from devlet.core.record import Record
+from devlet.model.allocation import Claim
+from devlet.model.edits import NO_EDITS
+from devlet.model.errors import Failure, explain
+from devlet.model.names import dns_label
+from devlet.runtime import cdi
+from devlet.system import files
+from devlet.system.root import HostRoot
+
+log = logging.getLogger(__name__)
+
+
+def by_claim(records: Iterable[Record]) -> dict[Claim, list[Record]]:
+    claims: dict[Claim, list[Record]] = defaultdict(list)
+    for record in records:
+        if record.claim:
+            claims[record.claim].append(record)
+    return claims
+
+
+class Specs:
+    def __init__(self, driver: str, root: HostRoot, cdi_dir: str, lifecycle: Lifecycle) -> None:
+        # A vendor must start with a letter, and a driver's name need not.
+        self._kind = f"k8s.{driver}/claim"
+        self._prefix = f"k8s.{driver}-claim_"
+        self._root = root
+        self._cdi_dir = cdi_dir
+        self._folder = root.path(cdi_dir)
+        self._lifecycle = lifecycle
+
+    def _path(self, claim: Claim) -> Path:
+        return self._folder / f"{self._prefix}{dns_label(claim.uid)}.json"
+
+    def write(self, claim: Claim, records: Sequence[Record]) -> dict[tuple[str, str], list[str]]:
+        """Bring the file up to date, and return the CDI IDs for each request and device name.
+
+        A device that is unsafe to open is left out of the file, so that a container's start fails until it is back.
+        """
+        devices, ids = {}, {}
+        for record in sorted(records, key=lambda record: record.id):
+            current = {device.id: device for device in self._lifecycle.holdings.current(record)}
+            for slot, id in record.slots.items():
+                # The device's own ID comes first, as pod status names a device by it.
+                parts = {f"{record.id}_{slot}": current[id].edits}
+                if slot == next(iter(record.slots)):
+                    parts[record.id] = record.edits or NO_EDITS
+                rendered = {name: cdi.container_edits(edits, self._root) for name, edits in parts.items()}
+                ids[record.request, slot] = [f"{self._kind}={name}" for name, edits in rendered.items() if edits]
+                if not unsafe_to_open(current[id]):
+                    devices.update({name: edits for name, edits in rendered.items() if edits})
+        try:
+            if devices:
+                files.ensure_content(self._path(claim), cdi.spec(self._kind, devices))
+            else:
+                self._path(claim).unlink(missing_ok=True)
+        except OSError as error:
+            raise Failure(f"cannot write a CDI file in {self._cdi_dir}: {error.strerror}; check --cdi-dir") from None
+        return ids
+
+    def remove(self, record: Record) -> None:
+        if record.claim:
+            self._path(record.claim).unlink(missing_ok=True)
+
+    def refresh(self) -> None:
+        """Every file as it should be. After a reboot that means none, until each claim is prepared again."""
+        claims = by_claim(self._lifecycle.ledger.records.values())
+        boot = self._lifecycle.ledger.boot
+        keep = set()
+        for claim, records in claims.items():
+            if all(record.prepared_boot == boot and not record.releasing for record in records):
+                keep.add(self._path(claim).name)
+            if all(map(self._lifecycle.holdings.is_ready, records)):
+                try:
+                    self.write(claim, records)
+                except (Failure, OSError) as error:
+                    log.error("claim %s: %s", claim, explain(error))
+        with contextlib.suppress(OSError):
+            for name in files.names_in(self._folder):
+                if name.startswith(self._prefix) and name not in keep:
+                    (self._folder / name).unlink(missing_ok=True)

@@ -1,0 +1,137 @@
+"""Which pods use each prepared claim, and releasing the claims that the kubelet will never unprepare."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+
+from devlet.core.inventory import Snapshot
+from devlet.core.lifecycle import Lifecycle
+from devlet.core.record import Record
+from devlet.core.timing import Timing
+from devlet.dra.claims import record_id
+from devlet.dra.slices import slot_names
+from devlet.dra.specs import by_claim
+from devlet.kubelet.checkpoints import Checkpoint, ClaimEntry
+from devlet.kubelet.pods import Folder, Pods
+from devlet.model.allocation import DRA, Claim
+from devlet.model.errors import Failure
+
+_POLL_SECONDS = 0.1
+
+
+class Users:
+    def __init__(
+        self,
+        driver: str,
+        lifecycle: Lifecycle,
+        pods: Pods,
+        checkpoint: Checkpoint[dict[str, ClaimEntry]],
+        timing: Timing,
+    ) -> None:
+        self._driver = driver
+        self._lifecycle = lifecycle
+        self._ledger = lifecycle.ledger
+        self._pods = pods
+        self.checkpoint = checkpoint
+        self._timing = timing
+        self._names: tuple[Snapshot, dict[str, str]] | None = None
+        self._answered: dict[str, float] = {}
+        self.standing: Callable[[Claim], Awaitable[str]] | None = None
+        """Asks the API server whether a claim is "gone", "idle" or "in use". None while DRA is not served."""
+
+    def records(self, claim: Claim) -> list[Record]:
+        return [record for record in self._ledger.records.values() if record.claim and record.claim.uid == claim.uid]
+
+    def device_id(self, name: str) -> str:
+        """The id behind a name in slices."""
+        snapshot = self._lifecycle.inventory.snapshot
+        if self._names is None or self._names[0] is not snapshot:
+            self._names = snapshot, {slot: id for id, device in snapshot.devices.items() for slot in slot_names(device)}
+        if name not in self._names[1]:
+            raise Failure(f"device {name} is not found on this node")
+        return self._names[1][name]
+
+    def note(self, records: Sequence[Record], wanted: Sequence[Record]) -> None:
+        for record, asked in zip(records, wanted, strict=True):
+            self._answered[record.id] = time.monotonic()
+            if asked.pod_uids and asked.pod_uids != record.pod_uids:
+                record.pod_uids, record.pod = asked.pod_uids, asked.pod
+                self._ledger.save(record, sync=False)  # the kubelet's checkpoint says the same if this is lost
+
+    def _uids(self, claim: Claim, records: Sequence[Record]) -> set[str]:
+        """A pod that shares a prepared claim comes with no call, so only the kubelet knows of it."""
+        noted = (self.checkpoint.read() or {}).get(claim.uid)
+        return {*(noted.pod_uids if noted else ()), *(uid for record in records for uid in record.pod_uids)}
+
+    async def wait_until_stopped(self, claim: Claim, records: Sequence[Record], deadline: float) -> None:
+        """The kubelet may unprepare a force-deleted pod's claim while its containers still run."""
+        given = [record for record in records if record.prepared_boot == self._ledger.boot and not record.releasing]
+        uids = self._uids(claim, given) if given else set()
+        while uids and (running := await self._pods.running(uids)):
+            if time.monotonic() >= deadline:
+                raise Failure(f"claim {claim} is in use by pod {min(running)}, which has not stopped")
+            await asyncio.sleep(min(_POLL_SECONDS, deadline - time.monotonic()))
+
+    async def adopt(self) -> None:
+        """Take on the claims that another plugin prepared, or whose records were lost."""
+        noted = self.checkpoint.read() or {}
+        recorded = {claim.uid for claim in by_claim(self._ledger.records.values())}
+        unknown = {
+            uid: entry for uid, entry in noted.items() if entry.devices.get(self._driver) and uid not in recorded
+        }
+        running = await self._pods.running({pod for entry in unknown.values() for pod in entry.pod_uids})
+        for uid, entry in unknown.items():
+            may_run = running is None or not running.isdisjoint(entry.pod_uids)
+            if not may_run and not any(self._pods.state(pod) is Folder.MOUNTED for pod in entry.pod_uids):
+                continue
+            claim = Claim(entry.namespace, entry.name, uid)
+            requests: dict[str, dict[str, str]] = defaultdict(dict)
+            for request, name in entry.devices[self._driver]:
+                try:
+                    requests[request][name] = self.device_id(name)
+                except Failure:
+                    continue
+            for request, slots in requests.items():
+                if not slots:
+                    continue
+                record = Record(id=record_id(claim, request), api=DRA, slots=slots, claim=claim, request=request)
+                record.pod_uids = entry.pod_uids
+                record.prepared_boot = self._ledger.boot if may_run else ""
+                await self._lifecycle.adopt(record)
+
+    async def _has_stopped(self, claim: Claim, records: Sequence[Record]) -> bool:
+        uids = self._uids(claim, records)
+        folders = {self._pods.state(uid) for uid in uids}
+        if Folder.MOUNTED in folders:
+            return False
+        running = await self._pods.running(uids)
+        return not running and (running is not None or Folder.BARE not in folders)
+
+    async def _is_abandoned(self, claim: Claim, records: Sequence[Record]) -> bool:
+        if not await self._has_stopped(claim, records):
+            return False
+        standing = await self.standing(claim) if self.standing else None
+        noted = self.checkpoint.read()
+        forgotten = noted is not None and claim.uid not in noted
+        # A claim that the kubelet takes for prepared gets no new call, so it must keep its record if it may be used.
+        return standing == "gone" or (standing != "in use" and forgotten)
+
+    async def _sweep(self) -> None:
+        self._answered = {id: at for id, at in self._answered.items() if id in self._ledger.records}
+        for claim, records in by_claim(self._ledger.records.values()).items():
+            answered = [self._answered.get(record.id) for record in records]
+            if all(record.releasing for record in records) or not await self._is_abandoned(claim, records):
+                continue
+            if answered == [self._answered.get(record.id) for record in records]:
+                for record in records:
+                    self._lifecycle.begin_release(record)
+
+    async def run(self) -> None:
+        contended = self._lifecycle.contended
+        while True:
+            seen = contended.count
+            await self._sweep()
+            waiting = bool(self._lifecycle.holdings.reserved)
+            await contended.wait(seen, self._timing.holder_poll * 5 if waiting else self._timing.sweep)
+            await asyncio.sleep(_POLL_SECONDS)
