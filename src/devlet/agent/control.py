@@ -1,0 +1,61 @@
+"""The socket through which commands reach a running agent. Only the agent's own user can open it.
+
+One line of JSON goes each way: a request with a `command`, and an answer with a `result` or an `error`.
+"""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from devlet.kubelet import sockets
+from devlet.model.errors import Failure, explain
+from devlet.system.tasks import cancel
+
+SOCKET_NAME = "devlet.sock"
+_SECONDS = 30
+
+
+@contextlib.asynccontextmanager
+async def serve_control(path: Path, handle: Callable[[dict[str, Any]], Awaitable[object]]) -> AsyncIterator[None]:
+    calls: set[asyncio.Task[None]] = set()
+
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            async with asyncio.timeout(_SECONDS):
+                try:
+                    reply = {"result": await handle(json.loads(await reader.readline()))}
+                except Exception as error:
+                    reply = {"error": explain(error)}
+                writer.write(json.dumps(reply).encode() + b"\n")
+                await writer.drain()
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(answer(reader, writer))
+        calls.add(task)
+        task.add_done_callback(calls.discard)
+
+    server = await asyncio.start_unix_server(accept, sock=sockets.listen(path))
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+        server.close()
+        await cancel(calls)
+
+
+def ask(path: Path, **request: object) -> Any:
+    """Raises OSError if no agent answers there."""
+    with sockets.connect(path) as connection:
+        connection.settimeout(_SECONDS)
+        connection.sendall(json.dumps(request).encode() + b"\n")
+        with connection.makefile("rb") as replies:
+            line = replies.readline()
+    if not line.endswith(b"\n"):
+        raise ConnectionResetError("the agent hung up")
+    reply = json.loads(line)
+    if "error" in reply:
+        raise Failure(reply["error"])
+    return reply["result"]

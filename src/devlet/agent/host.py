@@ -1,0 +1,93 @@
+"""`self.host`: the node, as a driver sees it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from devlet.model.edits import HostPath
+from devlet.system.root import HostRoot
+
+_SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# subprocess cannot chroot safely in a process with threads, so a second interpreter does it.
+_ENTER_ROOT = """
+import os, signal, sys, warnings
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+try:
+    os.chroot(sys.argv[1])
+    os.chdir("/")
+    os.execvp(sys.argv[2], sys.argv[2:])
+except OSError as error:
+    print(f"cannot run it under the host root {sys.argv[1]}: {error.strerror}", file=sys.stderr)
+    sys.exit(127)
+"""
+
+
+class ProgramFailed(subprocess.CalledProcessError):
+    """Its text goes to the pod, so it has the program's own words and none of its arguments."""
+
+    def __str__(self) -> str:
+        return f"{self.cmd[0]} exited with status {self.returncode}: {(self.stderr or self.output).strip()[-400:]}"
+
+
+class NodeHost:
+    def __init__(self, name: str, root: HostRoot, directory: str) -> None:
+        self.name = name
+        self._root = root
+        self._directory = directory
+
+    @property
+    def directory(self) -> str:
+        self.path(self._directory).mkdir(0o700, parents=True, exist_ok=True)
+        return self._directory
+
+    def path(self, host_path: HostPath) -> Path:
+        return self._root.path(host_path)
+
+    def resolve(self, host_path: HostPath) -> str:
+        return self._root.resolve(host_path)
+
+    def run(
+        self,
+        argv: Sequence[HostPath],
+        *,
+        input: str | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float = 30,
+        check: bool = True,
+    ) -> subprocess.CompletedProcess[str]:
+        if isinstance(argv, str) or not argv:
+            raise TypeError("host.run takes a list of arguments, such as ['modprobe', 'vfio-pci']")
+        arguments = [os.fspath(argument) for argument in argv]
+        enter = [sys.executable, "-I", "-S", "-c", _ENTER_ROOT, str(self._root.mount)]
+        with subprocess.Popen(
+            arguments if self._root.mount == Path("/") else enter + arguments,
+            stdin=subprocess.DEVNULL if input is None else subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={"PATH": _SEARCH_PATH, **(env or {})},
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        ) as process:
+            try:
+                output, errors = process.communicate(input, timeout)
+            except subprocess.TimeoutExpired:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                raise subprocess.TimeoutExpired(arguments[0], timeout) from None
+        if check and process.returncode:
+            raise ProgramFailed(process.returncode, arguments, output, errors)
+        return subprocess.CompletedProcess(arguments, process.returncode, output, errors)
+
+
+def boot_id(root: HostRoot) -> str:
+    """Every container on a node sees the same one, so the host's /proc need not be mounted."""
+    name = "/proc/sys/kernel/random/boot_id"
+    try:
+        return root.path(name).read_text().strip()
+    except OSError:
+        return Path(name).read_text().strip()

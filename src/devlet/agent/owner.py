@@ -1,0 +1,201 @@
+"""All that runs for a driver while this agent holds its lock, in start order. It stops in reverse."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from devlet.agent.control import SOCKET_NAME, serve_control
+from devlet.agent.host import NodeHost, boot_id
+from devlet.agent.options import Options
+from devlet.agent.status import devices_status
+from devlet.config.entry import Entry
+from devlet.core.hooks import Hooks
+from devlet.core.inventory import Inventory
+from devlet.core.ledger import Ledger
+from devlet.core.lifecycle import Lifecycle
+from devlet.deviceplugin.allocatable import Allocatable
+from devlet.deviceplugin.allocator import Allocator
+from devlet.deviceplugin.answers import Links
+from devlet.deviceplugin.front import DevicePluginFront
+from devlet.deviceplugin.holders import Holders
+from devlet.deviceplugin.service import Service
+from devlet.dra.specs import Specs
+from devlet.dra.users import Users
+from devlet.kube.access import Access
+from devlet.kubelet import checkpoints
+from devlet.kubelet.pods import Pods
+from devlet.model.allocation import DEVICE_PLUGIN, DRA, Allocation, Api
+from devlet.model.driver import Driver, has_hook
+from devlet.model.errors import Failure, explain
+from devlet.system.folders import FolderEvents
+from devlet.system.root import HostRoot
+from devlet.system.tasks import from_any_thread, in_thread, supervised, unexpected
+
+if TYPE_CHECKING:
+    from devlet.dra.front import DraFront
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the drivers of one agent share."""
+
+    options: Options
+    root: HostRoot
+    access: Access
+    folders: FolderEvents
+    pods: Pods
+
+
+def make_driver(entry: Entry, host: NodeHost) -> Driver[Any]:
+    driver = entry.driver()
+    driver.name, driver.settings, driver.host = entry.name, entry.settings, host
+    return driver
+
+
+class _Link:
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self._lifecycle = lifecycle
+        self._loop = asyncio.get_running_loop()
+
+    def changed(self) -> None:
+        from_any_thread(self._loop, self._lifecycle.inventory.stale.notify)
+        from_any_thread(self._loop, self._lifecycle.retry_now)
+
+    def allocations(self) -> Sequence[Allocation[Any]]:
+        records = list(self._lifecycle.ledger.records.values())
+        return [self._lifecycle.attempts.allocation(r) for r in records if not (r.releasing or r.admin)]
+
+    def quarantine(self, device_id: str, reason: str) -> None:
+        log.warning("device %s is quarantined: %s", device_id, reason)
+        written = self._lifecycle.ledger.quarantine(device_id, str(reason))
+        from_any_thread(self._loop, self._lifecycle.changed.notify)
+        written.result()
+
+
+class Owner:
+    def __init__(
+        self, entry: Entry, apis: Sequence[Api], around: Surroundings, hooks: Hooks, dra: "DraFront | None"
+    ) -> None:
+        self._entry = entry
+        self._apis = apis
+        self._around = around
+        self._options = around.options
+        self._timing = around.options.timing
+        self._hooks = hooks
+        self._dra = dra
+        self._directory = f"{self._options.kubelet_dir}/plugins/{entry.name}"
+        self._driver = make_driver(entry, NodeHost(self._options.node_name, around.root, f"{self._directory}/data"))
+        self.lifecycle: Lifecycle | None = None
+        self.device_plugin: DevicePluginFront | None = None
+
+    def _supervised(self, name: str, work: Callable[[], Any]) -> contextlib.AbstractAsyncContextManager[None]:
+        return supervised(name, work, self._timing.first_retry, self._timing.slowest_retry)
+
+    @contextlib.asynccontextmanager
+    async def _started(self) -> AsyncIterator[None]:
+        if has_hook(self._driver, "start"):
+            await self._hooks.call(self._driver.start)
+        try:
+            yield
+        finally:
+            try:
+                if has_hook(self._driver, "stop"):
+                    await asyncio.wait_for(self._hooks.call(self._driver.stop), self._timing.drain)
+            except Exception as error:
+                log.error("stop failed: %s", explain(error), exc_info=unexpected(error))
+
+    async def run(self) -> None:
+        driver, root, folder = self._driver, self._around.root, self._around.root.path(self._directory)
+        async with contextlib.AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            ledger = await in_thread(partial(Ledger, folder, boot_id(root), leaves_state=has_hook(driver, "release")))
+            stack.callback(ledger.close)
+            inventory = Inventory(driver, self._hooks, self._timing)
+            lifecycle = self.lifecycle = Lifecycle(driver, self._hooks, inventory, ledger, self._timing)
+            stack.enter_context(inventory.changed.calling(lifecycle.changed.notify))
+            driver._devlet_link = _Link(lifecycle)
+            await enter(serve_control(folder / SOCKET_NAME, partial(self._command, lifecycle)))
+            await enter(self._started())
+            stack.push_async_callback(lifecycle.close)
+
+            watched = [root.path(path) for path in driver.watch_paths]
+            stack.enter_context(self._around.folders.subscribe(watched, lambda _: inventory.stale.notify()))
+            await enter(self._supervised("discovery", inventory.run))
+            if has_hook(driver, "monitor"):
+                await enter(self._supervised("monitor", partial(self._hooks.call, driver.monitor)))
+            await self._serve(stack, lifecycle)
+            await asyncio.Future()
+
+    async def _serve(self, stack: contextlib.AsyncExitStack, lifecycle: Lifecycle) -> None:
+        """Holders of both APIs are followed whichever is served now, as the config may have changed under them."""
+        name, root, pods, folders = self._entry.name, self._around.root, self._around.pods, self._around.folders
+        enter = stack.enter_async_context
+        devices = root.path(self._options.device_plugin_dir) / checkpoints.DEVICE_CHECKPOINT
+        claims = pods.kubelet_folder / checkpoints.CLAIM_CHECKPOINT
+        holders = Holders(lifecycle, pods, checkpoints.Checkpoint(devices, checkpoints.parse_devices), self._timing)
+        users = Users(name, lifecycle, pods, checkpoints.Checkpoint(claims, checkpoints.parse_claims), self._timing)
+        links, specs = Links(root, self._directory), Specs(name, root, self._options.cdi_dir, lifecycle)
+        lifecycle.attempts.revoke.update({DEVICE_PLUGIN: links.remove, DRA: specs.remove})
+
+        # Releases need no inventory: pods must be able to end while discover fails.
+        lifecycle.recover()
+        await enter(self._supervised("following pods", partial(holders.run, folders)))
+        await enter(self._supervised("sweeping claims", users.run))
+        if self._dra:
+            self._dra.own(lifecycle, specs, users)
+            stack.callback(self._dra.disown)
+
+        await lifecycle.changed.until(lambda: lifecycle.inventory.known)
+        await holders.adopt(self._entry.domain)
+        await users.adopt()
+        links.remove_strays(holders.records())
+        specs.refresh()
+        stack.enter_context(lifecycle.inventory.changed.calling(specs.refresh))
+        await lifecycle.open()
+
+        if DEVICE_PLUGIN in self._apis:
+            allocatable = Allocatable(self._around.access)
+            if self._dra:
+                await enter(self._supervised("correcting the node's status", allocatable.run))
+            allocator = Allocator(lifecycle, holders, links)
+            self.device_plugin = DevicePluginFront(
+                name=name,
+                domain=self._entry.domain,
+                folder=devices.parent,
+                lifecycle=lifecycle,
+                holders=holders,
+                service=Service(self._driver, self._hooks, lifecycle, holders, allocator, self._timing),
+                timing=self._timing,
+                on_healthy_count=allocatable.set,
+            )
+            await enter(self._supervised("the device plugin", partial(self.device_plugin.run, folders)))
+
+    def unready(self) -> list[str]:
+        lifecycle = self.lifecycle
+        if lifecycle is None or not lifecycle.is_open:
+            error = lifecycle and lifecycle.inventory.error
+            return [f"discover has failed: {error}" if error else "it has not discovered its devices yet"]
+        if DEVICE_PLUGIN not in self._apis:
+            return []
+        return self.device_plugin.unready() if self.device_plugin else ["the device plugin has not started"]
+
+    async def _command(self, lifecycle: Lifecycle, request: dict[str, Any]) -> object:
+        match request:
+            case {"command": "status"}:
+                skipped = [{"name": each.name, "reason": each.reason} for each in lifecycle.inventory.snapshot.skipped]
+                problems = [*self.unready(), *filter(None, [self._dra and self._dra.unready(owner=True)])]
+                if lifecycle.is_open and lifecycle.inventory.error:
+                    problems.append(f"discover has failed: {lifecycle.inventory.error}")
+                devices = devices_status(lifecycle)
+                return {"name": self._entry.name, "problems": problems, "devices": devices, "skipped": skipped}
+            case {"command": "clear", "device": str(id)}:
+                if lifecycle.holdings.device(id) is None and id not in lifecycle.ledger.quarantined:
+                    raise Failure(f"{self._entry.name} has no device {id!r:.100}; 'devlet status' lists them")
+                return await lifecycle.clear(id)
+        raise Failure("this agent does not know that command; it may be of an older release")

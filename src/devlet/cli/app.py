@@ -1,0 +1,51 @@
+"""The commands together, and the exit status: 0 fine, 1 a finding or failure, 2 bad usage or config."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from devlet.cli.run import run
+from devlet.cli.status import clear, status
+from devlet.model.errors import ConfigError, Failure
+from devlet.model.names import printable
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"devlet {version('devlet')}")
+        raise typer.Exit
+
+
+@app.callback()
+def devlet(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version.")] = False,
+) -> None:
+    """Make any hardware schedulable on Kubernetes."""
+
+
+@app.command()
+def demo() -> None:
+    """Show the whole life cycle on a simulated node. It needs no root and no cluster.
+
+    Example: devlet demo
+    """
+    from devlet.cli.demo import demo
+
+    demo()
+
+
+for command in (run, status, clear):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="devlet")
+    except Failure as error:
+        print(f"devlet: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

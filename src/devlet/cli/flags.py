@@ -1,0 +1,79 @@
+"""The options that several commands share, and their checks."""
+
+import enum
+import os
+import posixpath
+import socket
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from devlet.model.errors import ConfigError
+from devlet.model.names import is_dns_subdomain
+
+
+class Output(enum.StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def _host_path(path: str) -> str:
+    if not path.startswith("/"):
+        raise typer.BadParameter("give an absolute path, as the kubelet knows it")
+    return posixpath.normpath(path)
+
+
+DriverArgument = Annotated[str | None, typer.Argument(metavar="[FILE.py:Class | module:Class]", show_default=False)]
+Config = Annotated[Path | None, typer.Option(envvar="DEVLET_CONFIG", metavar="FILE", help="A config file.")]
+NodeName = Annotated[
+    str | None,
+    typer.Option(envvar=["DEVLET_NODE_NAME", "NODE_NAME"], metavar="NAME", help="Default: the host name."),
+]
+KubeletDir = Annotated[
+    str, typer.Option(envvar="DEVLET_KUBELET_DIR", metavar="DIR", callback=_host_path, help="The kubelet's --root-dir.")
+]
+DevicePluginDir = Annotated[
+    str,
+    typer.Option(envvar="DEVLET_DEVICE_PLUGIN_DIR", metavar="DIR", callback=_host_path, help="Holds kubelet.sock."),
+]
+CdiDir = Annotated[
+    str, typer.Option(envvar="DEVLET_CDI_DIR", metavar="DIR", callback=_host_path, help="Where the runtime reads CDI.")
+]
+HostRootDir = Annotated[
+    Path,
+    typer.Option(
+        envvar="DEVLET_HOST_ROOT",
+        metavar="DIR",
+        exists=True,
+        file_okay=False,
+        help="Where the host's files are mounted.",
+    ),
+]
+OutputFormat = Annotated[Output, typer.Option("--output", "-o", help="The report's format.")]
+
+
+def node_name(given: str | None) -> str:
+    name = given or socket.gethostname().lower()
+    if not is_dns_subdomain(name):
+        raise ConfigError(f"{name!r:.80} cannot be a node's name; pass --node-name as 'kubectl get nodes' shows it")
+    return name
+
+
+def kubeconfig_path(given: str | None) -> str | None:
+    """Of a list, as $KUBECONFIG may be, the first file that exists."""
+    if not given:
+        return None
+    for path in given.split(os.pathsep):
+        if os.path.isfile(path):
+            return path
+    raise ConfigError(f"{given}: no such file; correct --kubeconfig or $KUBECONFIG")
+
+
+def listen_address(given: str | None) -> tuple[str, int] | None:
+    if not given:
+        return None
+    host, colon, port = given.rpartition(":")
+    if not (colon and port.isascii() and port.isdecimal() and len(port) <= 5 and 0 < int(port) < 2**16):
+        raise ConfigError(f"--listen {given!r:.80} is not HOST:PORT; write it like 127.0.0.1:8080, or :8080 for all")
+    return host.strip("[]"), int(port)

@@ -1,0 +1,80 @@
+"""`devlet run`."""
+
+import asyncio
+import enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, cast
+
+import typer
+
+from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, Options
+from devlet.cli import flags
+from devlet.config import Entry, load_config, load_driver
+from devlet.model.errors import ConfigError
+
+if TYPE_CHECKING:
+    from devlet.config.entry import ApiChoice
+
+
+class Api(enum.StrEnum):
+    DEVICE_PLUGIN = "device-plugin"
+    DRA = "dra"
+    BOTH = "both"
+
+
+class Level(enum.StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def load(driver: str | None, config: Path | None) -> list[Entry]:
+    if driver and not config:
+        return [load_driver(driver)]
+    if config and not driver:
+        return load_config(config)
+    raise ConfigError("say what to run with either --config FILE, or a driver as FILE.py:Class or module:Class")
+
+
+def run(
+    driver: flags.DriverArgument = None,
+    config: flags.Config = None,
+    api: Annotated[Api | None, typer.Option(envvar="DEVLET_API", help="What to serve, over the config's.")] = None,
+    node_name: flags.NodeName = None,
+    kubeconfig: Annotated[
+        str | None,
+        typer.Option(envvar=["DEVLET_KUBECONFIG", "KUBECONFIG"], metavar="FILE", help="Default: the pod's own token."),
+    ] = None,
+    kubelet_dir: flags.KubeletDir = KUBELET_DIR,
+    device_plugin_dir: flags.DevicePluginDir = DEVICE_PLUGIN_DIR,
+    cdi_dir: flags.CdiDir = CDI_DIR,
+    host_root: flags.HostRootDir = Path("/"),
+    listen: Annotated[
+        str | None,
+        typer.Option(envvar="DEVLET_LISTEN", metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics."),
+    ] = None,
+    log_level: Annotated[Level, typer.Option(envvar="DEVLET_LOG_LEVEL", help="The least that is logged.")] = Level.INFO,
+    log_format: Annotated[
+        flags.Output, typer.Option(envvar="DEVLET_LOG_FORMAT", help="The form of log lines.")
+    ] = flags.Output.TEXT,
+) -> None:
+    """Serve devices to this node's kubelet.
+
+    Example: devlet run --config devlet.yaml
+    """
+    from devlet.agent import logs
+    from devlet.agent.agent import Agent, run_until_signalled
+
+    options = Options(
+        node_name=flags.node_name(node_name),
+        api=cast("ApiChoice | None", api and api.value),
+        kubeconfig=flags.kubeconfig_path(kubeconfig),
+        kubelet_dir=kubelet_dir,
+        device_plugin_dir=device_plugin_dir,
+        cdi_dir=cdi_dir,
+        host_root=host_root,
+        listen=flags.listen_address(listen),
+    )
+    logs.configure(log_level, as_json=log_format is flags.Output.JSON)
+    asyncio.run(run_until_signalled(Agent(load(driver, config), options)))

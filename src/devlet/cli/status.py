@@ -1,0 +1,90 @@
+"""`devlet status` and `devlet clear`: commands that ask the running agent."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from devlet.agent.control import SOCKET_NAME, ask
+from devlet.agent.options import KUBELET_DIR
+from devlet.cli import flags
+from devlet.model.errors import Failure
+from devlet.model.names import printable
+from devlet.system.files import names_in
+from devlet.system.root import HostRoot
+
+
+def agent_sockets(host_root: Path, kubelet_dir: str) -> dict[str, Path]:
+    """By driver."""
+    plugins = HostRoot(host_root.resolve()).path(f"{kubelet_dir}/plugins")
+    try:
+        paths = {name: plugins / name / SOCKET_NAME for name in sorted(names_in(plugins))}
+        found = {name: path for name, path in paths.items() if path.is_socket()}
+    except PermissionError:
+        raise Failure(f"cannot look in {plugins}; run this as root, or in the agent's pod") from None
+    if not found:
+        raise Failure(f"no agent is running under {plugins}; start one, or pass its --kubelet-dir and --host-root")
+    return found
+
+
+def ask_driver(host_root: Path, kubelet_dir: str, driver: str, **request: object) -> Any:
+    found = agent_sockets(host_root, kubelet_dir)
+    if driver not in found:
+        raise Failure(f"no agent serves {driver!r:.80} here; the drivers are {', '.join(found)}")
+    try:
+        return ask(found[driver], **request)
+    except OSError as error:
+        raise Failure(f"the agent for {driver} does not answer ({error.strerror or error}); is it running?") from None
+
+
+def _rows(driver: dict[str, Any]) -> list[list[str]]:
+    rows = []
+    for device in driver["devices"]:
+        holders = device["holders"]
+        names = [f"claim {h['claim']}" if h["claim"] else f"pod {h['pod'] or ','.join(h['podUids'])}" for h in holders]
+        apis = ", ".join(sorted({holder["api"] for holder in holders}))
+        rows.append([device["id"], device["resource"], device["state"], ", ".join(names), apis, device["reason"] or ""])
+    return rows + [[skipped["name"], "", "skipped", "", "", skipped["reason"]] for skipped in driver["skipped"]]
+
+
+def status(
+    output: flags.OutputFormat = flags.Output.TEXT,
+    kubelet_dir: flags.KubeletDir = KUBELET_DIR,
+    host_root: flags.HostRootDir = Path("/"),
+) -> None:
+    """Show every device, who holds it, and why any is out of service.
+
+    Example: devlet status -o json
+    """
+    from devlet.cli.tables import print_table
+
+    drivers, answered = [], True
+    for name in agent_sockets(host_root, kubelet_dir):
+        try:
+            drivers.append(ask_driver(host_root, kubelet_dir, name, command="status"))
+        except Failure as error:
+            drivers.append({"name": name, "problems": [str(error)], "devices": [], "skipped": []})
+            answered = False
+    if output is flags.Output.JSON:
+        print(json.dumps({"drivers": drivers}, indent=2))
+    else:
+        for driver in drivers:
+            headings = ["DEVICE", "RESOURCE", "STATE", "HOLDER", "API", "REASON"]
+            print_table(driver["name"], headings, _rows(driver), driver["problems"])
+    if not answered:
+        raise typer.Exit(1)
+
+
+def clear(
+    driver: Annotated[str, typer.Argument(metavar="DRIVER", help="The driver's name.")],
+    id: Annotated[str, typer.Argument(metavar="ID", help="The device's id.")],
+    kubelet_dir: flags.KubeletDir = KUBELET_DIR,
+    host_root: flags.HostRootDir = Path("/"),
+) -> None:
+    """Return a device to service as it is: lift its quarantine, and give up a release that keeps failing.
+
+    Example: devlet clear fpga.example.com board-1
+    """
+    changed = ask_driver(host_root, kubelet_dir, driver, command="clear", device=id)
+    print(printable(f"{id} is back in service" if changed else f"{id} was not out of service; nothing changed"))
