@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from devlet.agent.agent import Agent
 from devlet.agent.options import Options
 from devlet.config.entry import Entry
 from devlet.core.timing import Timing
@@ -29,8 +30,6 @@ SHORT_TIMING = Timing(
 
 class RunningAgent:
     def __init__(self, entries: Sequence[Entry], options: Options) -> None:
-        from devlet.agent.agent import Agent
-
         self.agent = Agent(entries, options)
         self.options = options
         self._stopping = asyncio.Event()

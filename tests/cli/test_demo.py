@@ -1,0 +1,47 @@
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from devlet import Edits, Rejected
+from devlet.cli import demo
+from devlet.model.errors import Failure
+
+
+def test_demo_shows_the_life_cycle_quickly_and_leaves_nothing_behind(tmp_path):
+    began = time.monotonic()
+    # A real cluster's settings in the environment must not reach the simulated node.
+    env = os.environ | {"TMPDIR": str(tmp_path), "KUBECONFIG": str(tmp_path / "absent"), "NODE_NAME": "other"}
+    result = subprocess.run([sys.executable, "-m", "devlet", "demo"], env=env, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert time.monotonic() - began < 10
+    _, published, limit, claim, restart, release, _ = result.stdout.split("\n\n")
+    assert "fpga.example.com/board: fpga0, fpga1, fpga2" in published
+    assert "fpga2 (large)" in published
+    assert "/dev/fpga2, FPGA_BITSTREAM=idle" in limit
+    assert limit.endswith(" fpga0, fpga1")
+    assert "/dev/fpga1, FPGA_BITSTREAM=fft" in claim
+    assert "by-limit: Running, by-claim: Running" in restart
+    assert "fpga0: blank, fpga1: fft, fpga2: idle" in restart
+    assert "fpga0: blank, fpga1: blank, fpga2: blank" in release
+    assert "1 before, 0 now" in release
+    assert not list(tmp_path.iterdir())
+
+
+def test_demo_shows_what_the_driver_really_did(monkeypatch, capsys):
+    monkeypatch.setattr(demo.Fpga, "prepare", lambda *_: Edits(env={"CHANGED": "yes"}))
+    demo.demo()
+    shown = capsys.readouterr().out
+    assert shown.count("CHANGED=yes") == 2
+    assert "FPGA_BITSTREAM" not in shown
+
+
+def test_demo_fails_if_a_pod_does(monkeypatch):
+    def prepare(*_):
+        raise Rejected("the board is on fire")
+
+    monkeypatch.setattr(demo.Fpga, "prepare", prepare)
+    with pytest.raises(Failure, match="the board is on fire"):
+        demo.demo()
