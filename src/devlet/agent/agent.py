@@ -62,6 +62,8 @@ class Agent:
         apis = [placement.apis_for(entry, options.api) for entry in entries]
         if entries and all(served == (DRA,) for served in apis) and not access.has_credentials:
             raise ConfigError(f"only DRA is asked for, and {NO_CREDENTIALS}")
+        if access.has_credentials and any(DRA in served for served in apis):
+            await access.client()  # credentials that cannot be loaded are a config error, and not an outage
         if not entries:
             log.warning("no driver's 'when' fits node %s, so there is nothing to serve", options.node_name)
         elif not around.pods.folder.is_dir() or (around.pods.socket.exists() and not around.pods.sees_processes()):

@@ -10,17 +10,15 @@ from functools import partial
 
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.timing import Timing
-from devlet.dra.claims import allocated
 from devlet.dra.preparer import Preparer
 from devlet.dra.publisher import Publisher
 from devlet.dra.registrar import INSTANCE_LENGTH, Registrar
 from devlet.dra.service import Service
 from devlet.dra.specs import Specs
-from devlet.dra.users import Users
+from devlet.dra.users import Standing, Users
 from devlet.kube.access import Access, ApiError
 from devlet.kube.resource import GROUP, ResourceApi
 from devlet.model.allocation import Claim
-from devlet.model.errors import Failure
 from devlet.system.folders import FolderEvents
 from devlet.system.signal import Signal
 from devlet.system.tasks import Backoff, supervised
@@ -53,6 +51,7 @@ class DraFront:
         self.registrar = registrar
         self.service = Service()
         self._owned: Owned | None = None
+        self._api: ResourceApi | None = None
         self._changed = Signal()
         self._publisher: Publisher | None = None
         self._problem: str | None = "it has not reached the API server yet"
@@ -62,6 +61,7 @@ class DraFront:
         """Whether it registers while another agent owns the driver."""
 
     def own(self, lifecycle: Lifecycle, specs: Specs, users: Users) -> None:
+        users.standing = self._standing
         self._owned = Owned(lifecycle, specs, users)
         self._changed.notify()
 
@@ -105,7 +105,7 @@ class DraFront:
         return tuple(map(int, re.findall("[0-9]+", version)[:2]))
 
     async def run(self, folders: FolderEvents, has_forerunner: Callable[[], bool]) -> None:
-        api = await self._connect()
+        api = self._api = await self._connect()
         if self.may_overlap and has_forerunner():
             instance = secrets.token_hex(INSTANCE_LENGTH // 2)
         else:
@@ -122,7 +122,6 @@ class DraFront:
     async def _serve(self, api: ResourceApi, owned: Owned) -> None:
         node = self._access.node_name
         self.registrar.remove_dead_sockets()
-        owned.users.standing = partial(_standing, api)
         owned.lifecycle.contended.notify()
         self.service.open(Preparer(self._driver, node, api, owned.lifecycle, owned.specs, owned.users, self._timing))
         publisher = self._publisher = Publisher(self._driver, self._access, api, owned.lifecycle, self._timing)
@@ -142,16 +141,13 @@ class DraFront:
             self.service.open(None)
             self._publisher = None
 
-
-async def _standing(api: ResourceApi, claim: Claim) -> str:
-    try:
-        found = await api.claim(claim.namespace, claim.name)
-    except ApiError:
-        return "in use"
-    if found is None or found["metadata"]["uid"] != claim.uid:
-        return "gone"
-    try:
-        allocated(claim, found)
-    except Failure:
-        return "idle"
-    return "in use"
+    async def _standing(self, claim: Claim) -> Standing:
+        if self._api is None:
+            return Standing.NO_API if self.absent else Standing.MAYBE_IN_USE
+        try:
+            found = await self._api.claim(claim.namespace, claim.name)
+        except ApiError:
+            return Standing.MAYBE_IN_USE
+        if found is None or found["metadata"]["uid"] != claim.uid:
+            return Standing.GONE
+        return Standing.MAYBE_IN_USE if (found.get("status") or {}).get("allocation") else Standing.UNALLOCATED

@@ -1,6 +1,7 @@
 """Which pods use each prepared claim, and releasing the claims that the kubelet will never unprepare."""
 
 import asyncio
+import enum
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,6 +21,15 @@ from devlet.model.errors import Failure
 _POLL_SECONDS = 0.1
 
 
+class Standing(enum.Enum):
+    """What the API server says of a claim."""
+
+    MAYBE_IN_USE = enum.auto()
+    UNALLOCATED = enum.auto()
+    GONE = enum.auto()
+    NO_API = enum.auto()
+
+
 class Users:
     def __init__(
         self,
@@ -37,8 +47,8 @@ class Users:
         self._timing = timing
         self._names: tuple[Snapshot, dict[str, str]] | None = None
         self._answered: dict[str, float] = {}
-        self.standing: Callable[[Claim], Awaitable[str]] | None = None
-        """Asks the API server whether a claim is "gone", "idle" or "in use". None while DRA is not served."""
+        self.standing: Callable[[Claim], Awaitable[Standing]] | None = None
+        """None while DRA is not served."""
 
     def records(self, claim: Claim) -> list[Record]:
         return [record for record in self._ledger.records.values() if record.claim and record.claim.uid == claim.uid]
@@ -111,11 +121,11 @@ class Users:
     async def _is_abandoned(self, claim: Claim, records: Sequence[Record]) -> bool:
         if not await self._has_stopped(claim, records):
             return False
-        standing = await self.standing(claim) if self.standing else None
+        standing = await self.standing(claim) if self.standing else Standing.NO_API
         noted = self.checkpoint.read()
         forgotten = noted is not None and claim.uid not in noted
         # A claim that the kubelet takes for prepared gets no new call, so it must keep its record if it may be used.
-        return standing == "gone" or (standing != "in use" and forgotten)
+        return standing is Standing.GONE or (standing is not Standing.MAYBE_IN_USE and forgotten)
 
     async def _sweep(self) -> None:
         self._answered = {id: at for id, at in self._answered.items() if id in self._ledger.records}
