@@ -1,0 +1,37 @@
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from devlet.agent.host import NodeHost
+from devlet.system.root import HostRoot
+
+HOST = NodeHost("node-1", HostRoot(Path("/")), "/unused")
+
+
+def test_arguments_stay_text_and_the_agents_variables_stay_out(monkeypatch):
+    monkeypatch.setenv("SECRET", "x")
+    assert HOST.run(["echo", "$SECRET; true"]).stdout == "$SECRET; true\n"
+    assert HOST.run(["sh", "-c", "echo $SECRET$GIVEN; cat"], env={"GIVEN": "y"}, input="z").stdout == "y\nz"
+
+
+def test_failure_carries_the_programs_own_words():
+    with pytest.raises(subprocess.CalledProcessError, match="sh exited with status 3: no such board"):
+        HOST.run(["sh", "-c", "echo no such board >&2; exit 3"])
+    assert HOST.run(["false"], check=False).returncode == 1
+
+
+def test_program_is_stopped_at_its_time_limit_though_a_child_holds_its_output():
+    with pytest.raises(subprocess.TimeoutExpired):
+        HOST.run(["sh", "-c", "sleep 1000 & wait"], timeout=0.1)
+
+
+def test_program_is_looked_for_under_the_host_root(tmp_path):
+    with pytest.raises(subprocess.CalledProcessError, match="cannot run it under the host root"):
+        NodeHost("node-1", HostRoot(tmp_path), "/unused").run(["true"])
+
+
+def test_directory_is_a_host_path_that_exists(tmp_path):
+    host = NodeHost("node-1", HostRoot(tmp_path), "/plugins/a/data")
+    assert host.path(host.directory) == tmp_path / "plugins/a/data"
+    assert host.path(host.directory).is_dir()

@@ -1,0 +1,68 @@
+import asyncio
+import json
+import socket
+
+import pytest
+
+from devlet.testing import Request
+
+CONFIG = "drivers: [{type: mock, name: gpu.example.com, resources: {gpu: {count: 2}}}]"
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "devlet.yaml").write_text(CONFIG)
+    return tmp_path / "devlet.yaml"
+
+
+async def get(port, path):
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+    head, _, body = (await reader.read()).decode().partition("\r\n\r\n")
+    writer.close()
+    return int(head.split()[1]), body
+
+
+async def test_agent_serves_logs_json_answers_probes_and_stops_cleanly(node, start_devlet, config):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    env = {"DEVLET_CONFIG": str(config), "DEVLET_LOG_FORMAT": "json"}
+    process = await start_devlet("run", *node.flags(), f"--listen=127.0.0.1:{port}", env=env)
+    await node.until(lambda: node.published("gpu.example.com") and node.healthy("gpu.example.com/gpu"), 30)
+    await node.run_pod("train", claims=[node.claim(Request("gpu.example.com"), name="one-gpu")])
+
+    assert await get(port, "/healthz") == await get(port, "/readyz") == (200, "ok\n")
+    assert (
+        'devlet_devices{driver="gpu.example.com",resource="gpu",state="held"} 1.0' in (await get(port, "/metrics"))[1]
+    )
+    await node.stop_kubelet()
+    status, why = await get(port, "/readyz")
+    assert (status, "gpu.example.com/gpu" in why, (await get(port, "/healthz"))[0]) == (503, True, 200)
+
+    process.terminate()
+    lines = [json.loads(line) for line in (await process.communicate())[1].splitlines()]
+    assert process.returncode == 0
+    [prepared] = [line for line in lines if line["message"] == "prepared"]
+    assert prepared.items() >= {"driver": "gpu.example.com", "claim": "default/one-gpu", "device": "gpu-0"}.items()
+    assert prepared["pod"] == "default/train"
+    assert [path for path in node.path("/var/lib/kubelet").rglob("*") if path.is_socket()] == []
+    assert len(node.cdi_files()) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "either --config FILE"),
+        (["--config", "missing.yaml"], "missing.yaml"),
+        (["--config", "{config}", "--node-name", "Not A Node"], "cannot be a node's name"),
+        (["--config", "{config}", "--listen", "8080"], "is not HOST:PORT"),
+        (["--config", "{config}", "--kubeconfig", "missing"], "missing: no such file"),
+        (["--config", "{config}", "--kubeconfig", "{config}"], "cannot load credentials"),
+        (["--config", "{config}", "--api", "dra"], "no credentials"),
+    ],
+)
+async def test_bad_usage_is_one_line_and_status_2(devlet, config, tmp_path, arguments, message):
+    finished = await devlet("run", f"--host-root={tmp_path}", *(each.format(config=config) for each in arguments))
+    assert finished.status == 2
+    assert message in finished.err
+    assert len(finished.err.splitlines()) == 1

@@ -1,0 +1,105 @@
+import asyncio
+import threading
+
+import pytest
+
+import devlet
+from devlet.core.inventory import examine
+from tests.boards import NAME, RESOURCE, board
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [
+        (board("b0"), "another device has its id"),
+        (board("b1", slot_ids=["b0"]), "another device has its id or one of its slot ids"),
+        (board("b1", resource="no/slash"), "not a valid name"),
+        (board("b1", shares=0), "shares is 0"),
+        (board("b1", data={1, 2}), "must be JSON"),
+        (board("b1", edits=devlet.Edits(device_nodes=["dev/x"])), "absolute paths"),
+        (board("b" * 1000, shares=10_000), "4 MiB"),
+        ("b1", "must yield devlet.Device"),
+    ],
+)
+def test_bad_device_is_skipped_by_name_and_hides_no_other(bad, reason):
+    snapshot = examine([board("b0"), bad, board("b2")])
+    assert list(snapshot.devices) == ["b0", "b2"]
+    assert reason in snapshot.skipped[0].reason
+
+
+def test_bad_attribute_is_left_out_and_its_device_stays():
+    snapshot = examine([board("b0", attributes={"model": "a", "bad-name": 1})])
+    assert snapshot.devices["b0"].attributes == {"model": "a"}
+    assert "device b0: attribute 'bad-name' is left out" in snapshot.warnings[0]
+
+
+async def test_last_good_inventory_stays_while_discover_fails(node, caplog):
+    class Flaky(devlet.Driver):
+        name = NAME
+        runs = 0
+
+        async def discover(self):
+            self.runs += 1
+            yield board("b0")
+            if self.runs in (2, 3):
+                raise OSError("the bus is busy")
+            yield board("b1" if self.runs == 1 else "b2")
+
+        async def monitor(self):
+            await node.until(lambda: node.healthy(RESOURCE))
+            self.changed()
+            await asyncio.Future()
+
+    await node.start_agent(Flaky)
+    await node.until(lambda: node.healthy(RESOURCE) == ["b0", "b2"])
+
+    assert caplog.text.count("the bus is busy") == 1
+    assert all(len(message.devices) >= 2 for message in node.device_plugins.lists[RESOURCE])
+
+
+async def test_discover_runs_when_a_watched_folder_changes_even_one_that_comes_and_goes(node):
+    class Watching(devlet.Driver):
+        name = NAME
+        watch_paths = ("/dev/fpga/by-id",)
+
+        def discover(self):
+            return [board("fixed"), *(board(path.name) for path in self.host.path("/dev/fpga/by-id").glob("*"))]
+
+    await node.start_agent(Watching)
+    folder = node.path("/dev/fpga/by-id")
+    for name in ("b0", "b1"):
+        folder.mkdir(parents=True)
+        (folder / name).touch()
+        await node.until(lambda name=name: name in node.healthy(RESOURCE))
+        (folder / name).unlink()
+        folder.rmdir()
+        folder.parent.rmdir()
+        await node.until(lambda: node.healthy(RESOURCE) == ["fixed"])
+
+
+async def test_hooks_run_in_order_and_a_monitor_that_ends_is_called_again(node):
+    calls = []
+
+    class Ordered(devlet.Driver):
+        name = NAME
+
+        def start(self):
+            calls.append("start")
+            assert threading.current_thread().daemon
+
+        def discover(self):
+            calls.append("discover")
+            return []
+
+        async def monitor(self):
+            calls.append("monitor")
+            raise SystemExit(3)
+
+        async def stop(self):
+            calls.append("stop")
+
+    await node.start_agent(Ordered)
+    await node.until(lambda: calls.count("monitor") > 1)
+    await node.stop_agent()
+
+    assert (calls[0], calls[-1], calls.count("start")) == ("start", "stop", 1)

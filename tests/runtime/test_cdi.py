@@ -1,0 +1,37 @@
+import json
+from pathlib import Path
+
+import devlet
+from devlet.runtime.cdi import container_edits, spec
+from devlet.system.root import HostRoot
+
+ROOT = HostRoot(Path("/"))
+
+
+def test_folder_becomes_the_device_nodes_in_it_and_nothing_else():
+    nodes = container_edits(devlet.Edits(device_nodes=[devlet.DeviceNode("/dev", "/inside")]), ROOT)["deviceNodes"]
+    assert {"path": "/inside/null", "hostPath": "/dev/null", "permissions": "rw"} in nodes
+    assert all(Path(node["hostPath"]).is_char_device() or Path(node["hostPath"]).is_block_device() for node in nodes)
+
+
+def test_everything_that_edits_can_hold_is_rendered():
+    edits = devlet.Edits(
+        env={"A": "b=c"},
+        device_nodes=[devlet.DeviceNode(container_path="/dev/x", type="b", major=7, minor=0)],
+        mounts=[devlet.Mount("/a", "/b", read_only=True)],
+        annotations={"dp": "only"},
+        oci_hooks=[devlet.OciHook("createRuntime", ["/bin/wait", "; x"], timeout_seconds=5)],
+        groups=[20],
+    )
+    assert json.loads(json.dumps(container_edits(edits, ROOT))) == {
+        "env": ["A=b=c"],
+        "deviceNodes": [{"path": "/dev/x", "type": "b", "major": 7, "minor": 0, "permissions": "rw"}],
+        "mounts": [{"hostPath": "/a", "containerPath": "/b", "options": ["rbind", "rprivate", "ro"]}],
+        "hooks": [{"hookName": "createRuntime", "path": "/bin/wait", "args": ["/bin/wait", "; x"], "timeout": 5}],
+        "additionalGids": [20],
+    }
+
+
+def test_version_is_no_newer_than_the_fields_need():
+    assert json.loads(spec("a.b/c", {"d": {"env": ["A=1"]}}))["cdiVersion"] == "0.5.0"
+    assert json.loads(spec("a.b/c", {"d": {"additionalGids": [20]}}))["cdiVersion"] == "0.7.0"
