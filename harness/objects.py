@@ -23,6 +23,7 @@ def pod(
             "resourceClaims": [{"name": claim, "resourceClaimName": claim} for claim in claims],
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": 1,
+            "dnsPolicy": "Default",  # There is no cluster DNS, and each pod would get warnings that say so.
             "automountServiceAccountToken": False,
             **spec,
         },

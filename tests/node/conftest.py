@@ -1,0 +1,114 @@
+"""One real cluster serves the whole run. Each test has a namespace and a driver name of its own."""
+
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+
+import harness
+
+NUMBERS = itertools.count()
+
+
+def pytest_collection_modifyitems(items):
+    # The time limit is for the test alone: the first one's set-up may have to download Kubernetes.
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.timeout(240, func_only=True))
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    # By default a change in devices takes up to 10 s to reach the Node, and nearly every test would wait for that.
+    quick = "nodeStatusUpdateFrequency: 1s"
+    try:
+        with harness.start_cluster(tmp_path_factory.mktemp("cluster"), KUBELET_CONFIG=quick) as cluster:
+            yield cluster
+    except harness.Unavailable as lack:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(lack))
+
+
+@pytest.fixture
+def node(cluster):
+    return cluster.node
+
+
+@pytest.fixture
+def namespace(cluster):
+    namespace = harness.Namespace(cluster, f"test-{next(NUMBERS)}")
+    yield namespace
+    try:
+        # The pods go first: one with a claim cannot end without its driver.
+        namespace.delete(*namespace.pods(), force=not all(agent.running for agent in cluster.agents))
+    finally:
+        print(cluster.describe_agents())  # shown if the test failed
+        cluster.stop_agents()
+
+
+@pytest.fixture
+def driver(namespace):
+    """A driver name that no other test has, with a DeviceClass of the same name."""
+    name = f"{namespace.name}.example.com"
+    namespace.apply(harness.device_class(name))
+    return name
+
+
+@pytest.fixture
+def config(tmp_path):
+    """Writes a config file with the given drivers."""
+
+    def write(*drivers):
+        path = tmp_path / "devlet.yaml"
+        path.write_text(yaml.safe_dump({"drivers": list(drivers)}))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def mock_config(config, driver):
+    """Two `card`s to ask for by limit and two `chip`s to claim, so that the two APIs never want the same device."""
+    return config({"type": "mock", "name": driver, "resources": {"card": {"count": 2}, "chip": {"count": 2}}})
+
+
+@pytest.fixture
+def run_both_ways(cluster, namespace, driver):
+    """Runs the pods `limit-N` and `claim-N` on `mock_config`'s devices. Returns the ID that each container has."""
+
+    def run(n):
+        by_limit, by_claim = f"limit-{n}", f"claim-{n}"
+        cluster.wait_allocatable(f"{driver}/card", 2)
+        namespace.apply(harness.claim(by_claim, driver, cel=f"device.attributes['{driver}'].resource == 'chip'"))
+        namespace.run(harness.pod(by_limit, limits={f"{driver}/card": 1}), harness.pod(by_claim, claims=[by_claim]))
+        return {
+            pod: namespace.exec(pod, f'test -c /dev/mock/${variable}; cat /dev/mock/${variable}; echo "${variable}"')
+            for pod, variable in [(by_limit, "MOCK_CARD"), (by_claim, "MOCK_CHIP")]
+        }
+
+    return run
+
+
+@pytest.fixture
+def cdi_files(node, namespace):
+    """The files on the node that the runtime reads for the named claim."""
+
+    def find(claim):
+        uid = namespace.get("ResourceClaim", claim)["metadata"]["uid"]
+        return list(node.path("/var/run/cdi").glob(f"*{uid}*"))
+
+    return find
+
+
+@pytest.fixture
+def plugin_sockets(node):
+    """The host paths of all sockets that plugins have open for the kubelet."""
+
+    def find():
+        root = node.path("/")
+        folders = [node.path(f"/var/lib/kubelet/{name}") for name in ("device-plugins", "plugins", "plugins_registry")]
+        found = [path for folder in folders for path in folder.rglob("*") if path.is_socket()]
+        return {f"/{path.relative_to(root)}" for path in found if path.name != "kubelet.sock"}
+
+    return find
