@@ -83,3 +83,20 @@ def raising(error):
         raise error
 
     return hook
+
+
+async def run_by(node, api, *devices, **spec):
+    """A pod with one board. Under DRA it may name the board, as a scheduler that lags would."""
+    if api == "dra":
+        return await node.run_pod(claims=[node.claim(request(*devices))], **spec)
+    return await node.run_pod(limits=ONE, **spec)
+
+
+def is_offered(node, id="b0"):
+    """By DP, and by DRA."""
+    return id in node.healthy(RESOURCE), id in node.published(NAME)
+
+
+APIS = ["device-plugin", "dra"]
+# The agent answers 5.25 s before a deadline, so with this one it waits for 0.3 s.
+SHORT_DEADLINE = 5.55

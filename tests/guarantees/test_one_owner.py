@@ -1,0 +1,137 @@
+"""No device has more holders than its shares, whichever API they come through."""
+
+import asyncio
+
+import pytest
+
+from devlet.kubelet.server import RpcError
+from devlet.testing import PodFailure
+from tests.boards import APIS, NAME, ONE, RESOURCE, SHORT_DEADLINE, Boards, board, ids, is_offered, request, run_by
+
+
+@pytest.mark.parametrize(("api", "offered"), [("device-plugin", (True, False)), ("dra", (False, True))])
+async def test_held_device_leaves_the_other_api_until_its_release(node, boards, api, offered):
+    await node.start_agent(boards.entry())
+    pod = await run_by(node, api)
+    await node.until(lambda: is_offered(node) == offered)
+
+    await node.stop_agent()
+    await node.start_agent(boards.entry())
+    assert is_offered(node) == offered
+
+    await node.delete_pod(pod)
+    await node.until(lambda: is_offered(node) == (True, True))
+    assert boards.history() == ["prepare b0", "release b0"]
+
+
+@pytest.mark.parametrize("head_start", [0, 1, 10, 40, 200])
+async def test_device_asked_for_both_ways_at_once_has_one_holder_also_after_a_restart(node, boards, head_start):
+    await node.start_agent(boards.entry())
+    node.dra.deadline = SHORT_DEADLINE
+    by_claim, by_limit = node.create_pod(claims=[node.claim(request())]), node.create_pod(limits=ONE)
+
+    async def later():
+        for _ in range(head_start):
+            await asyncio.sleep(0)
+        await node.sync_pod(by_limit)
+
+    await asyncio.gather(node.sync_pod(by_claim), later(), return_exceptions=True)
+    [winner] = [pod for pod in (by_claim, by_limit) if pod.phase == "Running"]
+    await node.stop_agent()
+    await node.start_agent(boards.entry())
+
+    if winner is by_limit:
+        with pytest.raises(PodFailure, match=f"held by pod default/{by_limit.name}"):
+            await node.sync_pod(by_claim)
+    else:
+        with pytest.raises(RpcError, match="held by claim default/claim-"):
+            await node.device_plugins.allocate(RESOURCE, ["b0"])
+    assert boards.history() == ["prepare b0"]
+
+
+async def test_waiting_claim_gets_the_device_before_the_next_allocate(node, boards):
+    await node.start_agent(boards.entry())
+    holder = await node.run_pod(limits=ONE)
+    node.dra.deadline = SHORT_DEADLINE
+    waiting = node.create_pod(claims=[node.claim(request("b0"), name="next")])
+    with pytest.raises(PodFailure, match="held by pod"):
+        await node.sync_pod(waiting)
+
+    await node.delete_pod(holder)
+    with pytest.raises(RpcError, match="reserved for claim default/next"):
+        await node.device_plugins.allocate(RESOURCE, ["b0"])
+
+    node.dra.deadline = 45
+    assert (await node.sync_pod(waiting)).phase == "Running"
+
+
+async def test_reservation_ends_with_its_claim(node, boards):
+    await node.start_agent(boards.entry())
+    holder = await node.run_pod(limits=ONE)
+    node.dra.deadline = SHORT_DEADLINE
+    with pytest.raises(PodFailure) as failure:
+        await run_by(node, "dra", "b0")
+
+    await node.delete_pod(failure.value.pod)
+    await node.delete_pod(holder)
+
+    await node.until(lambda: is_offered(node) == (True, True))
+    await node.run_pod(limits=ONE)
+
+
+async def test_claim_waits_for_a_force_deleted_pods_claim_and_names_it(node, boards):
+    await node.start_agent(boards.entry())
+    first = await node.run_pod(claims=[node.claim(request(), name="a")])
+    node.force_delete_pod(first)
+    second = node.create_pod(claims=[node.claim(request(), name="b")])
+    node.dra.deadline = SHORT_DEADLINE
+    with pytest.raises(PodFailure, match="device b0 is held by claim default/a"):
+        await node.sync_pod(second)
+    assert "has not stopped" in (await node.dra.unprepare(NAME, *first.claims))[first.claims[0].uid].error
+
+    node.dra.deadline = 45
+    await asyncio.gather(node.sync_pod(second), node.delete_pod(first))
+
+    assert boards.history() == ["prepare b0", "release b0", "prepare b0"]
+
+
+async def test_admin_claim_sees_a_held_device_and_never_resets_it(node, boards):
+    await node.start_agent(boards.entry())
+    await run_by(node, "dra")
+
+    admin = await node.run_pod(claims=[node.claim(request(admin=True))])
+    await node.delete_pod(admin)
+
+    assert admin.main.env == {"HAS_b0": "1"}
+    assert boards.history() == ["prepare b0"]
+
+
+async def test_shares_are_counted_across_both_apis_and_a_held_slot_stays_healthy(node):
+    boards = Boards([board("b0", shares=3)])
+    await node.start_agent(boards.entry())
+    [held] = (await node.run_pod(limits=ONE)).main.device_ids[RESOURCE]
+    await node.until(lambda: len(node.published(NAME)) == 2)
+
+    for _ in range(2):
+        await run_by(node, "dra")
+
+    await node.until(lambda: node.healthy(RESOURCE) == [held])
+    assert [ids(allocation.exclusive) for allocation in boards.allocations("prepare")] == [["b0"], [], []]
+
+
+async def test_the_two_apis_start_from_opposite_ends(node):
+    boards = Boards([board(f"b{n}") for n in range(12)])
+    await node.start_agent(boards.entry())
+    for api in APIS * 2:
+        await run_by(node, api)
+    assert boards.history() == ["prepare b11", "prepare b0", "prepare b10", "prepare b1"]
+
+
+async def test_nodes_allocatable_is_corrected_without_waiting_for_the_kubelet(node):
+    await node.start_agent(Boards().entry())
+    node.report_status()
+
+    pod = await run_by(node, "dra")
+    await node.until(lambda: node.api.node["status"]["allocatable"][RESOURCE] == "1")
+    await node.delete_pod(pod)
+    await node.until(lambda: node.api.node["status"]["allocatable"][RESOURCE] == "2")
