@@ -1,11 +1,11 @@
-# Each target sets up what it needs in $(VENV). ARGS goes to pytest: make test ARGS="-k ledger"
+# Each target sets up what it needs in $(VENV). ARGS goes to pytest or the soak: make test ARGS="-k ledger"
 VENV ?= .venv
 BIN := $(VENV)/bin
 # The first of these that is new enough is used.
 PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: help demo test test-node lint proto
+.PHONY: help demo test test-node soak lint proto
 # Two installs into one environment would trip over each other.
 .NOTPARALLEL:
 
@@ -13,6 +13,7 @@ help:
 	@echo "make demo       the whole life cycle on a simulated node"
 	@echo "make test       the tests that need neither root nor a cluster"
 	@echo "make test-node  the tests on a real kubelet (needs root; see docs/testing.md)"
+	@echo "make soak       500 pods and 100 faults on a real kubelet (needs root; ARGS=--help for more)"
 	@echo "make lint       style, types and layers"
 	@echo "make proto      generate the message modules from the .proto files"
 
@@ -25,10 +26,13 @@ test: $(VENV)/.installed-dev
 test-node: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -rfEs --durations=5 tests/node $(ARGS)
 
+soak: $(VENV)/.installed
+	$(BIN)/python -m soak $(ARGS)
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy src harness
+	$(BIN)/mypy src harness soak
 	$(BIN)/lint-imports
 
 proto: $(VENV)/.installed-dev

@@ -1,0 +1,76 @@
+"""The checks before and after the traffic."""
+
+import contextlib
+from collections.abc import Collection, Sequence
+
+import harness
+from soak import driver, journal
+from soak.rig import FOREVER, Api, Rig, hold
+
+_DECOY = "decoy"
+_LASTING = {"owner.lock", "ledger.db", "ledger.db-wal", "ledger.db-shm"}
+# The agent sweeps once a minute, and the kubelet looks for claims to unprepare as often.
+_SETTLE_SECONDS = 90
+
+
+def prove_detector(rig: Rig, namespace: harness.Namespace) -> None:
+    """Share a file on purpose: a count of 0 is worth something only if it could have been more."""
+
+    def noted(what: str, who: str) -> bool:
+        return any((line.what, line.who) == (what, who) for line in rig.journal())
+
+    namespace.apply(rig.pod("holder", None, hold(FOREVER, devices=_DECOY)))
+    namespace.wait_for("a pod to lock the decoy", lambda: noted("start", "holder"))
+    assert not noted("clash", "holder"), "a pod cannot take a free lock"
+    with driver.locked(rig.shared, "hook", _DECOY):
+        assert noted("clash", "hook"), "a hook does not notice a pod's lock"
+    namespace.apply(rig.pod("intruder", None, hold(0, devices=_DECOY)))
+    namespace.wait_for("a second pod to notice the lock", lambda: noted("clash", "intruder"))
+    for pod in namespace.pods():
+        rig.cluster.api.delete("Pod", pod, namespace.name)
+
+
+def lines(rig: Rig) -> list[journal.Line]:
+    return [line for line in rig.journal() if line.device != _DECOY]
+
+
+def in_service(rig: Rig, namespace: harness.Namespace, apis: Sequence[Api]) -> set[str]:
+    """The devices that devlet calls free, and that a last pod then gets through each API."""
+    _settle(rig)
+    devices = {id for id, device in rig.status().items() if device["state"] == "free"}
+    for api in apis:
+        devices &= _given(rig, namespace, api, len(devices)) if devices else set()
+    return devices
+
+
+def _given(rig: Rig, namespace: harness.Namespace, api: Api, count: int) -> set[str]:
+    name = f"last-{api}"
+    namespace.apply(rig.template(count), rig.pod(name, api, hold(0), count=count))
+    with contextlib.suppress(TimeoutError):
+        namespace.wait_for(name, lambda: namespace.get("Pod", name)["status"]["phase"] in ("Succeeded", "Failed"))
+    namespace.delete(name)
+    _settle(rig)
+    return {line.device for line in rig.journal() if (line.what, line.who) == ("start", name)}
+
+
+def _settle(rig: Rig) -> None:
+    with contextlib.suppress(TimeoutError):  # the report names what is left
+        harness.wait_for("the releases", lambda: not journal.unreleased(lines(rig)), timeout=_SETTLE_SECONDS)
+
+
+def plugin_files(rig: Rig) -> set[str]:
+    """Whatever a plugin could have left on the node, less the ledger and the driver's own folder."""
+    node = rig.cluster.node
+    folders = ["/run/cdi", *(f"/var/lib/kubelet/{name}" for name in ("device-plugins", "plugins", "plugins_registry"))]
+    found = {path for folder in folders for path in node.path(folder).rglob("*")}
+    found -= {rig.plugin_folder / "links", *(rig.plugin_folder / name for name in _LASTING)}
+    found -= {
+        node.path(f"/var/lib/kubelet/device-plugins/{n}") for n in ("kubelet.sock", "kubelet_internal_checkpoint")
+    }
+    return {f"/{path.relative_to(node.path('/'))}" for path in found if not path.is_relative_to(rig.shared)}
+
+
+def leftovers(rig: Rig, agent: harness.Agent, before: Collection[str]) -> list[str]:
+    """Stops the agent, which takes its own sockets along."""
+    agent.terminate()
+    return sorted(plugin_files(rig).difference(before))

@@ -1,0 +1,56 @@
+"""A driver whose devices are lock files, and whose hooks write to the same journal as the pods."""
+
+import contextlib
+import fcntl
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import devlet
+
+
+@dataclass(frozen=True)
+class Settings:
+    count: int = 8
+    hook_seconds: float = 0.05
+    """Long enough that some kills land in the middle of a hook."""
+
+
+def note(folder: Path, what: str, who: str, device: str) -> None:
+    """On the clock of /proc/uptime, which is the finest that a pod's shell can read."""
+    with (folder / "journal").open("a") as journal:
+        journal.write(f"{time.clock_gettime(time.CLOCK_BOOTTIME):.2f} {what} {who} {device}\n")
+
+
+@contextlib.contextmanager
+def locked(folder: Path, who: str, device: str) -> Iterator[None]:
+    with (folder / f"{device}.lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            note(folder, "clash", who, device)
+        yield
+
+
+class Locks(devlet.Driver[None]):
+    settings: Settings
+
+    def discover(self) -> Iterator[devlet.Device]:
+        for id in (f"lock-{index}" for index in range(self.settings.count)):
+            node = devlet.DeviceNode("/dev/null", f"/dev/locks/{id}")
+            yield devlet.Device(id=id, resource="lock", edits=devlet.Edits(device_nodes=[node]))
+
+    def prepare(self, allocation: devlet.Allocation[None]) -> None:
+        self._work(allocation, "prepare", "prepared")
+
+    def release(self, allocation: devlet.Allocation[None]) -> None:
+        self._work(allocation, "release", "released")
+
+    def _work(self, allocation: devlet.Allocation[None], begun: str, done: str) -> None:
+        folder = self.host.path(self.host.directory)
+        for device in allocation.devices:
+            with locked(folder, allocation.id, device.id):
+                note(folder, begun, allocation.id, device.id)
+                time.sleep(self.settings.hook_seconds)
+                note(folder, done, allocation.id, device.id)

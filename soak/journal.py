@@ -1,0 +1,54 @@
+"""What the hooks and the pods wrote down, and what it proves."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Line(NamedTuple):
+    seconds: float
+    what: str
+    """From hooks: prepare, prepared, release, released. From pods: start, end. From either: clash."""
+    who: str
+    """An allocation's id, or a pod's name."""
+    device: str
+
+
+def read(folder: Path) -> list[Line]:
+    *whole, _ = (folder / "journal").read_text().split("\n")
+    return [Line(float(seconds), what, who, device) for seconds, what, who, device in map(str.split, whole)]
+
+
+def held_twice(lines: Iterable[Line]) -> list[str]:
+    """The locks catch two users at one moment. The order catches a device that changed hands without its release."""
+    found = []
+    last_hook: dict[str, Line] = {}
+    users: dict[str, str] = {}
+    for line in lines:
+        last, problem = last_hook.get(line.device), None
+        if line.what == "clash":
+            problem = "found it locked"
+        elif line.what == "start":
+            if last is None or last.what != "prepared":
+                problem = "started while it was not prepared"
+            elif (user := users.setdefault(line.device, line.who)) != line.who:
+                problem = f"started with no release since {user}"
+        elif line.what != "end":
+            if last and last.what != "released" and last.who != line.who:
+                problem = f"began its {line.what} while {last.who} had it"
+            last_hook[line.device] = line
+            if line.what == "released":
+                users.pop(line.device, None)
+        if problem:
+            found.append(f"{line.device} at {line.seconds:.2f}: {line.who} {problem}")
+    return found
+
+
+def unreleased(lines: Iterable[Line]) -> list[str]:
+    waiting = set()
+    for line in lines:
+        if line.what == "prepare":
+            waiting.add((line.device, line.who))
+        elif line.what == "released":
+            waiting.discard((line.device, line.who))
+    return [f"{device}: {allocation}" for device, allocation in sorted(waiting)]
