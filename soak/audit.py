@@ -15,17 +15,12 @@ _SETTLE_SECONDS = 90
 
 def prove_detector(rig: Rig, namespace: harness.Namespace) -> None:
     """Share a file on purpose: a count of 0 is worth something only if it could have been more."""
-
-    def noted(what: str, who: str) -> bool:
-        return any((line.what, line.who) == (what, who) for line in rig.journal())
-
-    namespace.apply(rig.pod("holder", None, hold(FOREVER, devices=_DECOY)))
-    namespace.wait_for("a pod to lock the decoy", lambda: noted("start", "holder"))
-    assert not noted("clash", "holder"), "a pod cannot take a free lock"
+    rig.run(namespace, rig.pod("holder", None, hold(FOREVER, devices=_DECOY)))
+    assert not rig.noted("clash", "holder"), "a pod cannot take a free lock"
     with driver.locked(rig.shared, "hook", _DECOY):
-        assert noted("clash", "hook"), "a hook does not notice a pod's lock"
+        assert rig.noted("clash", "hook"), "a hook does not notice a pod's lock"
     namespace.apply(rig.pod("intruder", None, hold(0, devices=_DECOY)))
-    namespace.wait_for("a second pod to notice the lock", lambda: noted("clash", "intruder"))
+    namespace.wait_for("a second pod to notice the lock", lambda: rig.noted("clash", "intruder"))
     for pod in namespace.pods():
         rig.cluster.api.delete("Pod", pod, namespace.name)
 
@@ -50,7 +45,7 @@ def _given(rig: Rig, namespace: harness.Namespace, api: Api, count: int) -> set[
         namespace.wait_for(name, lambda: namespace.get("Pod", name)["status"]["phase"] in ("Succeeded", "Failed"))
     namespace.delete(name)
     _settle(rig)
-    return {line.device for line in rig.journal() if (line.what, line.who) == ("start", name)}
+    return {line.device for line in rig.noted("start", name)}
 
 
 def _settle(rig: Rig) -> None:

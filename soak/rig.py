@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import harness
 from harness.api import Object
-from soak import journal
+from soak.journal import Line, read
 
 Api = Literal["device-plugin", "dra"]
 APIS: tuple[Api, ...] = ("device-plugin", "dra")
@@ -78,8 +78,17 @@ class Rig:
         spec = harness.claim("", self.driver, count=count)["spec"]
         return {"kind": "ResourceClaimTemplate", "metadata": {"name": f"x{count}"}, "spec": {"spec": spec}}
 
-    def journal(self) -> list[journal.Line]:
-        return journal.read(self.shared)
+    def journal(self) -> list[Line]:
+        return read(self.shared)
+
+    def noted(self, what: str, who: str | None = None) -> list[Line]:
+        return [line for line in self.journal() if line.what == what and who in (None, line.who)]
+
+    def run(self, namespace: harness.Namespace, pod: Object) -> str:
+        """Create the pod, and return the device that it locks."""
+        name = pod["metadata"]["name"]
+        namespace.apply(pod)
+        return namespace.wait_for(f"pod {name} to lock its device", lambda: self.noted("start", name))[0].device
 
     def status(self) -> dict[str, Object]:
         """By device, as `devlet status` shows it."""
@@ -87,6 +96,11 @@ class Rig:
         command = ["sh", "-c", '"$0" -m devlet status -o json || true', sys.executable]
         drivers = json.loads(self.cluster.node.run(*command))["drivers"]
         return {device["id"]: device for each in drivers if each["name"] == self.driver for device in each["devices"]}
+
+    def healthy(self) -> set[str]:
+        """The DP list, as the kubelet has it."""
+        checkpoint = self.cluster.node.path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
+        return set(json.loads(checkpoint.read_text())["Data"]["RegisteredDevices"].get(self.resource) or ())
 
     def published(self) -> set[str]:
         return {

@@ -8,6 +8,8 @@ import pytest
 import yaml
 
 import harness
+from soak import journal
+from soak.rig import Rig
 
 NUMBERS = itertools.count()
 
@@ -112,3 +114,18 @@ def plugin_sockets(node):
         return {f"/{path.relative_to(root)}" for path in found if path.name != "kubelet.sock"}
 
     return find
+
+
+@pytest.fixture
+def make_rig(cluster, namespace, driver):
+    """The soak's driver with that many devices. The test fails if its journal shows one that was held twice."""
+    rigs = []
+
+    def make(count):
+        rigs.append(Rig(cluster, driver, count))
+        namespace.apply(rigs[-1].template())
+        return rigs[-1]
+
+    yield make
+    for rig in rigs:
+        assert journal.held_twice(rig.journal()) == []

@@ -1,0 +1,58 @@
+"""A second agent starts beside the first, and takes over when that one ends."""
+
+import pytest
+
+from soak.rig import APIS, FOREVER, hold
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_second_agent_takes_over_with_claims_served_throughout(cluster, namespace, make_rig, plugin_sockets, ending):
+    others = plugin_sockets()
+    rig = make_rig(5)
+    first = rig.start_agent()
+    held = {api: rig.run(namespace, rig.pod(api, api, hold(FOREVER))) for api in APIS}
+    slices = {each["metadata"]["uid"] for each in cluster.slices(rig.driver)}
+    firsts = plugin_sockets() - others
+
+    second = rig.start_agent()
+    assert "waiting to take over" in second.log
+    assert firsts < plugin_sockets()
+    seconds = plugin_sockets() - others - firsts
+    assert len(seconds) == 2, "its DRA endpoint and registration"
+    rig.run(namespace, rig.pod("limit-beside", "device-plugin", hold(FOREVER)))
+    namespace.apply(rig.pod("claim-beside", "dra", hold(FOREVER)))
+    # The kubelet writes this just before it calls the agent that registered last.
+    noted = cluster.node.path("/var/lib/kubelet/dra_manager_state")
+    namespace.wait_for("the kubelet to ask for the claim", lambda: "claim-beside" in noted.read_text())
+
+    getattr(first, ending)()
+
+    rig.run(namespace, rig.pod("claim-after", "dra", hold(FOREVER)))
+    namespace.wait_phase("claim-beside", "Running")
+    events = [event for pod in namespace.pods() for event in namespace.events(pod)]
+    assert not [event for event in events if event.startswith("FailedPrepare")]
+    second.wait_ready()
+    assert seconds < plugin_sockets()
+    assert {path.rpartition("/")[2] for path in firsts & plugin_sockets()} == {"devlet.sock"}, "made anew at one path"
+    assert {each["metadata"]["uid"] for each in cluster.slices(rig.driver)} == slices
+    assert (len(rig.noted("prepare")), rig.noted("release")) == (5, [])
+
+    namespace.delete(*APIS)
+    namespace.wait_for(
+        "the second to release what the first prepared",
+        lambda: {line.device for line in rig.noted("released")} == set(held.values()),
+    )
+    assert rig.run(namespace, rig.pod("limit-after", "device-plugin", hold(FOREVER))) in held.values()
+    assert "Traceback" not in first.log + second.log
+
+
+def test_second_agent_that_gives_up_leaves_the_first_serving(namespace, make_rig, plugin_sockets):
+    rig = make_rig(2)
+    rig.start_agent()
+    sockets = plugin_sockets()
+    second = rig.start_agent()
+
+    assert second.terminate() == 0
+
+    assert plugin_sockets() == sockets
+    assert {rig.run(namespace, rig.pod(api, api, hold(FOREVER))) for api in APIS} == {"lock-0", "lock-1"}
