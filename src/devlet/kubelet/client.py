@@ -1,5 +1,6 @@
 """A gRPC client of one Unix socket."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Iterator
 from pathlib import Path
@@ -58,7 +59,8 @@ class Client:
     async def call(self, method: Method[Request, Reply], request: Request, timeout: float | None) -> Reply:
         with self._errors(method.name):
             call = grpclib.client.UnaryUnaryMethod(self._channel, method.path, method.request, method.reply)
-            return await call(request, timeout=timeout)
+            # grpclib ends a call by cancelling its task. Before Python 3.11.3, that breaks the task's later timeouts.
+            return await asyncio.create_task(call(request, timeout=timeout))
 
     async def stream(self, method: Method[Request, Reply], request: Request) -> AsyncGenerator[Reply, None]:
         with self._errors(method.name):
