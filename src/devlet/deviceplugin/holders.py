@@ -11,7 +11,6 @@ from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.core.timing import Timing
 from devlet.deviceplugin.verdict import Signs, has_stopped
-from devlet.kubelet import sockets
 from devlet.kubelet.checkpoints import Checkpoint, DeviceEntry
 from devlet.kubelet.pods import Folder, ListedPod, Pods
 from devlet.model.allocation import DEVICE_PLUGIN
@@ -46,7 +45,6 @@ class Holders:
         self._timing = timing
         self._began = time.monotonic()
         self._answered: dict[str, float] = {}
-        self._kubelet: tuple[sockets.Identity | None, float] = (None, 0)
         self._wake = Signal()
         self.in_call: Counter[str] = Counter()
         """Those that the kubelet is asking about right now, and so certainly wants."""
@@ -90,19 +88,10 @@ class Holders:
     def folder(self, record: Record) -> Folder:
         return min(map(self.pods.state, record.pod_uids), key=_MOST_ALIVE_FIRST.index, default=Folder.UNKNOWN)
 
-    def _is_settled(self) -> bool:
-        identity, now = sockets.identity(self.pods.socket), time.monotonic()
-        if identity is not None and identity != self._kubelet[0]:
-            # The socket's age spares an agent that starts under an old kubelet the wait.
-            self._kubelet = identity, now - max(0, time.time() - identity[1] / 1e9)
-        return identity is not None and now - self._kubelet[1] >= self._timing.kubelet_settle
-
     async def _signs(self, records: Sequence[Record], superseded: bool) -> dict[Record, Signs]:
         """For the records that the kubelet has not asked about in the meantime."""
         answered = {record: self._answered.get(record.id, self._began) for record in records}
-        settled, kubelet = self._is_settled(), self._kubelet
-        listing = await self.pods.listed()
-        settled = settled and listing is not None and self._is_settled() and kubelet == self._kubelet
+        listing, settled = await self.pods.listed_whole(self._timing.kubelet_settle)
         entries = self.identify(records, listing)
         pods = listing or {}
         slots = {slot for pod in pods.values() for slot in pod.slots}

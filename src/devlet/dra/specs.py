@@ -77,7 +77,8 @@ class Specs:
         boot = self._lifecycle.ledger.boot
         keep = set()
         for claim, records in claims.items():
-            if all(record.prepared_boot == boot and not record.releasing for record in records):
+            # An adopted claim has no edits on record, so its file could not be written again.
+            if all((r.prepared_boot == boot or r.edits is None) and not r.releasing for r in records):
                 keep.add(self._path(claim).name)
             if all(map(self._lifecycle.holdings.is_ready, records)):
                 try:

@@ -76,7 +76,7 @@ class Users:
 
     async def wait_until_stopped(self, claim: Claim, records: Sequence[Record], deadline: float) -> None:
         """The kubelet may unprepare a force-deleted pod's claim while its containers still run."""
-        given = [record for record in records if record.prepared_boot == self._ledger.boot and not record.releasing]
+        given = [record for record in records if record.begun_boot == self._ledger.boot and not record.releasing]
         uids = self._uids(claim, given) if given else set()
         while uids and (running := await self._pods.running(uids)):
             if time.monotonic() >= deadline:
@@ -93,7 +93,7 @@ class Users:
         running = await self._pods.running({pod for entry in unknown.values() for pod in entry.pod_uids})
         for uid, entry in unknown.items():
             may_run = running is None or not running.isdisjoint(entry.pod_uids)
-            if not may_run and not any(self._pods.state(pod) is Folder.MOUNTED for pod in entry.pod_uids):
+            if not may_run and {Folder.MOUNTED, Folder.BARE}.isdisjoint(map(self._pods.state, entry.pod_uids)):
                 continue
             claim = Claim(entry.namespace, entry.name, uid)
             requests: dict[str, dict[str, str]] = defaultdict(dict)
@@ -115,8 +115,16 @@ class Users:
         folders = {self._pods.state(uid) for uid in uids}
         if Folder.MOUNTED in folders:
             return False
+        if Folder.BARE in folders and await self._may_start(uids, records):
+            return False
         running = await self._pods.running(uids)
         return not running and (running is not None or Folder.BARE not in folders)
+
+    async def _may_start(self, uids: set[str], records: Sequence[Record]) -> bool:
+        """A pod may have no process before its first container, or between two runs of one."""
+        listing, whole = await self._pods.listed_whole(self._timing.kubelet_settle)
+        names = {*map(self._pods.names().get, uids), *(record.pod for record in records)}
+        return not whole or not names.isdisjoint(listing or ())
 
     async def _is_abandoned(self, claim: Claim, records: Sequence[Record]) -> bool:
         if not await self._has_stopped(claim, records):

@@ -9,6 +9,7 @@ import os
 import re
 import socket
 import struct
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,6 +66,7 @@ class Pods:
         self.socket = root.path(f"{kubelet_dir}/pod-resources/kubelet.sock")
         self._client = Client(self.socket)
         self._shares_pids = False
+        self._kubelet: tuple[sockets.Identity | None, float] = (None, 0)
 
     def close(self) -> None:
         self._client.close()
@@ -87,6 +89,16 @@ class Pods:
                 for pod in reply.pod_resources
             }
         return None
+
+    async def listed_whole(self, settle_seconds: float) -> tuple[dict[str, ListedPod] | None, bool]:
+        """`listed`, and whether the kubelet has been up for so long that its list is whole."""
+        identity, now = sockets.identity(self.socket), time.monotonic()
+        if identity is not None and identity != self._kubelet[0]:
+            # The socket's age spares an agent that starts under an old kubelet the wait.
+            self._kubelet = identity, now - max(0, time.time() - identity[1] / 1e9)
+        settled = identity is not None and now - self._kubelet[1] >= settle_seconds
+        listing = await self.listed()
+        return listing, settled and listing is not None and sockets.identity(self.socket) == identity
 
     async def is_known(self, pod: str) -> bool:
         """From 1.34, true of a finished pod and not of a force-deleted one."""
