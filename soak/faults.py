@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import harness
@@ -11,6 +12,9 @@ import harness
 # How a call fails while the API server is away or starting.
 OUTAGE = (OSError, http.client.HTTPException, harness.ApiError)
 _RECOVERY_SECONDS = 120
+# These go with the API server, as they do on losing their lease. Left running through one outage after another, their
+# watches back off until nothing is scheduled for minutes.
+_CONTROLLERS = ("kube-scheduler", "kube-controller-manager")
 
 
 class Faults:
@@ -37,24 +41,33 @@ class Faults:
         time.sleep(delay)
         assert self._agent.running, f"the agent ended by itself\n{self._agent.describe()}"
         with (self._cluster.logs / "faults.log").open("a") as log:
+            # On the clocks of the agent's log and of the journal.
             print(
                 time.strftime("%FT%T", time.gmtime()),
                 f"{time.clock_gettime(time.CLOCK_BOOTTIME):.2f}",
                 program,
                 file=log,
             )
+        node = self._cluster.node
         if program == "agent":
             self._agent.kill()
             self._agent.start(wait=False)
+        elif program == "kube-apiserver":
+            for each in (program, *_CONTROLLERS):
+                node.stop(each)
+            node.start(program)
+            self._wait(program, lambda: self._cluster.api.request("GET", "/readyz"))
+            for each in _CONTROLLERS:
+                node.start(each)
         else:
-            self._cluster.node.restart(program)
+            node.restart(program)
         self.done[program] += 1
-        harness.wait_for(
-            f"recovery from {program}", self._is_up, timeout=_RECOVERY_SECONDS, explain=self._agent.describe
-        )
+        self._wait(program, lambda: self._agent.readiness()[0] and node.run("ctr", "version"))
 
-    def _is_up(self) -> bool:
-        with contextlib.suppress(*OUTAGE, RuntimeError):
-            self._cluster.api.request("GET", "/readyz")
-            return self._agent.readiness()[0] and bool(self._cluster.node.run("ctr", "version"))
-        return False
+    def _wait(self, program: str, probe: Callable[[], object]) -> None:
+        def is_up() -> bool:
+            with contextlib.suppress(*OUTAGE, RuntimeError):
+                return bool(probe())
+            return False
+
+        harness.wait_for(f"recovery from {program}", is_up, timeout=_RECOVERY_SECONDS, explain=self._agent.describe)

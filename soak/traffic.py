@@ -61,8 +61,9 @@ class Traffic:
     def _has_room(self, step: Step) -> bool:
         if step.fault not in (None, FORCED) and self._faults.busy():
             return False
-        recent = (life for life in self._lives.values() if time.monotonic() - life.created < _SEAT_SECONDS)
-        return sum(life.ended is None for life in recent) < self._at_once
+        ages = [time.monotonic() - life.created for life in self._lives.values() if life.ended is None]
+        # If it is the whole cluster that has stalled, more pods would only pile up.
+        return sum(age < _SEAT_SECONDS for age in ages) < self._at_once and len(ages) < self._at_once * 1.5
 
     def _create(self, planned: Step) -> None:
         step = planned
