@@ -24,19 +24,9 @@ async def restarting(node, boards):
     return pod
 
 
-async def prepared_for_no_pod(node):
-    claim = node.allocate(node.claim(request("b0", admin=True)))
-    await node.dra.prepare(NAME, claim)
-    return claim
-
-
-@pytest.mark.parametrize("kubelet", ["up", "away", "just back"])
-async def test_claim_that_is_gone_is_kept_while_its_container_may_restart(node, boards, restarting, kubelet):
-    witness = await prepared_for_no_pod(node)
-    if kubelet == "away":
-        await node.stop_kubelet()
-    elif kubelet == "just back":
-        await node.restart_kubelet(blank_seconds=SHORT_TIMING.kubelet_settle / 2)
+async def test_claim_that_is_gone_is_kept_while_its_container_may_restart(node, boards, restarting):
+    witness = node.allocate(node.claim(request("b0", admin=True)))
+    await node.dra.prepare(NAME, witness)
 
     node.delete_claim(*restarting.claims)
     node.delete_claim(witness)
@@ -44,9 +34,7 @@ async def test_claim_that_is_gone_is_kept_while_its_container_may_restart(node, 
     assert len(node.cdi_files()) == 1
     assert boards.history() == ["prepare b0"]
 
-    if kubelet == "away":
-        await node.start_kubelet()
-    node.force_delete_pod(restarting)
+    node.machine.remove_pod(restarting)
     await node.until(lambda: boards.history() == ["prepare b0", "release b0"])
 
 

@@ -11,6 +11,7 @@ from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.core.timing import Timing
 from devlet.deviceplugin.verdict import Signs, has_stopped
+from devlet.kubelet import sockets
 from devlet.kubelet.checkpoints import Checkpoint, DeviceEntry
 from devlet.kubelet.pods import Folder, ListedPod, Pods
 from devlet.model.allocation import DEVICE_PLUGIN
@@ -45,6 +46,8 @@ class Holders:
         self._timing = timing
         self._began = time.monotonic()
         self._answered: dict[str, float] = {}
+        self._kubelet: tuple[sockets.Identity | None, float] = (None, 0)
+        self._listed_by: dict[Record, sockets.Identity | None] = {}
         self._wake = Signal()
         self.in_call: Counter[str] = Counter()
         """Those that the kubelet is asking about right now, and so certainly wants."""
@@ -88,10 +91,20 @@ class Holders:
     def folder(self, record: Record) -> Folder:
         return min(map(self.pods.state, record.pod_uids), key=_MOST_ALIVE_FIRST.index, default=Folder.UNKNOWN)
 
+    def _is_settled(self) -> bool:
+        identity, now = sockets.identity(self.pods.socket), time.monotonic()
+        if identity is not None and identity != self._kubelet[0]:
+            # The socket's age spares an agent that starts under an old kubelet the wait.
+            self._kubelet = identity, now - max(0, time.time() - identity[1] / 1e9)
+        return identity is not None and now - self._kubelet[1] >= self._timing.kubelet_settle
+
     async def _signs(self, records: Sequence[Record], superseded: bool) -> dict[Record, Signs]:
         """For the records that the kubelet has not asked about in the meantime."""
         answered = {record: self._answered.get(record.id, self._began) for record in records}
-        listing, settled = await self.pods.listed_whole(self._timing.kubelet_settle)
+        settled, kubelet = self._is_settled(), self._kubelet
+        listing = await self.pods.listed()
+        same = sockets.identity(self.pods.socket) == kubelet[0]
+        settled = settled and same and listing is not None
         entries = self.identify(records, listing)
         pods = listing or {}
         slots = {slot for pod in pods.values() for slot in pod.slots}
@@ -104,13 +117,17 @@ class Holders:
         running = await self.pods.running({uid for record in doubtful for uid in record.pod_uids})
         signs = {}
         for record in records:
-            ask = running is None and record in doubtful and record.pod and record.pod not in pods
+            if same and record.pod in pods:
+                self._listed_by[record] = kubelet[0]
+            known = record in self._listed_by and self._listed_by[record] == kubelet[0]
+            ask = (running is None or not known) and record in doubtful and record.pod and record.pod not in pods
             signs[record] = Signs(
                 superseded=superseded,
                 kubelet_settled=settled,
                 slots_listed=record in listed,
                 pod_listed=_is_init_only(record, entries, pods) if record.pod else None,
-                finished=bool(ask and settled and await self.pods.is_known(record.pod)),
+                once_listed=known,
+                finished=bool(ask and settled and await self.pods.has_finished(record.pod)),
                 folder=folders[record],
                 running=None if running is None else not running.isdisjoint(record.pod_uids),
                 started=record.started and record.prepared_boot == self._ledger.boot,
@@ -172,6 +189,7 @@ class Holders:
     async def _sweep(self) -> float | None:
         """Returns how soon to look again if no event comes."""
         self._answered = {id: at for id, at in self._answered.items() if id in self._ledger.records}
+        self._listed_by = {record: kubelet for record, kubelet in self._listed_by.items() if not record.releasing}
         self.lingering = {record for record in self.lingering if not record.releasing}
         records = [record for record in self.records() if not record.releasing]
         if not records:

@@ -10,10 +10,12 @@ class Signs:
     superseded: bool
     """The kubelet is giving the same slots to another pod, so it takes this one for ended."""
     kubelet_settled: bool
-    """It answers, and has been up for long enough that its list is whole."""
+    """It answers, and has been up for long enough that it is not in the middle of filling its list."""
     slots_listed: bool
     pod_listed: bool | None
     """For a pod whose only holder is an init container, whether it is listed. None if its name is not known."""
+    once_listed: bool
+    """The kubelet that runs now has listed the pod at some time."""
     finished: bool
     """The kubelet still knows the pod, and no longer lists it."""
     folder: Folder
@@ -36,7 +38,9 @@ def has_stopped(signs: Signs) -> bool:
     if not signs.superseded:
         # With no name to look for, a pod between two runs of a container looks like one that has ended.
         unnamed = signs.pod_listed is None and signs.folder not in (Folder.ABSENT, Folder.UNKNOWN)
-        if signs.pod_listed or unnamed:
+        # A restarted kubelet lists no pods for as long as it waits for the runtime or the API server.
+        unheard_of = signs.folder in (Folder.MOUNTED, Folder.BARE) and not (signs.once_listed or signs.finished)
+        if signs.pod_listed or unnamed or unheard_of:
             return False
     if not signs.started or signs.folder is Folder.UNKNOWN:
         return True

@@ -115,25 +115,22 @@ class Users:
         folders = {self._pods.state(uid) for uid in uids}
         if Folder.MOUNTED in folders:
             return False
-        if Folder.BARE in folders and await self._may_start(uids, records):
+        # With no volumes and no process, it may yet be before its first container, or between two runs of one.
+        if Folder.BARE in folders and not self._is_forgotten(claim):
             return False
         running = await self._pods.running(uids)
         return not running and (running is not None or Folder.BARE not in folders)
 
-    async def _may_start(self, uids: set[str], records: Sequence[Record]) -> bool:
-        """A pod may have no process before its first container, or between two runs of one."""
-        listing, whole = await self._pods.listed_whole(self._timing.kubelet_settle)
-        names = {*map(self._pods.names().get, uids), *(record.pod for record in records)}
-        return not whole or not names.isdisjoint(listing or ())
+    def _is_forgotten(self, claim: Claim) -> bool:
+        noted = self.checkpoint.read()
+        return noted is not None and claim.uid not in noted
 
     async def _is_abandoned(self, claim: Claim, records: Sequence[Record]) -> bool:
         if not await self._has_stopped(claim, records):
             return False
         standing = await self.standing(claim) if self.standing else Standing.NO_API
-        noted = self.checkpoint.read()
-        forgotten = noted is not None and claim.uid not in noted
         # A claim that the kubelet takes for prepared gets no new call, so it must keep its record if it may be used.
-        return standing is Standing.GONE or (standing is not Standing.MAYBE_IN_USE and forgotten)
+        return standing is Standing.GONE or (standing is not Standing.MAYBE_IN_USE and self._is_forgotten(claim))
 
     async def _sweep(self) -> None:
         self._answered = {id: at for id, at in self._answered.items() if id in self._ledger.records}

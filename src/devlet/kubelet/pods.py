@@ -12,6 +12,7 @@ import struct
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from devlet.kubelet import methods, sockets
@@ -28,6 +29,9 @@ _RATE_LIMIT_PAUSES = (0.02, 0.05, 0.2)
 # The systemd cgroup driver writes a UID's dashes as underscores.
 _POD_IN_CGROUP = re.compile(r"kubepods\S*?[/-]pod([^/.\s]+)")
 _POD_IN_MOUNTS = re.compile(r"/pods/([^/\s]+)/(?:containers/|etc-hosts)")
+_FORKED_WITHOUT_EXEC = 0x40
+# A container that is going to start does so well within this, and it is no longer than a release may take.
+_START_SECONDS = 8
 
 
 class Folder(enum.Enum):
@@ -58,6 +62,20 @@ def _read(path: str) -> str:
         return ""
 
 
+def _is_stillborn(process: str) -> bool:
+    """Whether it is runc, long since waiting to become a container's first process.
+
+    If the kubelet dies during a container's start, containerd forgets the container and leaves this behind for good.
+    """
+    head, _, tail = _read(f"{process}/stat").rpartition(") ")
+    if not head.partition("(")[2].startswith("runc:["):
+        return False
+    fields = tail.split()
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    # A container can take any name, but its first process cannot get this flag back.
+    return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC) and age > _START_SECONDS
+
+
 class Pods:
     def __init__(self, root: HostRoot, kubelet_dir: str) -> None:
         self._root = root
@@ -66,7 +84,6 @@ class Pods:
         self.socket = root.path(f"{kubelet_dir}/pod-resources/kubelet.sock")
         self._client = Client(self.socket)
         self._shares_pids = False
-        self._kubelet: tuple[sockets.Identity | None, float] = (None, 0)
 
     def close(self) -> None:
         self._client.close()
@@ -90,25 +107,17 @@ class Pods:
             }
         return None
 
-    async def listed_whole(self, settle_seconds: float) -> tuple[dict[str, ListedPod] | None, bool]:
-        """`listed`, and whether the kubelet has been up for so long that its list is whole."""
-        identity, now = sockets.identity(self.socket), time.monotonic()
-        if identity is not None and identity != self._kubelet[0]:
-            # The socket's age spares an agent that starts under an old kubelet the wait.
-            self._kubelet = identity, now - max(0, time.time() - identity[1] / 1e9)
-        settled = identity is not None and now - self._kubelet[1] >= settle_seconds
-        listing = await self.listed()
-        return listing, settled and listing is not None and sockets.identity(self.socket) == identity
-
-    async def is_known(self, pod: str) -> bool:
-        """From 1.34, true of a finished pod and not of a force-deleted one."""
+    async def has_finished(self, pod: str) -> bool:
+        """Whether the kubelet knows the pod and does not list it. It can tell from 1.34."""
         namespace, _, name = pod.partition("/")
         request = wire.GetPodResourcesRequest(pod_namespace=namespace, pod_name=name)
         try:
             await self._client.call(methods.GET_POD, request, _CALL_SECONDS)
         except RpcError:
             return False
-        return True
+        # In this order, as a kubelet that is just back may have learnt of the pod since any earlier list.
+        listing = await self.listed()
+        return listing is not None and pod not in listing
 
     def names(self) -> dict[str, str]:
         """NAMESPACE/NAME by UID, for the pods that have a log folder."""
@@ -145,15 +154,19 @@ class Pods:
             self._shares_pids = pid != 0
         return self._shares_pids
 
-    def _scan(self) -> set[str]:
+    def _scan(self, uids: Collection[str]) -> set[str]:
         proc = self._root.path("/proc")
         processes = [f"{proc}/{name}" for name in os.listdir(proc) if name.isdecimal()]
-        found = {uid.replace("_", "-") for each in processes for uid in _POD_IN_CGROUP.findall(_read(f"{each}/cgroup"))}
         # Without per-pod cgroups, a container is known by the files that the kubelet mounts into each one.
-        return found or {uid for each in processes for uid in _POD_IN_MOUNTS.findall(_read(f"{each}/mountinfo"))}
+        for file, pattern in [("cgroup", _POD_IN_CGROUP), ("mountinfo", _POD_IN_MOUNTS)]:
+            if found := [
+                (p, uid.replace("_", "-")) for p in processes for uid in pattern.findall(_read(f"{p}/{file}"))
+            ]:
+                return {uid for process, uid in found if uid in uids and not _is_stillborn(process)}
+        return set()
 
     async def running(self, uids: Collection[str]) -> set[str] | None:
         """Those of `uids` that have a process, or None if the host's processes cannot be seen."""
         if not self.sees_processes():
             return None
-        return (await in_thread(self._scan)).intersection(uids) if uids else set()
+        return await in_thread(partial(self._scan, uids)) if uids else set()
