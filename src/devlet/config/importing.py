@@ -14,7 +14,11 @@ from devlet.model.errors import ConfigError, explain
 from devlet.model.names import digest, printable
 from devlet.model.schema import Invalid, suggestion
 
-BUILT_IN = {"mock": "devlet.drivers.mock:Mock"}
+BUILT_IN = {
+    "mock": "devlet.drivers.mock:Mock",
+    "host": "devlet.drivers.host:HostDevices",
+    "volumes": "devlet.drivers.volumes:Volumes",
+}
 ENTRY_POINT_GROUP = "devlet.drivers"
 
 

@@ -71,8 +71,14 @@ class Driver(Generic[Params]):
     """The DRA driver name, and the default domain of its DP resources. A config file may replace it."""
     apis: Sequence[Api] = (DEVICE_PLUGIN, DRA)
     watch_paths: Sequence[HostPath] = ()
-    """Host folders whose changes run `discover` again. They need not exist."""
+    """Host folders whose changes run `discover` again. They need not exist, and are read again after each run."""
+    watch_subsystems: Sequence[str] = ()
+    """Kernel subsystems, such as "usb" or "block", whose uevents run `discover` again."""
     rescan_seconds: float = 30
+    discover_before_use: bool = False
+    """Run `discover` before each prepare and each DP container start, where a stale path would do harm."""
+    fixed_resources: Sequence[str] = ()
+    """The resources that it always has, if it knows them. They are served even with no devices, as a count of 0."""
     settings: Any = None
     """Annotate this with a dataclass to take config. Like `host`, it is set after `__init__`, before `start`."""
     host: Host
