@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from devlet.config.source import Source
 from devlet.model.errors import ConfigError
 from devlet.model.names import is_dns_subdomain
 
@@ -26,6 +27,14 @@ def _host_path(path: str) -> str:
 
 DriverArgument = Annotated[str | None, typer.Argument(metavar="[FILE.py:Class | module:Class]", show_default=False)]
 Config = Annotated[Path | None, typer.Option(envvar="DEVLET_CONFIG", metavar="FILE", help="A config file.")]
+Devices = Annotated[
+    list[str] | None,
+    typer.Option("--device", metavar="YAML", help="A device as generic-device-plugin takes it. Repeatable."),
+]
+Domain = Annotated[
+    str | None,
+    typer.Option("--domain", envvar="DEVLET_DOMAIN", metavar="DOMAIN", help="generic-device-plugin's resource domain."),
+]
 NodeName = Annotated[
     str | None,
     typer.Option(envvar=["DEVLET_NODE_NAME", "NODE_NAME"], metavar="NAME", help="Default: the host name."),
@@ -51,6 +60,10 @@ HostRootDir = Annotated[
     ),
 ]
 OutputFormat = Annotated[Output, typer.Option("--output", "-o", help="The report's format.")]
+
+
+def source(driver: str | None, config: Path | None, devices: list[str] | None, domain: str | None) -> Source:
+    return Source(driver, config, tuple(devices or ()), domain)
 
 
 def node_name(given: str | None) -> str:

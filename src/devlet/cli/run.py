@@ -9,8 +9,6 @@ import typer
 
 from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, Options
 from devlet.cli import flags
-from devlet.config import Entry, load_config, load_driver
-from devlet.model.errors import ConfigError
 
 if TYPE_CHECKING:
     from devlet.config.entry import ApiChoice
@@ -29,17 +27,11 @@ class Level(enum.StrEnum):
     ERROR = "error"
 
 
-def load(driver: str | None, config: Path | None) -> list[Entry]:
-    if driver and not config:
-        return [load_driver(driver)]
-    if config and not driver:
-        return load_config(config)
-    raise ConfigError("say what to run with either --config FILE, or a driver as FILE.py:Class or module:Class")
-
-
 def run(
     driver: flags.DriverArgument = None,
     config: flags.Config = None,
+    devices: flags.Devices = None,
+    domain: flags.Domain = None,
     api: Annotated[Api | None, typer.Option(envvar="DEVLET_API", help="What to serve, over the config's.")] = None,
     node_name: flags.NodeName = None,
     kubeconfig: Annotated[
@@ -66,6 +58,7 @@ def run(
     from devlet.agent import logs
     from devlet.agent.agent import Agent, run_until_signalled
 
+    source = flags.source(driver, config, devices, domain)
     options = Options(
         node_name=flags.node_name(node_name),
         api=cast("ApiChoice | None", api and api.value),
@@ -77,4 +70,4 @@ def run(
         listen=flags.listen_address(listen),
     )
     logs.configure(log_level, as_json=log_format is flags.Output.JSON)
-    asyncio.run(run_until_signalled(Agent(load(driver, config), options)))
+    asyncio.run(run_until_signalled(Agent(source.load(), options)))
