@@ -77,7 +77,9 @@ down() {
     fi
     remove_cgroups
   done
-  # The last cluster to leave removes the shared parents.
-  cgroup_parents | flock --wait 0.5 "$CACHE/running.lock" xargs -r -d '\n' rmdir 2>/dev/null || true
+  # The last cluster to leave removes the shared parents, and the empty cgroups of containers that containerd lost track
+  # of: each of those would slow the start of every later kubelet.
+  cgroup_parents | xargs -r -d '\n' -I{} find {} -depth -type d 2>/dev/null |
+    flock --wait 0.5 "$CACHE/running.lock" xargs -r -d '\n' rmdir 2>/dev/null || true
   rm -rf "$STATE"
 }
