@@ -1,0 +1,1 @@
+"""Any device of the host, by config alone."""

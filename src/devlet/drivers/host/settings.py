@@ -1,0 +1,168 @@
+"""The `host` driver's config. A resource is one rule, or a list of rules whose devices are interchangeable."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, TypeVar
+
+from msgspec import Meta
+
+T = TypeVar("T")
+
+# Under the Device Plugin API each resource is a socket and a server.
+RESOURCES_LIMIT = 256
+SHARES_LIMIT = 10_000
+_SOME = Meta(min_length=1, max_length=256)
+
+
+def listed(value: T | tuple[T, ...] | None) -> tuple[T, ...]:
+    return () if value is None else value if isinstance(value, tuple) else (value,)
+
+
+def is_glob(path: str) -> bool:
+    return any(char in path for char in "*?[")
+
+
+def _read_ids(match: "Usb | Pci", *keys: str) -> None:
+    """Spell each ID as sysfs does: four hex digits in lower case."""
+    for key in keys:
+        if (written := getattr(match, key)) is None:
+            continue
+        if not (found := re.fullmatch("(0x)?([0-9a-f]{1,4})", written.strip().lower())):
+            raise ValueError(f"{key}: {written!r:.60} is not an ID; use four hex digits, such as 10c4")
+        prefix, digits = found.groups()
+        # Such a number is what a YAML tool makes of an unquoted ID: 0403 comes out as 259.
+        if not prefix and digits.isdigit() and 1 < len(digits) < 4:
+            raise ValueError(f"{key}: {digits} may be hex or decimal; write all four hex digits, in quotes")
+        object.__setattr__(match, key, digits.zfill(4))
+
+
+def _check_paths(key: str, paths: str | tuple[str, ...] | None) -> None:
+    for path in listed(paths):
+        if not path.startswith("/") or not path.strip("/") or ".." in path.split("/") or "\0" in path:
+            raise ValueError(f"{key}: {path!r:.80} cannot be used; write a path below '/', without '..'")
+        if "**" in path:
+            raise ValueError(f"{key}: '**' is not supported; write '*' for each level, or name the folder")
+
+
+def _check_permissions(permissions: str | None) -> None:
+    if permissions is not None and not re.fullmatch("[rwm]{1,3}", permissions):
+        raise ValueError(f"permissions: {permissions!r:.60} is not valid; use letters from 'rwm', such as 'rw'")
+
+
+@dataclass(frozen=True)
+class Usb:
+    """A key that is left out matches anything."""
+
+    vendor: str | None = None
+    product: str | None = None
+    serial: str | None = None
+    port: str | None = None
+
+    def __post_init__(self) -> None:
+        _read_ids(self, "vendor", "product")
+        if self.serial == "":
+            raise ValueError("serial: it is empty; remove it to match any serial")
+        if not (self.vendor or self.serial or self.port):
+            raise ValueError("this could match any USB device; give a vendor, a serial or a port")
+        if self.port is not None and not re.fullmatch(r"[0-9]+-[0-9]+(\.[0-9]+)*", self.port):
+            raise ValueError(f"port: {self.port!r:.60} is not a port; write it as 'devlet devices' does, such as 3-1.2")
+
+
+@dataclass(frozen=True)
+class Pci:
+    """A key that is left out matches anything."""
+
+    vendor: str | None = None
+    device: str | None = None
+    class_: str | None = None
+    """The first 2, 4 or 6 hex digits of the class code."""
+    driver: str | None = None
+
+    def __post_init__(self) -> None:
+        _read_ids(self, "vendor", "device")
+        if self.class_ is not None:
+            if not (found := re.fullmatch("(?:0x)?((?:[0-9a-f]{2}){1,3})", self.class_.strip().lower())):
+                raise ValueError(f"class: {self.class_!r:.60} is not a class; use 2, 4 or 6 hex digits, such as 0300")
+            object.__setattr__(self, "class_", found[1])
+        if not (self.vendor or self.class_ or self.driver):
+            raise ValueError("this could match any PCI device; give a vendor, a class or a driver")
+
+
+@dataclass(frozen=True)
+class Member:
+    """One path of a group. Each device of the group takes one of its matches."""
+
+    path: str
+    container_path: str | None = None
+    permissions: str | None = None
+    """By default, the rule's."""
+    optional: bool = False
+    shared: bool = False
+    """Every device gets all of its matches, and none owns them: a control node such as /dev/kfd."""
+
+    def __post_init__(self) -> None:
+        _check_paths("path", self.path)
+        _check_paths("containerPath", self.container_path)
+        _check_permissions(self.permissions)
+
+
+@dataclass(frozen=True)
+class HostMount:
+    """Every device gets it. A glob is dealt out instead, like a member of a group."""
+
+    path: str
+    container_path: str | None = None
+    read_only: bool = False
+    optional: bool = False
+
+    def __post_init__(self) -> None:
+        _check_paths("path", self.path)
+        _check_paths("containerPath", self.container_path)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What to match, by one of `path`, `group`, `usb` and `pci` (or by `mounts` alone), and what a container gets."""
+
+    path: str | Annotated[tuple[str, ...], _SOME] | None = None
+    group: Annotated[tuple[str | Member, ...], _SOME] | None = None
+    usb: Usb | Annotated[tuple[Usb, ...], _SOME] | None = None
+    pci: Pci | Annotated[tuple[Pci, ...], _SOME] | None = None
+    container_path: str | None = None
+    """One that ends in '/' is a folder, where the node keeps its name."""
+    tty_path: str | None = None
+    permissions: str = "rw"
+    mounts: tuple[HostMount, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    shares: Annotated[int, Meta(ge=1, le=SHARES_LIMIT)] = 1
+
+    def __post_init__(self) -> None:
+        kinds = [key for key in ("path", "group", "usb", "pci") if getattr(self, key) is not None]
+        if len(kinds) > 1:
+            raise ValueError(f"{kinds[1]}: it cannot go with {kinds[0]!r}; make the resource a list of two rules")
+        if not (kinds or self.mounts):
+            raise ValueError("nothing is matched; add 'path', 'group', 'usb' or 'pci'")
+        if self.container_path is not None and self.path is None:
+            raise ValueError("containerPath: it goes with 'path'; put it on a group's member, or use 'ttyPath' for USB")
+        if self.tty_path is not None and self.usb is None:
+            raise ValueError("ttyPath: it goes with 'usb'; use 'containerPath' for a path")
+        if self.group and all(isinstance(member, Member) and member.shared for member in self.group):
+            raise ValueError("group: every member is shared; leave one that is each device's own, or use 'shares'")
+        if (self.usb or self.pci) and any(is_glob(mount.path) for mount in self.mounts):
+            raise ValueError("mounts: a glob cannot be paired with a USB or PCI device; write the whole path")
+        _check_paths("path", self.path)
+        _check_paths("group", tuple(member for member in self.group or () if isinstance(member, str)))
+        _check_paths("containerPath", self.container_path)
+        _check_paths("ttyPath", self.tty_path)
+        _check_permissions(self.permissions)
+        for name, value in self.env.items():
+            if not name or "=" in name or "\0" in name + value:
+                raise ValueError(f"env.{name}: a variable needs a name without '=', and cannot hold a NUL byte")
+
+
+@dataclass(frozen=True)
+class HostSettings:
+    resources: Annotated[
+        Mapping[str, Rule | Annotated[tuple[Rule, ...], _SOME]], Meta(min_length=1, max_length=RESOURCES_LIMIT)
+    ]
