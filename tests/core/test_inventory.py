@@ -5,7 +5,8 @@ import pytest
 
 import devlet
 from devlet.core.inventory import examine
-from tests.boards import NAME, RESOURCE, board
+from devlet.testing import PodFailure
+from tests.boards import APIS, NAME, RESOURCE, SHORT_DEADLINE, board, run_by
 
 
 @pytest.mark.parametrize(
@@ -103,3 +104,41 @@ async def test_hooks_run_in_order_and_a_monitor_that_ends_is_called_again(node):
     await node.stop_agent()
 
     assert (calls[0], calls[-1], calls.count("start")) == ("start", "stop", 1)
+
+
+async def test_folders_that_discover_adds_to_watch_paths_are_watched(node):
+    class Nested(devlet.Driver):
+        name = NAME
+        fixed_resources = ("board",)
+
+        @property
+        def watch_paths(self):
+            return ["/bus", *(f"/bus/{path.name}" for path in self.host.path("/bus").glob("*"))]
+
+        def discover(self):
+            return [board(path.name) for path in self.host.path("/bus").glob("*/*")]
+
+    await node.start_agent(Nested)
+    assert node.device_plugins.devices[RESOURCE] == {}
+
+    for name in ("b0", "b1"):
+        node.machine.write(f"/bus/001/{name}", "")
+        await node.until(lambda name=name: name in node.healthy(RESOURCE))
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_driver_can_have_discover_run_before_each_use(node, api):
+    class Careful(devlet.Driver):
+        name = NAME
+        discover_before_use = True
+        fault = None
+
+        def discover(self):
+            yield board("b0", fault=self.fault)
+
+    await node.start_agent(Careful)
+    node.dra.deadline = SHORT_DEADLINE
+    Careful.fault = "another disk is behind the link"
+
+    with pytest.raises(PodFailure, match="another disk is behind the link"):
+        await run_by(node, api)

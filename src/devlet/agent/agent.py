@@ -5,34 +5,47 @@ import contextlib
 import logging
 import signal
 from collections.abc import Sequence
+from functools import partial
 
 from devlet.agent import placement
 from devlet.agent.options import Options
 from devlet.agent.owner import Surroundings
+from devlet.agent.reload import Reloader
 from devlet.agent.runner import Runner
 from devlet.config.entry import Entry
+from devlet.config.source import Source
 from devlet.kube.access import NO_CREDENTIALS, Access
 from devlet.kubelet.pods import Pods
 from devlet.model.allocation import DRA
 from devlet.model.errors import ConfigError
 from devlet.system.folders import folder_events
 from devlet.system.root import HostRoot
-from devlet.system.tasks import cancel
+from devlet.system.tasks import cancel, keep_running
 
 log = logging.getLogger(__name__)
 
 
 class Agent:
-    def __init__(self, entries: Sequence[Entry], options: Options) -> None:
+    def __init__(self, entries: Sequence[Entry], options: Options, source: Source | None = None) -> None:
+        """With the `source` of the entries, it follows edits of that file."""
         self._entries = entries
         self._options = options
-        self.runners: list[Runner] | None = None
+        self._reloader = Reloader(source.file, source.load, options.timing) if source and source.file else None
+        self._running: dict[str, tuple[Runner, asyncio.Task[None]]] = {}
+        self._started = False
+
+    @property
+    def runners(self) -> list[Runner]:
+        return [runner for runner, task in self._running.values() if not task.done()]
 
     def unready(self) -> list[str]:
         """What is missing before every driver has discovered, registered and published."""
-        if self.runners is None:
+        if not self._started:
             return ["the agent is starting"]
         return [problem for runner in self.runners for problem in runner.unready()]
+
+    def config_problem(self) -> str | None:
+        return self._reloader.problem if self._reloader else None
 
     async def run(self, stopping: asyncio.Event) -> None:
         """Serve until `stopping` is set. Stopping releases nothing: running pods keep their devices."""
@@ -46,36 +59,57 @@ class Agent:
                 from devlet.agent.probes import serve_probes
 
                 await stack.enter_async_context(serve_probes(options.listen, self))
-            serving = asyncio.create_task(self._serve(Surroundings(options, root, access, folders, pods)))
-            stopped = asyncio.create_task(stopping.wait())
-            stack.push_async_callback(cancel, [serving, stopped])
-            await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)
-            if serving.done():
-                serving.result()
+            stack.push_async_callback(lambda: cancel(task for _, task in self._running.values()))
+            around = Surroundings(options, root, access, folders, pods, self.config_problem)
+            serving, stopped = asyncio.create_task(self._serve(around)), asyncio.create_task(stopping.wait())
+            try:
+                await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)
+                if serving.done():
+                    serving.result()
+            finally:
+                await cancel([serving, stopped])
             log.info("stopping; running pods keep their devices")
-            await asyncio.gather(*(runner.drain() for runner in self.runners or ()))
+            await asyncio.gather(*(runner.drain() for runner in self.runners))
 
     async def _serve(self, around: Surroundings) -> None:
-        access, options = around.access, self._options
-        labels = await placement.node_labels(access) if placement.needs_labels(self._entries, access) else {}
-        entries = placement.choose(self._entries, options.node_name, labels)
-        apis = [placement.apis_for(entry, options.api) for entry in entries]
-        if entries and all(served == (DRA,) for served in apis) and not access.has_credentials:
-            raise ConfigError(f"only DRA is asked for, and {NO_CREDENTIALS}")
-        if access.has_credentials and any(DRA in served for served in apis):
-            await access.client()  # credentials that cannot be loaded are a config error, and not an outage
-        if not entries:
-            log.warning("no driver's 'when' fits node %s, so there is nothing to serve", options.node_name)
+        await self._apply(around, self._entries)
+        self._started = True
+        if not self._running:
+            log.warning("no driver's 'when' fits node %s, so there is nothing to serve", self._options.node_name)
         elif not around.pods.folder.is_dir() or (around.pods.socket.exists() and not around.pods.sees_processes()):
             log.warning(
                 "cannot see the host's /proc or %s/pods, so the end of some pods is noticed late; mount both",
-                options.kubelet_dir,
+                self._options.kubelet_dir,
             )
-        self.runners = [Runner(entry, served, around) for entry, served in zip(entries, apis, strict=True)]
-        async with asyncio.TaskGroup() as group:
-            for runner in self.runners:
-                group.create_task(runner.run())
-            await asyncio.Future()
+        if self._reloader:
+            follow = partial(self._reloader.run, around.folders, partial(self._apply, around))
+            await keep_running("following the config", follow, 1, self._options.timing.slowest_retry)
+        await asyncio.Future()
+
+    async def _apply(self, around: Surroundings, entries: Sequence[Entry]) -> None:
+        """Run `entries` from now on. If it raises, nothing has changed."""
+        access, options = around.access, self._options
+        labels = await placement.node_labels(access) if placement.needs_labels(entries, access) else {}
+        chosen = placement.choose(entries, options.node_name, labels)
+        wanted = {entry.name: Runner(entry, placement.apis_for(entry, options.api), around) for entry in chosen}
+        if wanted and all(new.apis == (DRA,) for new in wanted.values()) and not access.has_credentials:
+            raise ConfigError(f"only DRA is asked for, and {NO_CREDENTIALS}")
+        if access.has_credentials and any(DRA in new.apis for new in wanted.values()):
+            await access.client()  # credentials that cannot be loaded are a config error, and not an outage
+        current = {runner.entry.name: runner for runner in self.runners}
+        for name in wanted.keys() & current.keys():
+            current[name].check_change(wanted[name])
+
+        for name in current.keys() - wanted.keys():
+            current[name].retire()
+        for name, new in wanted.items():
+            if name in current:
+                if current[name].change_in_place(new):
+                    continue
+                log.info("starting %s again, as its config has changed", name)
+                await current[name].drain()
+                await cancel([self._running[name][1]])
+            self._running[name] = new, asyncio.create_task(new.run())
 
 
 async def run_until_signalled(agent: Agent) -> None:

@@ -12,6 +12,7 @@ from devlet.agent.control import SOCKET_NAME, serve_control
 from devlet.agent.host import NodeHost, boot_id
 from devlet.agent.options import Options
 from devlet.agent.status import devices_status
+from devlet.agent.triggers import follow_hardware
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
@@ -50,6 +51,7 @@ class Surroundings:
     access: Access
     folders: FolderEvents
     pods: Pods
+    config_problem: Callable[[], str | None]
 
 
 def make_driver(entry: Entry, host: NodeHost) -> Driver[Any]:
@@ -91,6 +93,7 @@ class Owner:
         self._dra = dra
         self._directory = f"{self._options.kubelet_dir}/plugins/{entry.name}"
         self._driver = make_driver(entry, NodeHost(self._options.node_name, around.root, f"{self._directory}/data"))
+        self.inventory = Inventory(self._driver, hooks, self._timing)
         self.lifecycle: Lifecycle | None = None
         self.device_plugin: DevicePluginFront | None = None
 
@@ -116,7 +119,8 @@ class Owner:
             enter = stack.enter_async_context
             ledger = await in_thread(partial(Ledger, folder, boot_id(root), leaves_state=has_hook(driver, "release")))
             stack.callback(ledger.close)
-            inventory = Inventory(driver, self._hooks, self._timing)
+            inventory = self.inventory
+            inventory.allocations = ledger.records.keys()
             lifecycle = self.lifecycle = Lifecycle(driver, self._hooks, inventory, ledger, self._timing)
             stack.enter_context(inventory.changed.calling(lifecycle.changed.notify))
             driver._devlet_link = _Link(lifecycle)
@@ -124,8 +128,8 @@ class Owner:
             await enter(self._started())
             stack.push_async_callback(lifecycle.close)
 
-            watched = [root.path(path) for path in driver.watch_paths]
-            stack.enter_context(self._around.folders.subscribe(watched, lambda _: inventory.stale.notify()))
+            follow = partial(follow_hardware, driver, inventory, root, self._around.folders)
+            await enter(self._supervised("watching for hardware", follow))
             await enter(self._supervised("discovery", inventory.run))
             if has_hook(driver, "monitor"):
                 await enter(self._supervised("monitor", partial(self._hooks.call, driver.monitor)))
@@ -189,7 +193,8 @@ class Owner:
         match request:
             case {"command": "status"}:
                 skipped = [{"name": each.name, "reason": each.reason} for each in lifecycle.inventory.snapshot.skipped]
-                problems = [*self.unready(), *filter(None, [self._dra and self._dra.unready(owner=True)])]
+                others = [self._dra and self._dra.unready(owner=True), self._around.config_problem()]
+                problems = [*self.unready(), *filter(None, others)]
                 if lifecycle.is_open and lifecycle.inventory.error:
                     problems.append(f"discover has failed: {lifecycle.inventory.error}")
                 devices = devices_status(lifecycle)

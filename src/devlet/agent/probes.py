@@ -24,7 +24,7 @@ _CONNECTIONS_LIMIT = 64
 
 class Probed(Protocol):
     @property
-    def runners(self) -> Sequence[Runner] | None: ...
+    def runners(self) -> Sequence[Runner]: ...
 
     def unready(self) -> list[str]: ...
 
@@ -35,7 +35,7 @@ class _Devices(Collector):
 
     def collect(self) -> Iterator[Metric]:
         gauge = GaugeMetricFamily("devlet_devices", "Devices by state.", labels=["driver", "resource", "state"])
-        for runner in self._agent.runners or ():
+        for runner in self._agent.runners:
             if runner.owner and runner.owner.lifecycle:
                 counts = Counter((d["resource"], d["state"]) for d in devices_status(runner.owner.lifecycle))
                 for resource in sorted({resource for resource, _ in counts}):

@@ -1,5 +1,6 @@
 """One driver in the agent: taking it over, and starting it again if it fails, whatever the others do."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import Sequence
@@ -9,12 +10,15 @@ from typing import TYPE_CHECKING
 from devlet.agent.owner import Owner, Surroundings
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
+from devlet.core.record import Record
 from devlet.kube.access import NO_CREDENTIALS
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
-from devlet.model.errors import Failure, explain
+from devlet.model.driver import has_hook
+from devlet.model.errors import ConfigError, Failure, explain
 from devlet.system.lock import FileLock
 from devlet.system.logcontext import about
-from devlet.system.tasks import keep_running, supervised
+from devlet.system.signal import Signal
+from devlet.system.tasks import supervised
 
 if TYPE_CHECKING:
     from devlet.dra.front import DraFront
@@ -27,19 +31,21 @@ _WAITING = "another agent still serves this driver, and this one is waiting to t
 class Runner:
     def __init__(self, entry: Entry, apis: Sequence[Api], around: Surroundings) -> None:
         self.entry = entry
-        self._apis = apis
+        self.apis = apis
         self._around = around
         self._timing = around.options.timing
         self._dra: DraFront | None = None
         self._waiting = False
         self._problem = "it is starting"
+        self._retired = False
+        self._changed = Signal()
         self.owner: Owner | None = None
 
     def unready(self) -> list[str]:
         """An agent that waits for its forerunner is ready, or a surge update would never end that one."""
         problems = self.owner.unready() if self.owner else [] if self._waiting else [self._problem]
-        optional = DEVICE_PLUGIN in self._apis and (self._dra is None or self._dra.absent)
-        if DRA in self._apis and not optional:
+        optional = DEVICE_PLUGIN in self.apis and (self._dra is None or self._dra.absent)
+        if DRA in self.apis and not optional:
             problem = self._dra.unready(owner=not self._waiting) if self._dra else NO_CREDENTIALS
             problems += [f"DRA: {problem}"] if problem else []
         return [f"{self.entry.name}: {problem}" for problem in problems]
@@ -51,8 +57,60 @@ class Runner:
         if self.owner and self.owner.device_plugin:
             await self.owner.device_plugin.drain()
 
+    def _holders(self) -> list[Record]:
+        return list(self.owner.lifecycle.ledger.records.values()) if self.owner and self.owner.lifecycle else []
+
+    def check_change(self, new: "Runner") -> None:
+        """Refuse what would leave a holder with nobody to answer for it."""
+        for record in self._holders():
+            moved = record.api == DEVICE_PLUGIN and new.entry.domain != self.entry.domain
+            if record.api in self.apis and (record.api not in new.apis or moved):
+                key = "domain" if moved else "api"
+                raise ConfigError(
+                    f"{new.entry.place}: {key} cannot change while {record.holder} has a device of {self.entry.name}; "
+                    "the edit applies once such holders are gone"
+                )
+
+    def change_in_place(self, new: "Runner") -> bool:
+        """Take on the new config with no gap in service, if the driver can."""
+        old, entry = self.entry, new.entry
+        # A driver with these hooks may have acted on its settings for good.
+        stateful = any(has_hook(old.driver, hook) for hook in ("start", "stop", "monitor"))
+        changed = entry.settings != old.settings
+        if (entry.driver, entry.domain, new.apis) != (old.driver, old.domain, self.apis) or (changed and stateful):
+            return False
+        self.entry = entry
+        if changed or self._retired:
+            with about(driver=entry.name):
+                log.info("its config has changed")
+                self._warn()
+            self._retired = False
+            if self.owner:
+                self.owner.inventory.reconfigure(entry.settings)
+        return True
+
+    def retire(self) -> None:
+        """Offer nothing more, and end once the last holder has gone."""
+        if not self._retired:
+            log.info("%s is no longer in the config; it stops once nothing holds its devices", self.entry.name)
+            self._retired = True
+            if self.owner:
+                self.owner.inventory.reconfigure(self.entry.settings, retired=True)
+            self._changed.notify()
+
+    async def _until_retired(self) -> None:
+        while True:
+            await self._changed.until(lambda: self._retired)
+            await asyncio.sleep(self._timing.holder_poll)  # also lets the empty lists and slices go out
+            if self._retired and not self._holders():
+                return
+
+    def _warn(self) -> None:
+        for warning in self.entry.warnings:
+            log.warning("%s", warning)
+
     def _dra_front(self) -> "DraFront | None":
-        if DRA not in self._apis:
+        if DRA not in self.apis:
             return None
         if not self._around.access.has_credentials:
             log.warning("DRA is not served: %s", NO_CREDENTIALS)
@@ -70,14 +128,14 @@ class Runner:
     async def run(self) -> None:
         first, longest = self._timing.first_retry, self._timing.slowest_retry
         with about(driver=self.entry.name):
-            for warning in self.entry.warnings:
-                log.warning("%s", warning)
+            self._warn()
             async with contextlib.AsyncExitStack() as stack:
                 if dra := self._dra_front():
                     self._dra = dra
                     serve = partial(dra.run, self._around.folders, lambda: self._waiting)
                     await stack.enter_async_context(supervised("DRA", serve, first, longest))
-                await keep_running("the driver", self._own, first, longest)
+                await stack.enter_async_context(supervised("the driver", self._own, first, longest))
+                await self._until_retired()
 
     def _hold_calls(self, reason: str) -> None:
         self._problem = reason
@@ -95,7 +153,7 @@ class Runner:
                 raise Failure(f"cannot use {folder}: {error.strerror}; run as root, or set --kubelet-dir") from None
             try:
                 await self._take(lock)
-                self.owner = Owner(self.entry, self._apis, self._around, hooks, self._dra)
+                self.owner = Owner(self.entry, self.apis, self._around, hooks, self._dra)
                 await self.owner.run()
             finally:
                 self.owner = None

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from devlet.cli.devices import devices
 from devlet.cli.run import run
 from devlet.cli.status import clear, status
 from devlet.model.errors import ConfigError, Failure
@@ -39,7 +40,7 @@ def demo() -> None:
     demo()
 
 
-for command in (run, status, clear):
+for command in (run, devices, status, clear):
     app.command()(command)
 
 

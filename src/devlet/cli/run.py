@@ -70,4 +70,4 @@ def run(
         listen=flags.listen_address(listen),
     )
     logs.configure(log_level, as_json=log_format is flags.Output.JSON)
-    asyncio.run(run_until_signalled(Agent(source.load(), options)))
+    asyncio.run(run_until_signalled(Agent(source.load(), options, source)))

@@ -1,9 +1,10 @@
 """What the driver says exists, checked and swapped in whole."""
 
-import asyncio
+import copy
 import logging
 import re
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +13,8 @@ from devlet.core.timing import Timing
 from devlet.model.checks import device_problems, publishable
 from devlet.model.device import Device, Skipped, share_ids, slot_ids
 from devlet.model.driver import Driver
-from devlet.model.errors import explain
-from devlet.model.names import dns_label
+from devlet.model.errors import Failure, explain
+from devlet.model.names import dns_label, resource_problem
 from devlet.system.signal import Signal
 from devlet.system.tasks import Backoff, in_thread, unexpected
 
@@ -30,6 +31,7 @@ class Snapshot:
     """By id, in the order in which they are published, and so in which the scheduler takes them."""
     skipped: tuple[Skipped, ...] = ()
     warnings: tuple[str, ...] = ()
+    fixed_resources: tuple[str, ...] = ()
 
 
 def natural_order(text: str) -> list[Any]:
@@ -37,7 +39,7 @@ def natural_order(text: str) -> list[Any]:
     return [(len(part), part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", text))]
 
 
-def examine(found: Iterable[object]) -> Snapshot:
+def examine(found: Iterable[object], fixed_resources: Iterable[str] = ()) -> Snapshot:
     """Keep what is sound, and name the rest."""
     devices: dict[str, Device] = {}
     skipped: list[Skipped] = []
@@ -73,14 +75,26 @@ def examine(found: Iterable[object]) -> Snapshot:
             skipped.append(Skipped(name, str(problem)))
             warnings.append(f"device {name} is not offered: {problem}")
     ordered = {id: devices[id] for id in sorted(devices, key=natural_order)}
-    return Snapshot(ordered, tuple(skipped), tuple(warnings))
+    problems = {resource: resource_problem(str(resource)) for resource in fixed_resources}
+    warnings += [f"resource {name!r:.80} is not served: {problem}" for name, problem in problems.items() if problem]
+    return Snapshot(ordered, tuple(skipped), tuple(warnings), tuple(name for name in problems if not problems[name]))
 
 
 async def discover(driver: Driver[Any], hooks: Hooks) -> Snapshot:
     found = await hooks.call(driver.discover)
     if not isinstance(found, Iterable):
         raise TypeError(f"discover must yield its devices or return a list of them, not {found!r:.60}")
-    return await in_thread(lambda: examine(found))
+    return await in_thread(lambda: examine(found, driver.fixed_resources))
+
+
+@dataclass(eq=False)
+class _Earlier:
+    """The driver as it was configured before a reload, for the allocations that it had then."""
+
+    driver: Driver[Any]
+    allocations: set[str] | None
+    """None while its snapshot is still the one on offer."""
+    snapshot: Snapshot
 
 
 class Inventory:
@@ -97,20 +111,65 @@ class Inventory:
         self.stale = Signal()
         """Notify this to have `discover` run again."""
         self.changed = Signal()
+        self.ran = Signal()
+        self.begun = 0
+        """How many runs have begun. `ran.count` says how many have ended."""
+        self._earlier: list[_Earlier] = []
+        self._reconfigured: tuple[Any, bool] | None = None
+        self._retired = False
+        self.allocations: Collection[str] = ()
+        """The ids of the allocations that exist, as a live view."""
+
+    def reconfigure(self, settings: Any, retired: bool = False) -> None:
+        """Use these settings from the next run on. A `retired` driver offers nothing, and only serves its holders."""
+        self._reconfigured = settings, retired
+        self.stale.notify()
+
+    def for_allocation(self, id: str) -> Snapshot | None:
+        """What exists by the config that this allocation was made under, if that has been replaced since."""
+        return next((earlier.snapshot for earlier in self._earlier if id in (earlier.allocations or ())), None)
+
+    async def before_use(self, deadline: float) -> None:
+        """If the driver asks for that, wait for a whole run that begins after this call."""
+        if not self._driver.discover_before_use:
+            return
+        needed = self.begun + 1
+        self.stale.notify()
+        if not await self.ran.until(lambda: self.ran.count >= needed, deadline - time.monotonic()) or self.error:
+            raise Failure(f"cannot check the devices: {self.error or 'discover is still running'}")
 
     async def refresh(self) -> None:
+        self.begun += 1
+        if self._reconfigured:
+            # The copy keeps the old settings, and follows the old holders' hardware for as long as they have it.
+            self._earlier.append(_Earlier(copy.copy(self._driver), None, self.snapshot))
+            (self._driver.settings, self._retired), self._reconfigured = self._reconfigured, None
+        for earlier in self._earlier:
+            if earlier.allocations:
+                earlier.allocations = {id for id in earlier.allocations if id in self.allocations}
+        self._earlier = [earlier for earlier in self._earlier if earlier.allocations != set()]
         try:
-            snapshot = await discover(self._driver, self._hooks)
+            snapshot = Snapshot() if self._retired else await discover(self._driver, self._hooks)
+            earlier_snapshots = [await discover(earlier.driver, self._hooks) for earlier in self._earlier]
         except Exception as error:
             if explain(error) != self.error:
                 self.error = explain(error)
                 log.error("discover failed; the last good inventory stays: %s", self.error, exc_info=unexpected(error))
-            return
-        self.error = None
-        if snapshot != self.snapshot or not self.known:
-            self._report(snapshot)
-            self.snapshot, self.known = snapshot, True
-            self.changed.notify()
+        else:
+            self.error = None
+            for earlier in self._earlier:
+                if earlier.allocations is None:
+                    earlier.allocations = set(self.allocations)
+            if [snapshot, *earlier_snapshots] != [
+                self.snapshot,
+                *(e.snapshot for e in self._earlier),
+            ] or not self.known:
+                self._report(snapshot)
+                self.snapshot, self.known = snapshot, True
+                for earlier, found in zip(self._earlier, earlier_snapshots, strict=True):
+                    earlier.snapshot = found
+                self.changed.notify()
+        self.ran.notify()
 
     def _report(self, new: Snapshot) -> None:
         old = self.snapshot
@@ -136,4 +195,4 @@ class Inventory:
             if not self.error:
                 backoff.reset()
             if await self.stale.wait(seen, backoff.next() if self.error else self._driver.rescan_seconds):
-                await asyncio.sleep(self._timing.settle)
+                await self.stale.quiet(self._timing.settle)

@@ -25,6 +25,8 @@ class Timing:
     reservation: float = 120
     # Gathers a burst of hardware events into one discovery.
     settle: float = 0.02
+    # The same for the writes that make up one edit of the config.
+    config_settle: float = 0.1
     # A vanished device is listed as unhealthy for this long: some kubelets crash if it goes during its Allocate.
     departure: float = 0.25
     # The kubelet wipes slices when it starts, and retries that for up to 5 minutes. For so long after a

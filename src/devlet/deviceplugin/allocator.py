@@ -49,6 +49,7 @@ class Allocator:
         return pods is None or pods <= self._pods_at_answer.get(record, pods)
 
     async def allocate(self, resource: str, slots: dict[str, str], deadline: float) -> wire.ContainerAllocateResponse:
+        await self._lifecycle.inventory.before_use(deadline)
         listing = await self._holders.pods.listed()
         pods = None if listing is None else frozenset(listing)
         earlier = self._holders.holding(resource, slots)
@@ -76,6 +77,7 @@ class Allocator:
 
     async def pre_start(self, resource: str, slots: dict[str, str], deadline: float) -> None:
         """Make true what the kubelet is about to replay. No container starts with a device but through here."""
+        await self._lifecycle.inventory.before_use(deadline)
         earlier = self._holders.holding(resource, slots)
         own = next((r for r in earlier if not r.releasing and slots.keys() <= r.slots.keys()), None)
         if own is not None:

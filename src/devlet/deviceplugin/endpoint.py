@@ -75,7 +75,9 @@ class Endpoint:
         await self.wake.until(lambda: not self._streams or self._sent is self.slots, _FLUSH_SECONDS)
 
     def unready(self) -> str | None:
-        if self.problem is None and not (self.server and self.server.reachable and self._streams and self._sent):
+        if self.problem is None and not (
+            self.server and self.server.reachable and self._streams and self._sent is not None
+        ):
             return "the kubelet is not watching its devices"
         return self.problem
 

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from devlet.core.lifecycle import Lifecycle
+from devlet.core.record import Record
 from devlet.core.timing import Timing
 from devlet.deviceplugin.endpoint import KUBELET_SOCKET, Endpoint, socket_prefix
 from devlet.deviceplugin.holders import Holders
@@ -15,7 +16,7 @@ from devlet.deviceplugin.offers import Slot, offer
 from devlet.deviceplugin.service import Service
 from devlet.kubelet import sockets
 from devlet.model.allocation import DEVICE_PLUGIN
-from devlet.model.device import Device
+from devlet.model.device import Device, slot_ids
 from devlet.system.folders import FolderEvents
 from devlet.system.tasks import cancel, keep_running
 
@@ -62,22 +63,41 @@ class DevicePluginFront:
         holdings = self._lifecycle.holdings
         withheld, unusable, missing = holdings.withheld(DEVICE_PLUGIN), holdings.unserviceable(), holdings.missing()
         records = self._holders.records()
+        outdated = self._outdated(records)
+        withheld = Counter(withheld) + Counter(outdated.values())
         held = {(record.resource, slot) for record in records for slot, id in record.slots.items() if id in withheld}
         lingering = {(r.resource, slot) for r in self._holders.lingering if not r.releasing for slot in r.slots}
-        inputs = (self._lifecycle.inventory.changed.count, withheld, unusable, missing, held, lingering)
+        inputs = (self._lifecycle.inventory.changed.count, withheld, unusable, missing, held, lingering, outdated)
         if self._planned is None or inputs != self._planned[0]:
             by_resource: dict[str, list[Device]] = defaultdict(list)
+            for resource in self._lifecycle.inventory.snapshot.fixed_resources:
+                by_resource[f"{self._domain}/{resource}"] = []
             for device in holdings.devices():
                 by_resource[f"{self._domain}/{device.resource}"].append(device)
             plan = {
                 resource: offer(devices, {slot for name, slot in held if name == resource}, withheld, unusable)
                 for resource, devices in by_resource.items()
             }
+            for (resource, slot), id in outdated.items():
+                plan.setdefault(resource, {}).setdefault(slot, Slot(id, False, None))
             for resource, slot in lingering:
                 if slot in plan.get(resource, ()):
                     plan[resource][slot] = plan[resource][slot]._replace(healthy=False)
             self._planned = inputs, plan
         return self._planned[1]
+
+    def _outdated(self, records: Sequence[Record]) -> dict[tuple[str, str], str]:
+        """Held slots that their device no longer has, as its shares or resource have changed. They still take a
+        share, and stay listed so that their containers can start again."""
+        outdated = {}
+        for record in records:
+            for old in record.devices:
+                new = self._lifecycle.holdings.device(old.id) or old
+                if (old.resource, old.shares, old.slot_ids) != (new.resource, new.shares, new.slot_ids):
+                    kept = set(slot_ids(new)) if f"{self._domain}/{new.resource}" == record.resource else set()
+                    gone = (slot for slot, id in record.slots.items() if id == old.id and slot not in kept)
+                    outdated.update({(record.resource, slot): old.id for slot in gone})
+        return outdated
 
     def _with_departed(self, endpoint: Endpoint, slots: dict[str, Slot], now: float) -> dict[str, Slot]:
         """Slots that have gone stay a while, unhealthy, and for as long as an Allocate might be about them."""
@@ -103,7 +123,11 @@ class DevicePluginFront:
                 endpoint.offer(self._with_departed(endpoint, slots, now))
                 if before and _healthy(before) != _healthy(endpoint.slots):
                     self._on_healthy_count(resource, _healthy(endpoint.slots))
-        for resource in [resource for resource, (endpoint, _) in self._endpoints.items() if not endpoint.slots]:
+        for resource in [
+            resource
+            for resource, (endpoint, _) in self._endpoints.items()
+            if not endpoint.slots and resource not in plan
+        ]:
             endpoint, task = self._endpoints[resource]
             await endpoint.flush()
             await cancel([task])

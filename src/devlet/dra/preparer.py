@@ -56,6 +56,7 @@ class Preparer:
         if self._is_late(claim):
             raise Failure(f"claim {claim} has been unprepared since this call was made")
         await self._lifecycle.wait_until_open(deadline)
+        await self._lifecycle.inventory.before_use(deadline)
         found = await self._fetch(claim, deadline)
         known = self._users.records(claim)
         recorded = {slot: id for record in known for slot, id in record.slots.items()}

@@ -5,10 +5,11 @@ import contextlib
 import logging
 import random
 import time
+from collections import Counter
 
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.timing import Timing
-from devlet.dra.slices import Pool, entries, plan_slices
+from devlet.dra.slices import Pool, entries, plan_slices, slot_names
 from devlet.kube.access import Access, ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.model.allocation import DRA
@@ -111,7 +112,13 @@ class Publisher:
 
     def _inputs(self) -> tuple[int, dict[str, int], set[str], set[str]]:
         holdings = self._lifecycle.holdings
-        withheld = dict(holdings.withheld(DRA))
+        withheld = Counter(holdings.withheld(DRA))
+        for record in self._lifecycle.ledger.records.values():
+            for old in record.devices if record.api == DRA and not record.admin else ():
+                # When its shares change, a name that a claim holds may go. That claim still takes a share.
+                if (new := holdings.device(old.id)) and new.shares != old.shares:
+                    names = set(slot_names(new))
+                    withheld.update(id for slot, id in record.slots.items() if id == old.id and slot not in names)
         claims = [record for id in withheld for record in self._lifecycle.ledger.holders(id) if record.api == DRA]
         held = {slot for record in claims for slot in record.slots}
         return self._lifecycle.inventory.changed.count, withheld, holdings.unserviceable(), held

@@ -14,8 +14,8 @@ log = logging.getLogger(__name__)
 
 _GONE = Mask.DELETE_SELF | Mask.MOVE_SELF | Mask.IGNORED | Mask.UNMOUNT
 _ENTRIES = Mask.CREATE | Mask.DELETE | Mask.MOVED_FROM | Mask.MOVED_TO
-# Not CLOSE_WRITE: in /dev, every use of /dev/null would be an event.
-_MASK = _ENTRIES | Mask.ATTRIB | Mask.DELETE_SELF | Mask.MOVE_SELF | Mask.ONLYDIR
+# CLOSE_WRITE only on request: in /dev, every use of /dev/null would be an event.
+_MASK = _ENTRIES | Mask.ATTRIB | Mask.DELETE_SELF | Mask.MOVE_SELF | Mask.ONLYDIR | Mask.MASK_ADD
 
 
 class Subscription:
@@ -24,8 +24,9 @@ class Subscription:
     The folders need not exist, and may vanish and return.
     """
 
-    def __init__(self, events: "FolderEvents", callback: Callable[[str | None], object]) -> None:
+    def __init__(self, events: "FolderEvents", callback: Callable[[str | None], object], writes: bool) -> None:
         self._events = events
+        self.writes = writes
         self.callback = callback
         self.folders: frozenset[Path] = frozenset()
         # For each watch, the entries that lead towards a missing folder. None stands for all, in the folder itself.
@@ -47,19 +48,22 @@ class FolderEvents:
         self._warned = False
 
     @contextlib.contextmanager
-    def subscribe(self, folders: Iterable[Path], callback: Callable[[str | None], object]) -> Iterator[Subscription]:
-        subscription = Subscription(self, callback)
+    def subscribe(
+        self, folders: Iterable[Path], callback: Callable[[str | None], object], *, writes: bool = False
+    ) -> Iterator[Subscription]:
+        """With `writes`, a file that has been written counts as a change too."""
+        subscription = Subscription(self, callback, writes)
         subscription.follow(folders)
         try:
             yield subscription
         finally:
             subscription.follow(())
 
-    def _nearest(self, inotify: Inotify, folder: Path) -> tuple[Watch, str | None] | None:
+    def _nearest(self, inotify: Inotify, folder: Path, writes: bool) -> tuple[Watch, str | None] | None:
         child = None
         for candidate in (folder, *folder.parents):
             try:
-                watch = inotify.add_watch(candidate, _MASK)
+                watch = inotify.add_watch(candidate, _MASK | Mask.CLOSE_WRITE if writes and not child else _MASK)
             except (FileNotFoundError, NotADirectoryError):
                 child = candidate.name
                 continue
@@ -69,7 +73,7 @@ class FolderEvents:
                     log.warning("cannot watch %s: %s; check fs.inotify.max_user_watches", candidate, error.strerror)
                 return None
             if child is not None and (candidate / child).is_dir():  # it appeared before the watch did
-                found = self._nearest(inotify, folder)
+                found = self._nearest(inotify, folder, writes)
                 if watch not in self._users and (found is None or found[0] is not watch):
                     self._users[watch] = set()
                 return found
@@ -83,7 +87,7 @@ class FolderEvents:
             self._users[watch].discard(subscription)
         subscription.awaited = {}
         for folder in subscription.folders:
-            if found := self._nearest(self._inotify, folder):
+            if found := self._nearest(self._inotify, folder, subscription.writes):
                 subscription.awaited.setdefault(found[0], set()).add(found[1])
                 self._users[found[0]].add(subscription)
         for watch in [watch for watch, users in self._users.items() if not users]:

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 
+_LONGEST_BURST = 25
+
 
 class Signal:
     """Read `count`, look at the state, then `wait(count)`: a change in between returns at once."""
@@ -33,6 +35,14 @@ class Signal:
                 async with asyncio.timeout(seconds):
                     await event.wait()
         return self.count != seen
+
+    async def quiet(self, seconds: float) -> None:
+        """Wait for a pause that long, so that a burst is one change. An endless burst is cut off."""
+        for _ in range(_LONGEST_BURST):
+            seen = self.count
+            await asyncio.sleep(seconds)
+            if self.count == seen:
+                return
 
     async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
         with contextlib.suppress(TimeoutError):

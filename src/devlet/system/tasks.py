@@ -52,6 +52,18 @@ async def background(work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
         await cancel([task])
 
 
+async def _apart(work: Callable[[], Awaitable[object]]) -> None:
+    """In a task of its own, so that a library's stray cancellation is an error and not a silent end."""
+    task = asyncio.ensure_future(work())
+    try:
+        await asyncio.wait([task])
+    finally:
+        await cancel([task])
+    if task.cancelled():
+        raise RuntimeError("it was cancelled")
+    task.result()
+
+
 async def keep_running(name: str, work: Callable[[], Awaitable[object]], first: float, longest: float) -> None:
     """Call `work` again, with backoff, whenever it fails or ends."""
     backoff = Backoff(first, longest)
@@ -59,7 +71,7 @@ async def keep_running(name: str, work: Callable[[], Awaitable[object]], first: 
     while True:
         began = time.monotonic()
         try:
-            await work()
+            await _apart(work)
         except Exception as error:
             if explain(error) != reported or time.monotonic() - began > longest:
                 reported = explain(error)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from devlet.agent.agent import Agent
 from devlet.agent.options import Options
 from devlet.config.entry import Entry
+from devlet.config.source import Source
 from devlet.core.timing import Timing
 from devlet.testing.waiting import until
 
@@ -21,6 +22,7 @@ SHORT_TIMING = Timing(
     holder_poll=0.05,
     reservation=3,
     settle=0.005,
+    config_settle=0.01,
     departure=0.02,
     wipe_window=5,
     wipe_check=0.3,
@@ -29,8 +31,8 @@ SHORT_TIMING = Timing(
 
 
 class RunningAgent:
-    def __init__(self, entries: Sequence[Entry], options: Options) -> None:
-        self.agent = Agent(entries, options)
+    def __init__(self, entries: Sequence[Entry], options: Options, source: Source | None = None) -> None:
+        self.agent = Agent(entries, options, source)
         self.options = options
         self._stopping = asyncio.Event()
         self._task = asyncio.create_task(self.agent.run(self._stopping))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from devlet.agent.options import CDI_DIR, KUBELET_DIR, Options
 from devlet.config import entry_for
 from devlet.config.entry import ApiChoice, Entry
+from devlet.config.source import Source
 from devlet.model.driver import Driver
 from devlet.testing import cdi, waiting
 from devlet.testing.agents import SHORT_TIMING, RunningAgent
@@ -101,6 +102,13 @@ class Node:
         self.agents.append(agent)
         if wait:
             await self.settled(agent)
+        return agent
+
+    async def start_agent_from(self, config: Path, **options: Any) -> RunningAgent:
+        """An agent that follows edits of `config`."""
+        source = Source(config=config)
+        self.agents.append(agent := RunningAgent(source.load(), self.options(**options), source))
+        await self.settled(agent)
         return agent
 
     async def settled(self, agent: RunningAgent) -> None:

@@ -1,0 +1,109 @@
+"""What a driver finds on this machine, with nothing served and nothing changed."""
+
+import asyncio
+import logging
+import stat
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from devlet.agent.host import NodeHost
+from devlet.agent.owner import make_driver
+from devlet.config.entry import Entry
+from devlet.core.hooks import Hooks
+from devlet.core.inventory import Snapshot, discover
+from devlet.model.device import Device, Version
+from devlet.model.driver import has_hook
+from devlet.model.edits import path_inside
+from devlet.model.errors import explain
+
+_HOOK_SECONDS = 30
+
+
+class DryHost(NodeHost):
+    @property
+    def directory(self) -> str:
+        return self._directory
+
+
+class _Collected(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+def _access_notes(device: Device, host: NodeHost) -> Iterator[str]:
+    """Under DP the runtime copies a node's owner and mode from the host, where DRA gives it to the container's user."""
+    for node in device.edits.device_nodes:
+        try:
+            status = host.path(host.resolve(node.host_path)).stat()
+        except OSError:
+            continue
+        if node.major is None and not stat.S_ISDIR(status.st_mode) and not status.st_mode & stat.S_IWOTH:
+            group = f"supplementalGroups: [{status.st_gid}], or " if status.st_mode & stat.S_IWGRP else ""
+            yield (
+                f"under DP, a non-root container needs {group}the runtime's device_ownership_from_security_context, "
+                f"to open {path_inside(node)}"
+            )
+
+
+def _describe(device: Device, host: NodeHost, device_plugin: bool) -> dict[str, Any]:
+    edits = device.edits
+    return {
+        "id": device.id,
+        "resource": device.resource,
+        "shares": device.shares,
+        "fault": device.fault,
+        "numaNode": device.numa_node,
+        "attributes": {name: str(v) if isinstance(v, Version) else v for name, v in device.attributes.items()},
+        "capacity": {name: str(amount) for name, amount in device.capacity.items()},
+        "env": dict(edits.env),
+        "deviceNodes": [
+            {"hostPath": node.host_path, "containerPath": path_inside(node), "permissions": node.permissions}
+            for node in edits.device_nodes
+        ],
+        "mounts": [
+            {"hostPath": mount.host_path, "containerPath": path_inside(mount), "readOnly": mount.read_only}
+            for mount in edits.mounts
+        ],
+        "notes": list(_access_notes(device, host)) if device_plugin else [],
+    }
+
+
+async def _look(entry: Entry, host: NodeHost) -> tuple[Snapshot, bool]:
+    driver, hooks = make_driver(entry, host), Hooks()
+    await asyncio.wait_for(hooks.call(driver.start), _HOOK_SECONDS)
+    try:
+        return await asyncio.wait_for(discover(driver, hooks), _HOOK_SECONDS), has_hook(driver, "prepare")
+    finally:
+        await asyncio.wait_for(hooks.call(driver.stop), _HOOK_SECONDS)
+
+
+async def dry_run(entry: Entry, host: NodeHost) -> dict[str, Any]:
+    """Runs `start`, `discover` and `stop`. The fields of the result are public."""
+    logged, snapshot, prepares, error = _Collected(), Snapshot(), False, None
+    logging.getLogger().addHandler(logged)
+    try:
+        snapshot, prepares = await _look(entry, host)
+    except TimeoutError as timeout:
+        error = str(timeout) or f"a hook did not finish within {_HOOK_SECONDS} s"
+    except Exception as failure:
+        error = explain(failure)
+    finally:
+        logging.getLogger().removeHandler(logged)
+    counts = dict.fromkeys(snapshot.fixed_resources, 0)
+    for device in snapshot.devices.values():
+        counts[device.resource] = counts.get(device.resource, 0) + (0 if device.fault else device.shares)
+    return {
+        "name": entry.name,
+        "domain": entry.domain,
+        "error": error,
+        "prepares": prepares,
+        "resources": counts,
+        "devices": [_describe(device, host, entry.api != "dra") for device in snapshot.devices.values()],
+        "skipped": [asdict(skipped) for skipped in snapshot.skipped],
+        "warnings": [*entry.warnings, *logged.messages, *snapshot.warnings],
+    }

@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+DRIVER = """
+import logging, devlet
+
+class Radio(devlet.Driver):
+    name = "radio.example.com"
+    fixed_resources = ["radio", "spare"]
+
+    def start(self):
+        assert self.host.directory
+
+    def monitor(self):
+        open(self.host.path("/monitored"), "w").close()
+
+    def discover(self):
+        logging.warning("the firmware is old")
+        edits = devlet.Edits({"BAND": "2\\x1b[2J"}, [devlet.DeviceNode("/dev/ttyUSB0", "/dev/radio")])
+        yield devlet.Device("r0", "radio", shares=2, edits=edits)
+        yield devlet.Skipped("r1", "it has no antenna")
+
+class Broken(Radio):
+    def discover(self):
+        raise OSError("no bus")
+"""
+
+
+@pytest.fixture
+def host(tmp_path):
+    (tmp_path / "radio.py").write_text(DRIVER)
+    (tmp_path / "host/dev").mkdir(parents=True)
+    (tmp_path / "host/dev/ttyUSB0").touch()
+    (tmp_path / "host/dev/ttyUSB0").chmod(0o660)
+    return tmp_path / "host"
+
+
+async def test_dry_run_shows_what_a_container_gets_and_what_is_left_out_and_changes_nothing(devlet, host):
+    before = set(host.rglob("*"))
+
+    text = (await devlet("devices", f"{host.parent}/radio.py:Radio", f"--host-root={host}")).out
+
+    assert r"/dev/radio (from /dev/ttyUSB0), BAND=2\x1b[2J" in text
+    assert "radio.example.com/radio: 2\nradio.example.com/spare: 0\n" in text
+    assert "not offered: r1: it has no antenna" in text
+    assert "the firmware is old" in text
+    assert f"non-root container needs supplementalGroups: [{(host / 'dev/ttyUSB0').stat().st_gid}]" in text
+    assert set(host.rglob("*")) == before
+
+
+async def test_driver_that_cannot_discover_is_a_finding_and_hides_no_other(devlet, host):
+    config = host.parent / "devlet.yaml"
+    config.write_text("drivers: [{type: 'radio.py:Broken', name: broken.example.com}, {type: 'radio.py:Radio'}]")
+
+    finished = await devlet("devices", f"--config={config}", f"--host-root={host}", "-o", "json")
+
+    broken, sound = json.loads(finished.out)["drivers"]
+    assert (finished.status, broken["error"], sound["resources"]) == (1, "OSError: no bus", {"radio": 2, "spare": 0})
+
+
+async def test_config_that_the_survey_prints_offers_what_it_lists(devlet, host):
+    (host / "dev/fuse").touch()
+    survey = (await devlet("devices", f"--host-root={host}")).out
+    config = host.parent / "devlet.yaml"
+    config.write_text(survey[survey.index("# Save this") :])
+
+    [driver] = json.loads((await devlet("devices", f"--config={config}", f"--host-root={host}", "-o", "json")).out)[
+        "drivers"
+    ]
+
+    assert {node["hostPath"] for device in driver["devices"] for node in device["deviceNodes"]} >= {"/dev/fuse"}
+    assert all(driver["resources"].values())
