@@ -26,8 +26,9 @@ from devlet.system.tasks import in_thread
 _CALL_SECONDS = 2
 # The service allows bursts of 10 calls, then 100 a second among all its users.
 _RATE_LIMIT_PAUSES = (0.02, 0.05, 0.2)
-# The systemd cgroup driver writes a UID's dashes as underscores.
-_POD_IN_CGROUP = re.compile(r"kubepods\S*?[/-]pod([^/.\s]+)")
+# The systemd cgroup driver writes a UID's dashes as underscores. Paths are relative to the agent's own cgroup, so
+# "kubepods" may not be in them.
+_POD_IN_CGROUP = re.compile(r"[/-]pod([0-9a-f_-]{32,36})(?![^/.\s])")
 _POD_IN_MOUNTS = re.compile(r"/pods/([^/\s]+)/(?:containers/|etc-hosts)")
 _FORKED_WITHOUT_EXEC = 0x40
 # A container that is going to start does so well within this, and it is no longer than a release may take.
