@@ -9,10 +9,11 @@ from typing import Any
 from devlet.core.database import LedgerError
 from devlet.core.holdings import Holdings
 from devlet.core.hooks import Hooks
-from devlet.core.ledger import Ledger, Written
+from devlet.core.ledger import Ledger
 from devlet.core.params import ParamsSchema
 from devlet.core.record import Record
 from devlet.core.state import durable_state
+from devlet.core.writer import Written
 from devlet.model.allocation import Allocation, Api
 from devlet.model.checks import edits_problems
 from devlet.model.device import Device
@@ -43,6 +44,13 @@ class Attempts:
 
     def allocation(self, record: Record, devices: Sequence[Device] | None = None) -> Allocation[Any]:
         devices = record.devices if devices is None else devices
+        known = record.state
+
+        def write(state: dict[str, Any]) -> None:
+            nonlocal known
+            self._ledger.save_state(record, known, state).result()
+            known = state
+
         return Allocation(
             id=record.id,
             devices=tuple(devices),
@@ -50,7 +58,7 @@ class Attempts:
             params=self.params.build(record.params),
             api=record.api,
             claim=record.claim,
-            state=durable_state(record.state, lambda state: self._ledger.save_state(record, state).result()),
+            state=durable_state(known, write),
         )
 
     def _runs(self, hook: str, record: Record) -> bool:
@@ -71,33 +79,40 @@ class Attempts:
             self._freed.notify()
 
     async def prepare(self, record: Record) -> None:
+        """The record is not ready afterwards if it grew meanwhile."""
         async with self._turn(record):
             if record.releasing:
                 return
-            edits = NO_EDITS
-            if self._runs("prepare", record):
-                await self._save(record, devices=self._found(record), begun_boot=self._ledger.boot)
-                edits = _checked(await self._hooks.call(self._driver.prepare, self.allocation(record), on_device=True))
-                # A power cut that loses this write is a reboot, after which prepare runs again anyway.
-                await self._save(record, sync=False, edits=edits, prepared_boot=self._ledger.boot)
+            boot, slots, devices = self._ledger.boot, record.slots, self._found(record)
+            if not self._runs("prepare", record):
+                await self._save(record, devices=devices, begun_boot=boot, edits=NO_EDITS, prepared_boot=boot)
             else:
-                boot = self._ledger.boot
-                await self._save(record, devices=self._found(record), begun_boot=boot, edits=edits, prepared_boot=boot)
+                allocation = self.allocation(record, devices)
+                # The hook may reset a device under holders that are leaving, so no crash may bring them back.
+                others = (other for device in allocation.exclusive for other in self._ledger.holders(device.id))
+                leaving = dict.fromkeys(other for other in others if other.releasing and other.begun_boot)
+                await self._save(record, *leaving, devices=devices, begun_boot=boot)
+                edits = _checked(await self._hooks.call(self._driver.prepare, allocation, on_device=True))
+                if record.slots != slots:
+                    return
+                # A power cut that loses this write is a reboot, after which prepare runs again anyway.
+                await self._save(record, sync=False, edits=edits, prepared_boot=boot)
         log.info("prepared")
 
     def _found(self, record: Record) -> tuple[Device, ...]:
         now = self._holdings.current(record)
         return tuple(old if new.fault else new for old, new in zip(record.devices, now, strict=True))
 
-    async def _save(self, record: Record, sync: bool = True, **changes: object) -> None:
+    async def _save(self, record: Record, *others: Record, sync: bool = True, **changes: object) -> None:
         before = {name: getattr(record, name) for name in changes}
         try:
             for name, value in changes.items():
                 setattr(record, name, value)
-            await written(self._ledger.save(record, sync=sync))
-        except LedgerError:
+            await written(self._ledger.save(record, *others, sync=sync))
+        except Exception:
             for name, value in before.items():
-                setattr(record, name, value)
+                if getattr(record, name) is changes[name]:  # else the record has grown meanwhile
+                    setattr(record, name, value)
             raise
 
     async def release(self, record: Record) -> None:

@@ -1,16 +1,14 @@
-"""The ledger's SQLite file: creating it, migrating it, surviving its damage, and writing it off the event loop."""
+"""The ledger's SQLite file: creating it, migrating it, committing to it, and noticing its damage."""
 
-import concurrent.futures
 import contextlib
 import logging
-import queue
-import shutil
+import os
 import sqlite3
-import threading
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import struct
+import zlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from devlet.model.errors import Failure
 from devlet.system import files
@@ -19,18 +17,25 @@ log = logging.getLogger(__name__)
 
 Statement = tuple[str, Sequence[object]]
 
-# Script N takes the schema from version N to N + 1. Released scripts never change. One that older agents
-# cannot work with must also raise `oldest_reader`.
+# Script N takes the schema from version N to N + 1. Released scripts never change. Older agents go on working with
+# new tables, and with new columns that have a default; any other change must also raise `oldest_reader`.
 MIGRATIONS = [
     """
-    CREATE TABLE allocations (id TEXT PRIMARY KEY, devices BLOB NOT NULL, body BLOB NOT NULL, crc INTEGER NOT NULL);
-    CREATE TABLE quarantine (device TEXT PRIMARY KEY, reason TEXT NOT NULL, boot TEXT NOT NULL);
+    CREATE TABLE allocations (
+        id TEXT PRIMARY KEY, devices BLOB NOT NULL, devices_crc INTEGER NOT NULL,
+        body BLOB NOT NULL, crc INTEGER NOT NULL
+    );
+    CREATE TABLE quarantine (device TEXT PRIMARY KEY, body BLOB NOT NULL, crc INTEGER NOT NULL);
     CREATE TABLE meta (key TEXT PRIMARY KEY, value NOT NULL);
-    INSERT INTO meta VALUES ('oldest_reader', 1);
+    INSERT INTO meta VALUES ('version', 0), ('oldest_reader', 1), ('commits', 0);
     """,
 ]
-_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
-MARK_LOST = "INSERT OR REPLACE INTO meta VALUES ('lost', ?)"
+MARK_LOST = "INSERT OR REPLACE INTO meta (key, value) VALUES ('lost', ?)"
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG)
+# SQLite silently ends its log at the first damaged frame, so the number of synced commits is also kept beside it.
+# That file holds the number and its complement. It is written after each sync, and so is never ahead.
+_TALLY_SUFFIX = "-tally"
+_TALLY = struct.Struct(">qq")
 
 
 class LedgerError(Failure):
@@ -41,9 +46,23 @@ class _Damaged(Exception):
     pass
 
 
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+def _tally(path: Path) -> int:
+    with contextlib.suppress(FileNotFoundError, struct.error):
+        count, complement = _TALLY.unpack(_beside(path, _TALLY_SUFFIX).read_bytes())
+        if count == ~complement:
+            return int(count)
+    return 0
+
+
 def _migrate(connection: sqlite3.Connection, version: int) -> None:
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")
+        # The file's header has no checksum, so the version is in two places.
+        mark = f"PRAGMA user_version = {number}; UPDATE meta SET value = {number} WHERE key = 'version'"
+        connection.executescript(f"BEGIN; {script}; {mark}; COMMIT;")
 
 
 def _create(path: Path, lost: str | None) -> None:
@@ -55,12 +74,14 @@ def _create(path: Path, lost: str | None) -> None:
             connection.execute("PRAGMA journal_mode = MEMORY")
             connection.execute("PRAGMA synchronous = OFF")
             _migrate(connection, 0)
+            # The tally stays, or a crash before the rename could leave the damaged file looking sound.
+            connection.execute("UPDATE meta SET value = ? WHERE key = 'commits'", (_tally(path),))
             if lost:
                 connection.execute(MARK_LOST, (lost,))
             connection.execute("PRAGMA journal_mode = WAL")
         files.sync(temporary)
         for suffix in ("-wal", "-shm"):
-            Path(f"{path}{suffix}").unlink(missing_ok=True)
+            _beside(path, suffix).unlink(missing_ok=True)
 
     files.replace_with(path, build)
     files.sync(path.parent)
@@ -68,109 +89,103 @@ def _create(path: Path, lost: str | None) -> None:
 
 
 def keep_copy(path: Path) -> Path:
-    copy = path.with_name(f"{path.name}.damaged-{time.time_ns()}")
-    for suffix in ("", "-wal"):
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copy(f"{path}{suffix}", f"{copy}{suffix}")
+    """No connection may be used after this: closing any descriptor of a file drops the process's locks on it."""
+    parts = {suffix: part.read_bytes() for suffix in ("", "-wal") if (part := _beside(path, suffix)).exists()}
+    # Named after the content, so that an agent that tries again and again does not fill the disk.
+    copy = _beside(path, f".damaged-{zlib.crc32(b''.join(parts.values())):08x}")
+    for suffix, content in {"": b"", **parts}.items():
+        files.ensure_content(_beside(copy, suffix), content)
+        files.sync(_beside(copy, suffix))
     return copy
 
 
-def _connect(path: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-    try:
-        connection.execute("PRAGMA cache_size = -256")  # KiB; every record is in memory anyway
-        [version] = connection.execute("PRAGMA user_version").fetchone()
-        [verdict] = connection.execute("PRAGMA quick_check(1)").fetchone()
-        if not version or verdict != "ok":
-            raise _Damaged(verdict if version else "it is empty")
-        [[oldest_reader]] = connection.execute("SELECT value FROM meta WHERE key = 'oldest_reader'")
-        if oldest_reader > len(MIGRATIONS):
-            raise LedgerError(f"{path} has format {version}, from a newer devlet; run that release or a later one")
-        for table in ("allocations", "quarantine", "meta"):
-            connection.execute(f"SELECT * FROM {table}").fetchall()
-    except BaseException as error:
-        connection.close()
-        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
-        if isinstance(error, sqlite3.Error | ValueError | TypeError) and code in _DAMAGE:
-            raise _Damaged(error) from None
-        raise
-    try:
-        connection.execute("PRAGMA journal_mode = WAL")
-        _migrate(connection, version)
-    except BaseException:
-        connection.close()
-        raise
-    return connection
+class Database:
+    """A sound database, with what it held when it was opened. It stands in for a damaged one, with `lost` set."""
 
+    allocations: list[tuple[Any, ...]]
+    quarantine: list[tuple[Any, ...]]
+    lost: str | None
+    complete: bool
 
-def connect(path: Path) -> sqlite3.Connection:
-    """A sound database. In place of a damaged one, a new one that is marked as having lost its records."""
-    if not path.exists():
-        _create(path, lost=None)
-    try:
-        return _connect(path)
-    except _Damaged as damage:
-        copy = keep_copy(path)
-        log.error("the ledger is damaged (%s); it is kept as %s, and a new one is started", damage, copy)
-        _create(path, lost=copy.name)
-        return _connect(path)
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not any(_beside(path, suffix).exists() for suffix in ("", "-wal", _TALLY_SUFFIX)):
+            _create(path, lost=None)
+        if copy := self._open():
+            _create(path, lost=copy.name)
+            if self._open():
+                raise LedgerError(f"the new ledger {path} is damaged too; check that disk's health")
 
-
-@dataclass
-class _Write:
-    statements: Sequence[Statement]
-    sync: bool
-    done: concurrent.futures.Future[None] = field(default_factory=concurrent.futures.Future)
-
-
-class Writer:
-    """Commits writes in the order given. Those that queue up behind one sync share the next."""
-
-    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
-        self._connection = connection
-        self._path = path
-        self._queue: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, name="ledger", daemon=True)
-        self._thread.start()
-
-    def submit(self, statements: Sequence[Statement], sync: bool) -> concurrent.futures.Future[None]:
-        """Without `sync`, a write outlasts the process but perhaps not a power cut."""
-        if self._closed:
-            raise LedgerError("the agent is stopping, and its ledger is closed")
-        write = _Write(statements, sync)
-        write.done.set_running_or_notify_cancel()  # so that a caller who gives up cannot take the write back
-        self._queue.put(write)
-        return write.done
-
-    def _commit(self, batch: Sequence[_Write]) -> None:
-        self._connection.execute(f"PRAGMA synchronous = {'FULL' if any(w.sync for w in batch) else 'NORMAL'}")
-        with self._connection:
-            self._connection.execute("BEGIN IMMEDIATE")
-            for write in batch:
-                for sql, values in write.statements:
-                    self._connection.execute(sql, values)
-
-    def _run(self) -> None:
-        taken: list[_Write | None] = []
-        while None not in taken:
-            taken = [self._queue.get()]
-            while not self._queue.empty():
-                taken.append(self._queue.get())
-            batch = [write for write in taken if write]
+    def _open(self) -> Path | None:
+        """If the file is damaged it stays closed, and this returns a copy of it."""
+        with contextlib.ExitStack() as stack:
             try:
-                if batch:
-                    self._commit(batch)
-            except Exception as error:
-                for write in batch:
-                    message = f"cannot write the ledger {self._path}: {error}; check that disk's space and health"
-                    write.done.set_exception(LedgerError(message))
-            else:
-                for write in batch:
-                    write.done.set_result(None)
-        self._connection.close()
+                self._check_header()
+                self._connection = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
+                stack.callback(self._connection.close)
+                version = self._read()
+            except (_Damaged, sqlite3.Error, ValueError, TypeError, KeyError) as error:
+                if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _DAMAGE:
+                    raise
+                copy = keep_copy(self.path)  # before closing, at which SQLite deletes its log
+                log.error("the ledger is damaged (%s); it is kept as %s, and a new one is started", error, copy)
+                return copy
+            self._connection.execute("PRAGMA journal_mode = WAL")
+            _migrate(self._connection, version)
+            self._tally = os.open(_beside(self.path, _TALLY_SUFFIX), os.O_WRONLY | os.O_CREAT, 0o600)
+            stack.callback(os.close, self._tally)
+            self._opened = stack.pop_all()
+        return None
+
+    def _check_header(self) -> None:
+        """SQLite would take an empty file for a new one, and one with a wrong byte 18 for read-only."""
+        try:
+            with self.path.open("rb") as file:
+                header = file.read(20)
+        except FileNotFoundError:
+            raise _Damaged("it is missing") from None
+        if header[18:] not in (b"\1\1", b"\2\2"):
+            raise _Damaged("its header is wrong" if header else "it is empty")
+
+    def _read(self) -> int:
+        execute = self._connection.execute
+        execute("PRAGMA cache_size = -256")  # KiB; every record is in memory anyway
+        [version] = execute("PRAGMA user_version").fetchone()
+        meta = dict(execute("SELECT key, value FROM meta"))
+        if not 1 <= meta["oldest_reader"] <= version == meta["version"]:
+            raise _Damaged("its version is wrong")
+        if meta["oldest_reader"] > len(MIGRATIONS):
+            raise LedgerError(f"{self.path} has format {version}, from a newer devlet; run that release or a later one")
+        if (verdict := execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise _Damaged(" ".join(verdict.split()))
+        self._commits = int(meta["commits"])
+        if self._commits < _tally(self.path):
+            raise _Damaged("its latest writes are missing")
+        self.lost = str(meta["lost"]) if "lost" in meta else None
+        self.complete = "complete" in meta
+        body = "CAST(body AS BLOB), crc"
+        self.allocations = execute(f"SELECT id, {body}, CAST(devices AS BLOB), devices_crc FROM allocations").fetchall()
+        self.quarantine = execute(f"SELECT device, {body} FROM quarantine").fetchall()
+        return int(version)
+
+    def commit(self, statements: Iterable[Statement], sync: bool) -> None:
+        """All or nothing. Without `sync`, it outlasts the process but perhaps not a power cut."""
+        execute = self._connection.execute
+        try:
+            execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
+            with self._connection:
+                execute("BEGIN IMMEDIATE")
+                for sql, values in statements:
+                    execute(sql, values)
+                if sync:
+                    execute("UPDATE meta SET value = ? WHERE key = 'commits'", (self._commits + 1,))
+        except Exception as error:
+            message = f"cannot write the ledger {self.path}: {error}; check that disk's space and health"
+            raise LedgerError(message) from None
+        if sync:
+            self._commits += 1
+            with contextlib.suppress(OSError):  # a tally that lags only notices less
+                os.pwrite(self._tally, _TALLY.pack(self._commits, ~self._commits), 0)
 
     def close(self) -> None:
-        self._closed = True
-        self._queue.put(None)
-        self._thread.join()
+        self._opened.close()

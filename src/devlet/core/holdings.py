@@ -42,7 +42,9 @@ class Holdings:
         return [*self._inventory.snapshot.devices.values(), *self.missing()]
 
     def current(self, record: Record) -> tuple[Device, ...]:
-        return tuple(self.device(device.id) or replace(device, fault=MISSING) for device in record.devices)
+        earlier = self._inventory.for_allocation(record.id)
+        find = earlier.devices.get if earlier else self.device
+        return tuple(find(device.id) or replace(device, fault=MISSING) for device in record.devices)
 
     def is_ready(self, record: Record) -> bool:
         return record.prepared_boot == self._ledger.boot and record.edits is not None and not record.releasing
@@ -109,15 +111,19 @@ class Holdings:
         """The devices that a hook for `record` may reset.
 
         Another allocation counts once its prepare has finished, or two that arrive together would each leave the
-        work to the other. For `prepare` that means in this boot, so that somebody readies the device after a reboot.
+        work to the other. For `prepare` that means in this boot, so that somebody readies the device after a reboot,
+        and not one that is leaving, whose unfinished release may have reset the device already.
         """
 
         def counts(other: Record) -> bool:
             if record.releasing:
                 return other is not record and bool(other.prepared_boot)
             # An adopted holder is prepared while its containers run, and so counts against itself.
-            return other.prepared_boot == self._ledger.boot and (other is not record or record.edits is None)
+            ready = other.prepared_boot == self._ledger.boot and not other.releasing
+            return ready and (other is not record or record.edits is None)
 
+        if record.releasing:  # it may come before a holder whose record was lost is adopted
+            devices = [device for device in devices if device.shares == 1 or not self._ledger.is_in_doubt(device.id)]
         return tuple(device for device in devices if not any(map(counts, self._ledger.holders(device.id))))
 
 

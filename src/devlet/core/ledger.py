@@ -4,7 +4,6 @@ Decisions read the copy in memory, which only the event loop adds to or removes 
 return a future, so that hooks on threads and tasks on the loop can each wait in their own way.
 """
 
-import concurrent.futures
 import json
 import logging
 import sqlite3
@@ -14,17 +13,42 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from devlet.core import database, record
-from devlet.core.database import LedgerError, Statement
+from devlet.core import record
+from devlet.core.database import MARK_LOST, Database, LedgerError, Statement, keep_copy
 from devlet.core.record import Record
+from devlet.core.writer import Writer, Written
 from devlet.model.names import printable
 
 log = logging.getLogger(__name__)
 
 FILE_NAME = "ledger.db"
-EVERY_BOOT = ""
+_EVERY_BOOT = ""
 
-Written = concurrent.futures.Future[None]
+# Columns are named, and rows updated in place, so that a column which a later release adds is left alone.
+_SAVE = """
+    INSERT INTO allocations (id, body, crc, devices, devices_crc) VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
+    SET body = excluded.body, crc = excluded.crc, devices = excluded.devices, devices_crc = excluded.devices_crc
+"""
+_QUARANTINE = """
+    INSERT INTO quarantine (device, body, crc) VALUES (?, ?, ?) ON CONFLICT (device) DO UPDATE
+    SET body = excluded.body, crc = excluded.crc
+"""
+
+
+def _sealed(content: bytes) -> tuple[bytes, int]:
+    """The checksum is over the bytes as stored: a field that another release adds cannot look like damage."""
+    return content, zlib.crc32(content)
+
+
+def _unsealed(content: bytes, crc: int) -> bytes:
+    if zlib.crc32(content) != crc:
+        raise ValueError("its checksum is wrong")
+    return content
+
+
+def _save(saved: Record) -> Statement:
+    # The devices stand apart too, to tell which ones a damaged body was about.
+    return _SAVE, (saved.id, *_sealed(record.encode(saved)), *_sealed(json.dumps(list(saved.shares)).encode()))
 
 
 def _forget(record_id: str) -> Statement:
@@ -38,71 +62,84 @@ class Ledger:
         self.records: dict[str, Record] = {}
         self.quarantined: dict[str, str] = {}
         self.lost: str | None = None
-        """Names the damaged file, until `suspect` has been told which devices its records may have been about."""
+        """Names the damaged file, until `mark_complete` is told which devices its records may have been about."""
+        self.complete = False
+        """Whether the holders from before this ledger, or from before its last damage, have been adopted."""
+        self._doubted: set[str] = set()
         self._leaves_state = leaves_state
-        self._path = folder / FILE_NAME
         self._by_device: dict[str, dict[str, Record]] = {}
+        self._erasures: dict[Record, Written] = {}
         # Whoever encodes a record first must also queue it first.
         self._order = threading.RLock()
+        path = folder / FILE_NAME
         try:
-            connection = database.connect(self._path)
-            try:
-                repairs = self._load(connection)
-            except BaseException:
-                connection.close()
-                raise
+            self._writer = Writer(self._load(path))
         except (OSError, sqlite3.Error) as error:
-            raise LedgerError(f"cannot open the ledger {self._path}: {error}; check that disk and folder") from None
-        self._writer = database.Writer(connection, self._path)
-        if repairs and (failure := self._writer.submit(repairs, sync=True).exception()):
-            self.close()
-            raise failure
+            raise LedgerError(f"cannot open the ledger {path}: {error}; check that disk's space and health") from None
 
-    def _load(self, connection: sqlite3.Connection) -> list[Statement]:
-        """Read everything, and return the writes that replace damaged records by doubt about their devices."""
-        for device, reason, boot in connection.execute("SELECT device, reason, boot FROM quarantine"):
-            if boot in (self.boot, EVERY_BOOT):
-                self.quarantined[device] = reason
-        for (self.lost,) in connection.execute("SELECT value FROM meta WHERE key = 'lost'"):
-            pass
-        repairs: list[Statement] = []
-        copy = None
-        rows = connection.execute("SELECT id, CAST(devices AS BLOB), CAST(body AS BLOB), crc FROM allocations")
-        for record_id, devices, body, crc in rows.fetchall():
+    def _load(self, path: Path) -> Database:
+        """Read everything, and replace damaged records by doubt about their devices."""
+        database = Database(path)
+        self.lost, self.complete = database.lost, database.complete
+        bad_quarantines = [row[0] for row in database.quarantine if not self._load_quarantine(*row)]
+        bad_records = [row for row in database.allocations if not self._load_record(*row[:3])]
+        if not bad_quarantines and not bad_records:
+            return database
+        database.close()
+        copy = keep_copy(path)
+        log.error("the ledger is damaged; it is kept as %s, and its sound records are used", copy)
+        self.complete = False
+        repairs: list[Statement] = [("DELETE FROM meta WHERE key = 'complete'", ())]
+        repairs += [self._doubt(str(device), copy.name) for device in bad_quarantines]
+        for record_id, _, _, devices, crc in bad_records:
+            repairs.append(_forget(record_id))
             try:
-                # Over the bytes as stored: a field that another release adds cannot look like damage.
-                if zlib.crc32(body) != crc:
-                    raise ValueError("its checksum is wrong")
-                self.add(record.decode(body))
-            except ValueError as error:
-                copy = copy or database.keep_copy(self._path)
-                log.error("ledger record %s is damaged (%s); the file is kept as %s", record_id, error, copy)
-                repairs += [_forget(record_id), *self._doubt_listed(devices, copy.name)]
-        return repairs
-
-    def _doubt_listed(self, listed: bytes, copy: str) -> list[Statement]:
+                listed = json.loads(_unsealed(devices, crc))
+                repairs += [self._doubt(device, copy.name) for device in listed if self._leaves_state]
+            except ValueError:
+                self.lost = copy.name
+                repairs.append((MARK_LOST, (copy.name,)))
+        database = Database(path)
         try:
-            devices = json.loads(listed)
-        except ValueError:
-            devices = None
-        if isinstance(devices, list) and all(isinstance(device, str) for device in devices):
-            return self._doubt(devices, copy)
-        self.lost = copy
-        return [(database.MARK_LOST, (copy,))]
+            database.commit(repairs, sync=True)
+        except LedgerError:
+            database.close()
+            raise
+        return database
 
-    def _doubt(self, devices: Iterable[str], copy: str) -> list[Statement]:
+    def _load_record(self, record_id: str, body: bytes, crc: int) -> bool:
+        try:
+            self.add(record.decode(_unsealed(body, crc)))
+        except ValueError as error:
+            log.error("ledger record %s is damaged: %s", record_id, error)
+            return False
+        return True
+
+    def _load_quarantine(self, device: str, body: bytes, crc: int) -> bool:
+        try:
+            stored = json.loads(_unsealed(body, crc))
+        except ValueError as error:
+            log.error("the ledger's quarantine of device %s is damaged: %s", device, error)
+            return False
+        if stored["boot"] in (self.boot, _EVERY_BOOT):
+            self._quarantine(device, stored["reason"], stored["boot"])
+        return True
+
+    def _doubt(self, device: str, copy: str) -> Statement:
         reason = f"its ledger record may have been lost (see {copy}); check the device, then run 'devlet clear'"
-        return [self._quarantine(device, reason, EVERY_BOOT) for device in devices if self._leaves_state]
+        return self._quarantine(device, reason, _EVERY_BOOT)
 
     def _quarantine(self, device: str, reason: str, boot: str) -> Statement:
-        with self._order:
-            # Replaced and not changed, as the loop may be reading it while a hook's thread is here.
-            self.quarantined = {**self.quarantined, device: printable(reason)}
-        return "INSERT OR REPLACE INTO quarantine VALUES (?, ?, ?)", (device, printable(reason), boot)
+        if boot == _EVERY_BOOT:
+            self._doubted.add(device)
+        # Replaced and not changed, as the loop may be reading it while a hook's thread is here.
+        self.quarantined = {**self.quarantined, device: printable(reason)}
+        stored = {"reason": printable(reason), "boot": _EVERY_BOOT if device in self._doubted else boot}
+        return _QUARANTINE, (device, *_sealed(json.dumps(stored).encode()))
 
-    def _write(self, statements: Sequence[Statement], sync: bool = True) -> Written:
-        with self._order:
-            return self._writer.submit(statements, sync)
+    def is_in_doubt(self, device: str) -> bool:
+        """Whether it may have a holder whose record was lost."""
+        return self.lost is not None or device in self._doubted
 
     def holders(self, device: str) -> Sequence[Record]:
         return tuple(self._by_device.get(device, {}).values())
@@ -118,42 +155,72 @@ class Ledger:
 
     def drop(self, old: Record) -> None:
         """In memory alone."""
-        del self.records[old.id]
+        with self._order:
+            del self.records[old.id]
+            self._erasures.pop(old, None)
         for device in old.shares:
             del self._by_device[device][old.id]
             if not self._by_device[device]:
                 del self._by_device[device]
 
-    def save(self, changed: Record, *, sync: bool = True) -> Written:
-        with self._order:
-            if self.records.get(changed.id) is not changed:
-                raise LedgerError(f"allocation {changed.id} has been released")
-            body = record.encode(changed)
-            # The devices stand apart too, to tell which ones a damaged body was about.
-            row = (changed.id, json.dumps(list(changed.shares)).encode(), body, zlib.crc32(body))
-            return self._write([("INSERT OR REPLACE INTO allocations VALUES (?, ?, ?, ?)", row)], sync)
+    def is_kept(self, kept: Record) -> bool:
+        """False from the moment that its erasure is queued: a write behind that would bring it back."""
+        erasure = self._erasures.get(kept)
+        return self.records.get(kept.id) is kept and (not erasure or (erasure.done() and bool(erasure.exception())))
 
-    def save_state(self, changed: Record, state: dict[str, Any]) -> Written:
+    def save(self, *changed: Record, sync: bool = True) -> Written:
         with self._order:
+            for each in changed:
+                if not self.is_kept(each):
+                    raise LedgerError(f"allocation {each.id} has been released")
+            return self._writer.submit(list(map(_save, changed)), sync)
+
+    def save_state(self, changed: Record, before: dict[str, Any], after: dict[str, Any]) -> Written:
+        """Only the keys that differ, as a hook and the driver's other threads each have a copy of their own."""
+        with self._order:
+            state = {key: value for key, value in changed.state.items() if key in after or key not in before}
+            for key, value in after.items():
+                # As text, since 1 == True.
+                if key not in before or json.dumps(value) != json.dumps(before[key]):
+                    state[key] = value
             changed.state = state
             return self.save(changed)
 
     def erase(self, old: Record) -> Written:
         """Not synced: losing this only repeats a release, and the next holder's intent syncs it."""
-        return self._write([_forget(old.id)], sync=False)
+        with self._order:
+            self._erasures[old] = self._writer.submit([_forget(old.id)], sync=False)
+            return self._erasures[old]
 
     def quarantine(self, device: str, reason: str) -> Written:
-        return self._write([self._quarantine(device, reason, self.boot)])
+        with self._order:
+            return self._writer.submit([self._quarantine(device, reason, self.boot)], sync=True)
 
-    def lift_quarantine(self, device: str) -> Written:
+    def save_clearance(self, device: str, holders: Iterable[Record]) -> Written:
+        """On disk alone: the device has no quarantine, and `holders` do not have it."""
+        with self._order:
+            rows = [_save(holder.without(device)) for holder in holders if self.is_kept(holder)]
+            return self._writer.submit([*rows, ("DELETE FROM quarantine WHERE device = ?", (device,))], sync=True)
+
+    def clear(self, device: str, holders: Iterable[Record]) -> None:
+        """In memory alone, the same."""
         with self._order:
             self.quarantined = {other: reason for other, reason in self.quarantined.items() if other != device}
-            return self._write([("DELETE FROM quarantine WHERE device = ?", (device,))])
+            self._doubted.discard(device)
+            for holder in filter(self.is_kept, holders):
+                self.drop(holder)
+                rest = holder.without(device)
+                holder.slots, holder.devices = rest.slots, rest.devices
+                self.add(holder)
 
-    def suspect(self, devices: Iterable[str]) -> Written:
-        doubts = self._doubt(devices, self.lost or FILE_NAME)
-        self.lost = None
-        return self._write([*doubts, ("DELETE FROM meta WHERE key = 'lost'", ())])
+    def mark_complete(self, devices: Iterable[str]) -> Written:
+        """If records were lost, they may have been about any of `devices`."""
+        with self._order:
+            statements = [self._doubt(id, self.lost) for id in devices] if self.lost and self._leaves_state else []
+            statements.append(("DELETE FROM meta WHERE key = 'lost'", ()))
+            statements.append(("INSERT OR REPLACE INTO meta (key, value) VALUES ('complete', 1)", ()))
+            self.lost, self.complete = None, True
+            return self._writer.submit(statements, sync=True)
 
     def close(self) -> None:
         with self._order:

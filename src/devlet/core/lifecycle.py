@@ -9,7 +9,7 @@ import contextvars
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from devlet.core.attempts import Attempts, written
@@ -76,8 +76,8 @@ class Lifecycle:
 
     async def open(self) -> None:
         """Call this once the inventory is known, and the holders that the kubelet knows of are adopted."""
-        if self.ledger.lost:
-            await written(self.ledger.suspect(self.inventory.snapshot.devices))
+        if self.ledger.lost or not self.ledger.complete:
+            await written(self.ledger.mark_complete(self.inventory.snapshot.devices))
         self.is_open = True
         self.changed.notify()
 
@@ -151,7 +151,8 @@ class Lifecycle:
         if record is not None and wanted.slots.keys() <= record.slots.keys():
             return record
         if record is None:
-            record = wanted
+            # `wanted` may be a copy of a record that was released while the caller waited.
+            record = replace(wanted, state={}, begun_boot="", prepared_boot="", edits=None, started=False)
         else:
             self.ledger.drop(record)
             record.slots = {**record.slots, **wanted.slots}
@@ -169,6 +170,8 @@ class Lifecycle:
 
     async def adopt(self, record: Record) -> None:
         """Record a holder that got its devices from somebody else. It has them, so there is no room to check."""
+        if self.ledger.complete and not record.prepared_boot:
+            return  # it does not run, so it is one that we released, and that the kubelet has yet to forget
         record.begun_boot = self.ledger.boot
         self._hold(record)
         with about(**describe(record)):
@@ -197,9 +200,10 @@ class Lifecycle:
 
     async def release(self, records: Sequence[Record], deadline: float) -> None:
         """`begin_release`, and wait for the outcome. The release goes on after a failure."""
+        records = [record for record in records if self.ledger.records.get(record.id) is record]
         for record in records:
             self.begin_release(record)
-        jobs = [(record, job, job.rejections) for record in records if (job := self._jobs.get(record.id))]
+        jobs = [(record, self._jobs[record.id], self._jobs[record.id].rejections) for record in records]
         for record, job, rejections in jobs:
             await self._wait_for_release(record, job, rejections, deadline)
 
@@ -244,7 +248,9 @@ class Lifecycle:
             seen = job.wake.count
             try:
                 await self.attempts.prepare(record)
-                return
+                if self.holdings.is_ready(record):
+                    return
+                continue
             except Exception as error:
                 self._note(job, "prepare", error)
                 if isinstance(error, Rejected | LedgerError):
@@ -278,16 +284,13 @@ class Lifecycle:
             return False
         if any(record in self.attempts.busy.values() for record in failing):
             raise Failure(f"a hook is at work on {device}; try again, or restart the agent if the hook has hung")
-        writes = [self.ledger.lift_quarantine(device)]
+        # The disk comes first: if a failed release outlived a crash, it would run under the next holder.
+        await written(self.ledger.save_clearance(device, failing))
+        self.ledger.clear(device, failing)
+        again = self.ledger.save_clearance(device, failing)  # a retry may have saved its record in between
         for record in failing:
-            # The job finishes what is left. With no devices, that needs no hook.
-            self.ledger.drop(record)
-            record.slots = {slot: id for slot, id in record.slots.items() if id != device}
-            record.devices = tuple(kept for kept in record.devices if kept.id != device)
-            self.ledger.add(record)
-            writes.append(self.ledger.save(record))
-            self.begin_release(record)
+            self.begin_release(record)  # the job finishes what is left; with no devices, that needs no hook
         self.changed.notify()
-        await asyncio.gather(*map(written, writes))
+        await written(again)
         log.warning("device %s is back in service on an operator's word", device)
         return True

@@ -1,6 +1,7 @@
 """One allocation as the ledger keeps it, and its stored form.
 
-The stored form only ever gains optional fields, and readers ignore those that they do not know.
+The stored form is JSON, keyed by the field names of `Record` and of the model's classes, so those names are for good.
+It only ever gains fields that have a default. A reader ignores those that it does not know, and writes them back.
 """
 
 import dataclasses
@@ -49,6 +50,9 @@ class Record:
     releasing: bool = False
     release_error: str = ""
 
+    foreign: Mapping[str, tuple[Any, Any]] = field(default_factory=dict, repr=False)
+    """The stored fields that another release wrote differently: how we would have, and how it did."""
+
     @property
     def shares(self) -> Mapping[str, int]:
         """How many shares of each device it takes."""
@@ -62,13 +66,30 @@ class Record:
             return f"pod {self.pod or self.pod_uids[0]}"
         return f"a pod that asked for {self.resource}"
 
+    def without(self, device: str) -> "Record":
+        slots = {slot: id for slot, id in self.slots.items() if id != device}
+        return dataclasses.replace(self, slots=slots, devices=tuple(d for d in self.devices if d.id != device))
+
 
 def _plain(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return dict(value)
+    # Not by the value's own class: a driver's subclass may have fields that are not JSON.
+    for kind in (Record, Device, Edits, DeviceNode, Mount, OciHook, Claim, Version):
+        if isinstance(value, kind):
+            return {each.name: getattr(value, each.name) for each in dataclasses.fields(kind) if each.name != "foreign"}
+    raise TypeError(f"the ledger cannot store a {type(value).__name__}")
+
+
+def _json(value: object) -> bytes:
+    return json.dumps(value, default=_plain, separators=(",", ":")).encode()
 
 
 def encode(record: Record) -> bytes:
-    return json.dumps(record, default=_plain, separators=(",", ":")).encode()
+    if not record.foreign:
+        return _json(record)
+    now = json.loads(_json(record))
+    return _json(now | {name: theirs for name, (ours, theirs) in record.foreign.items() if now.get(name) == ours})
 
 
 def _build(kind: type[T], stored: dict[str, Any], **converted: Any) -> T:
@@ -99,7 +120,7 @@ def decode(body: bytes) -> Record:
     """Raises ValueError if it is damaged."""
     try:
         stored = json.loads(body)
-        return _build(
+        record = _build(
             Record,
             stored,
             devices=tuple(map(_device, stored["devices"])),
@@ -110,3 +131,6 @@ def decode(body: bytes) -> Record:
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(repr(error)) from None
+    ours = json.loads(_json(record))
+    record.foreign = {name: (ours.get(name), theirs) for name, theirs in stored.items() if ours.get(name) != theirs}
+    return record
