@@ -1,0 +1,22 @@
+"""Faults to put into devlet, to show that the proofs would notice them."""
+
+from unittest import mock
+
+from devlet.core.attempts import Attempts
+from devlet.core.holdings import Holdings
+
+
+def no_exclusivity_check():
+    return mock.patch.object(Holdings, "_no_room", lambda *_: None)
+
+
+def no_write_before_the_hook():
+    save = Attempts._save
+
+    async def save_all_but_intent(self, record, *others, **changes):
+        if "begun_boot" in changes and "prepared_boot" not in changes:
+            record.begun_boot, record.devices = changes["begun_boot"], changes["devices"]
+        else:
+            await save(self, record, *others, **changes)
+
+    return mock.patch.object(Attempts, "_save", save_all_but_intent)
