@@ -7,6 +7,7 @@ import typer
 
 from devlet.cli.devices import devices
 from devlet.cli.run import run
+from devlet.cli.schema import schema
 from devlet.cli.status import clear, status
 from devlet.model.errors import ConfigError, Failure
 from devlet.model.names import printable
@@ -40,7 +41,7 @@ def demo() -> None:
     demo()
 
 
-for command in (run, devices, status, clear):
+for command in (run, devices, status, clear, schema):
     app.command()(command)
 
 

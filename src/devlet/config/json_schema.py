@@ -1,0 +1,162 @@
+"""The config file as a JSON Schema for editors, made from the types that the loader reads it into.
+
+An editor types a scalar by its looks and the loader by its key, so each type here takes every look that it may have.
+The schema errs towards accepting: what a class checks in `__post_init__` is for the loader alone.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from devlet.config.driver_class import settings_shape
+from devlet.config.entry_keys import _OwnKeys
+from devlet.config.importing import BUILT_IN, import_driver
+from devlet.config.loading import ENTRIES_LIMIT
+from devlet.model.names import LABEL_LIMIT
+from devlet.model.schema import Field, Shape, encode, fields_of
+
+Json = dict[str, Any]
+
+_NUMBER_LIMITS = {
+    "ge": "minimum",
+    "gt": "exclusiveMinimum",
+    "le": "maximum",
+    "lt": "exclusiveMaximum",
+    "multiple_of": "multipleOf",
+}
+_TEXT_LIMITS = {"pattern": "pattern", "min_length": "minLength", "max_length": "maxLength"}
+_LIST_LIMITS = {"min_length": "minItems", "max_length": "maxItems"}
+_MAPPING_LIMITS = {"min_length": "minProperties", "max_length": "maxProperties"}
+_DOMAIN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
+_OWN_KEYS: dict[str, Json] = {
+    "name": {"description": "The DRA driver name.", "pattern": _DOMAIN, "maxLength": LABEL_LIMIT},
+    "api": {"description": "Which of the kubelet's APIs to serve. Default: all that the driver can."},
+    "domain": {"description": "The prefix of its Device Plugin API resources. Default: the name.", "pattern": _DOMAIN},
+    "when": {"description": "The nodes that the entry is for: any of the names (globs), and all of the labels."},
+}
+
+
+def config_schema() -> Json:
+    """Draft 7, which is the newest that every common editor knows in full."""
+    own = {key: _field(field) | _OWN_KEYS.get(key, {}) for key, field in fields_of(_OwnKeys).items()}
+    kind = {
+        "description": "A built-in driver, an entry point in devlet.drivers, module:Class or FILE.py:Class.",
+        "type": "string",
+        "examples": list(BUILT_IN),
+    }
+    entry = {
+        "type": "object",
+        "required": ["type"],
+        "properties": {"type": kind, **own},
+        "allOf": [
+            {
+                "if": {"required": ["type"], "properties": {"type": {"const": name}}},
+                "then": {"$ref": f"#/definitions/{name}"},
+            }
+            for name in BUILT_IN
+        ],
+    }
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "devlet config",
+        "type": "object",
+        "required": ["drivers"],
+        "properties": {"drivers": {"type": "array", "minItems": 1, "maxItems": ENTRIES_LIMIT, "items": entry}},
+        "patternProperties": {"^x-": {"description": "Ignored: a home for anchors."}},
+        "additionalProperties": False,
+        "definitions": {name: _built_in(name, ["type", *own]) for name in BUILT_IN},
+    }
+
+
+def _built_in(name: str, own_keys: list[str]) -> Json:
+    driver = import_driver(name, Path())
+    shape = settings_shape(driver)
+    schema = _record(shape.type if shape else None)
+    schema["properties"] = dict.fromkeys(own_keys, True) | schema["properties"]
+    if not hasattr(driver, "name"):
+        schema["required"] = ["name", *schema.get("required", [])]
+    return schema
+
+
+def schema_of(shape: Shape) -> Json:
+    return _form(shape) | _limits(shape, {"description": "description"})
+
+
+def _form(shape: Shape) -> Json:
+    parts = [schema_of(part) for part in shape.parts]
+    match shape.kind:
+        case "any":
+            return {}
+        case "null":
+            return {"type": "null"}
+        case "scalar":
+            return _scalar(shape)
+        case "choice":
+            values = [encode(choice) for choice in shape.type]
+            return {"enum": [*values, *(str(value) for value in values if type(value) is int)]}
+        case "union":
+            return _any_of(parts)
+        case "list":
+            return {"type": "array", "items": parts[0], **_limits(shape, _LIST_LIMITS)}
+        case "tuple":
+            return {"type": "array", "items": parts, "minItems": len(parts), "maxItems": len(parts)}
+        case "mapping":
+            return {"type": "object", "additionalProperties": parts[1], **_limits(shape, _MAPPING_LIMITS)}
+        case "record":
+            schema = _record(shape.type)
+            return schema if "required" in schema else _or_empty(schema)
+
+
+def _limits(shape: Shape, keywords: dict[str, str]) -> Json:
+    given = ((keyword, getattr(meta, name)) for meta in shape.limits for name, keyword in keywords.items())
+    return {keyword: value for keyword, value in given if value is not None}
+
+
+def _scalar(shape: Shape) -> Json:
+    """`pattern` binds only text, and the likes of `minimum` only numbers."""
+    if shape.type is bool:
+        words = "true|True|TRUE|false|False|FALSE|[Yy][Ee][Ss]|[Nn][Oo]|[Oo][Nn]|[Oo][Ff][Ff]"
+        return {"type": ["boolean", "string"], "pattern": f"^({words})$"}
+    if shape.type in (int, float):
+        kind, digits = ("integer", "[0-9]+") if shape.type is int else ("number", "[0-9.]+([eE][-+]?[0-9]+)?")
+        pattern = f"^([-+]?{digits}|0x[0-9a-fA-F]+)$"
+        return {"type": [kind, "string"], "pattern": pattern, **_limits(shape, _NUMBER_LIMITS)}
+    # Without quotes, the USB IDs 0403 and 1e10 are numbers to an editor.
+    return {"type": ["string", "number", "boolean"], **_limits(shape, _TEXT_LIMITS)}
+
+
+def _record(record: Any) -> Json:
+    fields = list(fields_of(record).values()) if record else []
+    schema: Json = {"type": "object", "properties": {field.key: _field(field) for field in fields}}
+    # A field's own spelling is valid too. As a pattern it stays out of an editor's suggestions.
+    if others := {f"^{field.name}$": _field(field) for field in fields if field.name != field.key}:
+        schema["patternProperties"] = others
+    needed = [field for field in fields if field.default is None]
+    if required := [field.key for field in needed if field.name == field.key]:
+        schema["required"] = required
+    if either := [(field.key, field.name) for field in needed if field.name != field.key]:
+        schema["allOf"] = [{"anyOf": [{"required": [key]} for key in keys]} for keys in either]
+    return schema | {"additionalProperties": False}
+
+
+def _field(field: Field) -> Json:
+    schema = schema_of(field.shape)
+    if field.default is None:
+        return schema
+    default = field.default()
+    return _or_empty(schema) | ({"default": default} if isinstance(default, str | int | float) else {})
+
+
+def _any_of(options: list[Json]) -> Json:
+    """Editors explain a mistake far better without `anyOf`, so null alone is no reason for one."""
+    others = [option for option in options if option != {"type": "null"}]
+    schema = others[0] if len(others) == 1 else {"anyOf": others}
+    return schema if others == options else _or_empty(schema)
+
+
+def _or_empty(schema: Json) -> Json:
+    """A key with no value means its default."""
+    for keyword, empty in (("type", "null"), ("enum", None), ("anyOf", {"type": "null"})):
+        if keyword in schema:
+            allowed = schema[keyword] if isinstance(schema[keyword], list) else [schema[keyword]]
+            return schema | {keyword: allowed if empty in allowed else [*allowed, empty]}
+    return schema
