@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from devlet.cli.convert import convert
 from devlet.cli.devices import devices
 from devlet.cli.run import run
 from devlet.cli.schema import schema
@@ -41,7 +42,7 @@ def demo() -> None:
     demo()
 
 
-for command in (run, devices, status, clear, schema):
+for command in (run, devices, convert, status, clear, schema):
     app.command()(command)
 
 

@@ -44,7 +44,14 @@ KubeletDir = Annotated[
 ]
 DevicePluginDir = Annotated[
     str,
-    typer.Option(envvar="DEVLET_DEVICE_PLUGIN_DIR", metavar="DIR", callback=_host_path, help="Holds kubelet.sock."),
+    typer.Option(
+        "--device-plugin-dir",
+        "--plugin-directory",  # generic-device-plugin's name for it
+        envvar="DEVLET_DEVICE_PLUGIN_DIR",
+        metavar="DIR",
+        callback=_host_path,
+        help="Holds kubelet.sock.",
+    ),
 ]
 CdiDir = Annotated[
     str, typer.Option(envvar="DEVLET_CDI_DIR", metavar="DIR", callback=_host_path, help="Where the runtime reads CDI.")

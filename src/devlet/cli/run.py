@@ -25,6 +25,13 @@ class Level(enum.StrEnum):
     INFO = "info"
     WARNING = "warning"
     ERROR = "error"
+    # generic-device-plugin's other words.
+    ALL = "all"
+    WARN = "warn"
+    NONE = "none"
+
+
+_PYTHON_LEVELS = {Level.ALL: "debug", Level.WARN: "warning", Level.NONE: "critical"}
 
 
 def run(
@@ -69,5 +76,5 @@ def run(
         host_root=host_root,
         listen=flags.listen_address(listen),
     )
-    logs.configure(log_level, as_json=log_format is flags.Output.JSON)
+    logs.configure(_PYTHON_LEVELS.get(log_level, log_level), as_json=log_format is flags.Output.JSON)
     asyncio.run(run_until_signalled(Agent(source.load(), options, source)))

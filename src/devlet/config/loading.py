@@ -1,6 +1,6 @@
-"""The three ways to get entries: from a config file, from a driver's name, and from its class."""
+"""The ways to get entries: from a config file, from another plugin's flags, from a driver's name or its class."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,24 @@ from devlet.model.schema import Invalid, decode, shape_of, unknown_key
 ENTRIES_LIMIT = 256
 
 
-def load_config(path: Path) -> list[Entry]:
-    """Every entry of the file, in order. Which of them fit this node is for the agent to say."""
+def load_config(path: Path, devices: Sequence[str] = (), domain: str | None = None) -> list[Entry]:
+    """Every entry of the file, in order. Which of them fit this node is for the agent to say.
+
+    `devices` and `domain` are generic-device-plugin's flags, which go with its files alone.
+    """
     document = read_document(Path(path))
     try:
+        if _is_generic(document.root, bool(devices)):
+            from devlet.config import generic_device_plugin
+
+            return generic_device_plugin.entries(document, devices, domain)
+        if devices or domain:
+            flag = "--device" if devices else "--domain"
+            raise Invalid((), f"{flag} goes with a generic-device-plugin file, and this is not one; leave it out")
+        if _is_smarter(document.root):
+            from devlet.config import smarter_device_manager
+
+            return smarter_device_manager.entries(document)
         if not isinstance(document.root, dict):
             raise Invalid((), "the file is not a mapping; list the drivers to run under 'drivers:'")
         if simple_device_plugin.recognises(document):
@@ -30,6 +44,13 @@ def load_config(path: Path) -> list[Entry]:
         return _entries(document)
     except Invalid as error:
         raise document.error(error) from None
+
+
+def load_flags(devices: Sequence[str], domain: str | None = None) -> list[Entry]:
+    """The entries for generic-device-plugin's --device and --domain."""
+    from devlet.config import generic_device_plugin
+
+    return generic_device_plugin.entries(None, devices, domain)
 
 
 def load_driver(reference: str) -> Entry:
@@ -56,6 +77,18 @@ def entry_for(driver_class: type[Driver[Any]], **overrides: Any) -> Entry:
         return build_entry(driver_class, overrides, driver_class.__qualname__, settings)
     except Invalid as error:
         raise class_error(driver_class, "", error) from None
+
+
+def _is_generic(root: Any, has_device_flags: bool) -> bool:
+    if not isinstance(root, dict) or root.keys() & {"drivers", "type", "apiVersion"}:
+        return False
+    telling = {"devices", "device", *(("domain", "listen", "log-level", "plugin-directory") * has_device_flags)}
+    return any(key.lower() in telling for key in root)
+
+
+def _is_smarter(root: Any) -> bool:
+    rules = [item for item in root if isinstance(item, dict)] if isinstance(root, list) else []
+    return any(key.lower() in ("devicematch", "nummaxdevices") for rule in rules for key in rule)
 
 
 def _entries(document: Document) -> list[Entry]:

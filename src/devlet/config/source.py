@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from devlet.config.entry import Entry
-from devlet.config.loading import load_config, load_driver
+from devlet.config.loading import load_config, load_driver, load_flags
 from devlet.model.errors import ConfigError
 
 
@@ -24,8 +24,12 @@ class Source:
 
     def load(self) -> list[Entry]:
         """The entries as they are now. Raises ConfigError."""
+        if self.driver and (self.devices or self.domain):
+            raise ConfigError("--device and --domain do not go with a driver; leave them out, or the driver")
         if self.driver and not self.config:
             return [load_driver(self.driver)]
         if self.config and not self.driver:
-            return load_config(self.config)
+            return load_config(self.config, self.devices, self.domain)
+        if self.devices:
+            return load_flags(self.devices, self.domain)
         raise ConfigError("say what to run with either --config FILE, or a driver as FILE.py:Class or module:Class")

@@ -1,0 +1,147 @@
+"""Other plugins' config in devlet's own format, with a comment for whatever will differ."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from devlet.config.draft import Draft, Quoted
+from devlet.config.entry import Entry
+from devlet.drivers.compatible import smarter
+from devlet.drivers.compatible.generic import GenericDevicePlugin
+from devlet.drivers.compatible.generic_settings import Group, PathRule
+from devlet.drivers.compatible.globs import as_python_glob, is_literal
+from devlet.drivers.mock import SimpleDevicePlugin
+from devlet.model import names
+from devlet.model.device import Device
+from devlet.model.errors import ConfigError, Failure
+
+Keys = dict[str, Any]
+
+_NEW_IDS = "Device IDs differ, so a running pod's hold is not carried over. Stop the pods that hold devices first."
+_OVERLAP = "A device without 'shares' that two resources match is offered by the first alone."
+_BY_USB = (
+    "Each USB match is a device of its own, where a group's matches were one.",
+    "A container also gets the device's tty, video, hidraw and sound nodes.",
+)
+
+
+def convert(entries: Sequence[Entry], discover: Callable[[Entry], Iterable[Device]]) -> str:
+    """`discover` says what an entry matches on this machine, for rules that have no counterpart."""
+    first = entries[0]
+    if first.driver is GenericDevicePlugin:
+        draft = _generic(entries)
+    elif first.driver is smarter.SmarterDeviceManager:
+        draft = _smarter(first, discover)
+    elif first.driver is SimpleDevicePlugin:
+        draft = _simple(first)
+    else:
+        raise ConfigError(f"{first.place}: this is devlet's own format already; use it as it is")
+    if not draft.resources:
+        raise Failure("nothing is left to convert; 'devlet devices' says why each rule matches nothing")
+    return draft.text()
+
+
+def _generic(entries: Sequence[Entry]) -> Draft:
+    domain = entries[0].domain
+    name = names.dns_label(domain) if names.driver_name_problem(domain) else domain
+    draft = Draft("generic-device-plugin", "host", name, domain, [_NEW_IDS])
+    if len(entries) > 1:
+        draft.notes.append(_OVERLAP)
+    draft.notes.append("Another agent on the same node needs another 'name', and this one as its 'domain'.")
+    for resource in (entry.settings.resource for entry in entries):
+        notes: list[str] = []
+        if rules := [rule for group in resource.groups if (rule := _rule(group, notes))]:
+            draft.add(resource.name, rules, notes)
+        else:
+            draft.notes.append(f"{resource.name} is left out: it gives a container nothing.")
+    return draft
+
+
+def _rule(group: Group, notes: list[str]) -> Keys | None:
+    shares = {"shares": group.count} if group.count > 1 else {}
+    if group.usb:
+        notes += _BY_USB
+        matches = [{key: Quoted(text) for key, text in vars(rule).items() if text} for rule in group.usb]
+        return {"usb": matches if len(matches) > 1 else matches[0], **shares}
+    nodes, mounts = ([rule for rule in group.paths if rule.type == kind] for kind in ("Device", "Mount"))
+    for rule in group.paths:
+        notes += _path_notes(rule, group)
+    keys: Keys = {}
+    if len(nodes) == 1 and not (mounts and (nodes[0].optional or _is_shared(nodes[0], group))):
+        keys = _path(nodes[0]) | {"permissions": nodes[0].permissions}
+    elif nodes:
+        # devlet wants one member that is each device's own.
+        can_share = not all(_is_shared(rule, group) for rule in nodes)
+        keys["group"] = [
+            _path(rule, optional=rule.optional, shared=can_share and _is_shared(rule, group))
+            | {"permissions": rule.permissions}
+            for rule in nodes
+        ]
+        if not can_share:
+            notes.append("A device file cannot be reused for each mount, so there may be fewer devices.")
+    if mounts:
+        keys["mounts"] = [_path(rule, readOnly=rule.read_only, optional=rule.optional) for rule in mounts]
+    return keys | shares if keys else None
+
+
+def _path(rule: PathRule, **flags: bool) -> Keys:
+    keys = {"path": as_python_glob(rule.path), "containerPath": rule.mount_path, **flags}
+    return {key: value for key, value in keys.items() if value}
+
+
+def _meets_glob(rule: PathRule, group: Group) -> bool:
+    return any(other is not rule and not is_literal(other.path) for other in group.paths)
+
+
+def _is_shared(rule: PathRule, group: Group) -> bool:
+    return rule.limit > 1 and is_literal(rule.path) and _meets_glob(rule, group)
+
+
+def _path_notes(rule: PathRule, group: Group) -> Iterable[str]:
+    if rule.type not in ("Device", "Mount"):
+        yield f"{rule.path} is left out: its type {rule.type!r} gave a container nothing."
+        return
+    if _meets_glob(rule, group):
+        if is_literal(rule.path) and (rule.limit > 1 or rule.type == "Mount"):
+            yield f"Every device gets {rule.path}, where at most {rule.limit} did."
+        elif rule.limit > 1:
+            yield f"Each match of {rule.path} is used once, not {rule.limit} times, so there may be fewer devices."
+        elif rule.optional:
+            yield f"The optional {rule.path} no longer caps the number of devices."
+    if rule.type == "Device" and not is_literal(rule.path):
+        yield "Matches that lead to the same file count as one device."
+
+
+def _smarter(entry: Entry, discover: Callable[[Entry], Iterable[Device]]) -> Draft:
+    draft = Draft("smarter-device-manager", "host", entry.name, entry.domain, [_NEW_IDS, _OVERLAP])
+    counts: dict[str, int] = {}
+    is_open_ended = False
+    for rule in entry.settings.rules:
+        if rule.devicematch == smarter.JETSON_GPU:
+            draft.notes.append("nvidia-gpu is left out, as it has no device file to match. Keep the old file for it.")
+        elif literal := re.fullmatch(r"\^((?:[-\w/]|\\[-./])+)\$", rule.devicematch, re.ASCII):
+            counts["/dev/" + literal[1].replace("\\", "")] = rule.nummaxdevices
+        else:
+            is_open_ended = True
+            draft.notes.append(f"{rule.devicematch} stands for what it matches on this machine now; add other files.")
+    if is_open_ended:
+        counts |= {device.id: device.shares for device in discover(entry) if device.edits.device_nodes}
+    for path, count in counts.items():
+        name = smarter.resource_name(path.removeprefix("/dev/"))
+        if not count or names.resource_problem(name):
+            draft.notes.append(f"{path} is left out: it was never offered.")
+        else:
+            escaped = re.sub(r"[*?[]", r"[\g<0>]", path)
+            draft.add(name, [{"path": escaped, **({"shares": count} if count > 1 else {})}], [])
+    return draft
+
+
+def _simple(entry: Entry) -> Draft:
+    settings = entry.settings
+    if settings.env_prefix or settings.annotation_prefix or settings.device_file_prefix:
+        lack = "the mock driver has no envPrefix, annotationPrefix or deviceFilePrefix"
+        raise Failure(f"{entry.place}: {lack}; keep this file, which 'devlet run' takes as it is")
+    draft = Draft("simple-device-plugin", "mock", entry.name, entry.domain, [_NEW_IDS])
+    note = "A container also gets /dev/mock/<id>, and a variable MOCK_<RESOURCE> with its IDs."
+    draft.add(settings.resource_name.partition("/")[2], [{"count": settings.number_devices_on_node}], [note])
+    return draft

@@ -1,0 +1,77 @@
+"""One resource of generic-device-plugin."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePosixPath
+
+import devlet
+from devlet.drivers.compatible.generic_settings import GenericSettings
+from devlet.drivers.compatible.notices import Notices
+from devlet.drivers.compatible.units import Matcher, Unit
+
+_ID_LIMIT = 256
+_ATTRIBUTE_BYTES = 64
+
+
+class GenericDevicePlugin(devlet.Driver[None]):
+    settings: GenericSettings
+
+    def __init__(self) -> None:
+        self._notices = Notices()
+
+    @property
+    def fixed_resources(self) -> Sequence[str]:  # type: ignore[override]
+        return [self.settings.resource.name]
+
+    @property
+    def watch_subsystems(self) -> Sequence[str]:  # type: ignore[override]
+        return ["usb"] if any(group.usb for group in self.settings.resource.groups) else []
+
+    def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
+        settings, matcher = self.settings, Matcher(self.host)
+        name = settings.resource.name
+        units, skipped = matcher.match(settings.resource)
+        self.watch_paths = sorted(matcher.scan.folders)
+        everything = {name: units} | {other.name: matcher.match(other)[0] for other in settings.others}
+        self._notices.update([*_merged(name, units), *self._overlaps(everything)])
+        yield from skipped
+        yield from (_device(name, unit) for unit in units)
+
+    def _overlaps(self, units: Mapping[str, Sequence[Unit]]) -> Iterator[str]:
+        offers: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        for resource, found in units.items():
+            for path in {node.host_path for unit in found for node in unit.edits.device_nodes}:
+                with contextlib.suppress(OSError):  # a loop of links is no device
+                    offers[self.host.resolve(path)].add((resource, path))
+        for target, direct in offers.items():
+            ways = direct.union(*(offers.get(str(folder), ()) for folder in PurePosixPath(target).parents))
+            if len(ways) > 1:
+                listed = ", ".join(f"{resource} (as {path})" for resource, path in sorted(ways)[:5])
+                fix = "for one holder at a time, see 'devlet convert'"
+                yield f"{target} is offered {len(ways)} times, so several pods can hold it at once: {listed}; {fix}"
+
+
+def _merged(resource: str, units: Sequence[Unit]) -> Iterator[str]:
+    for unit in units:
+        if len(unit.usb_devices) > 1:
+            ports = ", ".join(device.port for device in unit.usb_devices)
+            fix = "for one device each, see 'devlet convert'"
+            yield f"the USB devices on ports {ports} are one device of {resource}, and go to the same pod; {fix}"
+
+
+def _device(resource: str, unit: Unit) -> devlet.Device:
+    slots, id = unit.slot_ids(), "+".join(unit.paths)
+    attributes = {"path": unit.paths[0]}
+    if len(unit.usb_devices) == 1:
+        [only] = unit.usb_devices
+        attributes |= {"vendor": only.vendor, "product": only.product, "serial": only.serial, "port": only.port}
+    return devlet.Device(
+        id=id if len(id) <= _ID_LIMIT else slots[0],
+        resource=resource,
+        attributes={key: text for key, text in attributes.items() if 0 < len(os.fsencode(text)) <= _ATTRIBUTE_BYTES},
+        shares=unit.copies,
+        slot_ids=slots,
+        edits=unit.edits,
+    )
