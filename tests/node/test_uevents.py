@@ -17,7 +17,7 @@ def test_kernels_event_alone_runs_discover(cluster, node, driver, config, tmp_pa
     cluster.start_agent("--config", config({"type": "links.py:Links", "name": driver}))
 
     def published():
-        return {device["name"] for slice in cluster.slices(driver) for device in slice["spec"].get("devices", ())}
+        return {device["name"] for slice in cluster.slices(driver) for device in slice["spec"]["devices"] or ()}
 
     node.run("ip", "link", "add", "plugged0", "type", "veth", "peer", "name", "plugged1")
     try:
