@@ -4,16 +4,20 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import yaml
+
 from devlet.config.draft import Draft, Quoted
 from devlet.config.entry import Entry
 from devlet.drivers.compatible import smarter
 from devlet.drivers.compatible.generic import GenericDevicePlugin
 from devlet.drivers.compatible.generic_settings import Group, PathRule
 from devlet.drivers.compatible.globs import as_python_glob, is_literal
+from devlet.drivers.host.settings import HostSettings
 from devlet.drivers.mock import SimpleDevicePlugin
 from devlet.model import names
 from devlet.model.device import Device
 from devlet.model.errors import ConfigError, Failure
+from devlet.model.schema import Invalid, decode, shape_of
 
 Keys = dict[str, Any]
 
@@ -38,6 +42,11 @@ def convert(entries: Sequence[Entry], discover: Callable[[Entry], Iterable[Devic
         raise ConfigError(f"{first.place}: this is devlet's own format already; use it as it is")
     if not draft.resources:
         raise Failure("nothing is left to convert; 'devlet devices' says why each rule matches nothing")
+    if draft.type == "host":
+        try:
+            decode(shape_of(HostSettings), {"resources": yaml.safe_load("".join(draft.resources.values()))})
+        except Invalid as error:
+            raise Failure(f"the result would not load: {error}") from None
     return draft.text()
 
 

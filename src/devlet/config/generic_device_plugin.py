@@ -83,7 +83,7 @@ def entries(document: Document | None, devices: Sequence[str] = (), domain: str 
             name=_driver_name(resource.name, domain),
             domain=domain,
             api="device-plugin",
-            settings=GenericSettings(resource, () if index else tuple(resources[1:])),
+            settings=GenericSettings(resource, None if index else tuple(resources[1:])),
             place=place,
             warnings=() if index else tuple(warnings),
         )

@@ -34,8 +34,11 @@ class GenericDevicePlugin(devlet.Driver[None]):
         name = settings.resource.name
         units, skipped = matcher.match(settings.resource)
         self.watch_paths = sorted(matcher.scan.folders)
-        everything = {name: units} | {other.name: matcher.match(other)[0] for other in settings.others}
-        self._notices.update([*_merged(name, units), *self._overlaps(everything)])
+        warnings = list(_merged(name, units))
+        if settings.others is not None:
+            others = {other.name: matcher.match(other)[0] for other in settings.others}
+            warnings += self._overlaps({name: units, **others})
+        self._notices.update(warnings)
         yield from skipped
         yield from (_device(name, unit) for unit in units)
 

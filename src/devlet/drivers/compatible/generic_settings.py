@@ -96,5 +96,5 @@ class Resource:
 @dataclass(frozen=True)
 class GenericSettings:
     resource: Resource
-    others: tuple[Resource, ...] = ()
-    """The rest of the config, for the one driver that looks for overlap."""
+    others: tuple[Resource, ...] | None = None
+    """The rest of the config, for the one driver that looks for overlap; None for every other."""
