@@ -1,0 +1,90 @@
+"""devlet takes the place of generic-device-plugin under a running pod."""
+
+import contextlib
+import hashlib
+import json
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+import harness
+from devlet.kubelet.proto import deviceplugin_pb2 as wire
+
+IDS = [hashlib.sha1(f"{copy}/dev/zero".encode()).hexdigest() for copy in range(2)]
+CONFIG = "devices: [{name: source, groups: [{count: 2, paths: [{path: /dev/zero, mountPath: /dev/source}]}]}]"
+# It exits when told to, and takes the word away so that its next run stays.
+SCRIPT = "trap 'exit 0' TERM; until rm /dev/shm/exit 2>/dev/null; do sleep 0.1; done"
+
+
+@contextlib.contextmanager
+def stand_in(node, resource):
+    """Answers as the original does: with the host's own path, and no call before a container starts."""
+    folder, stopping = node.path("/var/lib/kubelet/device-plugins"), threading.Event()
+
+    def watch(*_):
+        devices = [wire.Device(ID=id, health="Healthy") for id in IDS]
+        yield wire.ListAndWatchResponse(devices=devices).SerializeToString()
+        stopping.wait()
+
+    def allocate(*_):
+        reply = wire.AllocateResponse()
+        reply.container_responses.add().devices.add(
+            host_path="/dev/zero", container_path="/dev/source", permissions="mrw"
+        )
+        return reply.SerializeToString()
+
+    methods = {
+        "GetDevicePluginOptions": grpc.unary_unary_rpc_method_handler(lambda *_: b""),
+        "ListAndWatch": grpc.unary_stream_rpc_method_handler(watch),
+        "Allocate": grpc.unary_unary_rpc_method_handler(allocate),
+    }
+    with ThreadPoolExecutor(4) as threads:
+        server = grpc.server(threads, [grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)])
+        server.add_insecure_port(f"unix:{folder}/old.sock")
+        server.start()
+        try:
+            request = wire.RegisterRequest(version="v1beta1", endpoint="old.sock", resource_name=resource)
+            with grpc.insecure_channel(f"unix:{folder}/kubelet.sock", [("grpc.default_authority", "localhost")]) as to:
+                to.unary_unary("/v1beta1.Registration/Register")(request.SerializeToString(), timeout=10)
+            yield
+        finally:
+            stopped = server.stop(0)
+            stopping.set()
+            stopped.wait()
+
+
+def test_running_pod_keeps_its_device_and_new_pods_are_served(cluster, node, namespace, driver, tmp_path):
+    resource = f"{driver}/source"
+    with stand_in(node, resource):
+        cluster.wait_allocatable(resource, 2)
+        namespace.run(harness.pod("old", limits={resource: 1}, script=SCRIPT, restartPolicy="Always"))
+    cluster.wait_allocatable(resource, 0)
+    (tmp_path / "config.yaml").write_text(CONFIG)
+
+    agent = cluster.start_agent("--config", tmp_path / "config.yaml", f"--domain={driver}", env={"KUBECONFIG": None})
+
+    def holders():
+        # Earlier tests' agents may have left sockets that do not answer, which makes the status 1.
+        report = json.loads(node.run("sh", "-c", '"$0" -m devlet status -o json || true', sys.executable))
+        [[device]] = [each["devices"] for each in report["drivers"] if each["name"] == f"source.{driver}"]
+        return sorted(holder["pod"] for holder in device["holders"])
+
+    assert holders() == [f"{namespace.name}/old"]
+    cluster.wait_allocatable(resource, 2)
+    namespace.run(harness.pod("new", limits={resource: 1}))
+    assert namespace.container("old")["restartCount"] == 0
+
+    namespace.exec("old", "(sleep 0.2; touch /dev/shm/exit) >/dev/null 2>&1 &")
+    namespace.wait_for(
+        "the container to start again",
+        lambda: (status := namespace.container("old"))["restartCount"] == 1 and "running" in status["state"],
+    )
+    for pod in ("old", "new"):
+        assert namespace.exec(pod, "test -c /dev/source; head -c 4 /dev/source | wc -c") == "4"
+    assert holders() == [f"{namespace.name}/new", f"{namespace.name}/old"]
+
+    namespace.delete("old")
+    namespace.wait_for("the adopted hold to end", lambda: holders() == [f"{namespace.name}/new"])
+    assert "Traceback" not in agent.log
