@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from devlet.config.built_in_limits import check_built_in
 from devlet.config.driver_class import check_class, class_error, settings_shape
 from devlet.config.entry import ApiChoice, Entry, When
 from devlet.model import names, schema
@@ -55,11 +56,7 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
         raise Invalid(("name" if own.domain is None else "domain",), f"{domain!r:.80} cannot be a domain; {problem}")
     if shape and settings is None:
         settings = decode(shape, theirs)
-    # By name, so that the mock is imported only where it is used.
-    if (type(settings).__module__, type(settings).__name__) == ("devlet.drivers.mock", "MockSettings"):
-        from devlet.config.mock_limits import check_mock
-
-        check_mock(settings)
+    check_built_in(settings)
     globs = (own.when.names,) if isinstance(own.when.names, str) else own.when.names
     when = When(globs, own.when.labels)
     api = _api(driver, own.api)

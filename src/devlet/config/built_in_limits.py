@@ -1,19 +1,40 @@
-"""Kubernetes' limits on the mock's settings.
+"""Kubernetes' limits on the built-in drivers' settings.
 
 Other drivers' devices are checked when they are discovered. These are all in the file, so a mistake can have its line.
 """
 
-from devlet.drivers.mock import MockSettings, filled_in
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
 from devlet.model import checks
 from devlet.model.names import resource_problem
 from devlet.model.schema import Invalid, KeyPath, dotted
 
+if TYPE_CHECKING:
+    from devlet.drivers.mock import MockSettings
 
-def check_mock(settings: MockSettings) -> None:
+
+def check_built_in(settings: Any) -> None:
+    # By name, so that a driver is imported only where it is used.
+    match f"{type(settings).__module__}.{type(settings).__name__}":
+        case "devlet.drivers.mock.MockSettings":
+            _check_names(settings.resources)
+            _check_mock(settings)
+        case "devlet.drivers.host.settings.HostSettings":
+            _check_names(settings.resources)
+
+
+def _check_names(resources: Iterable[str]) -> None:
+    for name in resources:
+        if problem := resource_problem(name):
+            raise Invalid(("resources", name), f"{name!r:.80} cannot be a resource's name; {problem}")
+
+
+def _check_mock(settings: "MockSettings") -> None:
+    from devlet.drivers.mock import filled_in
+
     for name, resource in settings.resources.items():
         path: KeyPath = ("resources", name)
-        if problem := resource_problem(name):
-            raise Invalid(path, f"{name!r:.80} cannot be a resource's name; {problem}")
         if (count := len(resource.attributes) + len(resource.capacity)) > checks.ATTRIBUTES_LIMIT:
             fix = f"keep at most {checks.ATTRIBUTES_LIMIT}"
             raise Invalid(path, f"{dotted(path)} has {count} attributes and capacities; {fix}")

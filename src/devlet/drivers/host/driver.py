@@ -1,0 +1,77 @@
+"""The `host` driver. It has no `prepare` or `release`: a container simply gets its devices' edits."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import devlet
+from devlet.drivers.host.buses import match_bus
+from devlet.drivers.host.held import Held, follow
+from devlet.drivers.host.identity import Identities
+from devlet.drivers.host.offer import Offer
+from devlet.drivers.host.overlap import settle
+from devlet.drivers.host.paths import match_paths
+from devlet.drivers.host.scan import Scan
+from devlet.drivers.host.settings import HostSettings, listed
+
+log = logging.getLogger(__name__)
+
+
+class HostDevices(devlet.Driver[None]):
+    settings: HostSettings
+    watch_subsystems = ("usb", "pci", "tty", "video4linux", "hidraw", "sound", "drm", "accel", "vfio-dev")
+    # The kernel gives ttyUSB0 to the next stick as soon as it is free.
+    discover_before_use = True
+
+    def __init__(self) -> None:
+        self._identities = Identities()
+        self._folders: Sequence[str] = ("/dev",)
+        self._warnings: set[str] = set()
+
+    @property
+    def watch_paths(self) -> Sequence[str]:  # type: ignore[override]
+        return self._folders
+
+    @property
+    def fixed_resources(self) -> Sequence[str]:  # type: ignore[override]
+        return tuple(self.settings.resources)
+
+    def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
+        scan = Scan(self.host)
+        self._identities.observe(scan.usb)
+        held = self._held(scan)
+        found = list(self._matches(self.settings, scan))
+        outcome = settle(held, [item for item in found if isinstance(item, Offer)])
+        for warning in outcome.warnings:
+            if warning not in self._warnings:
+                log.warning("%s", warning)
+        self._warnings, self._folders = set(outcome.warnings), sorted(scan.folders)
+        yield from outcome.devices
+        yield from dict.fromkeys([*(item for item in found if isinstance(item, devlet.Skipped)), *outcome.skipped])
+
+    def _matches(self, settings: HostSettings, scan: Scan) -> Iterator[Offer | devlet.Skipped]:
+        for resource, rules in settings.resources.items():
+            for rule in listed(rules):
+                if rule.usb or rule.pci:
+                    found = match_bus(resource, rule, listed(rules), scan, self._identities)
+                else:
+                    found = match_paths(resource, rule, scan, self._identities)
+                for item in found:
+                    if isinstance(item, Offer) and rule.shares > 1:
+                        data = {**item.device.data, "neighbours": list(settings.resources)}
+                        item = replace(item, device=replace(item.device, data=data))
+                    yield item
+
+    def _held(self, scan: Scan) -> list[Held]:
+        allocations = self.allocations
+        devices = {device.id: device for allocation in allocations for device in allocation.devices}
+        replayed = {device.id for each in allocations if each.api == "device-plugin" for device in each.devices}
+        if not devices:  # and so a dry run writes nothing
+            self._identities.keep_moves_of(())
+            return []
+        file = self.host.path(f"{self.host.directory}/identities.json")
+        self._identities.load(file)
+        held = [follow(device, device.id in replayed, scan, self._identities) for device in devices.values()]
+        self._identities.keep_moves_of(devices)
+        self._identities.save(file)
+        return held

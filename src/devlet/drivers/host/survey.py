@@ -1,0 +1,101 @@
+"""What this machine has that the `host` driver could offer, each with config that would."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import devlet
+from devlet.drivers.host.buses import brought, first_tty
+from devlet.drivers.host.scan import Scan
+from devlet.drivers.host.sysfs import Hardware
+
+# Pattern, resource, description and shares. Each open of a shared one is independent of the others.
+_WELL_KNOWN = (
+    ("/dev/fuse", "fuse", "FUSE file systems", 100),
+    ("/dev/net/tun", "tun", "TUN and TAP interfaces", 100),
+    ("/dev/kvm", "kvm", "KVM virtual machines", 100),
+    ("/dev/vhost-net", "vhost-net", "vhost networking", 100),
+    ("/dev/vhost-vsock", "vhost-vsock", "vhost sockets", 100),
+    ("/dev/tpmrm[0-9]*", "tpm", "TPM, through its resource manager", 100),
+    ("/dev/dri/renderD*", "render", "GPU render node", 10),
+    ("/dev/ttyUSB[0-9]*", "serial", "serial port", 1),
+    ("/dev/ttyACM[0-9]*", "serial", "serial port", 1),
+    ("/dev/ttyAMA[0-9]*", "serial", "serial port", 1),
+    ("/dev/ttyS[0-9]*", "serial", "serial port", 1),
+    ("/dev/video[0-9]*", "video", "video device", 1),
+    ("/dev/apex_[0-9]*", "coral", "Coral Edge TPU", 1),
+    ("/dev/gpiochip[0-9]*", "gpio", "GPIO controller", 1),
+    ("/dev/spidev*", "spi", "SPI device", 1),
+    ("/dev/i2c-[0-9]*", "i2c", "I2C bus", 1),
+)
+_PCI_CLASSES = {"01": "storage", "02": "nic", "03": "gpu", "04": "media", "12": "accelerator"}
+
+
+@dataclass(frozen=True)
+class Found:
+    kind: str
+    """One of "usb", "pci" and "path"."""
+    description: str
+    """Printable, whatever the device calls itself."""
+    nodes: tuple[str, ...]
+    resource: str
+    config: dict[str, object]
+
+
+def survey(host: devlet.Host) -> list[Found]:
+    scan = Scan(host)
+    usb = [device for device in scan.usb if not (device.is_hub or device.problem)]
+    found = [*(_usb(device, usb, scan) for device in usb), *_pci(scan), *_well_known(host, scan)]
+    names: list[str] = []
+    for each in found:
+        name, number = each.resource, 1
+        while name in names:
+            name = f"{each.resource}-{(number := number + 1)}"
+        names.append(name)
+    return [replace(each, resource=name) for each, name in zip(found, names, strict=True)]
+
+
+def _usb(device: Hardware, everything: Sequence[Hardware], scan: Scan) -> Found:
+    match = {"vendor": device.vendor, "product": device.product}
+    if alike := [other for other in everything if other is not device and str(other) == str(device)]:
+        unique = device.serial and all(other.serial != device.serial for other in alike)
+        match |= {"serial": device.serial} if unique else {"port": device.address}
+    name = "-".join(re.findall("[a-z0-9]+", device.label.lower()))[:40].rstrip("-")
+    name = name or f"usb-{device.vendor}-{device.product}"
+    nodes = brought(device, scan)
+    config: dict[str, object] = {"usb": match}
+    if first_tty(device) in nodes:
+        config["ttyPath"] = f"/dev/{name}"
+    label = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in device.label)
+    description = f"{device} {device.where}" + (f", {label}" if label else "")
+    description += f", serial {device.serial!r}" if device.serial else ""
+    return Found("usb", description, tuple(nodes.values()), name, config)
+
+
+def _pci(scan: Scan) -> Iterator[Found]:
+    """No key tells identical cards apart, so they are one resource."""
+    models: dict[tuple[str, str, str], list[Hardware]] = {}
+    for device in scan.pci:
+        if not device.problem and brought(device, scan):
+            models.setdefault((device.vendor, device.product, device.driver), []).append(device)
+    for (vendor, product, driver), cards in models.items():
+        match = {"vendor": vendor, "device": product} | ({"driver": driver} if driver else {})
+        description = f"{cards[0]} at {', '.join(card.address for card in cards)}, driver {driver or 'unknown'}"
+        nodes = tuple(node for card in cards for node in brought(card, scan).values())
+        yield Found("pci", description, nodes, _PCI_CLASSES.get(cards[0].class_[:2], "pci"), {"pci": match})
+
+
+def _well_known(host: devlet.Host, scan: Scan) -> Iterator[Found]:
+    for pattern, resource, description, shares in _WELL_KNOWN:
+        for path in scan.glob(pattern):
+            if not (scan.owner(scan.target(path) or path) or _is_vacant_port(host, path)):
+                config: dict[str, object] = {"path": path, "shares": shares} if shares > 1 else {"path": path}
+                yield Found("path", description, (path,), resource, config)
+
+
+def _is_vacant_port(host: devlet.Host, path: str) -> bool:
+    """The kernel makes up to 32 ttyS nodes, whether or not there is a UART behind them."""
+    try:
+        return host.path(f"/sys/class/tty/{path.removeprefix('/dev/')}/type").read_bytes().strip() == b"0"
+    except OSError:
+        return False
