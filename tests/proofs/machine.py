@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import devlet
 from devlet.core.record import Record
@@ -119,6 +119,16 @@ class Machine(RuleBasedStateMachine):
             self.hardware.containers.pop(id, None)
         self._call(pod, self._release(pod))
 
+    @initialize(requests=shapes, trouble=st.sampled_from([None, "slow", devlet.NotYet, OSError]), hook=hooks)
+    def begin_with_a_holder(self, requests, trouble, hook):
+        """So that the steps are spent on overlaps, and not on getting to one."""
+        self.prepare(requests)
+        self.agent.settle()
+        if trouble == "slow":
+            self.slow_down_or_speed_up(hook)
+        elif trouble:
+            self.break_or_mend(hook, trouble)
+
     # The kubelet
 
     @rule(requests=shapes, admin=st.sampled_from([False, False, False, True]))
@@ -208,6 +218,21 @@ class Machine(RuleBasedStateMachine):
         for pod in self.pods:
             pod.calls.clear()
             pod.ended |= not pod.admitted  # a failed Allocate is final
+
+    @precondition(lambda self: self.hardware.containers)
+    @rule(pick=picks, commits=st.integers(0, 2), reboot=st.booleans(), same=st.booleans())
+    def crash_between_two_pods(self, pick, commits, reboot, same):
+        """The next pod wants the same devices, perhaps by the same claim. Single steps seldom line this up."""
+        for pod in self._pick(pick, lambda pod: pod.ids[0] in self.hardware.containers):
+            self.disk.commits_left = commits
+            self._end(pod)
+            self.agent.settle()
+            self.crash(reboot)
+            if same and pod.api == DRA:
+                pod.ended = False
+                self._call(pod, self._start(pod))
+            else:
+                self.prepare(pod.requests)
 
     # The guarantees
 
