@@ -16,6 +16,8 @@ from devlet.drivers.host.settings import HostSettings, listed
 
 log = logging.getLogger(__name__)
 
+_HANDOVER_SECONDS = 2
+
 
 class HostDevices(devlet.Driver[None]):
     settings: HostSettings
@@ -46,6 +48,8 @@ class HostDevices(devlet.Driver[None]):
             if warning not in self._warnings:
                 log.warning("%s", warning)
         self._warnings, self._folders = set(outcome.warnings), sorted(scan.folders)
+        # Nothing tells a driver without a `release` hook that a holder has left.
+        self.rescan_seconds = _HANDOVER_SECONDS if outcome.provisional else devlet.Driver.rescan_seconds
         yield from outcome.devices
         yield from dict.fromkeys([*(item for item in found if isinstance(item, devlet.Skipped)), *outcome.skipped])
 

@@ -14,6 +14,8 @@ class Outcome:
     devices: list[devlet.Device] = field(default_factory=list)
     skipped: list[devlet.Skipped] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    provisional: bool = False
+    """Whether it may be another once a holder has left."""
 
 
 def _above(key: str) -> Iterator[str]:
@@ -69,9 +71,12 @@ def settle(held: Sequence[Held], offers: Sequence[Offer]) -> Outcome:
         taken.add(each)
     outcome = Outcome([device for each in held if (device := _as_held(each, matched))])
     ids = {each.device.id for each in held}
+    configured = {(offer.device.id, offer.device.resource, offer.device.shares) for offer in offers}
+    outcome.provisional = any((kept.id, kept.resource, kept.shares) not in configured for kept in outcome.devices)
     for offer in offers:
         device = offer.device
         other = next((other for other in taken.overlapping(offer.keys) if _excludes(other, device)), None)
+        outcome.provisional |= isinstance(other, Held) and other.device.resource != device.resource
         if other is None:
             id = device.id
             # A holder keeps its ID even when its hardware has left, and this has taken its port.

@@ -1,4 +1,4 @@
-"""One look at the host. It reads only what it is asked for, and notes the folders that its answers depend on."""
+"""One look at the host. It notes the folders that its answers depend on."""
 
 import os
 import posixpath

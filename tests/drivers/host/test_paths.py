@@ -1,0 +1,101 @@
+import devlet
+
+VIDEO = "video: {group: [/dev/dri/card*, /dev/dri/renderD*]}"
+
+
+def test_each_match_is_a_device(tree, discover):
+    tree.add("/dev/ttyS1", "/dev/ttyAMA0", "/dev/fuse")
+    found = discover(
+        "serial: {path: [/dev/ttyS*, '/dev/ttyAMA[0-3]', /dev/cu.*]}", "fuse: {path: /dev/fuse, shares: 9}"
+    )
+    assert {id: (device.resource, device.shares) for id, device in found.devices.items()} == {
+        "ttyS1": ("serial", 1),
+        "ttyAMA0": ("serial", 1),
+        "fuse@fuse": ("fuse", 9),
+    }
+    assert found.reasons == ["nothing matches /dev/cu.*"]
+
+
+def test_container_gets_what_the_rule_says(tree, discover):
+    tree.add("/dev/radio0", "/opt/firmware/a.bin")
+    mounts = "[{path: /opt/firmware, containerPath: /fw, readOnly: true}, {path: /opt/extra, optional: true}]"
+    found = discover(
+        f"a: {{path: /dev/radio*, containerPath: /dev/r/, permissions: r, env: {{A: b}}, mounts: {mounts}}}"
+    )
+    assert found.devices["radio0"].edits == devlet.Edits(
+        {"A": "b"},
+        [devlet.DeviceNode("/dev/radio0", "/dev/r/radio0", permissions="r")],
+        [devlet.Mount("/opt/firmware", "/fw", read_only=True)],
+    )
+
+
+def test_mounts_alone_make_devices(tree, discover):
+    tree.add("/mnt/a/file", "/mnt/b/file")
+    found = discover("scratch: {mounts: [{path: /mnt/*, containerPath: /scratch}]}")
+    mounts = [device.edits.mounts for device in found.devices.values()]
+    assert mounts == [(devlet.Mount("/mnt/a", "/scratch"),), (devlet.Mount("/mnt/b", "/scratch"),)]
+
+
+def test_link_keeps_its_name_in_the_container_and_is_followed_as_the_host_would(tree, discover):
+    tree.add("/dev/real/ttyS0")
+    tree.link("/dev/ports", "/dev/real")
+    tree.link("/dev/real/loop", "loop")
+    tree.link("/dev/real/dangling", "/dev/none")
+    tree.link("/dev/real/twin", "ttyS0")
+    assert discover("a: {path: /dev/ports/*}").nodes == {"ports/ttyS0": {"/dev/ports/ttyS0": "/dev/real/ttyS0"}}
+
+
+def test_path_to_usb_hardware_has_the_id_of_that_hardware(tree, discover):
+    tree.plug("3-1", "0403:6010", "ttyUSB9", "ttyUSB10", serial="A1")
+    tree.plug("3-2", "1a86:7523", "ttyUSB0")
+    before = discover("serial: {path: /dev/ttyUSB*, containerPath: /dev/port}").nodes
+    tree.unplug("3-1")
+    tree.plug("1-4", "0403:6010", "ttyUSB1", "ttyUSB2", serial="A1")
+    after = discover("serial: {path: /dev/ttyUSB*, containerPath: /dev/port}").nodes
+
+    assert list(before) == list(after) == ["usb-3-2/1.0/tty", "usb-0403-A1/1.0/tty", "usb-0403-A1/1.0/tty-1"]
+    assert [nodes["/dev/port"] for nodes in before.values()] == ["/dev/ttyUSB0", "/dev/ttyUSB9", "/dev/ttyUSB10"]
+    assert [nodes["/dev/port"] for nodes in after.values()] == ["/dev/ttyUSB0", "/dev/ttyUSB1", "/dev/ttyUSB2"]
+
+
+def test_group_pairs_by_position(tree, discover):
+    tree.add("/dev/in2", "/dev/in10", "/dev/in11", "/dev/out2", "/dev/out10", "/dev/ctl", "/dev/aux0")
+    members = "[{path: /dev/aux*, optional: true}, /dev/in*, /dev/out*, {path: /dev/ctl, shared: true}]"
+    found = discover(f"a: {{group: {members}}}")
+    assert {id: list(nodes) for id, nodes in found.nodes.items()} == {
+        "in2": ["/dev/in2", "/dev/aux0", "/dev/out2", "/dev/ctl"],
+        "in10": ["/dev/in10", "/dev/out10", "/dev/ctl"],
+    }
+    assert found.reasons == ["/dev/in11 has no /dev/out* to go with it"]
+
+
+def test_group_never_pairs_one_cards_node_with_anothers(tree, discover):
+    tree.insert("0000:02:00.0", "1a03:2000", "dri/card0")
+    tree.insert("0000:03:00.0", "8086:56a0", "dri/card1", "dri/renderD128")
+    found = discover(VIDEO)
+    assert [list(nodes) for nodes in found.nodes.values()] == [["/dev/dri/card1", "/dev/dri/renderD128"]]
+    assert found.reasons == ["/dev/dri/card0 has no /dev/dri/renderD* to go with it"]
+
+
+def test_group_of_absent_optional_members_is_no_device(discover):
+    found = discover("a: {group: [{path: /dev/a/b, optional: true}]}")
+    assert (found.devices, found.reasons) == ({}, ["/dev/a/b does not exist; there is no folder /dev/a"])
+
+
+def test_miss_names_what_is_there(tree, discover):
+    tree.add("/dev/ttyACM0")
+    tree.link("/dev/serial/by-id/stick", "../../ttyACM0")
+    tree.link("/dev/meter", "ttyUSB7")
+    assert discover("a: {path: [/dev/ttyUSB*, /dev/meter, /dev/serial/by-id]}").reasons == [
+        "nothing matches /dev/ttyUSB*; the nearest is /dev/ttyACM0",
+        "/dev/meter is a link that leads nowhere",
+        "/dev/serial/by-id is a folder with no device nodes in it; for links, write /dev/serial/by-id/*",
+    ]
+
+
+def test_every_folder_that_a_match_depends_on_is_watched(tree, discover):
+    tree.add("/dev/dvb/adapter0/frontend0", "/dev/snd/by/pcm", "/dev/far/node")
+    tree.link("/dev/links/a", "/dev/far/node")
+    driver = discover("a: {path: [/dev/dvb/*/frontend*, /dev/snd, /dev/links/a, /dev/not/yet]}").driver
+    assert set(driver.watch_paths) >= {"/dev/dvb", "/dev/dvb/adapter0", "/dev/snd/by", "/dev/far", "/dev/not"}
+    assert driver.fixed_resources == ("a",)

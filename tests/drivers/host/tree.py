@@ -1,0 +1,119 @@
+"""A pretend /sys and /dev, laid out as the kernel does it."""
+
+import itertools
+import os
+import shutil
+
+CONTROLLER = "sys/devices/pci0000:00/0000:00:14.0"
+CLASS_FOLDERS = {
+    "ttyUSB": "{name}/tty",
+    "ttyACM": "tty",
+    "video": "video4linux",
+    "media": ".",
+    "hidraw": "0003:1234:5678.0001/hidraw",
+    "snd/": "sound/card1",
+    "sd": "host0/target0:0:0/0:0:0:0/block",
+    "dri/": "drm",
+    "accel/": "accel",
+    "vfio/devices/": "vfio-dev",
+}
+
+
+class Tree:
+    """`make_node(path)` makes each device node. Without root, an empty file stands for one."""
+
+    def __init__(self, root, make_node=lambda path: path.touch()):
+        self.root = root
+        self._make_node = make_node
+        self._numbers = itertools.count(2)
+        self._plugged = {}
+
+    def path(self, host_path):
+        return self.root / host_path.lstrip("/")
+
+    def add(self, *host_paths):
+        for path in map(self.path, host_paths):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._make_node(path)
+
+    def remove(self, *host_paths):
+        for path in host_paths:
+            self.path(path).unlink(missing_ok=True)
+
+    def link(self, host_path, target):
+        self._link(self.path(host_path), target)
+
+    def _link(self, link, target):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
+
+    def _write(self, folder, **files):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            if text is not None:
+                (folder / name).write_bytes((text if isinstance(text, bytes) else str(text).encode()) + b"\n")
+
+    def _describe(self, folder, node):
+        name = node.rpartition("/")[2]
+        place = next(place for start, place in CLASS_FOLDERS.items() if node.startswith(start))
+        self._write(folder / place.format(name=name) / name, uevent=f"MAJOR=1\nMINOR=3\nDEVNAME={node}")
+
+    def _list(self, bus, folder, nodes):
+        """The link comes last and the nodes after it, so that a scan never sees half of the files."""
+        link = self.path(f"/sys/bus/{bus}/devices/{folder.name}")
+        self._link(link, os.path.relpath(folder, link.parent))
+        self._plugged[folder.name] = link, folder, nodes
+        self.add(*nodes)
+
+    def plug(self, port, ids, *nodes, serial=None, number=None, hub=False, product=None):
+        """A USB device, such as `plug("3-1", "10c4:ea60", "ttyUSB0")`. Returns the path of its raw node."""
+        bus, number = int(port.partition("-")[0]), number or next(self._numbers)
+        hubs = list(itertools.accumulate(port.split("."), lambda above, step: f"{above}.{step}"))
+        folder = self.root.joinpath(CONTROLLER, f"usb{bus}", *hubs)
+        vendor, model = ids.split(":")
+        self._write(folder, idVendor=vendor, idProduct=model, serial=serial, busnum=bus, devnum=number)
+        self._write(folder, bDeviceClass="09" if hub else "00", product=product)
+        self._link(folder / f"{port}:1.0/driver", "../../../../../../bus/usb/drivers/cp210x")
+        for node in nodes:
+            self._describe(folder / f"{port}:1.0", node)
+        raw = f"/dev/bus/usb/{bus:03}/{number:03}"
+        self._list("usb", folder, [raw, *(f"/dev/{node}" for node in nodes)])
+        return raw
+
+    def bind(self, port, node):
+        """A kernel driver takes the USB device, and makes a node."""
+        _, folder, nodes = self._plugged[port]
+        self._describe(folder / f"{port}:1.0", node)
+        nodes.append(f"/dev/{node}")
+        self.add(f"/dev/{node}")
+
+    def unbind(self, port):
+        """The USB device stays, with its raw node alone."""
+        _, folder, nodes = self._plugged[port]
+        self.remove(*nodes[1:])
+        del nodes[1:]
+        shutil.rmtree(folder / f"{port}:1.0")
+
+    def insert(self, address, ids, *nodes, class_="030000", driver=None, numa_node=-1, group=None, behind=""):
+        """A PCI device."""
+        folder = self.root / "sys/devices/pci0000:00" / behind / address
+        vendor, model = ids.split(":")
+        self._write(folder, vendor=f"0x{vendor}", device=f"0x{model}", numa_node=numa_node, **{"class": f"0x{class_}"})
+        if driver:
+            self._link(folder / "driver", f"../../../bus/pci/drivers/{driver}")
+        if group:
+            self._link(folder / "iommu_group", f"../../../kernel/iommu_groups/{group}")
+        for node in nodes:
+            self._describe(folder, node)
+        vfio = ["/dev/vfio/vfio", f"/dev/vfio/{group}"] if driver == "vfio-pci" else []
+        self._list("pci", folder, [*vfio, *(f"/dev/{node}" for node in nodes)])
+
+    def unplug(self, address):
+        link, folder, nodes = self._plugged.pop(address)
+        self.remove(*nodes)
+        link.unlink()
+        shutil.rmtree(folder)
+
+    def sysfs(self, address):
+        return self._plugged[address][1]
