@@ -4,7 +4,8 @@ from devlet.model.allocation import Allocation, Claim
 from devlet.model.device import Device, Skipped, Version
 from devlet.model.driver import ClassOnly, Driver, Host
 from devlet.model.edits import DeviceNode, Edits, Mount, OciHook
-from devlet.model.errors import NotYet, Rejected
+from devlet.model.errors import KubeError, NotYet, Rejected
+from devlet.model.kube import Kube, Manifests
 
 __all__ = [
     "Allocation",
@@ -15,6 +16,9 @@ __all__ = [
     "Driver",
     "Edits",
     "Host",
+    "Kube",
+    "KubeError",
+    "Manifests",
     "Mount",
     "NotYet",
     "OciHook",

@@ -66,3 +66,21 @@ async def test_bad_usage_is_one_line_and_status_2(devlet, config, tmp_path, argu
     assert finished.status == 2
     assert message in finished.err
     assert len(finished.err.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("program", "status", "message"),
+    [("greet", 0, "hello from a.example.com"), ("fail", 1, "OSError: no"), ("gret", 2, "did you mean 'greet'")],
+)
+async def test_program_runs_in_place_of_the_agent(devlet, tmp_path, program, status, message):
+    (tmp_path / "a.py").write_text(
+        "import devlet\n"
+        "async def fail(driver): raise OSError('no')\n"
+        "class A(devlet.Driver):\n"
+        "    name = 'a.example.com'\n"
+        "    programs = {'greet': lambda driver: print('hello from', driver.name), 'fail': fail}\n"
+        "    def discover(self): return []\n"
+    )
+    finished = await devlet("run", f"{tmp_path}/a.py:A", f"--program={program}", f"--host-root={tmp_path}")
+    assert (finished.status, message in finished.out + finished.err) == (status, True)
+    assert not (tmp_path / "var").exists()

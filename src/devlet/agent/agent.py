@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from devlet.agent import placement
@@ -52,13 +52,13 @@ class Agent:
         options, root = self._options, HostRoot(self._options.host_root.resolve())
         async with contextlib.AsyncExitStack() as stack:
             access = Access(options.kubeconfig, options.node_name)
-            stack.push_async_callback(access.close)
+            stack.push_async_callback(access.aclose)
             pods = stack.enter_context(contextlib.closing(Pods(root, options.kubelet_dir)))
             folders = await stack.enter_async_context(folder_events())
-            if options.listen:
+            if options.listen or options.listen_grpc:
                 from devlet.agent.probes import serve_probes
 
-                await stack.enter_async_context(serve_probes(options.listen, self))
+                await stack.enter_async_context(serve_probes(options, self))
             stack.push_async_callback(lambda: cancel(task for _, task in self._running.values()))
             around = Surroundings(options, root, access, folders, pods, self.config_problem)
             serving, stopped = asyncio.create_task(self._serve(around)), asyncio.create_task(stopping.wait())
@@ -112,8 +112,8 @@ class Agent:
             self._running[name] = new, asyncio.create_task(new.run())
 
 
-async def run_until_signalled(agent: Agent) -> None:
+async def run_until_signalled(run: Callable[[asyncio.Event], Awaitable[None]]) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    await agent.run(stopping)
+    await run(stopping)

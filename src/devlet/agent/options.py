@@ -24,4 +24,5 @@ class Options:
     cdi_dir: str = CDI_DIR
     host_root: Path = Path("/")
     listen: tuple[str, int] | None = None
+    listen_grpc: tuple[str, int] | None = None
     timing: Timing = field(default_factory=Timing)

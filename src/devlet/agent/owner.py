@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from devlet.agent.control import SOCKET_NAME, serve_control
+from devlet.agent.events import Events
 from devlet.agent.host import NodeHost, boot_id
 from devlet.agent.options import Options
 from devlet.agent.status import devices_status
@@ -27,6 +28,7 @@ from devlet.deviceplugin.service import Service
 from devlet.dra.specs import Specs
 from devlet.dra.users import Users
 from devlet.kube.access import Access
+from devlet.kube.objects import Objects
 from devlet.kubelet import checkpoints
 from devlet.kubelet.pods import Pods
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Allocation, Api
@@ -54,9 +56,11 @@ class Surroundings:
     config_problem: Callable[[], str | None]
 
 
-def make_driver(entry: Entry, host: NodeHost) -> Driver[Any]:
+def make_driver(entry: Entry, host: NodeHost, access: Access | None = None) -> Driver[Any]:
     driver = entry.driver()
     driver.name, driver.settings, driver.host = entry.name, entry.settings, host
+    if access and access.has_credentials:
+        driver.kube = Objects(access, manager=entry.name)
     return driver
 
 
@@ -92,7 +96,8 @@ class Owner:
         self._hooks = hooks
         self._dra = dra
         self._directory = f"{self._options.kubelet_dir}/plugins/{entry.name}"
-        self._driver = make_driver(entry, NodeHost(self._options.node_name, around.root, f"{self._directory}/data"))
+        host = NodeHost(self._options.node_name, around.root, f"{self._directory}/data")
+        self._driver = make_driver(entry, host, around.access)
         self.inventory = Inventory(self._driver, hooks, self._timing)
         self.lifecycle: Lifecycle | None = None
         self.device_plugin: DevicePluginFront | None = None
@@ -162,6 +167,8 @@ class Owner:
         specs.refresh()
         stack.enter_context(lifecycle.inventory.changed.calling(specs.refresh))
         await lifecycle.open()
+        if self._around.access.has_credentials:
+            await enter(self._supervised("reporting events", Events(name, self._around.access, lifecycle).run))
 
         if DEVICE_PLUGIN in self._apis:
             allocatable = Allocatable(self._around.access)

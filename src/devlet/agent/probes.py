@@ -1,61 +1,61 @@
-"""`--listen`: /healthz, /readyz and /metrics. Nothing here can change anything."""
+"""`--listen` and `--listen-grpc`: probes and metrics. Nothing here can change anything."""
 
 import asyncio
 import contextlib
-from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+import socket
+from collections.abc import AsyncIterator
 from http import HTTPStatus
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
-
-from devlet.agent.runner import Runner
-from devlet.agent.status import STATES, devices_status
+from devlet.agent.health import Health
+from devlet.agent.options import Options
+from devlet.kubelet.server import serve_tcp
 from devlet.model.errors import Failure
 from devlet.model.names import printable
+from devlet.system.meters import meters
 from devlet.system.tasks import cancel
 
-_REQUEST_SECONDS = 5
+if TYPE_CHECKING:
+    from devlet.agent.agent import Agent
+
+_REQUEST_SECONDS = 10
 _HEAD_BYTES_LIMIT = 8192
 _CONNECTIONS_LIMIT = 64
 
 
-class Probed(Protocol):
-    @property
-    def runners(self) -> Sequence[Runner]: ...
-
-    def unready(self) -> list[str]: ...
-
-
-class _Devices(Collector):
-    def __init__(self, agent: Probed) -> None:
-        self._agent = agent
-
-    def collect(self) -> Iterator[Metric]:
-        gauge = GaugeMetricFamily("devlet_devices", "Devices by state.", labels=["driver", "resource", "state"])
-        for runner in self._agent.runners:
-            if runner.owner and runner.owner.lifecycle:
-                counts = Counter((d["resource"], d["state"]) for d in devices_status(runner.owner.lifecycle))
-                for resource in sorted({resource for resource, _ in counts}):
-                    for state in STATES:
-                        gauge.add_metric([runner.entry.name, resource, state], counts[resource, state])
-        yield gauge
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        if not host and socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise Failure(f"cannot listen on {host}:{port}: {error.strerror}; choose another address") from None
 
 
 @contextlib.asynccontextmanager
-async def serve_probes(address: tuple[str, int], agent: Probed) -> AsyncIterator[None]:
-    registry = CollectorRegistry()
-    registry.register(_Devices(agent))
-    calls: set[asyncio.Task[None]] = set()
+async def serve_probes(options: Options, agent: "Agent") -> AsyncIterator[None]:
+    health = Health(agent)
+    async with contextlib.AsyncExitStack() as stack:
+        if options.listen:
+            await stack.enter_async_context(_serve_http(_listen(*options.listen), agent, health))
+        if options.listen_grpc:
+            await stack.enter_async_context(serve_tcp(_listen(*options.listen_grpc), health.routes()))
+        yield
 
-    def page(path: bytes) -> tuple[HTTPStatus, bytes]:
+
+@contextlib.asynccontextmanager
+async def _serve_http(listener: socket.socket, agent: "Agent", health: Health) -> AsyncIterator[None]:
+    from devlet.agent.metrics import Metrics
+
+    meters.set(metrics := Metrics(agent))  # the drivers' tasks inherit it
+    calls: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
+
+    async def page(path: bytes) -> tuple[HTTPStatus, bytes]:
         if path == b"/metrics":
-            return HTTPStatus.OK, generate_latest(registry)
-        if path not in (b"/healthz", b"/readyz"):
+            return HTTPStatus.OK, metrics.page()
+        if path not in (b"/healthz", b"/readyz", b"/health"):  # the last is generic-device-plugin's
             return HTTPStatus.NOT_FOUND, b"try /healthz, /readyz or /metrics\n"
-        if path == b"/readyz" and (problems := agent.unready()):
+        if problems := await (health.unready() if path == b"/readyz" else health.dead()):
             return HTTPStatus.SERVICE_UNAVAILABLE, "".join(f"{printable(line)}\n" for line in problems).encode()
         return HTTPStatus.OK, b"ok\n"
 
@@ -64,7 +64,9 @@ async def serve_probes(address: tuple[str, int], agent: Probed) -> AsyncIterator
             async with asyncio.timeout(_REQUEST_SECONDS):
                 method, target, _ = (await reader.readuntil(b"\r\n\r\n")).split(b" ", 2)
                 allowed = method in (b"GET", b"HEAD")
-                status, body = page(target.partition(b"?")[0]) if allowed else (HTTPStatus.METHOD_NOT_ALLOWED, b"")
+                status, body = (
+                    await page(target.partition(b"?")[0]) if allowed else (HTTPStatus.METHOD_NOT_ALLOWED, b"")
+                )
                 head = (
                     f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Length: {len(body)}\r\n"
                     "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close\r\n\r\n"
@@ -73,20 +75,18 @@ async def serve_probes(address: tuple[str, int], agent: Probed) -> AsyncIterator
                 await writer.drain()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(calls) >= _CONNECTIONS_LIMIT:  # or idle connections could use up the descriptors that devices need
-            writer.close()
-            return
+        # The oldest makes way: idle connections must neither use up descriptors nor shut out the kubelet's probe.
+        if len(calls) >= _CONNECTIONS_LIMIT:
+            calls.pop(next(iter(calls))).close()
         task = asyncio.create_task(answer(reader, writer))
-        calls.add(task)
-        task.add_done_callback(calls.discard)
+        calls[task] = writer
+        task.add_done_callback(lambda _: calls.pop(task, None))
 
-    host, port = address
-    try:
-        server = await asyncio.start_server(accept, host or None, port, limit=_HEAD_BYTES_LIMIT)
-    except OSError as error:
-        raise Failure(f"cannot listen on {host}:{port}: {error.strerror}; choose another --listen") from None
+    server = await asyncio.start_server(accept, sock=listener, limit=_HEAD_BYTES_LIMIT)
     try:
         yield
     finally:
         server.close()
+        for writer in calls.values():
+            writer.close()
         await cancel(calls)

@@ -12,6 +12,7 @@ from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
 from devlet.core.record import Record
 from devlet.kube.access import NO_CREDENTIALS
+from devlet.kubelet.server import Server
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.driver import has_hook
 from devlet.model.errors import ConfigError, Failure, explain
@@ -49,6 +50,14 @@ class Runner:
             problem = self._dra.unready(owner=not self._waiting) if self._dra else NO_CREDENTIALS
             problems += [f"DRA: {problem}"] if problem else []
         return [f"{self.entry.name}: {problem}" for problem in problems]
+
+    def servers(self) -> list[Server]:
+        """Those that the kubelet calls."""
+        device_plugin = self.owner and self.owner.device_plugin
+        return [
+            *(self._dra.registrar.servers if self._dra else ()),
+            *(device_plugin.servers() if device_plugin else ()),
+        ]
 
     async def drain(self) -> None:
         """DRA first, as its calls can go to a successor meanwhile. DP is served to the last moment."""

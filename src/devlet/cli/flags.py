@@ -90,10 +90,10 @@ def kubeconfig_path(given: str | None) -> str | None:
     raise ConfigError(f"{given}: no such file; correct --kubeconfig or $KUBECONFIG")
 
 
-def listen_address(given: str | None) -> tuple[str, int] | None:
+def listen_address(given: str | None, flag: str = "--listen") -> tuple[str, int] | None:
     if not given:
         return None
     host, colon, port = given.rpartition(":")
     if not (colon and port.isascii() and port.isdecimal() and len(port) <= 5 and 0 < int(port) < 2**16):
-        raise ConfigError(f"--listen {given!r:.80} is not HOST:PORT; write it like 127.0.0.1:8080, or :8080 for all")
+        raise ConfigError(f"{flag} {given!r:.80} is not HOST:PORT; write it like 127.0.0.1:8080, or :8080 for all")
     return host.strip("[]"), int(port)

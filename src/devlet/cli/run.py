@@ -9,6 +9,7 @@ import typer
 
 from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, Options
 from devlet.cli import flags
+from devlet.model.errors import ConfigError
 
 if TYPE_CHECKING:
     from devlet.config.entry import ApiChoice
@@ -53,6 +54,13 @@ def run(
         str | None,
         typer.Option(envvar="DEVLET_LISTEN", metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics."),
     ] = None,
+    listen_grpc: Annotated[
+        str | None, typer.Option(envvar="DEVLET_LISTEN_GRPC", metavar="HOST:PORT", help="Serve gRPC health checks.")
+    ] = None,
+    program: Annotated[
+        str | None,
+        typer.Option(envvar="DEVLET_PROGRAM", metavar="NAME", help="Run this program of the driver instead."),
+    ] = None,
     log_level: Annotated[Level, typer.Option(envvar="DEVLET_LOG_LEVEL", help="The least that is logged.")] = Level.INFO,
     log_format: Annotated[
         flags.Output, typer.Option(envvar="DEVLET_LOG_FORMAT", help="The form of log lines.")
@@ -75,6 +83,14 @@ def run(
         cdi_dir=cdi_dir,
         host_root=host_root,
         listen=flags.listen_address(listen),
+        listen_grpc=flags.listen_address(listen_grpc, "--listen-grpc"),
     )
     logs.configure(_PYTHON_LEVELS.get(log_level, log_level), as_json=log_format is flags.Output.JSON)
-    asyncio.run(run_until_signalled(Agent(source.load(), options, source)))
+    if program is None:
+        asyncio.run(run_until_signalled(Agent(source.load(), options, source).run))
+        return
+    from devlet.agent.programs import Programs
+
+    if options.listen or options.listen_grpc:
+        raise ConfigError("a program serves no probes; leave out --listen and --listen-grpc")
+    asyncio.run(run_until_signalled(Programs(program, source.load(), options).run))

@@ -6,6 +6,7 @@ import threading
 from collections.abc import AsyncIterable, Callable, Iterator
 from typing import Any
 
+from devlet.system.meters import meters
 from devlet.system.tasks import in_thread
 
 
@@ -27,7 +28,10 @@ class Hooks:
 
     async def call(self, hook: Callable[..., Any], *arguments: object, on_device: bool = False) -> Any:
         """The hook's result, with a generator run to its end. Raises nothing but an Exception of the hook's."""
+        with meters.get().hook(getattr(hook, "__name__", "hook")):
+            return await self._call(hook, arguments, on_device)
 
+    async def _call(self, hook: Callable[..., Any], arguments: tuple[object, ...], on_device: bool) -> Any:
         def run_plain() -> Any:
             try:
                 result = hook(*arguments)

@@ -13,7 +13,9 @@ from devlet.kubelet import methods, sockets
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.kubelet.server import Route, RpcError, Server, streaming, unary
+from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.names import digest
+from devlet.system.meters import meters
 from devlet.system.signal import Signal
 from devlet.system.tasks import Backoff
 
@@ -135,6 +137,7 @@ class Endpoint:
             with Client(self._folder / KUBELET_SOCKET) as client:
                 await client.call(methods.REGISTER, request, _REGISTER_SECONDS)
             self.problem = None
+            meters.get().registration(DEVICE_PLUGIN)
             log.info("registered %s with the kubelet", self.resource)
             await self.wake.until(lambda: replaced() or self._streams_opened > opened, self._timing.registration_wait)
             while self._streams and not replaced():

@@ -15,6 +15,7 @@ from devlet.deviceplugin.holders import Holders
 from devlet.deviceplugin.offers import Slot, offer
 from devlet.deviceplugin.service import Service
 from devlet.kubelet import sockets
+from devlet.kubelet.server import Server
 from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.device import Device, slot_ids
 from devlet.system.folders import FolderEvents
@@ -54,9 +55,11 @@ class DevicePluginFront:
         problems = ((resource, endpoint.unready()) for resource, (endpoint, _) in self._endpoints.items())
         return [f"{resource}: {problem}" for resource, problem in problems if problem]
 
+    def servers(self) -> list[Server]:
+        return [endpoint.server for endpoint, _ in self._endpoints.values() if endpoint.server]
+
     async def drain(self) -> None:
-        servers = [endpoint.server for endpoint, _ in self._endpoints.values() if endpoint.server]
-        await asyncio.gather(*(server.drain(self._timing.drain) for server in servers))
+        await asyncio.gather(*(server.drain(self._timing.drain) for server in self.servers()))
 
     def _plan(self) -> dict[str, dict[str, Slot]]:
         """The slots of each resource. With many devices this is costly, so it is redone only if its inputs differ."""

@@ -13,6 +13,7 @@ from devlet.dra.slices import Pool, entries, plan_slices, slot_names
 from devlet.kube.access import Access, ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.model.allocation import DRA
+from devlet.system.meters import meters
 from devlet.system.signal import Signal
 from devlet.system.tasks import Backoff, background
 
@@ -74,6 +75,8 @@ class Publisher:
                 raise ApiError(0, f"there is no node {self._access.node_name}; check --node-name") from None
             if error.status != 403:
                 raise
+            if self.problem:
+                log.warning("the slices will outlast their node; allow 'get' on nodes: %s", error)
             uid = None
         return Pool(self._driver, self._access.node_name, uid)
 
@@ -128,10 +131,12 @@ class Publisher:
         wanted = entries(self._lifecycle.inventory.snapshot.devices.values(), held, withheld, unusable)
         plan = plan_slices(pool, wanted, self._published)
         for slice in plan.delete:
-            await self._api.delete_slice(slice)
+            with meters.get().slice_write("delete"):
+                await self._api.delete_slice(slice)
             del self._published[slice["metadata"]["name"]]
         for slice in plan.write:
-            stored = await self._api.write_slice(slice)
+            with meters.get().slice_write("update" if "resourceVersion" in slice["metadata"] else "create"):
+                stored = await self._api.write_slice(slice)
             self._published[stored["metadata"]["name"]] = stored
             self._own_writes.add((stored["metadata"]["name"], stored["metadata"]["resourceVersion"]))
         if self.problem or any("resourceVersion" not in slice["metadata"] for slice in plan.write):

@@ -8,9 +8,11 @@ from devlet.core.timing import Timing
 from devlet.kubelet import methods, sockets
 from devlet.kubelet.proto import registration_pb2 as wire
 from devlet.kubelet.server import Route, Server, unary
+from devlet.model.allocation import DRA
 from devlet.model.errors import Failure
 from devlet.model.names import digest
 from devlet.system.folders import FolderEvents
+from devlet.system.meters import meters
 from devlet.system.root import HostRoot
 from devlet.system.signal import Signal
 from devlet.system.tasks import Backoff
@@ -34,7 +36,7 @@ class Registrar:
             f"{kubelet_dir}/plugins_registry/{driver}_{{}}-reg.sock",
             f"{kubelet_dir}/plugins_registry/{short}-{{}}.sock",
         )
-        self._servers: list[Server] = []
+        self.servers: list[Server] = []
         self._leaving = False
         self._refused = False
         self._wake = Signal()
@@ -51,7 +53,7 @@ class Registrar:
     async def leave(self) -> None:
         """Deregister, and let the calls in flight finish."""
         self._leaving = True
-        servers = list(self._servers)
+        servers = list(self.servers)
         for server in reversed(servers):
             server.unlink()
         if servers:
@@ -67,6 +69,7 @@ class Registrar:
         if status.plugin_registered:
             self.problem = None
             log.info("registered for DRA with the kubelet")
+            meters.get().registration(DRA)
             self.registered.notify()
         else:
             self.problem = f"the kubelet refused its registration: {status.error}"
@@ -91,22 +94,22 @@ class Registrar:
                 async with Server(paths[0], routes) as endpoint:
                     while endpoint.reachable:
                         async with Server(paths[1], registering) as registration:
-                            self._servers = [endpoint, registration]
+                            self.servers = [endpoint, registration]
                             await self._stay(backoff)
                         self.problem = self.problem or "its registration socket was deleted"
         finally:
-            self._servers = []
+            self.servers = []
             self.problem = self.problem or "it is not registered with the kubelet"
 
     async def _stay(self, backoff: Backoff) -> None:
         """Return when a new socket is due: the kubelet does not look twice at one that it missed or refused."""
 
         def intact() -> bool:
-            return all(server.reachable for server in self._servers)
+            return all(server.reachable for server in self.servers)
 
         await self._wake.until(lambda: self.problem is None or not intact(), backoff.next())
         if self.problem and intact() and not self._refused:
-            log.warning("the kubelet has not seen %s; is it up, and --kubelet-dir its root?", self._servers[1].path)
+            log.warning("the kubelet has not seen %s; is it up, and --kubelet-dir its root?", self.servers[1].path)
         while self._leaving or (self.problem is None and intact()):
             backoff.reset()
             await self._wake.wait(self._wake.count, self._timing.sweep)

@@ -13,6 +13,7 @@ from devlet.model.allocation import Claim
 from devlet.model.errors import Failure, explain
 from devlet.model.names import printable
 from devlet.system.logcontext import about
+from devlet.system.meters import call_outcome
 from devlet.system.signal import Signal
 from devlet.system.tasks import cancel, unexpected
 
@@ -106,5 +107,6 @@ class Service:
 
 def _refuse(call: str, error: Exception) -> str:
     reason = "the node is too busy or its disk too slow" if isinstance(error, TimeoutError) else explain(error)
+    call_outcome.get().failed = True
     log.warning("cannot %s: %s", call, reason, exc_info=unexpected(error))
     return printable(reason)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from devlet.model.errors import Failure
+from devlet.model.errors import Failure, KubeError
 from devlet.system.tasks import in_thread
 
 if TYPE_CHECKING:
@@ -18,9 +18,7 @@ _POD_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
 NO_CREDENTIALS = "there are no credentials for the API server; pass --kubeconfig, or run in a pod with a token"
 
 
-class ApiError(Failure):
-    """`status` is the HTTP status, or 0 if there was no answer."""
-
+class ApiError(Failure, KubeError):
     def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
         self.status = status
@@ -61,6 +59,6 @@ class Access:
     async def node(self) -> Object:
         return await (await self.client()).request("GET", self.node_path)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if self._client is not None:
             await self._client.close()

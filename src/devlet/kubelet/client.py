@@ -12,7 +12,7 @@ from grpclib.protocol import H2Protocol
 
 from devlet.kubelet import sockets
 from devlet.kubelet.methods import Method, Reply, Request
-from devlet.kubelet.server import RpcError
+from devlet.kubelet.server import PROBE_HEADER, RpcError
 
 
 class _Channel(grpclib.client.Channel):
@@ -31,7 +31,8 @@ class Client:
     """Connects at the first call, and again when need be. Every failure is an `RpcError`."""
 
     # Strict servers reset a call whose authority is a path.
-    def __init__(self, path: Path, authority: str = "localhost") -> None:
+    def __init__(self, path: Path, authority: str = "localhost", *, probing: bool = False) -> None:
+        self._metadata = {PROBE_HEADER: "1"} if probing else None
         self._path = path
         self._channel = _Channel(path, authority)
 
@@ -60,7 +61,7 @@ class Client:
         with self._errors(method.name):
             call = grpclib.client.UnaryUnaryMethod(self._channel, method.path, method.request, method.reply)
             # grpclib ends a call by cancelling its task. Before Python 3.11.3, that breaks the task's later timeouts.
-            return await asyncio.create_task(call(request, timeout=timeout))
+            return await asyncio.create_task(call(request, timeout=timeout, metadata=self._metadata))
 
     async def stream(self, method: Method[Request, Reply], request: Request) -> AsyncGenerator[Reply, None]:
         with self._errors(method.name):

@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.proto import dra_pb2 as dra
+from devlet.kubelet.proto import health_pb2 as health
 from devlet.kubelet.proto import podresources_pb2 as pods
 from devlet.kubelet.proto import registration_pb2 as registration
 
@@ -43,6 +44,9 @@ PRE_START = Method("/v1beta1.DevicePlugin/PreStartContainer", dp.PreStartContain
 
 LIST_PODS = Method("/v1.PodResourcesLister/List", pods.ListPodResourcesRequest, pods.ListPodResourcesResponse)
 GET_POD = Method("/v1.PodResourcesLister/Get", pods.GetPodResourcesRequest, pods.GetPodResourcesResponse)
+
+CHECK_HEALTH = Method("/grpc.health.v1.Health/Check", health.HealthCheckRequest, health.HealthCheckResponse)
+WATCH_HEALTH = Method("/grpc.health.v1.Health/Watch", health.HealthCheckRequest, health.HealthCheckResponse)
 
 # By the string that a plugin advertises. From 1.34 the kubelet takes the first that it knows, so the order matters.
 _DRA_SERVICES = {

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import socket
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,17 @@ from devlet.kubelet import sockets
 from devlet.kubelet.methods import Method, Reply, Request
 from devlet.model.errors import Failure, explain
 from devlet.model.names import printable
+from devlet.system.meters import Outcome, call_outcome, meters
 from devlet.system.tasks import unexpected
 
 log = logging.getLogger(__name__)
 
 # A call that times out puts no reason of ours on the pod. We promise 5 s; the rest is for sending the answer.
 ANSWER_MARGIN_SECONDS = 5.25
+
+# Marks the agent's calls to itself, which the metrics leave out.
+PROBE_HEADER = "devlet-probe"
+_TCP_CONNECTIONS_LIMIT = 16
 
 Stream = grpclib.server.Stream[Any, Any]
 
@@ -73,38 +80,44 @@ def streaming(method: Method[Request, Reply], handler: Callable[[Request], Async
 class _Server(grpclib.server.Server):
     """grpclib leaves connections open at close, and the kubelet learns that a plugin has gone only from those."""
 
-    def __init__(self, service: Any) -> None:
+    def __init__(self, service: Any, limit: int | None) -> None:
         super().__init__([service])
+        self._limit = limit
         self.connections: list[Any] = []
 
     def _protocol_factory(self) -> Any:
         self.connections = [known for known in self.connections if not known.handler.closing]
+        # The oldest makes way, so that idle connections cannot use up the descriptors that devices need.
+        if self._limit and len(self.connections) >= self._limit and hasattr(self.connections[0], "processor"):
+            self.connections[0].processor.close()
         self.connections.append(super()._protocol_factory())
         return self.connections[-1]
 
 
-class Server:
-    """Serves `routes` at `path` inside `async with`. It never removes a socket that is not its own."""
+class _Routes:
+    """What grpclib takes for a service."""
 
-    def __init__(self, path: Path, routes: Iterable[Route]) -> None:
-        self.path = path
-        self._routes = list(routes)
-        self._identity: sockets.Identity | None = None
-        self._calls: set[asyncio.Task[Any]] = set()
+    def __init__(self, routes: Iterable[Route], metered: bool) -> None:
+        self.routes = list(routes)
+        self.calls: set[asyncio.Task[Any]] = set()
+        self._metered = metered
 
     def __mapping__(self) -> dict[str, Handler]:
         return {
-            route.method.path: Handler(self._guard(route), route.cardinality, route.method.request, route.method.reply)
-            for route in self._routes
+            route.method.path: Handler(
+                partial(self._handle, route), route.cardinality, route.method.request, route.method.reply
+            )
+            for route in self.routes
         }
 
-    def _guard(self, route: Route) -> Callable[[Stream], Awaitable[None]]:
-        async def handle(stream: Stream) -> None:
-            call = asyncio.current_task()
-            assert call is not None
-            if route.cardinality is Cardinality.UNARY_UNARY:
-                self._calls.add(call)
-                call.add_done_callback(self._calls.discard)
+    async def _handle(self, route: Route, stream: Stream) -> None:
+        with contextlib.ExitStack() as stack:
+            call_outcome.set(outcome := Outcome())
+            if route.cardinality is Cardinality.UNARY_UNARY and (call := asyncio.current_task()):
+                self.calls.add(call)
+                call.add_done_callback(self.calls.discard)
+                if self._metered and PROBE_HEADER not in (stream.metadata or ()):
+                    stack.enter_context(meters.get().call(route.method.name, outcome))
             request = await stream.recv_message()
             try:
                 await route.answer(stream, request)
@@ -115,7 +128,43 @@ class Server:
                     log.exception("%s failed", route.method.name)
                 raise GRPCError(Status.UNKNOWN, printable(explain(error))) from None
 
-        return handle
+
+@contextlib.asynccontextmanager
+async def _serving(listener: socket.socket, routes: _Routes, limit: int | None = None) -> AsyncIterator[None]:
+    server = _Server(routes, limit)
+    try:
+        await server.start(sock=listener)
+    except BaseException:
+        listener.close()
+        raise
+    try:
+        yield
+    finally:
+        await asyncio.sleep(0)  # a connection that was just accepted gets its transport
+        server.close()
+        await asyncio.sleep(0)
+        for protocol in server.connections:
+            if hasattr(protocol, "processor"):
+                protocol.processor.close()
+        await server.wait_closed()
+
+
+def serve_tcp(listener: socket.socket, routes: Iterable[Route]) -> contextlib.AbstractAsyncContextManager[None]:
+    """For the health service alone: nothing that changes anything is served on a network."""
+    return _serving(listener, _Routes(routes, metered=False), _TCP_CONNECTIONS_LIMIT)
+
+
+class Server:
+    """Serves `routes` at `path` inside `async with`. It never removes a socket that is not its own."""
+
+    def __init__(self, path: Path, routes: Iterable[Route]) -> None:
+        self.path = path
+        self._routes = _Routes(routes, metered=True)
+        self._identity: sockets.Identity | None = None
+        self._stack = contextlib.AsyncExitStack()
+
+    def serves(self, method: Method[Any, Any]) -> bool:
+        return any(route.method is method for route in self._routes.routes)
 
     @property
     def reachable(self) -> bool:
@@ -125,11 +174,9 @@ class Server:
     async def __aenter__(self) -> "Server":
         listener = sockets.listen(self.path)
         self._identity = sockets.identity(self.path)
-        self._server = _Server(self)
         try:
-            await self._server.start(sock=listener)
+            await self._stack.enter_async_context(_serving(listener, self._routes))
         except BaseException:
-            listener.close()
             self.unlink()
             raise
         return self
@@ -141,15 +188,9 @@ class Server:
 
     async def drain(self, seconds: float) -> None:
         """Give the calls in flight that long to finish. Streams never do, and are not waited for."""
-        if self._calls:
-            await asyncio.wait(self._calls, timeout=seconds)
+        if self._routes.calls:
+            await asyncio.wait(self._routes.calls, timeout=seconds)
 
     async def __aexit__(self, *_: object) -> None:
         self.unlink()
-        await asyncio.sleep(0)  # a connection that was just accepted gets its transport
-        self._server.close()
-        await asyncio.sleep(0)
-        for protocol in self._server.connections:
-            if hasattr(protocol, "processor"):
-                protocol.processor.close()
-        await self._server.wait_closed()
+        await self._stack.aclose()

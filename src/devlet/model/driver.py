@@ -1,12 +1,14 @@
 """The class that authors extend, and what devlet supplies to it."""
 
-from collections.abc import AsyncIterable, Awaitable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Allocation, Api, Params
 from devlet.model.device import Device, Skipped
-from devlet.model.edits import Edits, HostPath
+from devlet.model.edits import Edits, HostPath, Mount
+from devlet.model.kube import Kube, Manifests
 
 if TYPE_CHECKING:
     from subprocess import CompletedProcess
@@ -82,6 +84,10 @@ class Driver(Generic[Params]):
     settings: Any = None
     """Annotate this with a dataclass to take config. Like `host`, it is set after `__init__`, before `start`."""
     host: Host
+    kube: Kube | None = None
+    """The API server, for async hooks. None without credentials."""
+    programs: Mapping[str, Callable[[Any], object]] = MappingProxyType({})
+    """Other programs by name, each a plain or async function of the driver, for `devlet run --program NAME`."""
 
     _devlet_link: Link | None = None
 
@@ -117,6 +123,10 @@ class Driver(Generic[Params]):
     def monitor(self) -> Awaitable[None] | None:
         """Listen for hardware events and call `changed`. It is called again, with backoff, when it ends."""
         return None
+
+    def manifests(self) -> Manifests:
+        """What `devlet manifests` adds for this driver. It runs away from any node: use only `name` and `settings`."""
+        return Manifests(mounts=[Mount("/dev", read_only=True), Mount("/sys", read_only=True)])
 
     def changed(self) -> None:
         """Run `discover` again, and retry the hooks that are waiting. Safe to call from any thread."""

@@ -17,6 +17,12 @@ class ConfigError(Failure):
     """A config, option or driver cannot be loaded. The text gives the place, the cause and the fix."""
 
 
+class KubeError(Exception):
+    """A request to the API server failed. `status` is the HTTP status, or 0 if there was no answer."""
+
+    status: int
+
+
 def explain(error: BaseException) -> str:
     """The reason to show a person: ours as written, anything else with its type."""
     if isinstance(error, NotYet | Rejected | Failure) and str(error):

@@ -59,6 +59,7 @@ class ApiServer:
         self.versions = release.api_versions if dra else []
         self.kubeconfig = folder / "kubeconfig"
         self.calls: list[Call] = []
+        self.events: list[Json] = []
         self.slices = SliceStore()
         self.claims: dict[tuple[str, str], Json] = {}
         """By namespace and name."""
@@ -150,6 +151,9 @@ class ApiServer:
             return 200, self._discovery(call.resource)
         if not call.version and call.resource in ("nodes", "nodes/status"):
             return 200, self._node(call, body, request.headers.get("content-type", ""))
+        if (call.version, call.verb, call.resource) == ("", "create", "events"):
+            self.events.append(body)
+            return 201, body
         if call.version in self.versions and call.resource == "resourceslices":
             return self._slices(call, body, request.query)
         if call.version in self.versions and (call.verb, call.resource) == ("get", "resourceclaims"):

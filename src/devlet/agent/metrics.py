@@ -1,0 +1,127 @@
+"""The Prometheus metrics. Their names and labels are public, and no label takes its value from a pod or a claim."""
+
+import contextlib
+import time
+from collections import Counter as Tally
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from devlet.agent.status import STATES, devices_status
+from devlet.model.allocation import DEVICE_PLUGIN, DRA
+from devlet.model.errors import NotYet, Rejected
+from devlet.system.logcontext import subject
+from devlet.system.meters import Meters, Outcome
+
+if TYPE_CHECKING:
+    from devlet.agent.agent import Agent
+
+# Each volume is a resource, and each name that is ever used is a series for Prometheus to keep.
+RESOURCE_LABELS_LIMIT = 64
+OTHER_RESOURCES = "(other)"
+_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2, 10, 30, 45)
+
+
+def _driver() -> str:
+    return subject.get().get("driver", "")
+
+
+class _State(Collector):
+    def __init__(self, agent: "Agent") -> None:
+        self._agent = agent
+        self._labelled: dict[str, set[str]] = defaultdict(set)
+
+    def _label(self, driver: str, resource: str) -> str:
+        if len(self._labelled[driver]) < RESOURCE_LABELS_LIMIT:
+            self._labelled[driver].add(resource)
+        return resource if resource in self._labelled[driver] else OTHER_RESOURCES
+
+    def collect(self) -> Iterator[Metric]:
+        devices = GaugeMetricFamily("devlet_devices", "Devices by state.", labels=["driver", "resource", "state"])
+        holders = GaugeMetricFamily("devlet_holders", "Allocations that exist now.", labels=["driver", "api"])
+        ready = GaugeMetricFamily("devlet_ready", "1 if the driver is registered and published.", labels=["driver"])
+        for runner in self._agent.runners:
+            name = runner.entry.name
+            ready.add_metric([name], not runner.unready())
+            if lifecycle := runner.owner and runner.owner.lifecycle:
+                counts = Tally((self._label(name, d["resource"]), d["state"]) for d in devices_status(lifecycle))
+                fixed = (self._label(name, resource) for resource in lifecycle.inventory.snapshot.fixed_resources)
+                for resource in sorted({*fixed, *(resource for resource, _ in counts)}):
+                    for state in STATES:
+                        devices.add_metric([name, resource, state], counts[resource, state])
+                apis = Tally(record.api for record in lifecycle.ledger.records.values())
+                for api in (DEVICE_PLUGIN, DRA):
+                    holders.add_metric([name, api], apis[api])
+        yield from (devices, holders, ready)
+        applied = not self._agent.config_problem()
+        yield GaugeMetricFamily(
+            "devlet_config_applied", "0 while the last good config stands in for the file.", applied
+        )
+
+
+class Metrics(Meters):
+    def __init__(self, agent: "Agent") -> None:
+        registry = self._registry = CollectorRegistry()
+        registry.register(_State(agent))
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"devlet_{name}", text, ["driver", *labels], registry=registry)
+
+        def histogram(name: str, text: str, label: str) -> Histogram:
+            return Histogram(f"devlet_{name}", text, ["driver", label], registry=registry, buckets=_BUCKETS)
+
+        self._calls = counter("calls_total", "The kubelet's calls.", "method", "result")
+        self._call_seconds = histogram("call_duration_seconds", "How long the kubelet's calls took.", "method")
+        self._in_flight = Gauge("devlet_calls_in_flight", "Unanswered calls.", ["driver", "method"], registry=registry)
+        self._hook_seconds = histogram("hook_duration_seconds", "How long each attempt at a hook took.", "hook")
+        self._hook_failures = counter("hook_failures_total", "Attempts at a hook that raised.", "hook", "kind")
+        self._registrations = counter("registrations_total", "Registrations with the kubelet.", "api")
+        self._slice_writes = counter("slice_writes_total", "Writes of ResourceSlices.", "verb", "result")
+
+    def page(self) -> bytes:
+        # The library adds a series with the time of creation beside each counter, which nothing here needs.
+        lines = generate_latest(self._registry).splitlines(keepends=True)
+        return b"".join(line for line in lines if b"_created{" not in line and b"_created " not in line)
+
+    @contextlib.contextmanager
+    def call(self, method: str, outcome: Outcome) -> Iterator[None]:
+        driver, began, result = _driver(), time.monotonic(), "error"
+        try:
+            with self._in_flight.labels(driver, method).track_inprogress():
+                yield
+            result = "error" if outcome.failed else "ok"
+        finally:
+            # A series that first appears at 1 shows no increase.
+            for each in ("ok", "error"):
+                self._calls.labels(driver, method, each).inc(each == result)
+            self._call_seconds.labels(driver, method).observe(time.monotonic() - began)
+
+    @contextlib.contextmanager
+    def hook(self, name: str) -> Iterator[None]:
+        driver, began, failure = _driver(), time.monotonic(), None
+        try:
+            yield
+        except Exception as error:
+            failure = "not-yet" if isinstance(error, NotYet) else "rejected" if isinstance(error, Rejected) else "error"
+            raise
+        finally:
+            for kind in ("not-yet", "rejected", "error"):
+                self._hook_failures.labels(driver, name, kind).inc(kind == failure)
+            self._hook_seconds.labels(driver, name).observe(time.monotonic() - began)
+
+    @contextlib.contextmanager
+    def slice_write(self, verb: str) -> Iterator[None]:
+        result = "error"
+        try:
+            yield
+            result = "ok"
+        finally:
+            self._slice_writes.labels(_driver(), verb, result).inc()
+
+    def registration(self, api: str) -> None:
+        self._registrations.labels(_driver(), api).inc()

@@ -1,0 +1,33 @@
+"""What the agent asks of the API server: the one list behind the manifests' RBAC and the doctor's check of it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
+
+
+@dataclass(frozen=True)
+class Right:
+    group: str
+    resource: str
+    verbs: tuple[str, ...]
+    purpose: str
+    required: bool = True
+    """Without a right that is not required, pods still get their devices."""
+
+
+def rights_for(apis: Collection[Api], *, node_labels: bool = False) -> list[Right]:
+    """For a driver that serves `apis`. `node_labels` says that its entry has `when.labels`."""
+    rights = []
+    if DRA in apis or node_labels:
+        rights.append(Right("", "nodes", ("get",), "read its node's UID, labels and release", required=node_labels))
+    if DRA in apis:
+        slices = ("list", "watch", "create", "update", "delete")
+        rights += [
+            Right("resource.k8s.io", "resourceslices", slices, "publish devices"),
+            Right("resource.k8s.io", "resourceclaims", ("get",), "prepare claims"),
+            Right("", "events", ("create",), "report failed devices", required=False),
+        ]
+    if DRA in apis and DEVICE_PLUGIN in apis:
+        rights.append(Right("", "nodes/status", ("patch",), "correct the allocatable count at once", required=False))
+    return rights

@@ -1,0 +1,46 @@
+"""What a driver may ask of the cluster: `self.kube`, and what `manifests()` returns."""
+
+import builtins
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from devlet.model.edits import Mount
+
+
+class Kube(Protocol):
+    """The API server, on plain dicts. A request that fails raises `KubeError`. `labels` and `fields` are selectors."""
+
+    async def get(self, api_version: str, kind: str, name: str, namespace: str | None = None) -> dict[str, Any] | None:
+        """None if there is no such object."""
+
+    async def list(
+        self, api_version: str, kind: str, namespace: str | None = None, *, labels: str = "", fields: str = ""
+    ) -> builtins.list[dict[str, Any]]:
+        """With no namespace, from all of them."""
+
+    def watch(
+        self, api_version: str, kind: str, namespace: str | None = None, *, labels: str = "", fields: str = ""
+    ) -> AsyncIterator[builtins.list[dict[str, Any]]]:
+        """The whole list, at once and after each change. It outlasts outages, and raises only when it is refused."""
+
+    async def apply(self, object: Mapping[str, Any], *, subresource: str | None = None) -> dict[str, Any]:
+        """Server-side apply, as the driver: a field that it set before and now leaves out is removed."""
+
+    async def delete(self, api_version: str, kind: str, name: str, namespace: str | None = None) -> None:
+        """An object that is gone already is no error."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifests:
+    """What a driver needs in a cluster, beyond what devlet itself does."""
+
+    mounts: Sequence[Mount] = ()
+    """Host folders. One with no `container_path` is mounted under the host root, where `self.host.path` looks."""
+    rules: Sequence[Mapping[str, Any]] = ()
+    """RBAC rules for the agent's ClusterRole."""
+    objects: Sequence[Mapping[str, Any]] = ()
+    """More objects to deploy."""
+    capabilities: Sequence[str] = ()
+    privileged: bool = False
+    host_network: bool = False

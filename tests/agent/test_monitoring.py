@@ -1,0 +1,178 @@
+import asyncio
+import json
+import re
+import socket
+from pathlib import Path
+
+import grpc
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+import devlet
+from devlet.agent import events, health, metrics
+from devlet.kubelet.proto.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from devlet.testing import PodFailure
+from tests.boards import NAME, ONE, Boards, board, is_offered, raising, request, run_by
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def _every_probe_checks(monkeypatch):
+    monkeypatch.setattr(health, "_FRESH_SECONDS", 0)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()
+
+
+async def get(address, path):
+    reader, writer = await asyncio.open_connection(*address)
+    writer.write(f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+    head, _, body = (await reader.read()).decode().partition("\r\n\r\n")
+    writer.close()
+    return int(head.split()[1]), body
+
+
+async def scrape(address):
+    families = list(text_string_to_metric_families((await get(address, "/metrics"))[1]))
+    return {
+        (s.name, *(v for _, v in sorted(s.labels.items()) if v != NAME)): s.value for f in families for s in f.samples
+    }
+
+
+async def check(address, service):
+    def call():
+        with grpc.insecure_channel(f"{address[0]}:{address[1]}", [("grpc.enable_http_proxy", 0)]) as channel:
+            method = channel.unary_unary(
+                "/grpc.health.v1.Health/Check", HealthCheckRequest.SerializeToString, HealthCheckResponse.FromString
+            )
+            try:
+                return HealthCheckResponse.ServingStatus.Name(method(HealthCheckRequest(service=service), 30).status)
+            except grpc.RpcError as error:
+                return error.code().name
+
+    return await asyncio.to_thread(call)
+
+
+async def test_outage_of_the_kubelet_and_api_server_makes_the_agent_unready_and_leaves_it_alive(node):
+    http, rpc = free_address(), free_address()
+    await node.start_agent(Boards().entry(), listen=http, listen_grpc=rpc)
+    assert [await check(rpc, service) for service in ("", "readiness", "x")] == ["SERVING", "SERVING", "NOT_FOUND"]
+
+    await node.stop_kubelet()
+    await node.api.stop()
+
+    status, why = await get(http, "/readyz")
+    assert (status, f"{NAME}/board" in why) == (503, True)
+    assert await get(http, "/healthz") == (200, "ok\n")
+    assert [await check(rpc, service) for service in ("liveness", "readiness")] == ["SERVING", "NOT_SERVING"]
+
+
+@pytest.mark.parametrize("which", [0, 1, 2], ids=["DRA endpoint", "registration", "device plugin"])
+async def test_own_socket_that_no_longer_answers_fails_the_liveness_probe(node, which):
+    http = free_address()
+    running = await node.start_agent(Boards().entry(), listen=http)
+    server = running.agent.runners[0].servers()[which]
+
+    async def broken(stream, request):
+        raise RuntimeError("wedged")
+
+    for route in server._routes.routes:
+        object.__setattr__(route, "answer", broken)
+
+    assert await get(http, "/healthz") == (503, "RuntimeError: wedged\n")
+
+
+async def test_agent_that_waits_for_its_forerunner_is_ready(node):
+    boards, http = Boards(), free_address()
+    await node.start_agent(boards.entry())
+    second = await node.start_agent(boards.entry(), listen=http)
+    assert (await get(http, "/readyz"), second.agent.runners[0].owner) == ((200, "ok\n"), None)
+
+
+async def test_idle_connections_do_not_shut_out_a_probe(node):
+    http = free_address()
+    await node.start_agent(Boards().entry(), listen=http)
+    idle = [await asyncio.open_connection(*http) for _ in range(80)]
+    assert await get(http, "/healthz") == (200, "ok\n")
+    for _, writer in idle:
+        writer.close()
+
+
+async def test_metrics_count_what_happened_and_are_the_ones_that_the_manual_and_rules_name(node):
+    boards, http = Boards([board("b0"), board("b1"), board("b2", fault="hot")]), free_address()
+    await node.start_agent(boards.entry(), listen=http)
+    await node.run_pod(limits=ONE)
+    boards.on_prepare = raising(devlet.Rejected("no"))
+    with pytest.raises(PodFailure):
+        await run_by(node, "dra")
+    await get(http, "/healthz")
+
+    found = await scrape(http)
+
+    expected = {
+        ("devlet_devices", "board", "held"): 1,
+        ("devlet_devices", "board", "faulty"): 1,
+        ("devlet_holders", "device-plugin"): 1,
+        ("devlet_ready",): 1,
+        ("devlet_calls_total", "Allocate", "ok"): 1,
+        ("devlet_calls_total", "NodePrepareResources", "error"): 1,
+        ("devlet_calls_total", "NodePrepareResources", "ok"): 0,
+        ("devlet_call_duration_seconds_count", "Allocate"): 1,
+        ("devlet_calls_in_flight", "Allocate"): 0,
+        ("devlet_hook_duration_seconds_count", "prepare"): 2,
+        ("devlet_hook_failures_total", "prepare", "rejected"): 1,
+        ("devlet_registrations_total", "dra"): 1,
+        ("devlet_slice_writes_total", "ok", "create"): 1,
+    }
+    assert {key: found.get(key) for key in expected} == expected
+
+    def names(text):
+        return {re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(r"\bdevlet_[a-z_]+", text)}
+
+    served = names(" ".join(key[0] for key in found))
+    assert names((ROOT / "docs/monitoring.md").read_text()) == served
+    assert names(json.dumps(yaml.safe_load((ROOT / "monitoring/alerts.yaml").read_text()))) <= served
+    assert names((ROOT / "monitoring/dashboard.json").read_text()) <= served
+
+
+async def test_resource_labels_are_bounded(node, monkeypatch):
+    monkeypatch.setattr(metrics, "RESOURCE_LABELS_LIMIT", 2)
+    http = free_address()
+    await node.start_agent(Boards([board(f"b{n}", resource=f"r{n}") for n in range(5)]).entry(), listen=http, api="dra")
+    free = {key[1]: value for key, value in (await scrape(http)).items() if key[::2] == ("devlet_devices", "free")}
+    assert free == {"r0": 1, "r1": 1, "(other)": 3}
+
+
+def reported(node):
+    return [(event["reason"], event["involvedObject"]["kind"]) for event in node.api.events]
+
+
+async def test_failure_recovery_and_failed_release_are_events(node):
+    boards = Boards(on_release=raising(devlet.Rejected("the reset timed out")))
+    await node.start_agent(boards.entry())
+
+    for count, fault in enumerate(["too hot\x1b", None], 1):
+        boards.change("b1", fault=fault)
+        await node.until(lambda count=count: len(node.api.events) == count)
+    with pytest.raises(PodFailure):
+        await node.delete_pod(await node.run_pod(claims=[node.claim(request())]))
+    await node.until(lambda: len(node.api.events) == 3)
+
+    assert reported(node) == [("DeviceFailed", "Node"), ("DeviceRecovered", "Node"), ("ReleaseFailed", "ResourceClaim")]
+    assert node.api.events[0]["message"] == rf"device b1 of {NAME} on node-1 is unusable: too hot\x1b"
+    assert "the reset timed out" in node.api.events[2]["message"]
+
+
+async def test_flapping_device_sends_no_more_than_a_burst_of_events(node):
+    boards = Boards([board("b0")])
+    await node.start_agent(boards.entry())
+
+    for fault in ["hot", None] * events.BURST:
+        boards.change("b0", fault=fault)
+        await node.until(lambda fault=fault: is_offered(node) == (not fault, not fault))
+
+    assert 2 <= len(node.api.events) <= events.BURST
