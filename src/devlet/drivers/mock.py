@@ -1,7 +1,7 @@
 """Pretend hardware, for testing schedulers, quotas and charts."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -54,6 +54,13 @@ def filled_in(attributes: Attributes, node: str, index: int) -> Attributes:
 class Mock(devlet.Driver[None]):
     settings: MockSettings
 
+    @property
+    def fixed_resources(self) -> Sequence[str]:  # type: ignore[override]
+        return tuple(self.settings.resources)
+
+    def manifests(self) -> devlet.Manifests:
+        return devlet.Manifests(mounts=[devlet.Mount("/dev", read_only=True)])
+
     def discover(self) -> Iterator[devlet.Device]:
         for name, resource in self.settings.resources.items():
             for index in range(resource.count):
@@ -90,6 +97,13 @@ class SimpleDevicePlugin(devlet.Driver[None]):
     """The devices of simple-device-plugin. As there, device files are named but not created."""
 
     settings: SimpleSettings
+
+    @property
+    def fixed_resources(self) -> Sequence[str]:  # type: ignore[override]
+        return [self.settings.resource_name.partition("/")[2]]
+
+    def manifests(self) -> devlet.Manifests:
+        return devlet.Manifests(mounts=[devlet.Mount("/dev", read_only=True)])
 
     def discover(self) -> Iterator[devlet.Device]:
         settings = self.settings

@@ -1,6 +1,8 @@
 """What a driver may ask of the cluster: `self.kube`, and what `manifests()` returns."""
 
 import builtins
+import itertools
+import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -44,3 +46,17 @@ class Manifests:
     capabilities: Sequence[str] = ()
     privileged: bool = False
     host_network: bool = False
+
+    @classmethod
+    def to_see(cls, *paths: str) -> "Manifests":
+        """Read-only mounts that show whether these host paths or globs exist, as they come and go.
+
+        Each is the folder above its path, since the runtime creates what it is asked to mount. A path directly below
+        the root is mounted itself.
+        """
+        folders = []
+        for path in paths:
+            parts = [part for part in path.split("/") if part not in ("", ".")]
+            fixed = itertools.takewhile(lambda part: not re.search(r"[*?[\\]", part), parts[:-1] or parts)
+            folders.append("/" + "/".join(fixed))
+        return cls(mounts=[Mount(folder, read_only=True) for folder in dict.fromkeys(folders)])

@@ -29,6 +29,10 @@ class GenericDevicePlugin(devlet.Driver[None]):
     def watch_subsystems(self) -> Sequence[str]:  # type: ignore[override]
         return ["usb"] if any(group.usb for group in self.settings.resource.groups) else []
 
+    def manifests(self) -> devlet.Manifests:
+        paths = [rule.path for group in self.settings.resource.groups for rule in group.paths]
+        return devlet.Manifests.to_see("/dev", "/sys", *paths)
+
     def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
         settings, matcher = self.settings, Matcher(self.host)
         name = settings.resource.name

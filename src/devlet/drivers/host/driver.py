@@ -38,6 +38,13 @@ class HostDevices(devlet.Driver[None]):
     def fixed_resources(self) -> Sequence[str]:  # type: ignore[override]
         return tuple(self.settings.resources)
 
+    def manifests(self) -> devlet.Manifests:
+        rules = [rule for rules in self.settings.resources.values() for rule in listed(rules)]
+        members = [member for rule in rules for member in (*listed(rule.path), *(rule.group or ()), *rule.mounts)]
+        return devlet.Manifests.to_see(
+            "/dev", "/sys", *(each if isinstance(each, str) else each.path for each in members)
+        )
+
     def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
         scan = Scan(self.host)
         self._identities.observe(scan.usb)

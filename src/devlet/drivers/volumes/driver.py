@@ -59,6 +59,10 @@ class Volumes(devlet.Driver[None]):
     def watch_paths(self) -> Sequence[str]:  # type: ignore[override]
         return [self.settings.directory]
 
+    def manifests(self) -> devlet.Manifests:
+        # udev's records are the only sign of a ZFS pool's disks.
+        return devlet.Manifests.to_see("/dev", "/sys", "/run/udev/data", f"{self.settings.directory}/*")
+
     def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
         volumes = yield from self._volumes(self.settings)
         held = {device.id: device.data for allocation in self.allocations for device in allocation.devices}

@@ -1,0 +1,96 @@
+"""The fewest host folders that the agent and its drivers need."""
+
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from devlet.deploy.install import Install
+from devlet.model.allocation import DRA
+from devlet.model.errors import ConfigError
+from devlet.model.names import dns_label, printable
+
+HOST_ROOT = "/host"
+
+
+@dataclass(frozen=True)
+class HostMount:
+    host_path: str
+    inside: str
+    writable: bool
+    type: str | None = None
+    follows: bool = False
+    """Whether what the host mounts and unmounts below it later must show in the pod."""
+
+    @property
+    def name(self) -> str:
+        return dns_label(self.inside)
+
+
+def _clean(path: str) -> str:
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def _under_root(path: str) -> str:
+    return _clean(HOST_ROOT + path)
+
+
+def _within(path: str, folder: str) -> bool:
+    return PurePosixPath(path).is_relative_to(folder)
+
+
+def _asked(install: Install) -> Iterator[HostMount]:
+    for driver in install.drivers:
+        for mount in driver.asked.mounts:
+            path = _clean(mount.host_path)
+            inside = _clean(mount.container_path) if mount.container_path else _under_root(path)
+            yield HostMount(path, inside, not mount.read_only)
+
+
+def cdi_dir(install: Install) -> str:
+    """With the host's /var, the pod has its link from /var/run to /run, and nothing can be mounted through that."""
+    path = install.preset.cdi_dir
+    has_link = any(mount.inside in (HOST_ROOT, f"{HOST_ROOT}/var") for mount in _asked(install))
+    return path.removeprefix("/var") if has_link and path.startswith("/var/run/") else path
+
+
+def _own(install: Install) -> Iterator[HostMount]:
+    # Without "Directory", a wrong path would be created, and the agent would wait there for a kubelet for ever.
+    # Holders of the Device Plugin API are followed under DRA too, as they may be left from an earlier config.
+    for path in (install.preset.kubelet_dir, install.preset.device_plugin_dir):
+        yield HostMount(path, _under_root(path), True, "Directory")
+    if install.serving(DRA):
+        yield HostMount(cdi_dir(install), _under_root(cdi_dir(install)), True, "DirectoryOrCreate")
+    for path in ("/proc", "/var/log/pods"):
+        yield HostMount(path, _under_root(path), False)
+
+
+def _covers(outer: HostMount, inner: HostMount) -> bool:
+    return (
+        outer.inside != inner.inside
+        and all(mount.inside == _under_root(mount.host_path) for mount in (outer, inner))
+        and _within(inner.host_path, outer.host_path)
+        and outer.writable >= inner.writable
+    )
+
+
+def host_mounts(install: Install) -> list[HostMount]:
+    """Sorted, so that a folder comes before what is mounted inside it."""
+    merged: dict[str, HostMount] = {}
+    for mount in (*_own(install), *_asked(install)):
+        first = merged.setdefault(mount.inside, mount)
+        if first.host_path != mount.host_path:
+            both = f"{first.host_path} and {mount.host_path}"
+            raise ConfigError(
+                printable(f"{both} would both be mounted at {mount.inside}; change a driver's manifests()")
+            )
+        merged[mount.inside] = replace(first, writable=first.writable or mount.writable)
+    # A private copy of the kubelet's folder would also keep every pod's volumes mounted after the pod has gone.
+    changing = ("/dev", "/sys", install.preset.kubelet_dir)
+    return [
+        replace(
+            mount, follows=any(_within(mount.host_path, path) or _within(path, mount.host_path) for path in changing)
+        )
+        for _, mount in sorted(merged.items())
+        if not any(_covers(outer, mount) for outer in merged.values())
+    ]

@@ -1,0 +1,89 @@
+"""Admission policies that say what RBAC cannot: an agent writes only what is its own node's."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+
+from devlet.deploy.install import Install, Object
+from devlet.model.allocation import DEVICE_PLUGIN, DRA
+
+_API = "admissionregistration.k8s.io/v1"
+# The API server takes this from a token that is bound to a pod. Any other token has no node, and so may write nothing.
+_NODE = 'request.userInfo.extra[?"authentication.kubernetes.io/node-name"][0].orValue("")'
+_APPLY_AGAIN = "after a change of drivers, apply its manifests again"
+
+
+def _cel_list(texts: Iterable[str]) -> str:
+    return json.dumps(sorted(set(texts)), separators=(",", ":"))
+
+
+def policies(install: Install) -> Iterator[Object]:
+    if drivers := install.serving(DRA):
+        names = _cel_list(driver.entry.name for driver in drivers)
+        yield from _policy(
+            install,
+            "slices",
+            _matching("resource.k8s.io", "resourceslices", "CREATE", "UPDATE", "DELETE"),
+            {"slices": "[dyn(object), dyn(oldObject)].filter(s, s != null)"},
+            {
+                'variables.slices.all(s, s.spec.?nodeName.orValue("") == variables.node)': (
+                    "devlet may write only the slices of the node that it runs on"
+                ),
+                # Pools are known by name alone, so a later generation here would hide another node's devices.
+                "object == null || object.spec.pool.name == variables.node": (
+                    "devlet may publish only the pool that is named after its node"
+                ),
+                f"variables.slices.all(s, s.spec.driver in {names})": (
+                    f"devlet may write only the slices of its own drivers; {_APPLY_AGAIN}"
+                ),
+            },
+        )
+    if drivers := install.serving(DRA, DEVICE_PLUGIN):
+        domains = _cel_list(driver.entry.domain for driver in drivers)
+        yield from _policy(
+            install,
+            "node",
+            _matching("", "nodes/status", "UPDATE"),
+            {"after": "dyn(object)", "before": "dyn(oldObject)"},
+            {
+                "object.metadata.name == variables.node": "devlet may write the status of its own node only",
+                # A write of the status can change labels too.
+                f"{_same_except('metadata', _is('managedFields'))} && {_same_except('status', _is('allocatable'))}": (
+                    "devlet may change nothing of its node but status.allocatable"
+                ),
+                _same_except("status.allocatable", f'k.contains("/") && k.split("/")[0] in {domains}'): (
+                    f"devlet may change only the counts of its own resources; {_APPLY_AGAIN}"
+                ),
+            },
+        )
+
+
+def _is(key: str) -> str:
+    return f'k == "{key}"'
+
+
+def _same_except(field: str, exception: str) -> str:
+    """CEL for: no key `k` of the field is added, changed or removed, unless `exception` holds for it."""
+    after, before = f"variables.after.{field}", f"variables.before.{field}"
+    return f"[{after}, {before}].all(m, m.all(k, {exception} || {after}[?k] == {before}[?k]))"
+
+
+def _matching(group: str, resource: str, *operations: str) -> Object:
+    return {"apiGroups": [group], "apiVersions": ["*"], "operations": list(operations), "resources": [resource]}
+
+
+def _policy(
+    install: Install, topic: str, rule: Object, variables: Mapping[str, str], checks: Mapping[str, str]
+) -> Iterator[Object]:
+    name = f"{install.cluster_name}.{topic}"
+    user = f"system:serviceaccount:{install.namespace}:{install.name}"
+    checks = {'variables.node != ""': "devlet may write only with the token of a pod on a node", **checks}
+    spec = {
+        "failurePolicy": "Fail",
+        "matchConstraints": {"resourceRules": [rule]},
+        "matchConditions": [{"name": "agent", "expression": f"request.userInfo.username == {json.dumps(user)}"}],
+        "variables": [{"name": key, "expression": text} for key, text in {"node": _NODE, **variables}.items()],
+        "validations": [{"expression": text, "message": message} for text, message in checks.items()],
+    }
+    yield install.cluster_wide(_API, "ValidatingAdmissionPolicy", name, spec=spec)
+    binding = {"policyName": name, "validationActions": ["Deny"]}
+    yield install.cluster_wide(_API, "ValidatingAdmissionPolicyBinding", name, spec=binding)

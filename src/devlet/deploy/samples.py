@@ -1,0 +1,45 @@
+"""A pod for each resource and API, to try an installation with and to copy from."""
+
+from collections.abc import Iterator, Sequence
+
+from devlet.deploy.classes import DRA_VERSION, class_name
+from devlet.deploy.install import Object
+from devlet.deploy.needs import Needs
+from devlet.model.allocation import DEVICE_PLUGIN, DRA
+from devlet.model.names import dns_label
+
+
+def _pod(name: str, resources: Object, **spec: object) -> Object:
+    container = {
+        "name": "sample",
+        "image": "busybox:1.37",
+        "command": ["sh", "-c", "env; ls -l /dev; exec sleep 86400"],
+        "resources": resources,
+    }
+    body = {"terminationGracePeriodSeconds": 1, **spec, "containers": [container]}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": body}
+
+
+def _by_claim(device_class: str) -> Iterator[Object]:
+    name = dns_label(f"claim.{device_class}")
+    claim = {"devices": {"requests": [{"name": "device", "exactly": {"deviceClassName": device_class}}]}}
+    yield {
+        "apiVersion": DRA_VERSION,
+        "kind": "ResourceClaimTemplate",
+        "metadata": {"name": name},
+        "spec": {"spec": claim},
+    }
+    claims = [{"name": "device", "resourceClaimTemplateName": name}]
+    yield _pod(name, {"claims": [{"name": "device"}]}, resourceClaims=claims)
+
+
+def samples(drivers: Sequence[Needs]) -> list[Object]:
+    """They name no namespace. A driver whose resources come and go has a sample for DRA only."""
+    limits, classes = set[str](), set[str]()
+    for driver in drivers:
+        if DEVICE_PLUGIN in driver.apis:
+            limits.update(f"{driver.entry.domain}/{resource}" for resource in driver.resources)
+        if DRA in driver.apis:
+            classes.update(class_name(driver.entry.name, resource) for resource in driver.resources or (None,))
+    by_limit = [_pod(dns_label(f"limit.{resource}"), {"limits": {resource: 1}}) for resource in sorted(limits)]
+    return [*by_limit, *(each for name in sorted(classes) for each in _by_claim(name))]
