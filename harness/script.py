@@ -33,6 +33,6 @@ def realnode(arguments: Sequence[Argument], settings: Mapping[str, str] | None =
     return done.stdout
 
 
-def tool(package: str) -> Path:
-    """The folder that holds a conda-forge package's programs, installed on first use."""
-    return Path(realnode(["tool", package]).strip())
+def tool(package: str, *, debian: bool = False) -> Path:
+    """The folder that holds the programs of a conda-forge or Debian package, installed on first use."""
+    return Path(realnode(["debian-tool" if debian else "tool", package]).strip())

@@ -1,7 +1,10 @@
 """The manual says what the code does."""
 
 import dataclasses
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,7 +28,8 @@ DRIVERS = [
 @pytest.mark.parametrize(("code", "name"), DRIVERS)
 async def test_driver_serves_a_pod_each_way(node, tmp_path, code, name):
     node.path("/dev").mkdir(exist_ok=True)
-    node.path("/dev/fuse").touch()
+    for device in ("fuse", "urandom"):
+        node.path(f"/dev/{device}").touch()
     (tmp_path / "driver.py").write_text(code)
     entry = load_driver(f"{tmp_path}/driver.py:{name}")
     await node.start_agent(entry)
@@ -67,3 +71,23 @@ def test_tests_that_the_manual_names_exist():
     written = set(re.findall(r"def (test_\w+)", "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))))
     assert named
     assert named <= written
+
+
+def test_every_commands_help_has_an_example():
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"Example: devlet {name}" in command.help
+
+
+def test_shell_completes_commands():
+    asking = {**os.environ, "_DEVLET_COMPLETE": "complete_bash", "COMP_WORDS": "devlet sta", "COMP_CWORD": "1"}
+    assert subprocess.check_output([sys.executable, "-m", "devlet"], env=asking, text=True).split() == ["status"]
+
+
+def test_tutorials_dry_run_prints_what_it_shows(tmp_path):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    (tmp_path / "radio.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    command, shown = re.search(r"```console\n\$ (.*?)\n(.*?)```", page, re.DOTALL).groups()
+    assert (
+        subprocess.check_output([sys.executable, "-m", *command.split()], cwd=tmp_path, text=True).strip()
+        == shown.strip()
+    )

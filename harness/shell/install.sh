@@ -46,6 +46,13 @@ install_runtime() { # FOLDER. Debian 12's containerd 1.6 has neither CDI nor NRI
   expose "$dir" "$dir"/usr/bin/{containerd*,ctr,etcd}
 }
 
+unpack_debian() { # FOLDER PACKAGE: from the machine's own suite, and without the service that installing would start
+  mkdir -p "$1" && cd "$1" || exit
+  local apt=(apt-get -qq -oAPT::Sandbox::User=root)
+  "${apt[@]}" download "$2" || { "${apt[@]}" update; "${apt[@]}" download "$2"; } || fail "apt could not fetch $2" 3
+  dpkg -x ./*.deb . && rm ./*.deb
+}
+
 install_programs() {
   install_once "$CACHE/$K8S" install_kubernetes
   install_once "$CACHE/$SUITE" install_runtime
