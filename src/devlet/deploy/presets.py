@@ -24,6 +24,9 @@ PRESETS: Mapping[str, Preset] = {
     "k0s": Preset(kubelet_dir="/var/lib/k0s/kubelet"),
     # /var/lib/kubelet is a link to this, which is how the kubelet reaches its device-plugin folder.
     "microk8s": Preset(kubelet_dir="/var/snap/microk8s/common/var/lib/kubelet"),
-    "talos": Preset(cdi_dir="/var/cdi/dynamic", note="for DRA, containerd's cdi_spec_dirs must list the CDI folder"),
+    "talos": Preset(
+        cdi_dir="/run/cdi",
+        note="for DRA, containerd's cdi_spec_dirs must list the CDI folder; older Talos needs a patch",
+    ),
     "openshift": Preset(scc="privileged"),
 }

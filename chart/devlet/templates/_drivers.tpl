@@ -1,0 +1,113 @@
+{{- /* What each entry of the config needs, as JSON: the chart's stand-in for the drivers' manifests(). */}}
+{{- define "devlet.drivers" }}
+{{- $text := .Values.config }}
+{{- $config := fromYaml $text }}
+{{- $drivers := list }}
+{{- if not $text }}
+  {{- /* Under `helm lint` this only warns. */}}
+  {{- $_ := required "give devlet's config file, with --set-file config=devlet.yaml" $text }}
+{{- else if hasKey $config "drivers" }}
+  {{- range $config.drivers }}
+    {{- $drivers = append $drivers (include "devlet.entry" (list $ .) | fromJson) }}
+  {{- end }}
+{{- else }}
+  {{- $drivers = list (include "devlet.imported" (list $ $config) | fromJson) }}
+{{- end }}
+{{- toJson $drivers }}
+{{- end }}
+
+{{- define "devlet.entry" }}
+{{- $root := index . 0 }}
+{{- $entry := index . 1 }}
+{{- $type := required "an entry of the config has no 'type'" $entry.type | toString }}
+{{- $paths := list "/dev" "/sys" }}
+{{- $needs := dict }}
+{{- if eq $type "mock" }}
+  {{- $paths = list "/dev" }}
+{{- else if eq $type "host" }}
+  {{- range $entry.resources }}
+    {{- range (kindIs "slice" . | ternary . (list .)) }}
+      {{- range concat (kindIs "slice" .path | ternary .path (list .path)) (.group | default list) (.mounts | default list) | compact }}
+        {{- $paths = append $paths (kindIs "map" . | ternary . (dict "path" .)).path }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- else if eq $type "volumes" }}
+  {{- $needs = dict "name" "volumes.brightbox.com" }}
+  {{- $paths = concat $paths (list "/run/udev/data" (printf "%s/*" ($entry.directory | default "/dev/disk/by-id"))) }}
+{{- else }}
+  {{- $file := regexFind "^.*\\.py:" $type | trimSuffix ":" | trimPrefix "./" }}
+  {{- if and $file (not (isAbs $file)) (not (hasKey $root.Values.files $file)) }}
+    {{- fail (printf "the config names %s; name it without a folder, and pass --set-file 'files.%s=%s'" $file (base $file | replace "." "\\.") $file) }}
+  {{- end }}
+  {{- range reverse $root.Values.driverNeeds }}
+    {{- if and (eq .type $type) (or (not .name) (not $entry.name) (eq .name ($entry.name | toString))) }}
+      {{- $needs = deepCopy . }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- if has $type (list "mock" "host") }}
+  {{- $_ := set $needs "resources" (keys ($entry.resources | default dict)) }}
+  {{- range $needs.resources }}
+    {{- if not (regexMatch (printf "(^|[\\s{,\"'])%s[\"']?\\s*:" (regexQuoteMeta .)) $root.Values.config) }}
+      {{- fail (printf "Helm reads a resource's name in the config as %s; put that name in quotes" .) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- if not (hasKey $needs "mounts") }}
+  {{- $_ := set $needs "mounts" (include "devlet.toSee" $paths | fromJsonArray) }}
+{{- end }}
+{{- $choice := $root.Values.api | default $entry.api | default "both" }}
+{{- $apis := list }}
+{{- range $needs.apis | default (list "device-plugin" "dra") }}
+  {{- if has $choice (list . "both") }}
+    {{- $apis = append $apis . }}
+  {{- end }}
+{{- end }}
+{{- if not $apis }}
+  {{- fail (printf "%s does not serve the api %s; leave that out" $type $choice) }}
+{{- end }}
+{{- $name := $entry.name | default $needs.name | default "" | toString }}
+{{- if and (has "dra" $apis) (not $name) }}
+  {{- fail (printf "the chart cannot tell the name of %s; give it as 'name' in the config" $type) }}
+{{- end }}
+{{- $_ := set $needs "name" $name }}
+{{- $_ := set $needs "apis" $apis }}
+{{- $_ := set $needs "domain" ($entry.domain | default $name | toString) }}
+{{- $_ := set $needs "nodeLabels" (not (empty ($entry.when | default dict).labels)) }}
+{{- toJson $needs }}
+{{- end }}
+
+{{- /* The config of another plugin, which is served through the Device Plugin API alone. */}}
+{{- define "devlet.imported" }}
+{{- $root := index . 0 }}
+{{- $config := index . 1 }}
+{{- $paths := list "/dev" "/sys" }}
+{{- $keys := keys $config | toJson | lower | fromJsonArray }}
+{{- if or (has "devices" $keys) (has "device" $keys) }}
+  {{- /* generic-device-plugin takes its keys in any case. */}}
+  {{- range regexFindAll "(?i)\"path\":\"(\\\\.|[^\"\\\\])*\"" (toJson $config) -1 }}
+    {{- $paths = append $paths (printf "{%s}" . | fromJson | values | first | trim | clean) }}
+  {{- end }}
+{{- else if pick $config "resourceName" "numberDevicesOnNode" "deviceIDPrefix" "pluginName" }}
+  {{- $paths = list "/dev" }}
+{{- else if not (fromYamlArray $root.Values.config | first | kindIs "map") }}
+  {{- fail (printf "the config cannot be used (%s); 'devlet devices --config FILE' says more" ($config.Error | default "it lists no drivers")) }}
+{{- end }}
+{{- if has $root.Values.api (list "dra" "both") }}
+  {{- fail "the chart serves another plugin's config through device-plugin only; for DRA, see 'devlet convert'" }}
+{{- end }}
+{{- dict "apis" (list "device-plugin") "mounts" (include "devlet.toSee" $paths | fromJsonArray) | toJson }}
+{{- end }}
+
+{{- /* As devlet.Manifests.to_see. */}}
+{{- define "devlet.toSee" }}
+{{- $mounts := list }}
+{{- range . }}
+  {{- $parts := without (splitList "/" .) "" "." }}
+  {{- $folder := printf "/%s" (initial $parts | default $parts | join "/") }}
+  {{- $folder = regexReplaceAll "/[^/]*[*?\\[\\\\].*" $folder "" | default "/" }}
+  {{- $mounts = append $mounts (dict "hostPath" $folder "readOnly" true) }}
+{{- end }}
+{{- toJson $mounts }}
+{{- end }}

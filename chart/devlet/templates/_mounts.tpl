@@ -1,0 +1,72 @@
+{{- /* The host folders, as JSON: the preset's, under the values'. */}}
+{{- define "devlet.folders" }}
+{{- $standard := dict "kubeletDir" "/var/lib/kubelet" "devicePluginDir" "/var/lib/kubelet/device-plugins" "cdiDir" "/var/run/cdi" }}
+{{- $folders := get (.Files.Get "presets.yaml" | fromYaml) .Values.preset | default dict }}
+{{- range $key, $path := $standard }}
+  {{- $_ := set $folders $key (get $.Values $key | default (get $folders $key) | default $path | clean) }}
+{{- end }}
+{{- /* With the host's /var, the pod has its link from /var/run to /run, and nothing can be mounted through that. */}}
+{{- range include "devlet.drivers" . | fromJsonArray }}
+  {{- range .mounts }}
+    {{- if and (has (include "devlet.inside" .) (list "/host" "/host/var")) (hasPrefix "/var/run/" $folders.cdiDir) }}
+      {{- $_ := set $folders "cdiDir" (trimPrefix "/var" $folders.cdiDir) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- toJson $folders }}
+{{- end }}
+
+{{- define "devlet.inside" }}
+{{- .containerPath | default (print "/host" .hostPath) | clean }}
+{{- end }}
+
+{{- /* Not empty if the first path is the second, or below it. */}}
+{{- define "devlet.within" }}
+{{- if hasPrefix (print (index . 1 | trimSuffix "/") "/") (print (index . 0) "/") }}true{{ end }}
+{{- end }}
+
+{{- /* The fewest mounts, as JSON, by the rules of src/devlet/deploy/mounts.py. */}}
+{{- define "devlet.mounts" }}
+{{- $folders := include "devlet.folders" . | fromJson }}
+{{- $drivers := include "devlet.drivers" . | fromJsonArray }}
+{{- $asked := list (dict "hostPath" $folders.kubeletDir "type" "Directory") (dict "hostPath" $folders.devicePluginDir "type" "Directory") }}
+{{- range $drivers }}
+  {{- if has "dra" .apis }}
+    {{- $asked = append $asked (dict "hostPath" $folders.cdiDir "type" "DirectoryOrCreate") }}
+  {{- end }}
+{{- end }}
+{{- $asked = concat $asked (list (dict "hostPath" "/proc" "readOnly" true) (dict "hostPath" "/var/log/pods" "readOnly" true)) }}
+{{- range $drivers }}
+  {{- $asked = concat $asked (.mounts | default list) }}
+{{- end }}
+
+{{- $merged := dict }}
+{{- range $asked }}
+  {{- $inside := include "devlet.inside" . }}
+  {{- $path := clean .hostPath }}
+  {{- $first := get $merged $inside | default (dict "path" $path "inside" $inside "type" .type "underRoot" (eq $inside (print "/host" $path | clean))) }}
+  {{- if ne $first.path $path }}
+    {{- fail (printf "%s and %s would both be mounted at %s; change driverNeeds" $first.path $path $inside) }}
+  {{- end }}
+  {{- $_ := set $merged $inside (set $first "writable" (or $first.writable (not .readOnly))) }}
+{{- end }}
+
+{{- $mounts := list }}
+{{- range $inner := $merged }}
+  {{- $covered := false }}
+  {{- range $outer := $merged }}
+    {{- if and (ne $outer.inside $inner.inside) $outer.underRoot $inner.underRoot (or $outer.writable (not $inner.writable)) }}
+      {{- $covered = or $covered (include "devlet.within" (list $inner.path $outer.path)) }}
+    {{- end }}
+  {{- end }}
+  {{- range list "/dev" "/sys" $folders.kubeletDir }}
+    {{- if or (include "devlet.within" (list $inner.path .)) (include "devlet.within" (list . $inner.path)) }}
+      {{- $_ := set $inner "follows" true }}
+    {{- end }}
+  {{- end }}
+  {{- if not $covered }}
+    {{- $mounts = append $mounts (set $inner "name" (include "devlet.slug" $inner.inside)) }}
+  {{- end }}
+{{- end }}
+{{- toJson $mounts }}
+{{- end }}

@@ -1,0 +1,208 @@
+"""The Helm chart makes what `devlet manifests` does. This needs Helm, but no cluster."""
+
+import os
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+import harness
+from devlet.cli.app import app
+from devlet.config.importing import BUILT_IN
+from devlet.deploy.presets import PRESETS
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "chart/devlet"
+IMAGE = "example.com/devlet:1"
+
+CONFIGS = {
+    "mock": (ROOT / "examples/mock.yaml").read_text(),
+    "host": """\
+drivers:
+  - type: host
+    name: home.example.com
+    domain: devices.example.com
+    resources:
+      zigbee: {usb: {vendor: 0403, product: 6001}}  # {{ .Release.Name }} stays as it is
+      Serial_Port: {path: [/dev/ttyUSB*, /run/ports/*/tty]}
+      "0403": {path: /dev/fuse}
+      gpu.big:
+        - group: [/dev/dri/card*, {path: /srv/nodes/kfd, shared: true}]
+          mounts: [{path: /opt/vendor/lib}, {path: /opt/vendor/bin/tool}, {path: /data}]
+        - pci: {vendor: 10ee}
+
+
+""",
+    "below-var": "drivers: [{type: host, name: a.example.com, resources: {r: {mounts: [{path: /var/thing}]}}}]",
+    "whole-root": "drivers: [{type: host, name: a.example.com, resources: {r: {mounts: [{path: /disk*}]}}}]",
+    "volumes": "drivers: [{type: volumes}, {type: volumes, name: b.example.com, directory: /run/disks/, api: dra}]",
+    "device-plugin": "drivers: [{type: mock, name: a.example.com, api: device-plugin, resources: {r: {}}}]",
+    "labels": """\
+x-base: &base {type: mock, name: a.example.com, api: device-plugin}
+drivers:
+  - {<<: *base, when: {labels: {size: big}}, resources: {r: {count: 8}}}
+  - {<<: *base, resources: {r: {}}}
+""",
+    "one-name-twice": """\
+drivers:
+  - {type: mock, name: b.example.com, when: {names: ci-*}, resources: {r: {}, s: {}}}
+  - {type: mock, name: b.example.com, api: dra, resources: {r: {}, t: {}}}
+  - {type: mock, name: a.example.com, api: device-plugin, resources: {u: {}}}
+""",
+    "simple-device-plugin": (ROOT / "examples/simple-device-plugin.yaml").read_text(),
+    "generic-device-plugin": "Devices: [{name: ab, groups: [{paths: [{path: /dev/fuse}, {Path: /srv/a/b, type: Mount}]}]}]",
+    "smarter-device-manager": "- {devicematch: ^fuse$, nummaxdevices: 2}\n",
+}
+
+NEEDY = """\
+import devlet
+
+class Needy(devlet.Driver):
+    name = "needy.example.com"
+    apis = ["dra"]
+    fixed_resources = ["board"]
+
+    def discover(self):
+        return []
+
+    def manifests(self):
+        return devlet.Manifests(
+            mounts=[devlet.Mount("/sys/bus/pci"), devlet.Mount("/opt/sdk", "/sdk", read_only=True)],
+            rules=[{"apiGroups": [""], "resources": ["pods"], "verbs": ["get"]}],
+            objects=[{"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s", "namespace": "other"}}],
+            capabilities=["SYS_ADMIN", "cap_mknod"],
+            host_network=True,
+            privileged=%s,
+        )
+"""
+
+
+@pytest.fixture(scope="module")
+def helm():
+    try:
+        program = harness.tool("kubernetes-helm") / "helm"
+    except harness.Unavailable as lack:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(lack))
+    return lambda *arguments: subprocess.run([program, *arguments], capture_output=True, text=True, check=False)
+
+
+@pytest.fixture
+def template(helm, tmp_path):
+    def run(*arguments, name="devlet", namespace="devlet-system", **values):
+        (tmp_path / "values.yaml").write_text(yaml.safe_dump({"image": IMAGE, **values}))
+        return helm("template", name, CHART, "--namespace", namespace, "-f", tmp_path / "values.yaml", *arguments)
+
+    return run
+
+
+def by_name(text):
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text) if each}
+
+
+@pytest.fixture
+def assert_same(template, tmp_path):
+    def check(config, *flags, **values):
+        (tmp_path / "devlet.yaml").write_text(config)
+        for name, text in values.get("files", {}).items():
+            (tmp_path / name).write_text(text)
+        printed = CliRunner().invoke(app, ["manifests", f"--config={tmp_path}/devlet.yaml", f"--image={IMAGE}", *flags])
+        rendered = template(config=config, **values)
+        assert (printed.exception, rendered.stderr) == (None, "")
+        # A release lies in its namespace, and so cannot make it.
+        assert by_name(rendered.stdout) == {k: v for k, v in by_name(printed.stdout).items() if k[0] != "Namespace"}
+
+    return check
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_config_gives_the_same_objects(assert_same, name):
+    assert_same(CONFIGS[name])
+
+
+def test_every_built_in_driver_is_compared():
+    assert [name for name in BUILT_IN if f"type: {name}" not in "".join(CONFIGS.values())] == []
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_preset_gives_the_same_objects(assert_same, preset):
+    assert_same(CONFIGS["mock"], f"--preset={preset}", preset=preset)
+
+
+@pytest.mark.parametrize("api", ["device-plugin", "dra", "both"])
+def test_api_gives_the_same_objects(assert_same, api):
+    assert_same(CONFIGS["one-name-twice"], f"--api={api}", api=api)
+
+
+def test_names_and_folders_give_the_same_objects(assert_same):
+    flags = [
+        "--name=1e3",
+        "--namespace=no",
+        "--preset=k0s",
+        "--kubelet-dir=/k/",
+        "--device-plugin-dir=/d",
+        "--cdi-dir=/c",
+    ]
+    values = {"preset": "k0s", "kubeletDir": "/k/", "devicePluginDir": "/d", "cdiDir": "/c"}
+    assert_same(CONFIGS["mock"], *flags, name="1e3", namespace="no", **values)
+
+
+def test_single_file_driver_gives_the_same_objects(assert_same):
+    files = {"dice.py": (ROOT / "examples/dice.py").read_text()}
+    assert_same("drivers: [{type: 'dice.py:Dice', name: dice.example.com}]", files=files)
+
+
+@pytest.mark.parametrize("privileged", [False, True])
+def test_needs_given_as_values_give_the_same_objects(assert_same, privileged):
+    needs = {
+        "type": "needy.py:Needy",
+        "name": "needy.example.com",
+        "apis": ["dra"],
+        "resources": ["board"],
+        "mounts": [{"hostPath": "/sys/bus/pci"}, {"hostPath": "/opt/sdk", "containerPath": "/sdk", "readOnly": True}],
+        "rules": [{"apiGroups": [""], "resources": ["pods"], "verbs": ["get"]}],
+        "objects": [{"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s", "namespace": "other"}}],
+        "capabilities": ["SYS_ADMIN", "cap_mknod"],
+        "hostNetwork": True,
+        "privileged": privileged,
+    }
+    assert_same("drivers: [{type: 'needy.py:Needy'}]", files={"needy.py": NEEDY % privileged}, driverNeeds=[needs])
+
+
+def test_classes_are_of_the_version_that_an_older_cluster_has(template):
+    rendered = template("--api-versions=resource.k8s.io/v1beta1/DeviceClass", config=CONFIGS["mock"])
+    assert by_name(rendered.stdout)["DeviceClass", "gpu.gpu.example.com"]["apiVersion"] == "resource.k8s.io/v1beta1"
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({}, "--set-file config=devlet.yaml"),
+        ({"config": CONFIGS["mock"], "image": ""}, "--set image="),
+        ({"config": {"drivers": []}}, "string"),
+        ({"config": "drivers: ["}, "the config cannot be used"),
+        ({"config": CONFIGS["mock"], "preset": "k4s"}, "k3s"),
+        ({"config": "drivers: [{type: 'dice.py:Dice'}]"}, r"--set-file 'files.dice\.py=dice.py'"),
+        ({"config": "drivers: [{type: 'dice:Dice'}]"}, "give it as 'name' in the config"),
+        ({"config": "drivers: [{type: mock, name: a.b, resources: {0403: {}}}]"}, "as 259; put that name in quotes"),
+        ({"config": CONFIGS["smarter-device-manager"], "api": "dra"}, "devlet convert"),
+    ],
+)
+def test_chart_refuses_what_it_would_get_wrong(template, values, message):
+    rendered = template(**values)
+    assert rendered.returncode != 0
+    assert message in rendered.stderr
+
+
+@pytest.mark.parametrize("values", [[], [f"--set=image={IMAGE}", f"--set-file=config={ROOT}/examples/mock.yaml"]])
+def test_chart_passes_lint(helm, values):
+    linted = helm("lint", "--strict", CHART, *values)
+    assert linted.returncode == 0, linted.stdout
+
+
+def test_chart_has_the_version_of_the_package():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert chart["version"] == chart["appVersion"] == version
