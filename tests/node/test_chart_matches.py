@@ -53,7 +53,7 @@ drivers:
   - {type: mock, name: a.example.com, api: device-plugin, resources: {u: {}}}
 """,
     "simple-device-plugin": (ROOT / "examples/simple-device-plugin.yaml").read_text(),
-    "generic-device-plugin": "Devices: [{name: ab, groups: [{paths: [{path: /dev/fuse}, {Path: /srv/a/b, type: Mount}]}]}]",
+    "generic-device-plugin": "Devices: [{name: ab, groups: [{paths: [{path: /dev/a}, {Path: /b/c, type: Mount}]}]}]",
     "smarter-device-manager": "- {devicematch: ^fuse$, nummaxdevices: 2}\n",
 }
 

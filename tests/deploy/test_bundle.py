@@ -1,0 +1,79 @@
+import pytest
+
+from devlet.config import load_config
+from devlet.model.errors import ConfigError
+
+
+@pytest.fixture
+def load_as_in_the_pod(tmp_path_factory):
+    def load(printed):
+        folder = tmp_path_factory.mktemp("pod")
+        for key, text in printed.one("ConfigMap")["data"].items():
+            (folder / key).write_text(text)
+        return load_config(folder / "devlet.yaml")
+
+    return load
+
+
+def test_config_travels_as_it_was_written(manifests):
+    config = "# ünï: $(HOME) \n---\ndrivers:\n- {type: host,\tname: a.io, resources: {z: {usb: {vendor: 0403}}}}\n\n"
+    assert manifests(config=config).one("ConfigMap")["data"] == {"devlet.yaml": config}
+
+
+@pytest.mark.parametrize("file", ["cards.py", "./cards.py", "deep/down/cards.py"])
+def test_single_file_driver_loads_from_the_configmap(manifests, driver, tmp_path, load_as_in_the_pod, file):
+    printed = manifests(driver(file=file))
+    assert printed.one("ConfigMap")["data"]["cards.py"] == (tmp_path / file).read_text()
+    assert [entry.name for entry in load_as_in_the_pod(printed)] == ["cards.example.com"]
+
+
+def test_only_a_drivers_path_changes_in_the_config(manifests, driver, tmp_path, load_as_in_the_pod):
+    driver(file="lib/cards.py")
+    config = f"""# é lib/cards.py:Cards
+drivers:
+  - type: &cards lib/cards.py:Cards  # kept
+  - {{type: *cards, name: b.io}}
+  - name: c.io
+    type: >-
+      {tmp_path}/lib/cards.py:Cards
+    api: dra
+"""
+    printed = manifests(config=config)
+    expected = config.replace("&cards lib/cards.py:Cards", '&cards "cards.py:Cards"')
+    expected = expected.replace(f">-\n      {tmp_path}/lib/cards.py:Cards", '"cards.py:Cards"')
+    assert printed.one("ConfigMap")["data"]["devlet.yaml"] == expected
+    assert [entry.name for entry in load_as_in_the_pod(printed)] == ["cards.example.com", "b.io", "c.io"]
+
+
+def test_files_that_a_driver_imports_travel_with_it_and_no_others(manifests, driver, tmp_path):
+    (tmp_path / "near_sdk.py").write_text("def later():\n    from near_wire import x\n")
+    for name in ("near_wire.py", "unused.py", "json.py"):
+        (tmp_path / name).write_text("")
+    printed = manifests(driver(head="import json, near_sdk"))
+    assert list(printed.one("ConfigMap")["data"]) == ["devlet.yaml", "cards.py", "near_sdk.py", "near_wire.py"]
+
+
+def test_installed_driver_does_not_travel(manifests):
+    printed = manifests("devlet.drivers.volumes:Volumes")
+    assert list(printed.one("ConfigMap")["data"]) == ["devlet.yaml"]
+
+
+def test_package_beside_a_driver_needs_an_image(manifests, driver, tmp_path):
+    (tmp_path / "near_package").mkdir()
+    (tmp_path / "near_package/__init__.py").write_text("")
+    with pytest.raises(ConfigError, match=r"imports the folder near_package.*in the image"):
+        manifests(driver(head="import near_package"))
+
+
+def test_two_drivers_with_one_file_name_are_refused(manifests, driver):
+    first, second = driver(file="a/cards.py"), driver(file="b/cards.py")
+    with pytest.raises(ConfigError, match="would be one file in the pod"):
+        manifests(config=f"drivers: [{{type: '{first}'}}, {{type: '{second}', name: b.io}}]")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"file": "my cards.py"}, "rename it"), ({"head": "#" * 2**20}, "over the 1 MiB")]
+)
+def test_file_that_no_configmap_can_hold_is_refused(manifests, driver, options, message):
+    with pytest.raises(ConfigError, match=message):
+        manifests(driver(**options))
