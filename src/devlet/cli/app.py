@@ -7,6 +7,7 @@ import typer
 
 from devlet.cli.convert import convert
 from devlet.cli.devices import devices
+from devlet.cli.doctor import doctor
 from devlet.cli.manifests import manifests
 from devlet.cli.run import run
 from devlet.cli.schema import schema
@@ -43,7 +44,7 @@ def demo() -> None:
     demo()
 
 
-for command in (run, devices, convert, manifests, status, clear, schema):
+for command in (run, devices, convert, manifests, status, clear, doctor, schema):
     app.command()(command)
 
 

@@ -20,6 +20,7 @@ _PATH = re.compile(
     r"/(?P<resource>\w+)(?:/(?P<name>[^/]+)(?P<subresource>/\w+)?)?"
 )
 _WRITES = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _NO_SUCH_PATH = (404, "NotFound", "the server could not find the requested resource")
 
 
@@ -53,6 +54,17 @@ def _merged(target: Any, patch: Any) -> Any:
     return {key: value for key, value in merged.items() if value is not None}
 
 
+def _has_fields(item: Json, selector: str) -> bool:
+    for term in filter(None, selector.split(",")):
+        path, _, wanted = term.partition("=")
+        value: Any = item
+        for key in ("source.component" if path == "source" else path).split("."):
+            value = (value or {}).get(key)
+        if value != wanted:
+            return False
+    return True
+
+
 class ApiServer:
     def __init__(self, folder: Path, release: Release, node_name: str, labels: Mapping[str, str], dra: bool) -> None:
         self.release = release
@@ -63,6 +75,8 @@ class ApiServer:
         self.slices = SliceStore()
         self.claims: dict[tuple[str, str], Json] = {}
         """By namespace and name."""
+        self.objects: dict[str, list[Json]] = {"pods": [], "deviceclasses": [], "resourceclaimtemplates": []}
+        """Served as a test wrote them. Nothing in the simulator acts on them."""
         self.node: Json = {
             "apiVersion": "v1",
             "kind": "Node",
@@ -147,6 +161,11 @@ class ApiServer:
             body = json.loads(request.body or "{}")
         except ValueError as error:
             raise Refusal(400, "BadRequest", f"the body is not JSON: {error}") from None
+        if (call.verb, call.resource) == ("post", _REVIEWS):
+            return 201, {**body, "status": {"allowed": self._review(body["spec"])}}
+        stored = call.verb == "list" or call.resource in self.objects
+        if stored and call.version in ("", *self.versions) and (found := self._stored(call, request.query)):
+            return 200, found
         if call.resource.startswith("/"):
             return 200, self._discovery(call.resource)
         if not call.version and call.resource in ("nodes", "nodes/status"):
@@ -161,6 +180,27 @@ class ApiServer:
                 return 200, served_claim(claim, call.version)
             raise not_found(f"resourceclaims.{GROUP}", call.name)
         raise Refusal(*_NO_SUCH_PATH)
+
+    def _review(self, spec: Json) -> bool:
+        about = spec.get("resourceAttributes") or spec["nonResourceAttributes"]
+        resource = about.get("path") or "/".join(filter(None, [about["resource"], about.get("subresource")]))
+        return (about["verb"], resource) not in self._forbidden
+
+    def _stored(self, call: Call, query: dict[str, str]) -> Json | None:
+        """The answer to a plain list, or to a get of one of `objects`."""
+        kinds = {**self.objects, "nodes": [self.node], "events": self.events}
+        if call.resource == "resourceclaims":
+            kinds[call.resource] = [served_claim(claim, call.version) for claim in self.claims.values()]
+        items = [
+            item for item in kinds.get(call.resource, ()) if call.namespace in ("", item["metadata"].get("namespace"))
+        ]
+        if call.verb == "list" and call.resource in kinds:
+            return {"metadata": {}, "items": [i for i in items if _has_fields(i, query.get("fieldSelector", ""))]}
+        if call.verb == "get" and call.resource in self.objects:
+            if found := [item for item in items if item["metadata"]["name"] == call.name]:
+                return found[0]
+            raise not_found(call.resource, call.name)
+        return None
 
     def _discovery(self, path: str) -> Json:
         if path == "/version":

@@ -1,0 +1,63 @@
+"""Whether root has inotify to spare. Without it the kubelet misses new plugins, and the runtime new CDI files."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+
+from asyncinotify import Inotify, Mask
+
+from devlet.doctor.processes import Process, read
+from devlet.doctor.results import Result, finding, not_checked, ok
+from devlet.system.root import HostRoot
+
+# Each pod's shim takes some more, so a node this close will run out.
+_NEARLY = 0.9
+_ADVISED = {"instances": 1024, "watches": 524288}
+
+
+def _in_use(processes: list[Process]) -> tuple[dict[str, int], bool]:
+    """What root's processes have, and whether all of them could be seen."""
+    used, complete = {"instances": 0, "watches": 0}, True
+    for process in (process for process in processes if process.status.get("Uid", [])[1:2] == ["0"]):
+        try:
+            for number in os.listdir(process.folder / "fd"):
+                with contextlib.suppress(FileNotFoundError):
+                    if os.readlink(f"{process.folder}/fd/{number}") == "anon_inode:inotify":
+                        used["instances"] += 1
+                        used["watches"] += read(process.folder / "fdinfo" / number).count("inotify wd:")
+        except PermissionError:
+            complete = False
+        except OSError:  # it has ended
+            continue
+    return used, complete
+
+
+def _exhausted(root: HostRoot) -> str | None:
+    """The kernel's own answer, which also counts the processes that cannot be seen."""
+    try:
+        with Inotify() as inotify:
+            inotify.add_watch(root.mount, Mask.DELETE_SELF)
+    except OSError as error:
+        return {errno.EMFILE: "instances", errno.ENOSPC: "watches"}.get(error.errno or 0)
+    return None
+
+
+def check_inotify(root: HostRoot, processes: list[Process]) -> Iterator[Result]:
+    texts = {kind: read(root.path(f"/proc/sys/fs/inotify/max_user_{kind}")).strip() for kind in _ADVISED}
+    if not all(text.isdecimal() for text in texts.values()):
+        yield not_checked("inotify", "/proc/sys/fs/inotify is not under --host-root")
+        return
+    limits = {kind: int(text) for kind, text in texts.items()}
+    used, complete = _in_use(processes)
+    if exhausted := _exhausted(root):
+        used[exhausted] = limits[exhausted]
+    short = [kind for kind, limit in limits.items() if used[kind] >= _NEARLY * limit]
+    for kind in short:
+        setting = f"fs.inotify.max_user_{kind}={max(_ADVISED[kind], 2 * limits[kind])}"
+        fix = f"run 'sysctl -w {setting}' on the node, and keep that in /etc/sysctl.d"
+        yield finding("inotify", f"root uses {used[kind]} of its {limits[kind]} inotify {kind}", fix)
+    if not short and complete:
+        yield ok("inotify", "root uses " + " and ".join(f"{used[kind]} of {limits[kind]} {kind}" for kind in limits))
+    elif not short:
+        yield not_checked("inotify", "a new watch works, but how many are left cannot be counted from here")

@@ -1,0 +1,103 @@
+"""DRA's CEL selectors, evaluated as the scheduler would. The library is an optional extra.
+
+It takes no values of our own types, so a quantity stands as a double and a version as bytes.
+"""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from devlet.doctor.results import Unseen
+from devlet.kube.access import Object
+from devlet.kube.resource import quantity
+
+_DOMAIN = re.compile(r"""\[\s*["']([^"']+)["']\s*\]""")
+
+
+class SelectorError(Exception):
+    """The selector fails for a device, which makes the scheduler give up on the whole claim."""
+
+
+def _amount(text: str) -> float:
+    return float(text) if re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", text) else float(quantity(text))
+
+
+def _precedence(version: bytes) -> tuple[Any, ...]:
+    core, _, early = version.decode().partition("+")[0].partition("-")
+    parts = [(0, int(part), "") if part.isdecimal() else (1, 0, part) for part in early.split(".")]
+    return *map(int, core.split(".")), not early, parts
+
+
+@cache
+def _environment() -> Any:
+    try:
+        from cel_expr_python import cel
+        from cel_expr_python.ext import ext_bindings, ext_lists, ext_optional, ext_strings
+    except ImportError:
+        raise Unseen("selectors are not evaluated without a CEL library; install devlet with its extra 'cel'") from None
+    kind = cel.Type
+    overloads: dict[str, list[Any]] = {}
+
+    def define(name: str, takes: list[Any], gives: Any, body: Callable[..., Any], member: bool = True) -> None:
+        known = overloads.setdefault(name, [])
+        known.append(cel.Overload(f"{name}{len(known)}", gives, takes, member, body))
+
+    define("quantity", [kind.STRING], kind.DOUBLE, _amount, member=False)
+    define("semver", [kind.STRING], kind.BYTES, lambda text: text.encode(), member=False)
+    keys: list[tuple[Any, Callable[[Any], Any]]] = [(kind.DOUBLE, float), (kind.BYTES, _precedence)]
+    for type, key in keys:
+        define("compareTo", [type, type], kind.INT, lambda a, b, key=key: (key(a) > key(b)) - (key(a) < key(b)))
+        define("isGreaterThan", [type, type], kind.BOOL, lambda a, b, key=key: key(a) > key(b))
+        define("isLessThan", [type, type], kind.BOOL, lambda a, b, key=key: key(a) < key(b))
+    define("asInteger", [kind.DOUBLE], kind.INT, lambda amount: int(amount))
+    define("asApproximateFloat", [kind.DOUBLE], kind.DOUBLE, lambda amount: amount)
+    for index, name in enumerate(("major", "minor", "patch")):
+        define(name, [kind.BYTES], kind.INT, lambda version, index=index: _precedence(version)[index])
+    return cel.NewEnv(
+        variables={"device": kind.Map(kind.STRING, kind.DYN)},
+        extensions=[
+            ext_bindings.ExtBindings(),
+            ext_lists.ExtLists(),
+            ext_optional.ExtOptional(),
+            ext_strings.ExtStrings(),
+        ],
+        functions=[cel.FunctionDecl(name, each) for name, each in overloads.items()],
+    )
+
+
+def _attribute(typed: Object) -> Any:
+    ((kind, value),) = typed.items()
+    return value.encode() if kind == "version" else [each.encode() for each in value] if kind == "versions" else value
+
+
+def compile_selector(expression: str) -> Callable[[str, Object], bool]:
+    """A test of a driver's name and one of its devices. Raises Unseen where our CEL falls short of the scheduler's."""
+    try:
+        program = _environment().compile(expression)
+    except RuntimeError as error:
+        # The API server has accepted it, so the lack is ours.
+        raise Unseen(f"the selector {expression!r} cannot be evaluated here: {str(error).splitlines()[0]}") from None
+
+    def by_domain(driver: str, values: Object) -> Object:
+        domains: Object = {domain: {} for domain in _DOMAIN.findall(expression)}  # an unknown one is empty, no error
+        for name, value in values.items():
+            domain, _, bare = name.rpartition("/")
+            domains.setdefault(domain or driver, {})[bare] = value
+        return domains
+
+    def matches(driver: str, device: Object) -> bool:
+        attributes = {name: _attribute(typed) for name, typed in (device.get("attributes") or {}).items()}
+        capacity = {name: _amount(amount["value"]) for name, amount in (device.get("capacity") or {}).items()}
+        facts = {
+            "driver": driver,
+            "attributes": by_domain(driver, attributes),
+            "capacity": by_domain(driver, capacity),
+            "allowMultipleAllocations": bool(device.get("allowMultipleAllocations")),
+        }
+        value = program.eval(data={"device": facts}).value()
+        if not isinstance(value, bool):
+            raise SelectorError(f"the selector {expression!r} fails for device {device['name']} of {driver}: {value}")
+        return value
+
+    return matches
