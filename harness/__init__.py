@@ -3,6 +3,8 @@
 from harness.agent import Agent
 from harness.api import Api, ApiError
 from harness.cluster import Cluster, start_cluster
+from harness.image import AGENT_IMAGE, load_image
+from harness.install import Install
 from harness.namespace import Namespace
 from harness.node import Node
 from harness.objects import IMAGE, claim, device_class, pod
@@ -10,16 +12,19 @@ from harness.script import Unavailable, tool
 from harness.waiting import wait_for
 
 __all__ = [
+    "AGENT_IMAGE",
     "IMAGE",
     "Agent",
     "Api",
     "ApiError",
     "Cluster",
+    "Install",
     "Namespace",
     "Node",
     "Unavailable",
     "claim",
     "device_class",
+    "load_image",
     "pod",
     "start_cluster",
     "tool",

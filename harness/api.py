@@ -4,6 +4,7 @@ It shares no code with devlet's own client, so that a test cannot agree with a b
 kubectl takes a tenth of a second. Safe to use from several threads.
 """
 
+import copy
 import http.client
 import json
 import ssl
@@ -28,6 +29,12 @@ class Api:
         self._tls = ssl.create_default_context(cafile=state / "api.crt")
         self._token = (state / "tokens.csv").read_text().partition(",")[0]
         self._kinds = self._discover()
+
+    def with_token(self, token: str) -> "Api":
+        """The same server, as another user."""
+        other = copy.copy(self)
+        other._token = token
+        return other
 
     def request(self, method: str, path: str, body: Object | None = None, **query: str) -> str:
         media = "application/apply-patch+yaml" if method == "PATCH" else "application/json"

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,12 @@ def cluster(tmp_path_factory):
             yield cluster
     except harness.Unavailable as lack:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(lack))
+
+
+@pytest.fixture(scope="session")
+def image(cluster):
+    """Puts `harness.AGENT_IMAGE` on the nodes."""
+    harness.load_image(cluster.nodes)
 
 
 @pytest.fixture
@@ -114,6 +121,21 @@ def plugin_sockets(node):
         return {f"/{path.relative_to(root)}" for path in found if path.name != "kubelet.sock"}
 
     return find
+
+
+@pytest.fixture
+def loop(tmp_path):
+    """A free loop device and its file. Loop devices are the whole machine's, so only this one is touched."""
+    backing = tmp_path / "disk.img"
+    with backing.open("wb") as file:
+        file.truncate(2**30)
+    made = subprocess.run(["losetup", "--find", "--show", backing], capture_output=True, text=True)
+    if made.returncode:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"no loop device: {made.stderr}")
+    try:
+        yield made.stdout.strip(), backing
+    finally:
+        subprocess.run(["losetup", "--detach", made.stdout.strip()], check=True)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -12,21 +11,6 @@ from harness.objects import IMAGE
 MANUAL = (Path(__file__).parents[2] / "docs/volumes.md").read_text()
 RECIPE = MANUAL.partition("## Give a pod")[2].partition("\n## ")[0]
 LINK = "/dev/disk/by-id/virtio-vol-ab12c"
-
-
-@pytest.fixture
-def loop(tmp_path):
-    """A free loop device and its file. Loop devices are the whole machine's, so only this one is touched."""
-    backing = tmp_path / "disk.img"
-    with backing.open("wb") as file:
-        file.truncate(2**30)
-    made = subprocess.run(["losetup", "--find", "--show", backing], capture_output=True, text=True)
-    if made.returncode:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"no loop device: {made.stderr}")
-    try:
-        yield made.stdout.strip(), backing
-    finally:
-        subprocess.run(["losetup", "--detach", made.stdout.strip()], check=True)
 
 
 @pytest.fixture
