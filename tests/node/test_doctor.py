@@ -152,3 +152,18 @@ def test_each_cause_of_a_pod_without_its_device_is_found(cluster, node, namespac
         found = answers[pod]
         assert (next(iter(found), None), text in found.get(check, "")) == (check, True), (pod, found)
     assert why("chip-holder") == {}
+
+
+def test_agents_pod_has_no_finding_and_says_what_it_cannot_see(cluster, image, namespace, mock_config):
+    install = harness.Install(cluster, "doctor")
+    try:
+        install.apply_manifests("--config", mock_config)
+        pod = install.wait_ready()["metadata"]["name"]
+        checks = json.loads(install.kubectl("exec", pod, "--", "devlet", "doctor", "-o", "json"))["checks"]
+    finally:
+        install.remove()
+
+    passed = {each["check"] for each in checks if each["result"] == "ok"}
+    assert findings(checks) == {}
+    assert passed >= {"kubelet-dir", "device-plugin-dir", "kubelet-version", "dra", "permissions", "rivals", "agent"}
+    assert "containerd's files cannot be read" in next(each["message"] for each in checks if each["check"] == "cdi")
