@@ -74,13 +74,23 @@ async def test_replayed_answer_follows_a_host_path_that_has_changed(node, boards
     assert pod.main.device_nodes["/dev/fpga"].host_path == "/dev/vfio/9"
 
 
-async def test_container_does_not_start_with_a_replayed_variable_that_is_no_longer_true(node, boards):
+@pytest.mark.parametrize(
+    ("edits", "changed"),
+    [
+        (lambda n: devlet.Edits(env={"GROUP": n}), "variable GROUP"),
+        (lambda n: devlet.Edits(device_nodes=[f"/dev/vfio/{n}"]), "the path /dev/vfio/9"),
+    ],
+)
+async def test_container_does_not_start_with_a_replayed_answer_that_is_no_longer_true(node, boards, edits, changed):
+    for group in "79":
+        node.machine.write(f"/dev/vfio/{group}", "")
+    boards.on_prepare = lambda allocation: edits("7")
     await node.start_agent(boards.entry())
     pod = await node.run_pod(limits=ONE)
 
     await node.reboot()
-    boards.on_prepare = lambda allocation: devlet.Edits(env={"BITSTREAM": "other"})
+    boards.on_prepare = lambda allocation: edits("9")
     await node.start_agent(boards.entry())
 
-    with pytest.raises(PodFailure, match="variable BITSTREAM would differ"):
+    with pytest.raises(PodFailure, match=f"{changed} would differ"):
         await node.sync_pod(pod)

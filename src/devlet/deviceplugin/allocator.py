@@ -9,10 +9,11 @@ from devlet.core.attempts import written
 from devlet.core.holdings import unsafe_to_open
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
-from devlet.deviceplugin.answers import Links, difference, edits_for
+from devlet.deviceplugin.answers import Links, difference, edits_for, moved_by_prepare
 from devlet.deviceplugin.holders import Holders, new_record
 from devlet.kubelet.pods import Folder
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
+from devlet.model.edits import NO_EDITS
 from devlet.model.errors import Failure
 
 
@@ -111,11 +112,11 @@ class Allocator:
 
     def _refresh(self, record: Record, slots: Mapping[str, str]) -> None:
         now = edits_for(record, self._lifecycle.holdings.current(record))
-        if (
-            changed := difference(record.answered, now)
-            if record.answered
-            else self._unrecorded_difference(record, slots)
-        ):
+        if record.answered is None:
+            changed = self._unrecorded_difference(record, slots)
+        else:
+            changed = difference(record.answered, now) or moved_by_prepare(record.answered, record.edits or NO_EDITS)
+        if changed:
             raise Failure(f"{changed} would differ from what the kubelet keeps for this container; replace the pod")
         self._links.point(record.resource, slots, record.answered or now, now)
 

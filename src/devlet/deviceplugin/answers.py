@@ -49,6 +49,13 @@ def difference(answered: Edits, now: Edits) -> str | None:
     return None
 
 
+def moved_by_prepare(answered: Edits, prepared: Edits) -> str | None:
+    """A replugged device may keep its old name in the container. A name that `prepare` chose, such as a VFIO group's,
+    is one that the application will look for."""
+    kept = set(map(path_inside, _sources(answered)))
+    return next((f"the path {path}" for path in map(path_inside, _sources(prepared)) if path not in kept), None)
+
+
 class Links:
     """Kept in a folder for each container's first slot, which the kubelet names in every call."""
 
