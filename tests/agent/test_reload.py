@@ -152,3 +152,26 @@ async def test_api_that_a_holder_needs_is_served_until_it_has_gone(node, config)
     await node.delete_pod(pod)
 
     await node.until(lambda: node.watcher.plugin(NAME) is None and node.healthy(GPU))
+
+
+async def test_host_devices_and_edits_both_apply_live_and_a_renamed_resource_is_not_given_out_twice(node, config):
+    def host(**resources):
+        return {"type": "host", "name": NAME, "resources": resources}
+
+    await node.start_agent_from(config.write(host(gpu={"path": "/dev/card*"})))
+    assert node.device_plugins.devices[GPU] == {}
+    for number in range(4):
+        node.machine.write(f"/dev/card{number}", "")
+    await node.until(lambda: len(node.healthy(GPU)) == len(node.published(NAME)) == 4)
+    pods = await run_both_ways(node)
+    before = [pod.main.device_nodes for pod in pods]
+
+    config.write(host(card={"path": "/dev/card*"}))
+    await node.until(lambda: len(node.healthy(f"{NAME}/card")) == 2)
+    for pod in pods:
+        await node.restart_container(pod)
+    assert [pod.main.device_nodes for pod in pods] == before
+
+    for pod in pods:
+        await node.delete_pod(pod)
+    await node.until(lambda: len(node.healthy(f"{NAME}/card")) == 4)

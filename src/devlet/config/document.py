@@ -69,6 +69,11 @@ def read_document(file: Path) -> Document:
             content = stream.read(BYTES_LIMIT + 1)
     except OSError as error:
         raise ConfigError(printable(f"{file}: {error.strerror}; give the path of a readable config file")) from None
+    return parse_document(file, content)
+
+
+def parse_document(file: Path, content: bytes) -> Document:
+    """`file` only names the place in messages."""
     try:
         return Document(file, *_parse(_text(content)))
     except _Mistake as mistake:
@@ -159,7 +164,7 @@ class _Builder:
         self._spend(event, 1, depth)
         if isinstance(event, yaml.ScalarEvent):
             is_text = event.tag in ("!", "tag:yaml.org,2002:str") if event.tag else event.style
-            value = Written(event.value, event.value) if is_text else read_scalar(event.value)
+            value = Written(event.value, event.value, quoted=True) if is_text else read_scalar(event.value)
         else:
             value = self._mapping(depth) if isinstance(event, yaml.MappingStartEvent) else self._list(depth)
         if event.anchor:

@@ -30,7 +30,7 @@ class _When:
 
 
 @dataclass(frozen=True)
-class _OwnKeys:
+class OwnKeys:
     name: str | None = None
     api: ApiChoice | None = None
     domain: str | None = None
@@ -49,7 +49,7 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
     for key in theirs:
         if not (shape and schema.field_for(shape.type, key)):
             raise schema.unknown_key((), key, [*known, *OWN_KEYS])
-    own = decode(shape_of(_OwnKeys), {key: keys[key] for key in keys if key in OWN_KEYS and key != "type"})
+    own = decode(shape_of(OwnKeys), {key: keys[key] for key in keys if key in OWN_KEYS and key != "type"})
     name = _name(driver, own.name)
     domain = name if own.domain is None else own.domain
     if (own.domain is not None or DEVICE_PLUGIN in driver.apis) and (problem := names.domain_problem(domain)):

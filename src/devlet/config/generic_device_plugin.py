@@ -4,11 +4,10 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from devlet.config.document import BYTES_LIMIT, Document, _Mistake, _parse, _text
+from devlet.config.document import Document, parse_document
 from devlet.config.entry import Entry
 from devlet.config.lenient import decode_leniently, known_keys
 from devlet.drivers.compatible.generic import GenericDevicePlugin
@@ -34,21 +33,6 @@ class _Part:
 
     def warn(self, path: KeyPath, text: str) -> None:
         self.warnings.append(names.printable(f"{self.document.place(path)}: {text}"))
-
-    @cached_property
-    def _lines(self) -> list[str]:
-        try:
-            with open(self.document.file, "rb") as stream:
-                return _text(stream.read(BYTES_LIMIT)).split("\n")
-        except (OSError, _Mistake):
-            return []
-
-    def is_unquoted(self, path: KeyPath, value: Written) -> bool:
-        if not isinstance(value.value, str):
-            return True
-        # The tree does not tell 0403 from "0403".
-        number = int(self.document.place(path).rpartition(":")[2])
-        return bool(re.search(rf"(?i){path[-1]}: +{value.text}\b", "".join(self._lines[number - 1 : number])))
 
 
 def entries(document: Document | None, devices: Sequence[str] = (), domain: str | None = None) -> list[Entry]:
@@ -99,10 +83,7 @@ def _driver_name(resource: str, domain: str) -> str:
 
 def _flag(number: int, text: str) -> Document:
     label, example = f"--device #{number}", "write it like '{name: fuse, groups: [{paths: [{path: /dev/fuse}]}]}'"
-    try:
-        document = Document(Path(label), *_parse(_text(os.fsencode(text if text.strip() else "~"))))
-    except _Mistake as mistake:
-        raise ConfigError(names.printable(f"{label}:{mistake.line}: {mistake}")) from None
+    document = parse_document(Path(label), os.fsencode(text if text.strip() else "~"))
     if not isinstance(document.root, dict):
         raise document.error(Invalid((), f"this is not one device; {example}"))
     return document
@@ -143,7 +124,7 @@ def _resource(part: _Part, path: KeyPath) -> Resource:
         for where, value in _usb_ids(data, path):
             # Up to 9, decimal and hex agree.
             misread = re.fullmatch("(?i)[0-9]+(e[0-9]+)?", value.text) and int(value.text, 16) > 9
-            if misread and part.is_unquoted(where, value):
+            if misread and not value.quoted:
                 effect = f"generic-device-plugin misread it, so {resource.name} may now offer more; put it in quotes"
                 part.warn(where, f"the unquoted {where[-1]} {value.text} is read as hex; {effect}")
     return resource

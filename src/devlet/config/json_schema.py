@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from devlet.config.driver_class import settings_shape
-from devlet.config.entry_keys import _OwnKeys
+from devlet.config.entry_keys import OwnKeys
 from devlet.config.importing import BUILT_IN, import_driver
 from devlet.config.loading import ENTRIES_LIMIT
 from devlet.model.names import LABEL_LIMIT
@@ -37,7 +37,7 @@ _OWN_KEYS: dict[str, Json] = {
 
 def config_schema() -> Json:
     """Draft 7, which is the newest that every common editor knows in full."""
-    own = {key: _field(field) | _OWN_KEYS.get(key, {}) for key, field in fields_of(_OwnKeys).items()}
+    own = {key: _field(field) | _OWN_KEYS.get(key, {}) for key, field in fields_of(OwnKeys).items()}
     kind = {
         "description": "A built-in driver, an entry point in devlet.drivers, module:Class or FILE.py:Class.",
         "type": "string",

@@ -11,6 +11,7 @@ class Written:
 
     text: str
     value: str | int | float | bool | None
+    quoted: bool = False
 
 
 def read_scalar(text: str) -> Written:
