@@ -57,7 +57,9 @@ async def start(node, tmp_path):
         earlier = node.watcher.plugin(NAME)
         argv = [sys.executable, "-c", AGENT, str(die_after), "run", f"--config={config}", *node.flags()]
         processes.append(await asyncio.create_subprocess_exec(*argv))
-        await node.until(lambda: node.watcher.plugin(NAME) not in (None, earlier) and node.published(NAME), 60)
+        await node.until(lambda: node.watcher.plugin(NAME) not in (None, earlier), 60)
+        if earlier is None:  # later ones may find the function held
+            await node.until(lambda: node.published(NAME) and node.healthy(f"{NAME}/function"))
         return processes[-1]
 
     yield start
