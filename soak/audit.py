@@ -8,7 +8,7 @@ from soak import driver, journal
 from soak.rig import FOREVER, Api, Rig, hold
 
 _DECOY = "decoy"
-_LASTING = {"owner.lock", "ledger.db", "ledger.db-wal", "ledger.db-shm"}
+_LASTING = {"owner.lock", "ledger.db", "ledger.db-wal", "ledger.db-shm", "ledger.db-tally"}
 # The agent sweeps once a minute, and the kubelet looks for claims to unprepare as often.
 _SETTLE_SECONDS = 90
 
