@@ -143,7 +143,7 @@ async def test_restarted_container_opens_the_same_stick_after_a_replug(node, tre
     assert set(opened(pod).values()) == {{old: new, "/dev/ttyUSB0": "/dev/ttyUSB1"}[path] for path in before}
 
 
-async def test_holder_does_not_get_the_stick_that_took_its_port_and_name(node, tree, serve, run, offers):
+async def test_holder_does_not_get_the_stick_that_took_its_port_and_name(node, tree, serve, run, offers, monkeypatch):
     tree.plug("3-1", STICK, "ttyUSB0")
     await serve("a: {path: /dev/ttyUSB*}")
     pod = await run("a")
@@ -151,6 +151,7 @@ async def test_holder_does_not_get_the_stick_that_took_its_port_and_name(node, t
     tree.plug("3-1", "0403:6001", "ttyUSB0")
 
     await offers("a", "usb-3-1/1.0/tty+")
+    monkeypatch.setattr("devlet.testing.admission.PRE_START_SECONDS", 6)  # the agent waits for all but 5 s of it
     with pytest.raises(PodFailure):
         await node.restart_container(pod)
 
