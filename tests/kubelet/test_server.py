@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import stat
 
 import pytest
@@ -8,6 +9,7 @@ from devlet.kubelet import methods, sockets
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.server import RpcError, Server, streaming, unary
+from devlet.testing import until
 
 
 async def options(*_):
@@ -75,3 +77,34 @@ async def test_only_dead_sockets_are_swept(tmp_path):
     async with Server(tmp_path / "live.sock", ROUTES):
         sockets.remove_dead(tmp_path, "*.sock")
         assert [path.name for path in tmp_path.iterdir()] == ["live.sock"]
+
+
+@pytest.mark.parametrize("turns", range(12))
+async def test_connection_that_comes_as_the_server_closes_is_answered_or_closed(tmp_path, turns):
+    path = tmp_path / "a.sock"
+    with Client(path) as client:
+        async with Server(path, [unary(methods.GET_OPTIONS, options)]):
+            call = asyncio.create_task(client.call(methods.GET_OPTIONS, dp.Empty(), 30))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+        [outcome] = await asyncio.gather(call, return_exceptions=True)
+    assert outcome.code == "UNAVAILABLE" if isinstance(outcome, Exception) else outcome.pre_start_required
+    await asyncio.sleep(0)
+    gc.collect()  # a transport that was left open warns here
+
+
+async def test_peer_that_hangs_up_at_once_is_unavailable(tmp_path, monkeypatch):
+    path = tmp_path / "a.sock"
+    with sockets.listen(path) as listener, Client(path) as client:
+        connect = asyncio.get_running_loop().create_unix_connection
+
+        async def slowly(*arguments, **options):
+            transport, protocol = await connect(*arguments, **options)
+            listener.accept()[0].close()
+            await until(lambda: protocol.handler.connection_lost)
+            return transport, protocol
+
+        monkeypatch.setattr(asyncio.get_running_loop(), "create_unix_connection", slowly)
+        with pytest.raises(RpcError) as failure:
+            await client.call(methods.GET_INFO, methods.GET_INFO.request(), 30)
+    assert failure.value.code == "UNAVAILABLE"

@@ -8,7 +8,7 @@ from devlet.deploy.install import Install, Object
 
 _CONFIG_DIR = "/etc/devlet"
 _PORT = 8080
-# The agent has about 48 MiB resident and is all but idle. There is no limit: a driver's own needs are unknown, and
+# The agent has under 64 MiB resident and is all but idle. There is no limit: a driver's own needs are unknown, and
 # an agent that is killed holds up pods.
 _REQUESTS = {"cpu": "10m", "memory": "96Mi"}
 

@@ -24,6 +24,8 @@ class _Channel(grpclib.client.Channel):
     async def _create_connection(self) -> H2Protocol:
         connected = sockets.connect(self._socket_path)
         _, protocol = await self._loop.create_unix_connection(self._protocol_factory, sock=connected)
+        if protocol.handler.connection_lost:  # type: ignore[attr-defined]
+            raise ConnectionResetError("it hung up")  # grpclib would go on, to an AttributeError
         return protocol
 
 

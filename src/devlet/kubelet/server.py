@@ -140,12 +140,16 @@ async def _serving(listener: socket.socket, routes: _Routes, limit: int | None =
     try:
         yield
     finally:
-        await asyncio.sleep(0)  # a connection that was just accepted gets its transport
-        server.close()
-        await asyncio.sleep(0)
-        for protocol in server.connections:
-            if hasattr(protocol, "processor"):
-                protocol.processor.close()
+        # A newly accepted connection needs two turns to get its transport, and leaks if the server closes first.
+        asyncio.get_running_loop().remove_reader(listener)
+        try:
+            for _ in range(2):
+                await asyncio.sleep(0)
+        finally:
+            server.close()
+            for protocol in server.connections:
+                if hasattr(protocol, "processor"):
+                    protocol.processor.close()
         await server.wait_closed()
 
 
