@@ -1,7 +1,7 @@
 """Make any hardware schedulable on Kubernetes. These names are the whole driver API."""
 
 from devlet.model.allocation import Allocation, Claim
-from devlet.model.device import Device, Skipped, Version
+from devlet.model.device import Counter, Device, Skipped, Version
 from devlet.model.driver import ClassOnly, Driver, Host
 from devlet.model.edits import DeviceNode, Edits, Mount, OciHook
 from devlet.model.errors import KubeError, NotYet, Rejected
@@ -11,6 +11,7 @@ __all__ = [
     "Allocation",
     "Claim",
     "ClassOnly",
+    "Counter",
     "Device",
     "DeviceNode",
     "Driver",

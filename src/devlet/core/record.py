@@ -4,15 +4,15 @@ The stored form is JSON, keyed by the field names of `Record` and of the model's
 It only ever gains fields that have a default. A reader ignores those that it does not know, and writes them back.
 """
 
+import collections
 import dataclasses
 import json
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from devlet.model.allocation import Api, Claim
-from devlet.model.device import Device, Version
+from devlet.model.device import Counter, Device, Version
 from devlet.model.edits import DeviceNode, Edits, Mount, OciHook
 
 T = TypeVar("T")
@@ -36,6 +36,12 @@ class Record:
     """Under DP, the resource's full name."""
     pod: str = ""
     pod_uids: tuple[str, ...] = ()
+    consumed: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By slot, the capacity that the scheduler granted. Any other slot has an even share of its device's."""
+    pod_claim: str = ""
+    """The pod's own name for a claim that was made from a template."""
+    has_metadata: bool = False
+    """Whether its containers get the metadata file."""
 
     begun_boot: str = ""
     """The boot in which the intent to prepare was last written."""
@@ -47,6 +53,10 @@ class Record:
     """Under DP, what the kubelet was told and will replay. None for a holder that was adopted."""
     started: bool = False
     """Under DP, whether a container has been let start."""
+    reports: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By device id, what hooks have said for the claim's status."""
+    reported: list[dict[str, Any]] = field(default_factory=list)
+    """Its entries in the claim's status, as last written."""
     releasing: bool = False
     release_error: str = ""
 
@@ -56,7 +66,7 @@ class Record:
     @property
     def shares(self) -> Mapping[str, int]:
         """How many shares of each device it takes."""
-        return {} if self.admin else Counter(self.slots.values())
+        return {} if self.admin else collections.Counter(self.slots.values())
 
     @property
     def holder(self) -> str:
@@ -75,9 +85,13 @@ def _plain(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
     # Not by the value's own class: a driver's subclass may have fields that are not JSON.
-    for kind in (Record, Device, Edits, DeviceNode, Mount, OciHook, Claim, Version):
+    for kind in (Record, Device, Edits, DeviceNode, Mount, OciHook, Claim, Version, Counter):
         if isinstance(value, kind):
-            return {each.name: getattr(value, each.name) for each in dataclasses.fields(kind) if each.name != "foreign"}
+            plain = {each.name: getattr(value, each.name) for each in dataclasses.fields(kind)}
+            plain.pop("foreign", None)
+            if kind is Device:  # a JSON key can only be text
+                plain["consumes"] = list(plain["consumes"].items())
+            return plain
     raise TypeError(f"the ledger cannot store a {type(value).__name__}")
 
 
@@ -113,7 +127,9 @@ def _device(stored: dict[str, Any]) -> Device:
         for name, value in stored["attributes"].items()
     }
     slot_ids = stored["slot_ids"] and tuple(stored["slot_ids"])
-    return _build(Device, stored, attributes=attributes, edits=_edits(stored["edits"]), slot_ids=slot_ids)
+    consumes = {_build(Counter, counter): amount for counter, amount in stored.get("consumes", ())}
+    edits = _edits(stored["edits"])
+    return _build(Device, stored, attributes=attributes, edits=edits, slot_ids=slot_ids, consumes=consumes)
 
 
 def decode(body: bytes) -> Record:

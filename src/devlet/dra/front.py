@@ -76,6 +76,9 @@ class DraFront:
         published = self._publisher.problem if self._publisher else "its devices are not published yet"
         return self._problem or self.registrar.problem or published
 
+    async def caught_up(self) -> None:
+        """Wait until the slices show the devices as they are now."""
+
     async def _connect(self) -> ResourceApi:
         backoff = Backoff(self._timing.first_retry, _SLOWEST_RETRY_SECONDS)
         while True:

@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.proto import dra_pb2 as dra
+from devlet.kubelet.proto import drahealth_pb2 as drahealth
 from devlet.kubelet.proto import health_pb2 as health
 from devlet.kubelet.proto import podresources_pb2 as pods
 from devlet.kubelet.proto import registration_pb2 as registration
@@ -65,4 +66,11 @@ UNPREPARE = {
         f"/{service}/NodeUnprepareResources", dra.NodeUnprepareResourcesRequest, dra.NodeUnprepareResourcesResponse
     )
     for version, service in _DRA_SERVICES.items()
+}
+# Here the advertised string is the service's own name.
+WATCH_RESOURCES = {
+    service: Method(
+        f"/{service}/NodeWatchResources", drahealth.NodeWatchResourcesRequest, drahealth.NodeWatchResourcesResponse
+    )
+    for service in ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
 }

@@ -1,10 +1,11 @@
 """What `prepare` and `release` are given."""
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, Generic, Literal, TypeVar
 
 from devlet.model.device import Device
+from devlet.model.reports import checked_report
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -44,3 +45,22 @@ class Allocation(Generic[Params]):
     claim: Claim | None = None
     state: MutableMapping[str, Any] = field(default_factory=dict)
     """JSON values, each on disk by the time its assignment returns, and kept until `release` succeeds."""
+    consumed: Mapping[str, Mapping[str, int | float]] = field(default_factory=dict)
+    """By device id, how much of each capacity is this allocation's: what the claim asked for, or an even share."""
+    _devlet_report: Callable[[str, dict[str, Any]], None] | None = field(default=None, repr=False, compare=False)
+
+    def report(
+        self,
+        device: Device,
+        *,
+        data: Mapping[str, Any] | None = None,
+        interface_name: str | None = None,
+        ips: Iterable[str] = (),
+        hardware_address: str | None = None,
+    ) -> None:
+        """Show this in the claim's status, in place of the last report on `device`. It never waits for the write."""
+        if all(own.id != device.id for own in self.devices):
+            raise ValueError(f"device {device.id} is not in this allocation")
+        report = checked_report(data, interface_name, ips, hardware_address)
+        if self._devlet_report is not None:
+            self._devlet_report(device.id, report)

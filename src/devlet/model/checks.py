@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from devlet.model.device import Device, Version
+from devlet.model.device import Counter, Device, Version
 from devlet.model.edits import DeviceNode, Edits, Mount, OciHook, path_inside
 from devlet.model.names import attribute_name_problem, resource_problem
+from devlet.model.quantity import QUANTITY, quantity
 
 ID_LIMIT = 1024
 SHARES_LIMIT = 10_000
@@ -16,13 +17,15 @@ VALUE_BYTES_LIMIT = 64
 # Kubernetes allows 32 attributes and capacities together; devlet adds `id` and `resource`.
 ATTRIBUTES_LIMIT = 30
 OWN_ATTRIBUTES = ("id", "resource")
+# Of what one device consumes; the first also of one group.
+COUNTERS_LIMIT = 32
+GROUPS_LIMIT = 2
 
 _NUMBER = r"(?:0|[1-9][0-9]*)"
 _PRERELEASE = rf"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
 _SEMVER = re.compile(
     rf"{_NUMBER}\.{_NUMBER}\.{_NUMBER}(?:-{_PRERELEASE}(?:\.{_PRERELEASE})*)?(?:\+[0-9A-Za-z-]+(?:\.[0-9A-Za-z-]+)*)?"
 )
-_QUANTITY = re.compile(r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?")
 _STAGES = ("prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop")
 
 
@@ -62,12 +65,31 @@ def attribute_problem(name: object, value: object) -> str | None:
     return None
 
 
-def capacity_problem(name: object, value: object) -> str | None:
-    if problem := attribute_name_problem(name if isinstance(name, str) else ""):
-        return problem
-    if _is_int(value, 0, 2**63 - 1) or (isinstance(value, str) and len(value) <= 32 and _QUANTITY.fullmatch(value)):
+def _quantity_problem(value: object) -> str | None:
+    if _is_int(value, 0, 2**63 - 1) or (isinstance(value, str) and len(value) <= 32 and QUANTITY.fullmatch(value)):
         return None
     return f"{value!r:.60} is not a quantity; write it like 8 or '16Gi'"
+
+
+def capacity_problem(name: object, value: object) -> str | None:
+    return attribute_name_problem(name if isinstance(name, str) else "") or _quantity_problem(value)
+
+
+def _consumes_problems(consumes: object) -> Iterator[str]:
+    if not isinstance(consumes, Mapping) or not all(isinstance(counter, Counter) for counter in consumes):
+        yield "consumes must map each devlet.Counter to an amount"
+        return
+    for counter, amount in consumes.items():
+        if not (_is_id(counter.group) and _is_id(counter.name)):
+            yield f"a counter's group and name must be text of 1 to {ID_LIMIT} characters"
+        elif problem := _quantity_problem(counter.total) or _quantity_problem(amount):
+            yield f"counter {counter.name!r:.60}: {problem}"
+        elif quantity(amount) > quantity(counter.total):
+            yield f"it consumes {amount} of counter {counter.name!r:.60}, whose total is {counter.total}; lower that"
+    if len(consumes) > COUNTERS_LIMIT or len({counter.group for counter in consumes}) > GROUPS_LIMIT:
+        yield f"a device can consume {COUNTERS_LIMIT} counters, from {GROUPS_LIMIT} groups; use fewer"
+    if len({(counter.group, counter.name) for counter in consumes}) < len(consumes):
+        yield "it names one counter with two totals; give each counter one"
 
 
 def _env_problems(env: Mapping[str, str]) -> Iterator[str]:
@@ -139,6 +161,7 @@ def device_problems(device: Device) -> Iterator[str]:
         isinstance(slots, list | tuple) and all(map(_is_id, slots)) and len(set(slots)) == len(slots) == device.shares
     ):
         yield "slot_ids must list one distinct ID for each share"
+    yield from _consumes_problems(device.consumes)
     yield from edits_problems(device.edits)
 
 
@@ -176,5 +199,6 @@ def publishable(device: Device) -> tuple[Device, list[str]]:
         fault=str(device.fault) if device.fault else None,
         slot_ids=device.slot_ids and tuple(device.slot_ids),
         data=data,
+        consumes=dict(device.consumes),
     )
     return copy, left_out

@@ -18,6 +18,15 @@ class Version:
 
 
 @dataclass(frozen=True, slots=True)
+class Counter:
+    """Something that partitions draw on, such as `Counter("gpu-0", "memory", "80Gi")`. `group` is the whole's name."""
+
+    group: str
+    name: str
+    total: str | int
+
+
+@dataclass(frozen=True, slots=True)
 class Device:
     """One piece of hardware. `id` is stable and unique in the driver; `resource` groups interchangeable ones."""
 
@@ -32,6 +41,7 @@ class Device:
     fault: str | None = None
     data: Any = None
     slot_ids: Sequence[str] | None = None
+    consumes: Mapping[Counter, str | int] = field(default_factory=dict)
 
     def __hash__(self) -> int:
         return hash(self.id)

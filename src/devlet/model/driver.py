@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Generic, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol
 
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Allocation, Api, Params
 from devlet.model.device import Device, Skipped
@@ -81,6 +81,12 @@ class Driver(Generic[Params]):
     """Run `discover` before each prepare and each DP container start, where a stale path would do harm."""
     fixed_resources: Sequence[str] = ()
     """The resources that it always has, if it knows them. They are served even with no devices, as a count of 0."""
+    share_policy: Literal["spread", "pack"] = "spread"
+    """Whether DP gives out the shares of the least used devices first, or of the most used."""
+    evict_after_seconds: float | None = None
+    """Evict the pods whose claims hold a device that has had a fault for this long. It needs device taints."""
+    metadata_file: bool = False
+    """Mount Kubernetes' standard file of device metadata into each container that has a claim."""
     settings: Any = None
     """Annotate this with a dataclass to take config. Like `host`, it is set after `__init__`, before `start`."""
     host: Host

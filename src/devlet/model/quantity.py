@@ -1,0 +1,29 @@
+"""Kubernetes' quantities, such as 16Gi, as exact numbers."""
+
+import functools
+import math
+import re
+from fractions import Fraction
+
+QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:([KMGTPE]i|[numkMGTPE])|[eE]([-+]?[0-9]{1,2}))?")
+
+_BINARY = {f"{letter}i": 1024**power for power, letter in enumerate("KMGTPE", 1)}
+_DECIMAL = {letter: Fraction(1000) ** power for power, letter in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)}
+
+
+@functools.lru_cache(maxsize=256)
+def quantity(text: str | int) -> Fraction:
+    """Raises ValueError for what is no quantity, or is negative."""
+    match = QUANTITY.fullmatch(str(text))
+    if not match:
+        raise ValueError(f"{text!r:.60} is not a quantity of 0 or more")
+    number, suffix, exponent = match.groups("")
+    return Fraction(number) * (_BINARY.get(suffix) or _DECIMAL[suffix]) * Fraction(10) ** int(exponent or 0)
+
+
+def spelled(amount: Fraction) -> str:
+    """As a quantity, rounded down to a thousandth."""
+    if amount.denominator > 1:
+        return f"{math.floor(amount * 1000)}m"
+    fitting = (f"{amount // unit}{name}" for name, unit in reversed(_BINARY.items()) if amount and not amount % unit)
+    return next(fitting, str(amount))
