@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from devlet.doctor.results import Unseen
 from devlet.kube.access import ApiError, Object, segment
 from devlet.kube.client import Client
-from devlet.kube.resource import GROUP, ResourceApi, quantity
+from devlet.kube.resource import GROUP, ResourceApi
+from devlet.model.quantity import quantity
 
 
 @dataclass(frozen=True)

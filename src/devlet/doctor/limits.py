@@ -7,7 +7,7 @@ from devlet.doctor.cluster import Cluster, limits_of, name_of
 from devlet.doctor.faults import Faults, fault_findings
 from devlet.doctor.results import Result, finding, ok, some
 from devlet.kube.access import Object
-from devlet.kube.resource import quantity
+from devlet.model.quantity import quantity
 
 FREE_ONE = "wait for a holder to end, delete one, or add devices"
 SEE_AGENT = "run 'devlet doctor' and 'devlet status' on a node that has the hardware"

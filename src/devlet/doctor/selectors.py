@@ -10,7 +10,7 @@ from typing import Any
 
 from devlet.doctor.results import Unseen
 from devlet.kube.access import Object
-from devlet.kube.resource import quantity
+from devlet.model.quantity import quantity
 
 _DOMAIN = re.compile(r"""\[\s*["']([^"']+)["']\s*\]""")
 
@@ -20,7 +20,7 @@ class SelectorError(Exception):
 
 
 def _amount(text: str) -> float:
-    return float(text) if re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", text) else float(quantity(text))
+    return float(-quantity(text[1:]) if text.startswith("-") else quantity(text.removeprefix("+")))
 
 
 def _precedence(version: bytes) -> tuple[Any, ...]:
