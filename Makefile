@@ -3,9 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The first of these that is new enough is used.
 PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11
+# Each has a cluster of its own. A file stays with one worker, as its tests may share an install.
+WORKERS ?= 4
+ON_CLUSTERS = --numprocesses=$(WORKERS) --dist=loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: help demo test test-node soak lint proto
+.PHONY: help demo test test-node test-matrix soak lint proto
 # Two installs into one environment would trip over each other.
 .NOTPARALLEL:
 
@@ -13,6 +16,7 @@ help:
 	@echo "make demo       the whole life cycle on a simulated node"
 	@echo "make test       the tests that need neither root nor a cluster"
 	@echo "make test-node  the tests on a real kubelet (needs root; see docs/testing.md)"
+	@echo "make test-matrix  some of those on each Kubernetes release (SETUPS=1.34.3-alpha for one)"
 	@echo "make soak       500 pods and 100 faults on a real kubelet (needs root; ARGS=--help for more)"
 	@echo "make lint       style, types and layers"
 	@echo "make proto      generate the message modules from the .proto files"
@@ -24,7 +28,11 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 -rfEs --ignore=tests/node $(ARGS)
 
 test-node: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -rfEs --durations=5 tests/node $(ARGS)
+	$(BIN)/python -m pytest $(ON_CLUSTERS) -rfEs --durations=5 tests/node $(ARGS)
+
+test-matrix: WORKERS = 2
+test-matrix: $(VENV)/.installed-dev
+	@$(BIN)/python -m harness.matrix --setups="$(SETUPS)" $(ON_CLUSTERS) $(ARGS)
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m soak $(ARGS)

@@ -7,7 +7,7 @@ from harness.image import AGENT_IMAGE, load_image
 from harness.install import Install
 from harness.namespace import Namespace
 from harness.node import Node
-from harness.objects import IMAGE, claim, device_class, pod
+from harness.objects import IMAGE, claim, claim_template, device_class, first_available, pod, request
 from harness.script import Unavailable, tool
 from harness.waiting import wait_for
 
@@ -23,9 +23,12 @@ __all__ = [
     "Node",
     "Unavailable",
     "claim",
+    "claim_template",
     "device_class",
+    "first_available",
     "load_image",
     "pod",
+    "request",
     "start_cluster",
     "tool",
     "wait_for",

@@ -1,7 +1,8 @@
 """The API server, as plain dicts.
 
 It shares no code with devlet's own client, so that a test cannot agree with a bug. A call takes milliseconds, where
-kubectl takes a tenth of a second. Safe to use from several threads.
+kubectl takes a tenth of a second. Safe to use from several threads. DRA objects go in and come out in the shape of
+resource.k8s.io/v1, whatever the cluster serves; only `request` converts nothing.
 """
 
 import copy
@@ -13,6 +14,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from harness.node import Node
+from harness.versions import from_v1, to_v1
 
 Object = dict[str, Any]
 
@@ -77,13 +79,16 @@ class Api:
     def apply(self, body: Object, namespace: str = "default") -> Object:
         """Create or update. A body with no `apiVersion` gets the cluster's newest."""
         metadata = body["metadata"]
-        path = self._path(body["kind"], metadata.get("namespace", namespace), body.get("apiVersion"))
-        body = {"apiVersion": self.version_of(body["kind"]), **body}
-        return self._json("PATCH", f"{path}/{metadata['name']}", body, fieldManager="harness", force="true")
+        asked = None if body.get("apiVersion") == "resource.k8s.io/v1" else body.get("apiVersion")
+        path = self._path(body["kind"], metadata.get("namespace", namespace), asked)
+        version = asked or self.version_of(body["kind"])
+        body = body if asked else from_v1(body, version)
+        stored = self._json("PATCH", f"{path}/{metadata['name']}", body, fieldManager="harness", force="true")
+        return to_v1(stored, version)
 
     def get(self, kind: str, name: str, namespace: str = "default") -> Object | None:
         try:
-            return self._json("GET", f"{self._path(kind, namespace)}/{name}")
+            return to_v1(self._json("GET", f"{self._path(kind, namespace)}/{name}"), self.version_of(kind))
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -91,7 +96,8 @@ class Api:
 
     def find(self, kind: str, namespace: str | None = None, fields: str = "", labels: str = "") -> list[Object]:
         """The objects that match both selectors, from every namespace unless one is given."""
-        return list(self._json("GET", self._path(kind, namespace), fieldSelector=fields, labelSelector=labels)["items"])
+        found = self._json("GET", self._path(kind, namespace), fieldSelector=fields, labelSelector=labels)
+        return [to_v1(each, self.version_of(kind)) for each in found["items"]]
 
     def delete(self, kind: str, name: str, namespace: str = "default", *, force: bool = False) -> None:
         """Returns without waiting. It is no error if the object is gone already."""

@@ -1,8 +1,11 @@
 """A cluster that lasts for one `with` block, and the agents on it."""
 
 import contextlib
+import functools
 import itertools
+import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -13,6 +16,7 @@ from harness.agent import Agent
 from harness.api import Api, Object
 from harness.node import Node
 from harness.script import REALNODE, Argument, realnode
+from harness.setups import settings_of
 from harness.waiting import wait_for
 
 
@@ -25,6 +29,26 @@ class Cluster:
         self.agents: list[Agent] = []
         # The node's network is its own, so nothing else has these.
         self._ports = itertools.count(20000)
+
+    @functools.cached_property
+    def minor(self) -> int:
+        """34 for Kubernetes 1.34."""
+        return int(json.loads(self.api.request("GET", "/version"))["gitVersion"].split(".")[1])
+
+    @functools.cached_property
+    def containerd(self) -> str:
+        """Its release, as in "1.7"."""
+        runtime = self.api.find("Node")[0]["status"]["nodeInfo"]["containerRuntimeVersion"]
+        return str(re.findall(r"\d+\.\d+", runtime)[0])
+
+    @functools.cached_property
+    def _gates(self) -> set[str]:
+        metrics = self.api.request("GET", "/metrics")
+        return set(re.findall(r'^kubernetes_feature_enabled\{name="(\w+)".* 1$', metrics, re.MULTILINE))
+
+    def has_gate(self, name: str) -> bool:
+        """Whether that feature gate is on, by default or by GATES. One that this release does not know is off."""
+        return name in self._gates
 
     def start_agent(
         self,
@@ -53,6 +77,10 @@ class Cluster:
     def slices(self, driver: str) -> list[Object]:
         return self.api.find("ResourceSlice", fields=f"spec.driver={driver}")
 
+    def devices(self, driver: str) -> dict[str, Object]:
+        """All that the driver's slices hold, by name."""
+        return {device["name"]: device for each in self.slices(driver) for device in each["spec"].get("devices") or ()}
+
     def allocatable(self, resource: str, node: Node | None = None) -> int:
         found = self.api.get("Node", (node or self.node).name)
         return int(found["status"]["allocatable"].get(resource, 0)) if found else 0
@@ -69,11 +97,14 @@ class Cluster:
 def start_cluster(logs: Path, **settings: str) -> Iterator[Cluster]:
     """`settings` are the script's (K8S, SUITE, GATES, NODES, KUBELET_CONFIG), over those in the environment.
 
+    SETUP in the environment stands for the first three, as `harness.setups` gives them.
+
     The agents log to `logs`, and the cluster's own logs are copied there at the end. Raises `Unavailable` on a machine
     that cannot run it. The script takes the cluster down when its input closes, so even `kill -9` leaves nothing.
     """
     state = Path(tempfile.gettempdir(), f"realnode-{os.getpid()}-{os.urandom(4).hex()}")
-    settings = {**settings, "REALNODE": str(state), "NODE": "node-1"}
+    setup = settings_of(name) if (name := os.environ.get("SETUP")) else {}
+    settings = {**setup, **settings, "REALNODE": str(state), "NODE": "node-1"}
     realnode(["check"], settings)
     logs.mkdir(parents=True, exist_ok=True)
     environment = {**os.environ, **settings}

@@ -1,5 +1,6 @@
 """The Containerfile's image, made with no engine or registry: this machine's Python, and devlet from its wheel."""
 
+import fcntl
 import hashlib
 import json
 import re
@@ -26,17 +27,29 @@ _UNUSED = shutil.ignore_patterns(
 )
 
 
-def load_image(nodes: Iterable[Node]) -> int:
-    """Build `AGENT_IMAGE` from the checkout, give it to the nodes, and return its size. Downloads the dependencies."""
+def build_image(archive: Path) -> None:
+    """Build `AGENT_IMAGE` from the checkout, unless `archive` exists. One caller builds, and the others wait."""
+    with archive.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if archive.exists():
+            return
+        with tempfile.TemporaryDirectory(prefix="devlet-image-", dir=archive.parent) as scratch:
+            folder = Path(scratch)
+            root = folder / "root"
+            _install_devlet(root, folder)
+            _copy_python(root)
+            _copy_libraries(root)
+            _pack(root, folder).rename(archive)
+
+
+def load_image(nodes: Iterable[Node], archive: Path | None = None) -> int:
+    """Give `AGENT_IMAGE` to the nodes, and return its size. Building it downloads the dependencies."""
     with tempfile.TemporaryDirectory(prefix="devlet-image-") as scratch:
-        folder = Path(scratch)
-        root = folder / "root"
-        _install_devlet(root, folder)
-        _copy_python(root)
-        _copy_libraries(root)
-        archive = _pack(root, folder)
+        archive = archive or Path(scratch, "agent.tar")
+        build_image(archive)
         for node in nodes:
-            node.run("ctr", "-n", "k8s.io", "images", "import", archive, timeout=300)
+            if AGENT_IMAGE not in node.run("ctr", "-n", "k8s.io", "images", "list", "--quiet").split():
+                node.run("ctr", "-n", "k8s.io", "images", "import", archive, timeout=300)
         return archive.stat().st_size
 
 

@@ -5,7 +5,6 @@ from typing import TypeVar
 
 from harness.api import Object
 from harness.cluster import Cluster
-from harness.objects import convert
 from harness.waiting import TIMEOUT_SECONDS, wait_for
 
 T = TypeVar("T")
@@ -21,10 +20,7 @@ class Namespace:
         self.apply({"kind": "ServiceAccount", "metadata": {"name": "default"}})
 
     def apply(self, *bodies: Object) -> None:
-        """Write DRA objects as resource.k8s.io/v1: they are sent in the version that the cluster has."""
         for body in bodies:
-            if body["kind"] in ("DeviceClass", "ResourceClaim", "ResourceClaimTemplate"):
-                body = convert(body, self._api.version_of(body["kind"]))
             self._api.apply(body, self.name)
 
     def get(self, kind: str, name: str) -> Object:
@@ -51,6 +47,16 @@ class Namespace:
         self.apply(*pods)
         for pod in pods:
             self.wait_phase(pod["metadata"]["name"], "Running")
+
+    def allocated(self, claim: str) -> list[Object]:
+        """The scheduler's results for the claim, which are none while it waits."""
+        allocation = self.get("ResourceClaim", claim).get("status", {}).get("allocation")
+        return list(allocation["devices"]["results"]) if allocation else []
+
+    def allow_admin_access(self) -> None:
+        # The label had the first of these names in 1.33.
+        labels = {f"resource.{domain}/admin-access": "true" for domain in ("k8s.io", "kubernetes.io")}
+        self.apply({"kind": "Namespace", "metadata": {"name": self.name, "labels": labels}})
 
     def container(self, pod: str) -> Object:
         """The status of the pod's first container."""

@@ -1,5 +1,6 @@
-"""One real cluster serves the whole run. Each test has a namespace and a driver name of its own."""
+"""Each worker has one real cluster. Each test has a namespace and a driver name of its own."""
 
+import contextlib
 import itertools
 import os
 import subprocess
@@ -22,21 +23,38 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(240, func_only=True))
 
 
-@pytest.fixture(scope="session")
-def cluster(tmp_path_factory):
+@contextlib.contextmanager
+def started(logs, **settings):
     # By default a change in devices takes up to 10 s to reach the Node, and nearly every test would wait for that.
-    quick = "nodeStatusUpdateFrequency: 1s"
+    quick = {"KUBELET_CONFIG": "nodeStatusUpdateFrequency: 1s"}
     try:
-        with harness.start_cluster(tmp_path_factory.mktemp("cluster"), KUBELET_CONFIG=quick) as cluster:
+        with harness.start_cluster(logs, **{**quick, **settings}) as cluster:
             yield cluster
     except harness.Unavailable as lack:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(lack))
 
 
 @pytest.fixture(scope="session")
-def image(cluster):
-    """Puts `harness.AGENT_IMAGE` on the nodes."""
-    harness.load_image(cluster.nodes)
+def shared_cluster(tmp_path_factory):
+    with started(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def cluster(request, tmp_path_factory):
+    if own := request.node.get_closest_marker("cluster"):
+        with started(tmp_path_factory.mktemp("own-cluster"), **own.kwargs) as cluster:
+            yield cluster
+    else:
+        yield request.getfixturevalue("shared_cluster")
+
+
+@pytest.fixture(scope="module")
+def image(cluster, tmp_path_factory, worker_id):
+    """Puts `harness.AGENT_IMAGE` on the nodes. The workers share one build."""
+    own = tmp_path_factory.getbasetemp()
+    run = own if worker_id == "master" else own.parent
+    harness.load_image(cluster.nodes, Path(os.environ.get("AGENT_ARCHIVE") or run / "agent.tar"))
 
 
 @pytest.fixture

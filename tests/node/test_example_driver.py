@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import yaml
 
 import harness
@@ -17,6 +18,7 @@ def example_objects():
     return objects
 
 
+@pytest.mark.matrix
 def test_short_driver_serves_a_limit_and_a_claim_and_releases_the_claim(cluster, namespace, cdi_files):
     assert len((EXAMPLES / "dice.py").read_text().splitlines()) < 25
     agent = cluster.start_agent(DICE)
@@ -40,6 +42,7 @@ def test_short_driver_serves_a_limit_and_a_claim_and_releases_the_claim(cluster,
     assert namespace.exec("by-limit", "head -c 64 /dev/die | wc -c") == "64"
 
 
+@pytest.mark.matrix
 def test_wrong_parameter_is_shown_on_the_pod_by_field_name(cluster, namespace, driver, config, cdi_files):
     cluster.start_agent("--config", config({"type": DICE, "name": driver}))
     mistakes = {"value": ({"sides": 7}, "sides"), "key": ({"faces": 6}, "faces")}

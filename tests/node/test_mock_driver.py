@@ -2,6 +2,7 @@ import base64
 import json
 from pathlib import Path
 
+import pytest
 import yaml
 
 import harness
@@ -22,6 +23,7 @@ def runtime_annotations(node, namespace, pod):
     return record["Metadata"]["Config"]["annotations"]
 
 
+@pytest.mark.matrix
 def test_config_file_serves_a_claim_and_a_limit(cluster, namespace, cdi_files):
     cluster.start_agent("--config", EXAMPLES / "mock.yaml")
     cluster.wait_allocatable("gpu.example.com/gpu", 8)

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 
+import pytest
+
 import harness
 from devlet.kubelet import methods
 from devlet.kubelet.client import Client
@@ -36,6 +38,7 @@ def assert_refused(rig, namespace, api):
         namespace.wait_phase("late-limit", "Failed")
 
 
+@pytest.mark.matrix
 def test_device_of_a_claim_is_unhealthy_under_dp_until_its_release(namespace, make_rig):
     rig = make_rig(2)
     rig.start_agent()
@@ -47,6 +50,7 @@ def test_device_of_a_claim_is_unhealthy_under_dp_until_its_release(namespace, ma
     wait_offered(rig, namespace, healthy=BOTH, published=BOTH)
 
 
+@pytest.mark.matrix
 def test_device_of_a_dp_pod_leaves_the_slices_until_its_release(namespace, make_rig):
     rig = make_rig(2)
     rig.start_agent()

@@ -1,3 +1,5 @@
+import pytest
+
 import harness
 
 ALL_DEVICES = ["card-0", "card-1", "chip-0", "chip-1"]
@@ -14,10 +16,11 @@ def container_ids(namespace):
 
 
 def published_ids(slices):
-    devices = [device.get("basic", device) for each in slices for device in each["spec"].get("devices", [])]
+    devices = [device for each in slices for device in each["spec"].get("devices", [])]
     return {device["attributes"]["id"]["string"] for device in devices}
 
 
+@pytest.mark.matrix
 def test_devices_and_slices_return_after_a_kubelet_restart(
     cluster, node, namespace, driver, mock_config, run_both_ways, cdi_files
 ):
@@ -44,6 +47,7 @@ def test_devices_and_slices_return_after_a_kubelet_restart(
     assert cdi_files("claim-1") == []
 
 
+@pytest.mark.matrix
 def test_devices_return_after_the_agent_is_killed(cluster, namespace, driver, mock_config, run_both_ways, cdi_files):
     agent = cluster.start_agent("--config", mock_config)
     first = run_both_ways(1)

@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import yaml
 
 import harness
@@ -8,6 +9,7 @@ import harness
 PAGE = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
 
 
+@pytest.mark.matrix
 def test_tutorials_driver_serves_its_two_pods_from_its_manifests(cluster, image, namespace, tmp_path):
     (tmp_path / "radio.py").write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
     objects = re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1].replace("busybox:1.37", harness.IMAGE)

@@ -6,6 +6,7 @@ from soak.rig import APIS, FOREVER, hold
 
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
+@pytest.mark.matrix
 def test_second_agent_takes_over_with_claims_served_throughout(cluster, namespace, make_rig, plugin_sockets, ending):
     others = plugin_sockets()
     rig = make_rig(5)
