@@ -3,7 +3,8 @@
 from devlet.testing.agents import SHORT_TIMING, RunningAgent
 from devlet.testing.node import Node
 from devlet.testing.pods import Container, Pod, PodFailure
-from devlet.testing.scheduler import Request, ResourceClaim, Unschedulable
+from devlet.testing.requests import Request, ResourceClaim
+from devlet.testing.scheduler import Unschedulable
 from devlet.testing.waiting import until
 
 __all__ = [

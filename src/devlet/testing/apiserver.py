@@ -3,12 +3,14 @@
 import json
 import re
 import secrets
+import time
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from devlet.testing.claimstatus import ClaimStatuses
 from devlet.testing.release import Release
 from devlet.testing.shapes import GROUP, served_claim, served_slice, stored_slice
 from devlet.testing.slices import SliceStore, parse_selector
@@ -20,7 +22,9 @@ _PATH = re.compile(
     r"/(?P<resource>\w+)(?:/(?P<name>[^/]+)(?P<subresource>/\w+)?)?"
 )
 _WRITES = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
+_CLAIM_CALLS = (("get", "resourceclaims"), ("patch", "resourceclaims/status"))
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+DRIVER_RULE = ("associated-node:patch", "resourceclaims/driver")
 _NO_SUCH_PATH = (404, "NotFound", "the server could not find the requested resource")
 
 
@@ -34,6 +38,12 @@ class Call:
     namespace: str = ""
     version: str = ""
     status: int = 0
+    query: dict[str, str] = field(default_factory=dict, compare=False)
+    at: float = field(default_factory=time.monotonic, compare=False)
+
+    @property
+    def dry_run(self) -> bool:
+        return self.query.get("dryRun") == "All"
 
 
 def _classify(request: HttpRequest) -> Call:
@@ -71,8 +81,9 @@ class ApiServer:
         self.versions = release.api_versions if dra else []
         self.kubeconfig = folder / "kubeconfig"
         self.calls: list[Call] = []
+        """Every request, oldest first."""
         self.events: list[Json] = []
-        self.slices = SliceStore()
+        self.slices = SliceStore(release)
         self.claims: dict[tuple[str, str], Json] = {}
         """By namespace and name."""
         self.objects: dict[str, list[Json]] = {"pods": [], "deviceclasses": [], "resourceclaimtemplates": []}
@@ -85,6 +96,9 @@ class ApiServer:
         }
         self._token_file = folder / "token"
         self._forbidden: set[tuple[str, str]] = set()
+        self._statuses = ClaimStatuses()
+        self._throttled, self._retry_after = 0, 0
+        self._driver_refusal = 422
         self._web = WebServer(self._answer)
 
     async def start(self) -> None:
@@ -106,8 +120,26 @@ class ApiServer:
         await self._web.stop()
 
     def writes(self, resource: str = "resourceslices") -> list[Call]:
-        """Every attempt to change `resource`, refused ones included."""
-        return [call for call in self.calls if call.resource == resource and call.verb in _WRITES.values()]
+        """Every attempt to change `resource`, refused ones included and dry runs left out."""
+        attempts = (call for call in self.calls if call.verb in _WRITES.values() and not call.dry_run)
+        return [call for call in attempts if call.resource == resource]
+
+    def upgrade(self, release: Release) -> None:
+        self.release.become(release)
+        self.versions = release.api_versions if self.versions else []
+        self.slices.end_watches()
+
+    def throttle(self, requests: int, retry_after: int = 1) -> None:
+        """Answer the next `requests` with 429, and a Retry-After in seconds."""
+        self._throttled, self._retry_after = requests, retry_after
+
+    def forbid_driver_status(self, code: int = 403) -> None:
+        """Refuse changes to claims' `status.devices`, as for a role with no `resourceclaims/driver` rule.
+
+        Kubernetes 1.36 makes that check while it validates, and so gives it the `code` 422.
+        """
+        self.forbid(*DRIVER_RULE)
+        self._driver_refusal = code
 
     def rotate_token(self) -> None:
         """The old token is refused from now on. Open watches carry on, as real ones do."""
@@ -139,8 +171,12 @@ class ApiServer:
 
     def _answer(self, request: HttpRequest) -> Response:
         call = _classify(request)
+        call.query = request.query
         self.calls.append(call)
         try:
+            if self._throttled:
+                self._throttled -= 1
+                raise Refusal(429, "TooManyRequests", "Too many requests", retryAfterSeconds=self._retry_after)
             self._authorize(call, request)
             response = self._route(call, request)
         except Refusal as refusal:
@@ -175,11 +211,30 @@ class ApiServer:
             return 201, body
         if call.version in self.versions and call.resource == "resourceslices":
             return self._slices(call, body, request.query)
-        if call.version in self.versions and (call.verb, call.resource) == ("get", "resourceclaims"):
-            if claim := self.claims.get((call.namespace, call.name)):
-                return 200, served_claim(claim, call.version)
-            raise not_found(f"resourceclaims.{GROUP}", call.name)
+        if call.version in self.versions and (call.verb, call.resource) in _CLAIM_CALLS:
+            if not (claim := self.claims.get((call.namespace, call.name))):
+                raise not_found(f"resourceclaims.{GROUP}", call.name)
+            if call.verb == "patch":
+                self._apply_status(call, claim, body, request.headers.get("content-type", ""))
+            return 200, served_claim(claim, call.version)
         raise Refusal(*_NO_SUCH_PATH)
+
+    def _apply_status(self, call: Call, claim: Json, body: Json, content_type: str) -> None:
+        if "apply-patch+yaml" not in content_type:
+            raise Refusal(415, "UnsupportedMediaType", f"a patch of type {content_type!r} is not simulated")
+        if not (manager := call.query.get("fieldManager")):
+            raise Refusal(422, "Invalid", "fieldManager: Required value: is required for apply patch")
+        if (body.get("apiVersion"), body.get("kind")) != (f"{GROUP}/{call.version}", "ResourceClaim"):
+            raise Refusal(400, "BadRequest", f"an apply patch must say that it is a ResourceClaim of {call.version}")
+        devices = self._statuses.applied(claim, body, manager, call.query.get("force") == "true", self.release)
+        if devices != claim["status"].get("devices", []) and DRIVER_RULE in self._forbidden:
+            if self._driver_refusal == 422:
+                need = f'requires resource="{DRIVER_RULE[1]}", verb="[{DRIVER_RULE[0]}]" permission'
+                problem = f"status.devices: Forbidden: changing status.devices {need}"
+                raise Refusal(422, "Invalid", f'ResourceClaim "{call.name}" is invalid: {problem}')
+            # It does not name the rule, so that a test sees whether the agent does.
+            raise Refusal(403, "Forbidden", f'resourceclaims "{call.name}" is forbidden: cannot change status.devices')
+        self._statuses.store(claim, devices, body, manager)
 
     def _review(self, spec: Json) -> bool:
         about = spec.get("resourceAttributes") or spec["nonResourceAttributes"]
@@ -244,7 +299,7 @@ class ApiServer:
             case "get":
                 return 200, served_slice(store.get(call.name), version)
             case "create":
-                return 201, served_slice(store.create(stored_slice(body, version)), version)
+                return 201, served_slice(store.create(stored_slice(body, version), call.dry_run), version)
             case "update":
                 return 200, served_slice(store.update(call.name, stored_slice(body, version)), version)
             case "delete":

@@ -14,7 +14,7 @@ from devlet.kubelet.server import RpcError
 from devlet.testing.machine import Machine, replace_file
 from devlet.testing.pods import Container, Pod, PodFailure
 from devlet.testing.release import Release
-from devlet.testing.scheduler import ResourceClaim
+from devlet.testing.requests import ResourceClaim
 from devlet.testing.watcher import PluginWatcher
 from devlet.testing.web import Json
 
@@ -143,13 +143,16 @@ class Claims:
         self._write_checkpoint()
 
     def cdi_ids(self, container: Container) -> list[str]:
+        return [name for _, device in self.devices(container) for name in device.cdi_device_ids]
+
+    def devices(self, container: Container) -> list[tuple[str, dra.Device]]:
+        """Each with its driver."""
         return [
-            name
+            (driver, device)
             for claim, request in container.uses
-            for devices in self._known[claim.uid].devices.values()
+            for driver, devices in self._known[claim.uid].devices.items()
             for device in devices
             if request is None or not device.request_names or request in device.request_names
-            for name in device.cdi_device_ids
         ]
 
     def _write_checkpoint(self, when_empty: tuple[()] | None = ()) -> None:

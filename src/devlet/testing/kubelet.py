@@ -1,13 +1,17 @@
 """The kubelet's handling of pods. Nothing is retried unasked, so a test decides when each attempt happens."""
 
+import copy
+
 from devlet.kubelet.server import RpcError
 from devlet.testing.admission import Admission
 from devlet.testing.apiserver import ApiServer
 from devlet.testing.claims import Claims
 from devlet.testing.deviceplugins import DevicePlugins
+from devlet.testing.health import Health, HealthStreams
 from devlet.testing.machine import Machine
 from devlet.testing.podresources import PodResources
 from devlet.testing.pods import Container, Pod, PodFailure
+from devlet.testing.release import HEALTH
 from devlet.testing.runtime import CreateError, Runtime
 from devlet.testing.watcher import PluginWatcher
 
@@ -16,11 +20,15 @@ class Kubelet:
     def __init__(self, machine: Machine, api: ApiServer, runtime: Runtime) -> None:
         self.running = False
         self.pods: list[Pod] = []
-        self.device_plugins = DevicePlugins(machine, api.release)
-        self.watcher = PluginWatcher(machine, api.release, api.slices, api.node["metadata"]["name"], bool(api.versions))
-        self.dra = Claims(machine, api.release, self.watcher)
+        self.release, self._api = copy.copy(api.release), api
+        self.device_plugins = DevicePlugins(machine, self.release)
+        self.watcher = PluginWatcher(
+            machine, self.release, api.slices, api.node["metadata"]["name"], bool(api.versions)
+        )
+        self.dra = Claims(machine, self.release, self.watcher)
+        self.health = HealthStreams(machine, self.release, self.watcher)
         self._admission = Admission(self.device_plugins)
-        self.pod_resources = PodResources(machine, api.release, self._admission, self.pods)
+        self.pod_resources = PodResources(machine, self.release, self._admission, self.pods)
         self._machine, self._runtime = machine, runtime
         self._admitted: set[Pod] = set()
         self._sandboxes: set[Pod] = set()
@@ -30,17 +38,30 @@ class Kubelet:
         if self.running:
             raise ValueError("the kubelet is running already")
         self.running = True
+        self.release.become(self._api.release)
+        self._api.node["status"]["nodeInfo"]["kubeletVersion"] = str(self.release)
         await self.device_plugins.start()
         await self.pod_resources.start()
         self.watcher.start()
+        self.health.start()
 
     async def stop(self) -> None:
         self.running = False
         self._stops += 1
+        await self.health.stop()
         await self.watcher.stop()
         await self.pod_resources.stop()
         await self.device_plugins.stop()
         self.dra.forget_prepared()
+
+    def health_of(self, container: Container) -> dict[str, Health]:
+        """A pod's status names each device by its first CDI ID, so of those that share one it shows only the first."""
+        shown: dict[str, tuple[str, Health]] = {}
+        for driver, device in self.dra.devices(container) if self.release.has(HEALTH) else ():
+            place = (driver, device.pool_name, device.device_name)
+            resource_id = next(iter(device.cdi_device_ids), "/".join(place))
+            shown.setdefault(resource_id, (device.device_name, self.health.of(*place)))
+        return dict(shown.values())
 
     def lose_power(self) -> None:
         self._admitted.clear()

@@ -14,12 +14,14 @@ from devlet.model.driver import Driver
 from devlet.testing import cdi, waiting
 from devlet.testing.agents import SHORT_TIMING, RunningAgent
 from devlet.testing.apiserver import ApiServer
+from devlet.testing.health import Health
 from devlet.testing.kubelet import Kubelet
 from devlet.testing.machine import Machine
 from devlet.testing.pods import Container, Pod
-from devlet.testing.release import Release
+from devlet.testing.release import Gates, Release
+from devlet.testing.requests import Request, ResourceClaim
 from devlet.testing.runtime import Runtime
-from devlet.testing.scheduler import Request, ResourceClaim, Scheduler
+from devlet.testing.scheduler import Scheduler
 from devlet.testing.web import Json
 
 T = TypeVar("T")
@@ -32,6 +34,7 @@ class Node:
     """Use with `async with`. `folder` becomes the host's root, and every host path is resolved under it.
 
     With `kubelet_link`, the standard kubelet folder is a link to `kubelet_dir`, as on MicroK8s.
+    `gates` overrides feature gates by name; True turns on all that the release has.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Node:
         version: str = "1.34.3",
         *,
         dra: bool = True,
+        gates: Gates = None,
         name: str = "node-1",
         labels: Mapping[str, str] | None = None,
         kubelet_dir: str = KUBELET_DIR,
@@ -52,7 +56,7 @@ class Node:
             self.machine.link(KUBELET_DIR, kubelet_dir)
         self.machine.boot()
         labels = {"kubernetes.io/hostname": name, **(labels or {})}
-        self.api = ApiServer(self.folder / "etc/kubernetes", Release.parse(version), name, labels, dra)
+        self.api = ApiServer(self.folder / "etc/kubernetes", Release.parse(version, gates), name, labels, dra)
         self.scheduler = Scheduler(self.api, name)
         self.kubelet = Kubelet(self.machine, self.api, Runtime(self.machine, cdi_dir))
         self.device_plugins, self.watcher = self.kubelet.device_plugins, self.kubelet.watcher
@@ -138,6 +142,14 @@ class Node:
     def published(self, driver: str) -> dict[str, Json]:
         """The devices that the scheduler sees, by name."""
         return {device["name"]: device for _, device in self.scheduler.offered(driver)}
+
+    def health(self, pod: Pod) -> dict[str, Health]:
+        """What a running pod's status says of its first container's DRA devices, by their names in the slices."""
+        return self.kubelet.health_of(pod.containers[0])
+
+    def evicted(self, pod: Pod) -> bool:
+        """Whether a NoExecute taint has ever hit it. It runs on until `delete_pod`."""
+        return pod.uid in self.scheduler.evicted
 
     def cdi_files(self) -> list[Path]:
         return cdi.files(self.path(self.cdi_dir))
@@ -229,6 +241,10 @@ class Node:
             self.scheduler.unreserve(claim, pod.uid)
 
     # Outages
+
+    def upgrade(self, version: str, gates: Gates = None) -> None:
+        """The control plane changes at once, and ends its watches. The kubelet follows when it is next started."""
+        self.api.upgrade(Release.parse(version, gates))
 
     async def stop_kubelet(self) -> None:
         await self.kubelet.stop()

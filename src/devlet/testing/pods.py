@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
-from devlet.testing.scheduler import ResourceClaim
+from devlet.testing.requests import ResourceClaim
 from devlet.testing.web import Json
 
 

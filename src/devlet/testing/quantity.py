@@ -10,18 +10,26 @@ _QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+))(?:([KMGTPE]i)|[eE]([-+]?\d{1
 _NANO = 10**9
 
 
-def canonical(quantity: object) -> str:
+def _parts(quantity: object) -> tuple[str, ...]:
     match = _QUANTITY.fullmatch(str(quantity))
     if not match:
         raise ValueError(f"{quantity!r} is not a quantity")
-    number, binary, exponent, decimal = match.groups()
+    return match.groups("")
+
+
+def amount(quantity: object) -> Fraction:
+    number, binary, exponent, decimal = _parts(quantity)
     if binary:
-        value = Fraction(number) * 1024 ** _BINARY.index(binary)
-        if value >= 1024 and value.denominator == 1:
-            power = max(power for power in range(len(_BINARY)) if value % 1024**power == 0)
-            return f"{value // 1024**power}{_BINARY[power]}"
-    else:
-        value = Fraction(number) * Fraction(10) ** (int(exponent) if exponent else 3 * _DECIMAL.index(decimal) - 9)
+        return Fraction(number) * Fraction(1024) ** _BINARY.index(binary)
+    return Fraction(number) * Fraction(10) ** (int(exponent) if exponent else 3 * _DECIMAL.index(decimal) - 9)
+
+
+def canonical(quantity: object) -> str:
+    _, binary, exponent, _ = _parts(quantity)
+    value = amount(quantity)
+    if binary and value >= 1024 and value.denominator == 1:
+        power = max(power for power in range(len(_BINARY)) if value % 1024**power == 0)
+        return f"{value // 1024**power}{_BINARY[power]}"
     nanos = math.ceil(value * _NANO)
     if not nanos:
         return "0"

@@ -1,21 +1,56 @@
 """What differs between Kubernetes releases."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+ADMIN_ACCESS = "DRAAdminAccess"
+CAPACITY = "DRAConsumableCapacity"
+CLAIM_STATUS = "DRAResourceClaimDeviceStatus"
+HEALTH = "ResourceHealthStatus"
+PARTITIONS = "DRAPartitionableDevices"
+PRIORITIZED_LIST = "DRAPrioritizedList"
+TAINTS = "DRADeviceTaints"
 
-@dataclass(frozen=True)
+# The minor release in which each gate first does something for DRA, and the one in which it is first on by default.
+_GATES = {
+    ADMIN_ACCESS: (32, 34),
+    CAPACITY: (34, 36),
+    CLAIM_STATUS: (32, 33),
+    HEALTH: (34, 36),
+    PARTITIONS: (33, 36),
+    PRIORITIZED_LIST: (33, 34),
+    TAINTS: (33, 36),
+}
+Gates = Mapping[str, bool] | bool | None
+"""Overrides by name; or True for every gate that the release has, and False for none."""
+
+
+@dataclass
 class Release:
     minor: int
     patch: int
+    gates: frozenset[str]
+    """Those that are on."""
 
     @classmethod
-    def parse(cls, text: str) -> "Release":
+    def parse(cls, text: str, gates: Gates = None) -> "Release":
         match = re.fullmatch(r"v?1\.(3[1-7])\.(\d+)", text)
         if not match:
             raise ValueError(f"cannot simulate Kubernetes {text!r}; give a release of 1.31 to 1.37, such as '1.34.3'")
-        return cls(int(match[1]), int(match[2]))
+        minor = int(match[1])
+        defaults = {gate: minor >= on for gate, (first, on) in _GATES.items() if minor >= first}
+        overrides = dict.fromkeys(defaults, gates) if isinstance(gates, bool) else dict(gates or {})
+        if unknown := overrides.keys() - defaults.keys():
+            raise ValueError(f"the simulated {text} has no gate {min(unknown)}; its gates are {sorted(defaults)}")
+        return cls(minor, int(match[2]), frozenset(gate for gate, on in (defaults | overrides).items() if on))
+
+    def has(self, gate: str) -> bool:
+        return gate in self.gates
+
+    def become(self, other: "Release") -> None:
+        """In place, as all the parts of one component share the object."""
+        self.minor, self.patch, self.gates = other.minor, other.patch, other.gates
 
     def __str__(self) -> str:
         return f"v1.{self.minor}.{self.patch}"
@@ -24,6 +59,13 @@ class Release:
     def api_versions(self) -> list[str]:
         """The versions of resource.k8s.io that have slices and claims, newest first."""
         return ["v1"] if self.minor >= 34 else ["v1beta2", "v1beta1", "v1alpha3"][33 - self.minor :]
+
+    def health_service(self, supported: Sequence[str]) -> str | None:
+        """Which key of `WATCH_RESOURCES` the kubelet opens. Before 1.37 it ignores what is advertised."""
+        services = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
+        return (
+            next((service for service in services if service in supported), None) if self.minor >= 37 else services[1]
+        )
 
     def dra_service(self, supported: Sequence[str]) -> str | None:
         """Which key of `PREPARE` the kubelet calls on a plugin that advertises `supported`. None is a refusal."""

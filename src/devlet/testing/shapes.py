@@ -10,6 +10,8 @@ from devlet.testing.web import Json
 
 GROUP = "resource.k8s.io"
 _NESTED = ("v1alpha3", "v1beta1")
+_SPEC_FIELDS = ("driver", "pool", "nodeName", "devices", "sharedCounters")
+_DEVICE_FIELDS = ("attributes", "capacity", "taints", "consumesCounters", "allowMultipleAllocations")
 
 
 def _fields(value: Any, allowed: Collection[str], where: str) -> Json:
@@ -21,16 +23,43 @@ def _fields(value: Any, allowed: Collection[str], where: str) -> Json:
     return {name: item for name, item in value.items() if item not in (None, {}, [])}
 
 
+def _stored_counters(sent: Any, key: str, where: str) -> Json:
+    entry = _fields(sent, (key, "counters"), where)
+    for name, counter in entry.get("counters", {}).items():
+        entry["counters"][name] = {"value": canonical(_fields(counter, ("value",), f"{where}.{name}").get("value"))}
+    return entry
+
+
+def _stored_capacity(sent: Any, where: str) -> Json:
+    capacity = _fields(sent, ("value", "requestPolicy"), where)
+    capacity["value"] = canonical(capacity.get("value"))
+    if "requestPolicy" in capacity:
+        policy = _fields(capacity["requestPolicy"], ("default", "validValues", "validRange"), f"{where}.requestPolicy")
+        if "default" in policy:
+            policy["default"] = canonical(policy["default"])
+        if "validValues" in policy:
+            policy["validValues"] = [canonical(value) for value in policy["validValues"]]
+        if "validRange" in policy:
+            span = _fields(policy["validRange"], ("min", "max", "step"), f"{where}.requestPolicy.validRange")
+            policy["validRange"] = {name: canonical(value) for name, value in span.items()}
+        capacity["requestPolicy"] = policy
+    return capacity
+
+
 def _stored_device(sent: Any, version: str) -> Json:
     if version in _NESTED:
         outer = _fields(sent, ("name", "basic"), "spec.devices[]")
-        inner = _fields(outer.pop("basic", {}), ("attributes", "capacity"), "spec.devices[].basic")
+        inner = _fields(outer.pop("basic", {}), _DEVICE_FIELDS, "spec.devices[].basic")
         device = outer | inner
     else:
-        device = _fields(sent, ("name", "attributes", "capacity"), "spec.devices[]")
+        device = _fields(sent, ("name", *_DEVICE_FIELDS), "spec.devices[]")
     for name, amount in device.get("capacity", {}).items():
-        value = amount if version == "v1alpha3" else _fields(amount, ("value",), f"capacity[{name}]").get("value")
-        device["capacity"][name] = {"value": canonical(value)}
+        device["capacity"][name] = _stored_capacity({"value": amount} if version == "v1alpha3" else amount, name)
+    for index, entry in enumerate(device.get("consumesCounters", [])):
+        device["consumesCounters"][index] = _stored_counters(entry, "counterSet", "consumesCounters[]")
+    for index, taint in enumerate(device.get("taints", [])):
+        fields = _fields(taint, ("key", "value", "effect", "timeAdded"), "taints[]")
+        device["taints"][index] = {name: value for name, value in fields.items() if value != ""}
     return device
 
 
@@ -38,11 +67,13 @@ def stored_slice(sent: Json, version: str) -> Json:
     try:
         if (sent.get("apiVersion"), sent.get("kind")) != (f"{GROUP}/{version}", "ResourceSlice"):
             raise ValueError(f"it is a {sent.get('kind')} of {sent.get('apiVersion')}")
-        spec = _fields(copy.deepcopy(sent.get("spec")), ("driver", "pool", "nodeName", "devices"), "spec")
+        spec = _fields(copy.deepcopy(sent.get("spec")), _SPEC_FIELDS, "spec")
         spec["pool"] = _fields(spec.get("pool"), ("name", "generation", "resourceSliceCount"), "spec.pool")
         spec["pool"].setdefault("generation", 0)
         if "devices" in spec:
             spec["devices"] = [_stored_device(device, version) for device in spec["devices"]]
+        for index, entry in enumerate(spec.get("sharedCounters", [])):
+            spec["sharedCounters"][index] = _stored_counters(entry, "name", "spec.sharedCounters[]")
     except ValueError as error:
         message = f'ResourceSlice in version "{version}" cannot be handled as a ResourceSlice: {error}'
         raise Refusal(400, "BadRequest", message) from None
@@ -63,5 +94,5 @@ def served_claim(stored: Json, version: str) -> Json:
     served = {"apiVersion": f"{GROUP}/{version}", "kind": "ResourceClaim", **copy.deepcopy(stored)}
     if version in _NESTED:
         for request in served["spec"]["devices"]["requests"]:
-            request.update(request.pop("exactly"))
+            request.update(request.pop("exactly", {}))
     return served

@@ -5,8 +5,11 @@ import contextlib
 import random
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from devlet.testing.features import admit, feature_problems
+from devlet.testing.release import Release
 from devlet.testing.shapes import GROUP, served_slice
 from devlet.testing.status import Refusal, not_found
 from devlet.testing.validation import slice_problems
@@ -34,7 +37,7 @@ def _selects(selector: Selector, item: Json) -> bool:
 @dataclass(eq=False)
 class Watch:
     selector: Selector
-    pending: asyncio.Queue[tuple[str, Json] | Refusal] = field(default_factory=asyncio.Queue)
+    pending: asyncio.Queue[tuple[str, Json] | Refusal | None] = field(default_factory=asyncio.Queue)
     stalled: bool = False
 
     def offer(self, kind: str, item: Json) -> None:
@@ -45,7 +48,9 @@ class Watch:
 class SliceStore:
     """Stored objects are never changed in place, so the history and the callers can share them."""
 
-    def __init__(self) -> None:
+    def __init__(self, release: Release) -> None:
+        self._release = release
+        self.on_write: Callable[[Json], None] = lambda item: None
         self.revision = 1
         self.watches: list[Watch] = []
         self._items: dict[str, Json] = {}
@@ -60,7 +65,7 @@ class SliceStore:
             raise not_found(RESOURCE, name)
         return self._items[name]
 
-    def create(self, new: Json) -> Json:
+    def create(self, new: Json, dry_run: bool = False) -> Json:
         metadata = dict(new["metadata"])
         if metadata.get("resourceVersion"):
             raise Refusal(500, "InternalError", "resourceVersion should not be set on objects to be created")
@@ -69,15 +74,17 @@ class SliceStore:
             metadata["name"] = metadata["generateName"][:58] + suffix
         created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         new = new | {"metadata": metadata | {"uid": str(uuid.uuid4()), "generation": 1, "creationTimestamp": created}}
+        admit(new["spec"], None, self._release)
         self._validate(new, None)
         if metadata["name"] in self._items:
             raise Refusal(409, "AlreadyExists", f'{RESOURCE} "{metadata["name"]}" already exists')
-        return self._record("ADDED", new)
+        return new if dry_run else self._record("ADDED", new)
 
     def update(self, name: str, new: Json) -> Json:
         if new["metadata"].get("name") != name:
             raise Refusal(400, "BadRequest", f"the name of the object does not match the name on the URL ({name})")
         old = self._unchanged(name, new["metadata"])
+        admit(new["spec"], old["spec"], self._release)
         kept = {key: old["metadata"][key] for key in ("uid", "generation", "creationTimestamp", "resourceVersion")}
         kept["generation"] += new["spec"] != old["spec"]
         new = new | {"metadata": new["metadata"] | kept}
@@ -100,7 +107,7 @@ class SliceStore:
         return old
 
     def _validate(self, new: Json, old: Json | None) -> None:
-        if problems := "; ".join(slice_problems(new, old)):
+        if problems := "; ".join([*slice_problems(new, old), *feature_problems(new["spec"], self._release)]):
             raise Refusal(422, "Invalid", f'ResourceSlice "{new["metadata"].get("name")}" is invalid: {problems}')
 
     def _record(self, kind: str, item: Json) -> Json:
@@ -109,6 +116,8 @@ class SliceStore:
         self._items[item["metadata"]["name"]] = item
         if kind == "DELETED":
             del self._items[item["metadata"]["name"]]
+        else:
+            self.on_write(item)
         self._history.append((kind, item))
         for watch in self.watches:
             watch.offer(kind, item)
@@ -121,6 +130,11 @@ class SliceStore:
         self._history.clear()
         for watch in self.watches:
             watch.pending.put_nowait(self._expired())
+
+    def end_watches(self) -> None:
+        """With no error, as when the server shuts down."""
+        for watch in self.watches:
+            watch.pending.put_nowait(None)
 
     def _expired(self) -> Refusal:
         return Refusal(410, "Expired", f"too old resource version ({self._oldest})")

@@ -4,10 +4,11 @@ from devlet.testing.web import Json
 
 
 class Refusal(Exception):
-    def __init__(self, code: int, reason: str, message: str) -> None:
+    def __init__(self, code: int, reason: str, message: str, **details: object) -> None:
         super().__init__(message)
         self.code = code
         self.reason = reason
+        self.details = details
 
     @property
     def status(self) -> Json:
@@ -19,6 +20,7 @@ class Refusal(Exception):
             "message": str(self),
             "reason": self.reason,
             "code": self.code,
+            **({"details": self.details} if self.details else {}),
         }
 
 

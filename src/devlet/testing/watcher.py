@@ -33,6 +33,8 @@ class Plugin:
     service: str
     """The advertised version that this kubelet calls."""
     registration_socket: Path
+    versions: tuple[str, ...]
+    """All that it advertised."""
 
 
 def _listening(path: Path) -> bool:
@@ -102,7 +104,7 @@ class PluginWatcher:
         """Whether the kubelet is done with this socket."""
         info = await client.call(methods.GET_INFO, registration.InfoRequest(), CALL_SECONDS)
         service = self._release.dra_service(info.supported_versions)
-        plugin = Plugin(info.name, info.endpoint or host_path, service or "", path)
+        plugin = Plugin(info.name, info.endpoint or host_path, service or "", path, tuple(info.supported_versions))
         if refusal := self._refusal(info, plugin):
             self.refusals.append(refusal)
             await client.call(methods.NOTIFY_REGISTRATION, registration.RegistrationStatus(error=refusal), CALL_SECONDS)

@@ -93,7 +93,10 @@ class WebServer:
                 if not isinstance(body, dict):
                     break
                 data = json.dumps(body).encode()
-                writer.write(_head(status, f"Content-Length: {len(data)}") + data)
+                framing = f"Content-Length: {len(data)}"
+                if status == HTTPStatus.TOO_MANY_REQUESTS:
+                    framing += f"\r\nRetry-After: {body['details']['retryAfterSeconds']}"
+                writer.write(_head(status, framing) + data)
             writer.write(_head(status, "Transfer-Encoding: chunked\r\nConnection: close"))
             sending = self._tasks.start(_stream(body, writer))
             try:
