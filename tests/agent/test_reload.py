@@ -175,3 +175,14 @@ async def test_host_devices_and_edits_both_apply_live_and_a_renamed_resource_is_
     for pod in pods:
         await node.delete_pod(pod)
     await node.until(lambda: len(node.healthy(f"{NAME}/card")) == 4)
+
+
+async def test_keys_that_set_the_drivers_attributes_take_effect(node, config):
+    agent = await node.start_agent_from(config.write(mock()))
+    config.write(mock(sharePolicy="pack", evictAfterSeconds=5, metadataFile=True))
+
+    def attributes():
+        drivers = [runner.owner._driver for runner in agent.agent.runners if runner.owner]
+        return [(driver.share_policy, driver.evict_after_seconds, driver.metadata_file) for driver in drivers]
+
+    await node.until(lambda: attributes() == [("pack", 5, True)])

@@ -59,6 +59,8 @@ class Surroundings:
 def make_driver(entry: Entry, host: NodeHost, access: Access | None = None) -> Driver[Any]:
     driver = entry.driver()
     driver.name, driver.settings, driver.host = entry.name, entry.settings, host
+    for name, value in entry.attributes.items():
+        setattr(driver, name, value)
     if access and access.has_credentials:
         driver.kube = Objects(access, manager=entry.name)
     return driver
@@ -210,4 +212,10 @@ class Owner:
                 if lifecycle.holdings.device(id) is None and id not in lifecycle.ledger.quarantined:
                     raise Failure(f"{self._entry.name} has no device {id!r:.100}; 'devlet status' lists them")
                 return await lifecycle.clear(id)
+            case {"command": "mock", "action": action, "device": str(id), "reason": str(reason)}:
+                from devlet.agent import mocking
+
+                mocking.change(self._driver, action, id, reason)
+                await mocking.published(lifecycle, self.device_plugin, self._dra)
+                return None
         raise Failure("this agent does not know that command; it may be of an older release")

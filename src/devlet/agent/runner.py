@@ -86,7 +86,8 @@ class Runner:
         # A driver with these hooks may have acted on its settings for good.
         stateful = any(has_hook(old.driver, hook) for hook in ("start", "stop", "monitor"))
         changed = entry.settings != old.settings
-        if (entry.driver, entry.domain, new.apis) != (old.driver, old.domain, self.apis) or (changed and stateful):
+        fixed = (entry.driver, entry.domain, entry.attributes, new.apis)
+        if fixed != (old.driver, old.domain, old.attributes, self.apis) or (changed and stateful):
             return False
         self.entry = entry
         if changed or self._retired:

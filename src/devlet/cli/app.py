@@ -9,6 +9,7 @@ from devlet.cli.convert import convert
 from devlet.cli.devices import devices
 from devlet.cli.doctor import doctor
 from devlet.cli.manifests import manifests
+from devlet.cli.mock import mock
 from devlet.cli.run import run
 from devlet.cli.schema import schema
 from devlet.cli.status import clear, status
@@ -44,7 +45,7 @@ def demo() -> None:
     demo()
 
 
-for command in (run, devices, convert, manifests, status, clear, doctor, schema):
+for command in (run, devices, convert, manifests, status, clear, mock, doctor, schema):
     app.command()(command)
 
 

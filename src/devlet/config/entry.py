@@ -24,6 +24,8 @@ class Entry:
     domain: str
     api: ApiChoice = "both"
     settings: Any = None
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """What to set on the driver, over its class's values."""
     when: When = field(default_factory=When)
     place: str = ""
     """Where it was written, as FILE:LINE, for messages."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from devlet.config.built_in_limits import check_built_in
 from devlet.config.driver_class import check_class, class_error, settings_shape
+from devlet.config.driver_keys import DriverKeys, attributes_for
 from devlet.config.entry import ApiChoice, Entry, When
 from devlet.model import names, schema
 from devlet.model.allocation import DEVICE_PLUGIN
@@ -45,10 +46,17 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
     for key in OWN_KEYS:
         if key in known:
             raise class_error(driver, "settings", f"the setting {key!r} is one of devlet's own keys; rename it")
-    theirs = {key: value for key, value in keys.items() if key not in OWN_KEYS}
-    for key in theirs:
-        if not (shape and schema.field_for(shape.type, key)):
-            raise schema.unknown_key((), key, [*known, *OWN_KEYS])
+    theirs, on_driver = {}, {}
+    for key, value in keys.items():
+        if key in OWN_KEYS:
+            continue
+        # These keys are younger than some drivers, so a setting of the same name wins.
+        if shape and schema.field_for(shape.type, key):
+            theirs[key] = value
+        elif schema.field_for(DriverKeys, key):
+            on_driver[key] = value
+        else:
+            raise schema.unknown_key((), key, [*known, *OWN_KEYS, *schema.fields_of(DriverKeys)])
     own = decode(shape_of(OwnKeys), {key: keys[key] for key in keys if key in OWN_KEYS and key != "type"})
     name = _name(driver, own.name)
     domain = name if own.domain is None else own.domain
@@ -59,8 +67,16 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
     check_built_in(settings)
     globs = (own.when.names,) if isinstance(own.when.names, str) else own.when.names
     when = When(globs, own.when.labels)
-    api = _api(driver, own.api)
-    return Entry(driver=driver, name=name, domain=domain, api=api, settings=settings, when=when, place=place)
+    return Entry(
+        driver=driver,
+        name=name,
+        domain=domain,
+        api=_api(driver, own.api),
+        settings=settings,
+        attributes=attributes_for(driver, on_driver),
+        when=when,
+        place=place,
+    )
 
 
 def _name(driver: type[Driver[Any]], given: str | None) -> str:

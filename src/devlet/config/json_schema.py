@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from devlet.config.driver_class import settings_shape
+from devlet.config.driver_keys import DriverKeys
 from devlet.config.entry_keys import OwnKeys
 from devlet.config.importing import BUILT_IN, import_driver
 from devlet.config.loading import ENTRIES_LIMIT
@@ -32,12 +33,17 @@ _OWN_KEYS: dict[str, Json] = {
     "api": {"description": "Which of the kubelet's APIs to serve. Default: all that the driver can."},
     "domain": {"description": "The prefix of its Device Plugin API resources. Default: the name.", "pattern": _DOMAIN},
     "when": {"description": "The nodes that the entry is for: any of the names (globs), and all of the labels."},
+    "sharePolicy": {"description": "Whether the Device Plugin API fills the least used devices first, or the most."},
+    "evictAfterSeconds": {"description": "Evict the DRA holders of a device that has had a fault for this long."},
+    "metadataFile": {"description": "Mount the standard file of device metadata into containers with a claim."},
 }
 
 
 def config_schema() -> Json:
     """Draft 7, which is the newest that every common editor knows in full."""
     own = {key: _field(field) | _OWN_KEYS.get(key, {}) for key, field in fields_of(OwnKeys).items()}
+    # Another driver's settings may have these keys, with types of their own.
+    on_driver = {key: _field(field) | _OWN_KEYS[key] for key, field in fields_of(DriverKeys).items()}
     kind = {
         "description": "A built-in driver, an entry point in devlet.drivers, module:Class or FILE.py:Class.",
         "type": "string",
@@ -63,15 +69,15 @@ def config_schema() -> Json:
         "properties": {"drivers": {"type": "array", "minItems": 1, "maxItems": ENTRIES_LIMIT, "items": entry}},
         "patternProperties": {"^x-": {"description": "Ignored: a home for anchors."}},
         "additionalProperties": False,
-        "definitions": {name: _built_in(name, ["type", *own]) for name in BUILT_IN},
+        "definitions": {name: _built_in(name, dict.fromkeys(["type", *own], True) | on_driver) for name in BUILT_IN},
     }
 
 
-def _built_in(name: str, own_keys: list[str]) -> Json:
+def _built_in(name: str, own_keys: Json) -> Json:
     driver = import_driver(name, Path())
     shape = settings_shape(driver)
     schema = _record(shape.type if shape else None)
-    schema["properties"] = dict.fromkeys(own_keys, True) | schema["properties"]
+    schema["properties"] = own_keys | schema["properties"]
     if not hasattr(driver, "name"):
         schema["required"] = ["name", *schema.get("required", [])]
     return schema

@@ -1,0 +1,40 @@
+from devlet.config import entry_for
+from devlet.drivers.mock import Mock
+from tests.boards import NAME, Boards, board
+
+GPUS = "gpu.example.com"
+
+
+async def test_change_is_published_by_the_time_the_command_returns_and_outlasts_the_agent(node, devlet):
+    resources = {"gpu": {"count": 2}, "nic": {"partitions": {"half": 2}}}
+    entry = entry_for(Mock, name=GPUS, resources=resources, faults={"gpu-1": "hot"})
+    agent = await node.start_agent(entry, Boards([board("b0")]).entry())
+
+    async def mock(*arguments):
+        finished = await devlet("mock", f"--host-root={node.folder}", *arguments)
+        return finished.status, (finished.out + finished.err).strip()
+
+    def faults():
+        return {id: device.fault for id, device in agent.agent.runners[0].owner.inventory.snapshot.devices.items()}
+
+    def healthy():
+        return sorted(node.device_plugins.healthy(f"{GPUS}/gpu"))
+
+    assert healthy() == ["gpu-0"]
+    assert await mock("heal", GPUS, "gpu-1") == (0, "gpu-1 has no fault")
+    assert healthy() == ["gpu-0", "gpu-1"]
+    assert await mock("fail", GPUS, "gpu-0", "--reason", "smoke") == (0, "gpu-0 has a fault")
+    assert healthy() == ["gpu-1"]
+    await mock("unplug", GPUS, "nic-0")
+    assert await mock("plug", GPUS, "nic-0-half-1") == (
+        1,
+        f"devlet: {GPUS}: nic-0-half-1 is a part of nic-0; plug that first",
+    )
+    assert "there is no device 'gpu-2'" in (await mock("fail", GPUS, "gpu-2"))[1]
+    assert "is not of the type mock" in (await mock("fail", NAME, "b0"))[1]
+
+    await agent.stop()
+    agent = await node.start_agent(entry)
+    assert faults() == {"gpu-0": "smoke", "gpu-1": None}
+    await mock("plug", GPUS, "nic-0")
+    assert len(faults()) == 5
