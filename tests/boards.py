@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import devlet
 from devlet.config import entry_for
-from devlet.testing import Request
+from devlet.testing import Request, Unschedulable
 
 NAME = "fpga.example.com"
 RESOURCE = f"{NAME}/board"
@@ -40,6 +40,9 @@ class Boards:
     driver: devlet.Driver | None = None
     on_prepare: object = lambda allocation: devlet.Edits(env={"BITSTREAM": allocation.params.bitstream})
     on_release: object = lambda allocation: None
+    on_discover: object = lambda: None
+    traits: dict = field(default_factory=dict)
+    """Class attributes of the driver, such as `share_policy`."""
 
     def entry(self, **keys):
         boards = self
@@ -51,6 +54,7 @@ class Boards:
                 boards.driver = self
 
             def discover(self):
+                boards.on_discover()
                 return list(boards.devices)
 
             def prepare(self, allocation):
@@ -61,6 +65,8 @@ class Boards:
                 boards.calls.append(("release", allocation))
                 return boards.on_release(allocation)
 
+        for name, value in self.traits.items():
+            setattr(Fpga, name, value)
         return entry_for(Fpga, **keys)
 
     def allocations(self, hook):
@@ -90,6 +96,44 @@ async def run_by(node, api, *devices, **spec):
     if api == "dra":
         return await node.run_pod(claims=[node.claim(request(*devices))], **spec)
     return await node.run_pod(limits=ONE, **spec)
+
+
+def would_get(node, asked):
+    """The devices that the scheduler would give a new claim now."""
+    claim = node.claim(asked)
+    try:
+        return node.allocate(claim).devices
+    except Unschedulable:
+        return []
+    finally:
+        node.delete_claim(claim)
+
+
+def by_id(id, **fields):
+    """A request that goes through the scheduler, which one that names its devices does not."""
+    return request(attributes={"id": id}, **fields)
+
+
+def free(node, **fields):
+    """The ids of the devices of which a new claim could get one."""
+    published = {device["attributes"]["id"]["string"] for device in node.published(NAME).values()}
+    return {id for id in published if would_get(node, by_id(id, **fields))}
+
+
+async def run_claim(node, asked, namespace="default"):
+    """A pod with a claim of its own, once the scheduler can meet that."""
+    await node.until(lambda: would_get(node, asked))
+    return await node.run_pod(claims=[node.claim(asked, namespace=namespace)], namespace=namespace)
+
+
+def partitions(card="c0"):
+    """A whole card and its two halves, each kind a resource."""
+    memory, left, right = (devlet.Counter(card, *kind) for kind in (("memory", "80Gi"), ("left", 1), ("right", 1)))
+    return [
+        board(f"{card}-all", resource="whole", consumes={memory: "80Gi", left: 1, right: 1}),
+        board(f"{card}-left", resource="half", consumes={memory: "40Gi", left: 1}),
+        board(f"{card}-right", resource="half", consumes={memory: "40Gi", right: 1}),
+    ]
 
 
 def is_offered(node, id="b0"):
