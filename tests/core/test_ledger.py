@@ -166,8 +166,8 @@ def test_ledger_that_needs_a_newer_release_is_refused_and_left_alone(sample, new
 def add_future_fields(folder):
     for id, body in sql(folder, "SELECT id, body FROM allocations"):
         stored = json.loads(body)
-        stored["sandboxes"] = [{"id": "s1"}]
-        stored["devices"][0]["consumes"] = [["slices", 2]]
+        stored["leases"] = [{"id": "s1"}]
+        stored["devices"][0]["wiring"] = [["slices", 2]]
         body = json.dumps(stored).encode()
         sql(folder, "UPDATE allocations SET body = ?, crc = ? WHERE id = ?", body, zlib.crc32(body), id)
 
@@ -184,7 +184,7 @@ def test_what_a_newer_release_added_is_still_there_after_an_older_one_has_writte
     [(body, port)] = sql(sample, "SELECT body, port FROM allocations WHERE id = 'dp-begun'")
     stored = json.loads(body)
     assert (stored["state"], port) == ({"new": 1}, 7)
-    assert (stored["sandboxes"], stored["devices"][0]["consumes"]) == ([{"id": "s1"}], [["slices", 2]])
+    assert (stored["leases"], stored["devices"][0]["wiring"]) == ([{"id": "s1"}], [["slices", 2]])
 
 
 @pytest.mark.parametrize("api", APIS)

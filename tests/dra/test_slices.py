@@ -1,10 +1,19 @@
-from hypothesis import given, settings
+import pytest
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import devlet
-from devlet.dra.slices import DEVICES_PER_SLICE, Pool, entries, plan_slices
+from devlet.dra.features import Features
+from devlet.dra.offers import offer
+from devlet.dra.slices import DEVICES_PER_SLICE, Bundle, Pool, plan_slices
+from devlet.dra.stock import Stock, Use
 
 POOL = Pool("gpu.example.com", "node-1", "uid")
+
+
+def bundles(devices, withheld=(), counters=None):
+    stock = Stock(uses={device.id: Use(unseen=1) for device in withheld})
+    return offer(POOL.driver, devices, stock, Features(counters=counters)).bundles
 
 
 def apply(published, wanted):
@@ -18,26 +27,42 @@ def apply(published, wanted):
     return plan
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
+def device(number, counters):
+    consumes = {devlet.Counter(f"whole-{number // 5}", name, 5): 1 for name in "abc"} if counters and number % 5 else {}
+    return devlet.Device(f"d{number}", "gpu", consumes=consumes)
+
+
+@pytest.mark.parametrize("counters", [None, "with devices", "apart"])
+@settings(derandomize=True, max_examples=25, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 200), st.integers(0, 200), st.integers(2, 9)), min_size=1, max_size=6))
-def test_any_series_of_inventories_ends_as_a_complete_pool_that_needs_no_more_writes(inventories):
+@example([(0, 72, 9), (0, 72, 2), (1, 9, 2)])
+def test_any_series_of_inventories_ends_as_a_complete_pool_that_needs_no_more_writes(counters, inventories):
     published = {}
     for first, count, every in inventories:
-        devices = [devlet.Device(f"d{n}", "gpu") for n in range(first, first + count)]
-        wanted = entries(devices, (), {device.id: 1 for device in devices[::every]}, ())
+        devices = [device(n, counters) for n in range(first, first + count)]
+        wanted = bundles(devices, devices[::every], counters)
         apply(published, wanted)
 
         specs = [slice["spec"] for slice in published.values()]
-        assert {d["name"] for spec in specs for d in spec["devices"]} == {name for name in wanted if wanted[name]}
-        assert all(spec["pool"] == {**specs[0]["pool"], "resourceSliceCount": len(specs)} for spec in specs)
-        assert all(len(spec["devices"]) <= DEVICES_PER_SLICE for spec in specs)
+        offered = {device.id for device in devices} - {device.id for device in devices[::every]}
+        assert {d["name"] for spec in specs for d in spec["devices"]} == offered
+        for spec in specs:
+            assert spec["pool"] == {**specs[0]["pool"], "resourceSliceCount": len(specs)}
+            assert len(spec["devices"]) <= DEVICES_PER_SLICE
+            own = spec.get("sharedCounters", [])
+            if counters == "apart":
+                assert len(own) <= (0 if spec["devices"] else 8)
+            else:
+                assert sum(len(each["counters"]) for each in own) <= 32
+                named = {used["counterSet"] for d in spec["devices"] for used in d.get("consumesCounters", ())}
+                assert named <= {each["name"] for each in own}
         again = apply(published, wanted)
         assert (again.write, again.delete) == ([], [])
 
 
 def test_quantity_that_the_server_respelled_is_no_change():
     def wanted(amount):
-        return entries([devlet.Device("d", "gpu", capacity={"memory": amount})], (), {}, ())
+        return bundles([devlet.Device("d", "gpu", capacity={"memory": amount})])
 
     published = {}
     apply(published, wanted("1Gi"))
@@ -46,10 +71,11 @@ def test_quantity_that_the_server_respelled_is_no_change():
 
 
 def test_another_plugins_slices_for_the_same_driver_are_replaced():
-    old = POOL.slice(0, [{"name": "d"}], generation=7, count=1)
+    wanted = [Bundle({"d": {"name": "d"}})]
+    old = POOL.slice(0, wanted, generation=7, count=1)
     old["metadata"]["name"] = "node-1-gpu.example.com-x7k2p"
 
-    plan = apply({old["metadata"]["name"]: old}, {"d": {"name": "d"}})
+    plan = apply({old["metadata"]["name"]: old}, wanted)
 
     assert plan.delete == [old]
     assert [slice["spec"]["pool"]["generation"] for slice in plan.write] == [8]

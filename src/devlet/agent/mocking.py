@@ -32,11 +32,6 @@ def change(driver: Driver[Any], action: Any, id: str, reason: str) -> None:
     log.info("devlet mock: %s %s", action, id)
 
 
-async def _lists_sent(front: DevicePluginFront) -> None:
-    # The front was woken by the inventory's change, before this task was, and offers its lists in one step.
-    await asyncio.gather(*(endpoint.flush() for endpoint, _ in front._endpoints.values()))
-
-
 async def published(lifecycle: Lifecycle, device_plugin: DevicePluginFront | None, dra: "DraFront | None") -> None:
     """Wait until the kubelet and the API server have been told what a run of `discover` finds from now on."""
     inventory, waiting_for = lifecycle.inventory, "discover has not ended"
@@ -49,7 +44,7 @@ async def published(lifecycle: Lifecycle, device_plugin: DevicePluginFront | Non
                 raise Failure(f"the change is made, but discover has failed: {inventory.error}")
             if device_plugin:
                 waiting_for = "the kubelet has not been told"
-                await _lists_sent(device_plugin)
+                await device_plugin.caught_up()  # the inventory's change woke it before this task
             if dra and not dra.absent:
                 waiting_for = "the slices are not written"
                 await dra.caught_up()

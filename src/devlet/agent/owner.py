@@ -25,6 +25,7 @@ from devlet.deviceplugin.answers import Links
 from devlet.deviceplugin.front import DevicePluginFront
 from devlet.deviceplugin.holders import Holders
 from devlet.deviceplugin.service import Service
+from devlet.dra.metadata import MetadataFiles
 from devlet.dra.specs import Specs
 from devlet.dra.users import Users
 from devlet.kube.access import Access
@@ -151,7 +152,8 @@ class Owner:
         claims = pods.kubelet_folder / checkpoints.CLAIM_CHECKPOINT
         holders = Holders(lifecycle, pods, checkpoints.Checkpoint(devices, checkpoints.parse_devices), self._timing)
         users = Users(name, lifecycle, pods, checkpoints.Checkpoint(claims, checkpoints.parse_claims), self._timing)
-        links, specs = Links(root, self._directory), Specs(name, root, self._options.cdi_dir, lifecycle)
+        metadata = MetadataFiles(name, self._options.node_name, root, self._directory)
+        links, specs = Links(root, self._directory), Specs(name, root, self._options.cdi_dir, lifecycle, metadata)
         lifecycle.attempts.revoke.update({DEVICE_PLUGIN: links.remove, DRA: specs.remove})
 
         # Releases need no inventory: pods must be able to end while discover fails.

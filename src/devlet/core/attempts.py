@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
+from devlet.core.amounts import capacity_of, plain
 from devlet.core.database import LedgerError
 from devlet.core.holdings import Holdings
 from devlet.core.hooks import Hooks
@@ -40,6 +41,8 @@ class Attempts:
         """Each front's way to take back what lets a container start with the allocation."""
         self.busy: dict[str, Record] = {}
         """The devices that a hook is working on, and for whom."""
+        self.on_report: Callable[[], None] = lambda: None
+        """Called on the reporting hook's own thread."""
         self._freed = Signal()
 
     def allocation(self, record: Record, devices: Sequence[Device] | None = None) -> Allocation[Any]:
@@ -51,6 +54,10 @@ class Attempts:
             self._ledger.save_state(record, known, state).result()
             known = state
 
+        def report(device: str, said: dict[str, Any]) -> None:
+            self._ledger.save_report(record, device, said)
+            self.on_report()
+
         return Allocation(
             id=record.id,
             devices=tuple(devices),
@@ -59,6 +66,8 @@ class Attempts:
             api=record.api,
             claim=record.claim,
             state=durable_state(known, write),
+            consumed={device.id: plain(capacity_of(record, device)) for device in devices},
+            _devlet_report=report if record.claim else None,
         )
 
     def _runs(self, hook: str, record: Record) -> bool:

@@ -1,14 +1,16 @@
 """Who may have what: the decisions, as functions of the inventory and the ledger. Nothing here waits or writes."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from devlet.core.amounts import Draws, capacity_of, draws, even_share, short_counter, total
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
-from devlet.model.allocation import DRA, Api
+from devlet.model.allocation import DRA
 from devlet.model.device import Device
+from devlet.model.quantity import quantity
 
 MISSING = "it is no longer found on the node"
 
@@ -57,16 +59,46 @@ class Holdings:
         reason = self._ledger.quarantined.get(id)
         return None if reason is None else f"it is quarantined: {reason}"
 
-    def withheld(self, api: Api) -> Mapping[str, int]:
-        """For each device, how many of its free-looking shares `api` must not offer. Faults come on top."""
+    def occupied(self, records: Iterable[Record]) -> dict[str, Draws]:
+        """What each partition draws that one of `records` has. One in quarantine may be dirty, so it counts too."""
+        found = self._inventory.snapshot.devices
+        versions: dict[str, list[Device]] = {id: [] for id in self._ledger.quarantined}
+        for record in records:
+            for id in record.shares:
+                versions.setdefault(id, []).extend(old for old in record.devices if old.id == id and old.consumes)
+        drawn = ((id, draws(*olds, *([found[id]] if id in found else []))) for id, olds in versions.items())
+        return {id: amounts for id, amounts in drawn if amounts}
+
+    def withheld(self) -> Mapping[str, int]:
+        """For each device, how many of its free-looking shares DP must not offer. Faults come on top."""
+        records = [*self._ledger.records.values(), *self.reserved.values()]
         counts: Counter[str] = Counter()
-        for record in self._ledger.records.values():
-            if record.api != api:
+        for record in records:
+            if record.api == DRA:
                 counts.update(record.shares)
-        if api != DRA:
-            for record in self.reserved.values():
-                counts.update(record.shares)
+        snapshot = self._inventory.snapshot
+        for id in {id for record in records if record.consumed for id in record.shares if id in snapshot.devices}:
+            device, holders = snapshot.devices[id], [record for record in records if id in record.shares]
+            used = total(capacity_of(record, device) for record in holders)
+            even = {name: share for name, share in even_share(device).items() if share}
+            room = [(quantity(device.capacity[name]) - used[name]) // share for name, share in even.items()]
+            free = device.shares - sum(record.shares[id] for record in holders)
+            counts[id] += max(0, free - max(0, min(room, default=free)))
+        if snapshot.partitions:
+            occupied = self.occupied(records)
+            taken = total(occupied.values())
+            for group in {group for group, _ in taken}:
+                for device in snapshot.partitions.get(group, ()):
+                    if device.id not in occupied and short_counter(device, taken):
+                        counts[device.id] = device.shares
         return counts
+
+    def fit_together(self, ids: Collection[str]) -> bool:
+        """Whether the counters have room for all of these besides what is held."""
+        if not self._inventory.snapshot.partitions:
+            return True
+        devices = [device for id in ids if (device := self.device(id)) and device.consumes]
+        return not self._overlap(devices, self._ledger.records.values())
 
     def unserviceable(self) -> set[str]:
         failing = (record for record in self._ledger.records.values() if record.release_error)
@@ -74,38 +106,81 @@ class Holdings:
 
     def obstacle(self, wanted: Sequence[Record]) -> Obstacle | None:
         """What keeps `wanted` from being held and prepared now, all together."""
-        needed: Counter[str] = Counter()
+        needed: dict[str, list[tuple[Record, list[str]]]] = {}
         for record in wanted:
             known = self._ledger.records.get(record.id)
             if known and known.releasing:
                 reason = known.release_error or "its release is still running"
                 return Obstacle(f"an earlier use by {known.holder} is not released yet: {reason}", passing=True)
-            more = Counter(id for slot, id in record.slots.items() if not known or slot not in known.slots)
+            more: dict[str, list[str]] = {}
+            for slot, id in record.slots.items():
+                if not known or slot not in known.slots:
+                    more.setdefault(id, []).append(slot)
             # A prepare that has begun may itself hide the device for a while, as a reset does.
             begun = known is not None and known.begun_boot == self._ledger.boot
             for id in more if begun else record.slots.values():
                 device = self.device(id)
                 if device is None or (device.fault and not (record.admin and device.fault != MISSING)):
                     return Obstacle(f"device {id} is unusable: {device.fault if device else MISSING}")
-            if not record.admin:
-                needed.update(more)
-        obstacles = [self._no_room(id, count, wanted[0].api) for id, count in needed.items()]
+            for id, slots in () if record.admin else more.items():
+                needed.setdefault(id, []).append((record, slots))
+        devices = [self._inventory.snapshot.devices[id] for id in needed]
+        waiting = [] if not wanted or wanted[0].api == DRA else list(self.reserved.values())
+        obstacles = [self._no_room(device, needed[device.id], waiting) for device in devices]
+        obstacles.append(self._no_counters([device for device in devices if device.consumes], waiting))
         return min(filter(None, obstacles), key=lambda obstacle: obstacle.passing, default=None)
 
-    def _no_room(self, id: str, count: int, api: Api) -> Obstacle | None:
+    def _no_room(
+        self, device: Device, needed: Sequence[tuple[Record, list[str]]], reserved: Sequence[Record]
+    ) -> Obstacle | None:
+        id = device.id
         if reason := self.out_of_service(id):
             return Obstacle(f"device {id} is out of service: {reason}")
+
+        def lacking(others: Sequence[Record]) -> str | None:
+            if sum(other.shares[id] for other in others) + sum(len(slots) for _, slots in needed) > device.shares:
+                return f"device {id}"
+            if not any(record.consumed for record in (*others, *(record for record, _ in needed))):
+                return None  # even shares always fit
+            held = (capacity_of(other, device) for other in others)
+            used = total([*held, *(capacity_of(record, device, slots) for record, slots in needed)])
+            over = (name for name, amount in used.items() if amount > quantity(device.capacity[name]))
+            return next((f"too much of the {name} of device {id}" for name in over), None)
+
         holders = self._ledger.holders(id)
-        waiting = [] if api == DRA else [record for record in self.reserved.values() if id in record.shares]
-        shares = self._inventory.snapshot.devices[id].shares
-        if sum(record.shares[id] for record in (*holders, *waiting)) + count <= shares:
+        waiting = [record for record in reserved if id in record.shares]
+        if not (what := lacking([*holders, *waiting])):
             return None
         staying = [record for record in holders if not record.releasing]
-        if sum(record.shares[id] for record in staying) + count > shares:
-            return Obstacle(f"device {id} is held by {_names(staying) or 'another request of this claim'}")
-        if sum(record.shares[id] for record in (*staying, *waiting)) + count > shares:
-            return Obstacle(f"device {id} is reserved for {_names(waiting)}")
-        return Obstacle(f"device {id} is still being released from {_names(holders)}", passing=True)
+        if held := lacking(staying):
+            return Obstacle(f"{held} is held by {_names(staying) or 'another request of this claim'}")
+        if awaited := lacking([*staying, *waiting]):
+            return Obstacle(f"{awaited} is reserved for {_names(waiting)}")
+        return Obstacle(f"{what} is still being released from {_names(holders)}", passing=True)
+
+    def _overlap(self, devices: Sequence[Device], records: Iterable[Record]) -> tuple[Device, list[str]] | None:
+        """One of `devices` that the counters have no room for, and the partitions that are in its way."""
+        occupied = self.occupied(records) if devices else {}
+        taken = total(occupied.values())
+        for device in devices:
+            if device.id in occupied:
+                continue
+            if counter := short_counter(device, taken):
+                return device, [id for id, drawn in occupied.items() if drawn.get((counter.group, counter.name))]
+            occupied[device.id] = draws(device)
+            taken = total([taken, occupied[device.id]])
+        return None
+
+    def _no_counters(self, devices: Sequence[Device], reserved: Sequence[Record]) -> Obstacle | None:
+        records = [*self._ledger.records.values(), *reserved] if devices else []
+        staying = (record for record in records if record.release_error or not record.releasing)
+        if not (any_overlap := self._overlap(devices, records)):
+            return None
+        lasting = self._overlap(devices, staying)
+        device, others = lasting or any_overlap
+        holders = [record for record in records if not record.shares.keys().isdisjoint(others)]
+        whose = f"which {_names(holders)} has" if holders else "which is quarantined, or asked for with it"
+        return Obstacle(f"device {device.id} overlaps {', '.join(others[:3])}, {whose}", passing=not lasting)
 
     def exclusive(self, record: Record, devices: Sequence[Device]) -> tuple[Device, ...]:
         """The devices that a hook for `record` may reset.

@@ -1,20 +1,23 @@
 """What the driver says exists, checked and swapped in whole."""
 
 import copy
+import functools
 import logging
 import re
 import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 from devlet.core.hooks import Hooks
 from devlet.core.timing import Timing
-from devlet.model.checks import device_problems, publishable
+from devlet.model.checks import COUNTERS_LIMIT, device_problems, publishable
 from devlet.model.device import Device, Skipped, share_ids, slot_ids
 from devlet.model.driver import Driver
 from devlet.model.errors import Failure, explain
 from devlet.model.names import dns_label, resource_problem
+from devlet.model.quantity import quantity
 from devlet.system.signal import Signal
 from devlet.system.tasks import Backoff, in_thread, unexpected
 
@@ -33,10 +36,30 @@ class Snapshot:
     warnings: tuple[str, ...] = ()
     fixed_resources: tuple[str, ...] = ()
 
+    @functools.cached_property
+    def partitions(self) -> Mapping[str, list[Device]]:
+        """By the groups of counters that they draw on."""
+        groups: dict[str, list[Device]] = {}
+        for device in self.devices.values():
+            for group in {counter.group for counter in device.consumes}:
+                groups.setdefault(group, []).append(device)
+        return groups
+
 
 def natural_order(text: str) -> list[Any]:
     """Sorts gpu-2 before gpu-10."""
     return [(len(part), part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", text))]
+
+
+def _with_counters_of(device: Device, totals: Mapping[str, dict[str, Fraction]]) -> dict[str, dict[str, Fraction]]:
+    """The totals of its counters' groups, with its own added. Raises ValueError if they do not agree."""
+    groups = {counter.group: dict(totals.get(counter.group, {})) for counter in device.consumes}
+    for counter in device.consumes:
+        if groups[counter.group].setdefault(counter.name, quantity(counter.total)) != quantity(counter.total):
+            raise ValueError(f"another device gives counter {counter.name!r:.60} another total; give each counter one")
+        if len(groups[counter.group]) > COUNTERS_LIMIT:
+            raise ValueError(f"group {counter.group!r:.60} has over {COUNTERS_LIMIT} counters; use fewer")
+    return groups
 
 
 def examine(found: Iterable[object], fixed_resources: Iterable[str] = ()) -> Snapshot:
@@ -46,18 +69,21 @@ def examine(found: Iterable[object], fixed_resources: Iterable[str] = ()) -> Sna
     warnings: list[str] = []
     taken: set[tuple[str, str]] = set()
     list_bytes: dict[str, int] = {}
+    totals: dict[str, dict[str, Fraction]] = {}
 
     def accept(device: Device) -> None:
         for problem in device_problems(device):
             raise ValueError(problem)
         names = {(device.resource, slot) for slot in slot_ids(device)}
         size = list_bytes.get(device.resource, 0) + sum(len(slot.encode()) + _ENTRY_BYTES for _, slot in names)
-        names |= {("", dns_label(share)) for share in share_ids(device)}
+        names |= {("", dns_label(share)) for share in {device.id, *share_ids(device)}}
         if device.id in devices or not taken.isdisjoint(names):
             raise ValueError("another device has its id or one of its slot ids; make them unique")
         if size > _LIST_BYTES_LIMIT:
             raise ValueError(f"resource {device.resource} is over the kubelet's 4 MiB; use fewer shares or shorter ids")
+        groups = _with_counters_of(device, totals)
         devices[device.id], left_out = publishable(device)
+        totals.update(groups)
         warnings.extend(f"device {device.id}: {problem}" for problem in left_out)
         taken.update(names)
         list_bytes[device.resource] = size
@@ -114,6 +140,7 @@ class Inventory:
         self.ran = Signal()
         self.begun = 0
         """How many runs have begun. `ran.count` says how many have ended."""
+        self.running_since: float | None = None
         self._earlier: list[_Earlier] = []
         self._reconfigured: tuple[Any, bool] | None = None
         self._retired = False
@@ -140,6 +167,7 @@ class Inventory:
 
     async def refresh(self) -> None:
         self.begun += 1
+        self.running_since = time.monotonic()
         if self._reconfigured:
             # The copy keeps the old settings, and follows the old holders' hardware for as long as they have it.
             self._earlier.append(_Earlier(copy.copy(self._driver), None, self.snapshot))
@@ -169,6 +197,7 @@ class Inventory:
                 for earlier, found in zip(self._earlier, earlier_snapshots, strict=True):
                     earlier.snapshot = found
                 self.changed.notify()
+        self.running_since = None
         self.ran.notify()
 
     def _report(self, new: Snapshot) -> None:

@@ -186,6 +186,13 @@ class Ledger:
             changed.state = state
             return self.save(changed)
 
+    def save_report(self, changed: Record, device: str, report: dict[str, Any]) -> None:
+        """Not synced, and not waited for. A report that comes after the release is dropped."""
+        with self._order:
+            if self.is_kept(changed) and changed.reports.get(device) != report:
+                changed.reports = {**changed.reports, device: report}
+                self.save(changed, sync=False)
+
     def erase(self, old: Record) -> Written:
         """Not synced: losing this only repeats a release, and the next holder's intent syncs it."""
         with self._order:

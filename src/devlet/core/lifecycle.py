@@ -52,6 +52,7 @@ class Lifecycle:
     """Deadlines are on `time.monotonic`. Every refusal is a `Failure` whose text is fit for the pod."""
 
     def __init__(self, driver: Driver[Any], hooks: Hooks, inventory: Inventory, ledger: Ledger, timing: Timing) -> None:
+        self.driver = driver
         self.inventory = inventory
         self.ledger = ledger
         self.holdings = Holdings(inventory, ledger)

@@ -33,5 +33,9 @@ class Timing:
     # registration the watch is not trusted alone, as it may have stalled.
     wipe_window: float = 330
     wipe_check: float = 7
+    # The kubelet forgets a device's health 30 s after it was last sent.
+    health_resend: float = 10
+    # A discovery that takes this long no longer vouches for any device.
+    hung_discover: float = 20
     # How long calls in flight, and then the stop hook, get at shutdown. A pod has 30 s by default.
     drain: float = 5

@@ -16,7 +16,6 @@ from devlet.deviceplugin.offers import Slot, offer
 from devlet.deviceplugin.service import Service
 from devlet.kubelet import sockets
 from devlet.kubelet.server import Server
-from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.device import Device, slot_ids
 from devlet.system.folders import FolderEvents
 from devlet.system.tasks import cancel, keep_running
@@ -61,10 +60,14 @@ class DevicePluginFront:
     async def drain(self) -> None:
         await asyncio.gather(*(server.drain(self._timing.drain) for server in self.servers()))
 
+    async def caught_up(self) -> None:
+        """Wait until the kubelet has been sent the lists as they are now."""
+        await asyncio.gather(*(endpoint.flush() for endpoint, _ in self._endpoints.values()))
+
     def _plan(self) -> dict[str, dict[str, Slot]]:
         """The slots of each resource. With many devices this is costly, so it is redone only if its inputs differ."""
         holdings = self._lifecycle.holdings
-        withheld, unusable, missing = holdings.withheld(DEVICE_PLUGIN), holdings.unserviceable(), holdings.missing()
+        withheld, unusable, missing = holdings.withheld(), holdings.unserviceable(), holdings.missing()
         records = self._holders.records()
         outdated = self._outdated(records)
         withheld = Counter(withheld) + Counter(outdated.values())

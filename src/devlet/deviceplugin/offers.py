@@ -1,7 +1,7 @@
 """What the kubelet is offered, and which of it we would have it pick."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from devlet.model.device import Device, slot_ids
@@ -40,10 +40,13 @@ def choose(
     *,
     held: Collection[str],
     advice: Sequence[str],
+    pack: bool = False,
+    fit_together: Callable[[Collection[str]], bool] = lambda _: True,
 ) -> list[str]:
-    """`count` slots: the required, then the driver's `advice` (device ids), then spread over the least used devices.
+    """`count` slots: the required, then the driver's `advice` (device ids), then the least used devices' in turn.
 
-    Slots that need no waiting come first. Ties go to the last device, as the scheduler starts from the first.
+    To `pack` is to fill the most used instead. Slots that need no waiting come first.
+    Ties go to the last device, as the scheduler starts from the first.
     """
     chosen = list(required)
     used = Counter(slots[id].device for id in {*held, *required} if id in slots)
@@ -56,12 +59,21 @@ def choose(
     position = {device: index for index, device in enumerate(dict.fromkeys(slot.device for slot in slots.values()))}
 
     def cost(device: str) -> tuple[int, ...]:
-        return picked[device], rank.get(device, len(rank)), free[device][-1] in held, used[device], -position[device]
+        advised, waits = rank.get(device, len(rank)), free[device][-1] in held
+        if pack:
+            return advised, waits, -picked[device], -used[device], -position[device]
+        return picked[device], advised, waits, used[device], -position[device]
 
     while free and len(chosen) < count:
-        for device in sorted(free, key=cost)[: count - len(chosen)]:
-            chosen.append(free[device].pop())
-            picked[device] += 1
+        for device in sorted(free, key=cost):
+            if len(chosen) == count:
+                break
+            if fit_together([*picked, device]):
+                for _ in range(min(count - len(chosen), len(free[device])) if pack else 1):
+                    chosen.append(free[device].pop())
+                    picked[device] += 1
+            else:
+                free[device] = []
             if not free[device]:
                 del free[device]
     return chosen

@@ -105,7 +105,16 @@ class Service:
             available, required = set(each.available_deviceIDs), list(each.must_include_deviceIDs)
             advice = await self._advice(endpoint, available, required, each.allocation_size)
             held = {slot for r in self._holders.records() if r.resource == endpoint.resource for slot in r.slots}
-            chosen = choose(endpoint.slots, available, required, each.allocation_size, held=held, advice=advice)
+            chosen = choose(
+                endpoint.slots,
+                available,
+                required,
+                each.allocation_size,
+                held=held,
+                advice=advice,
+                pack=self._driver.share_policy == "pack",
+                fit_together=self._lifecycle.holdings.fit_together,
+            )
             reply.container_responses.add(deviceIDs=chosen)
         return reply
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 
 from devlet.core.params import ParamsSchema
 from devlet.core.record import Record
+from devlet.dra.slots import SHARES, slot_key
 from devlet.kube.access import Object
 from devlet.model.allocation import DRA, Claim
 from devlet.model.errors import Failure
-from devlet.model.names import dns_label
+from devlet.model.names import dns_label, is_dns_label
+from devlet.model.quantity import QUANTITY
 
 
 def record_id(claim: Claim, request: str) -> str:
@@ -39,13 +41,17 @@ def _parameters(devices: Object, driver: str, source: str, request: str) -> Iter
             yield opaque.get("parameters")
 
 
-def _is_admin(found: Object, result: Object) -> bool:
-    if "adminAccess" in result:
-        return result["adminAccess"] is True
-    # In 1.31 only the request says so.
-    requests = ((found.get("spec") or {}).get("devices") or {}).get("requests") or ()
-    old = found.get("apiVersion", "").endswith("/v1alpha3")
-    return old and any(request["name"] == result["request"] and request.get("adminAccess") for request in requests)
+def _pod_claim(found: Object) -> str:
+    name = (found["metadata"].get("annotations") or {}).get("resource.kubernetes.io/pod-claim-name", "")
+    return name if is_dns_label(name) else ""
+
+
+def _granted(result: Object) -> dict[str, str]:
+    amounts = {name: str(amount) for name, amount in (result.get("consumedCapacity") or {}).items() if name != SHARES}
+    for name, amount in amounts.items():
+        if not QUANTITY.fullmatch(amount):
+            raise Failure(f"device {result['device']} is granted {amount!r:.60} of {name}, which is not a quantity")
+    return amounts
 
 
 def wanted_by(
@@ -70,11 +76,15 @@ def wanted_by(
                 slots={},
                 claim=claim,
                 request=request,
-                admin=_is_admin(found, result),
+                admin=result.get("adminAccess") is True,
+                pod_claim=_pod_claim(found),
                 params=params.merge(*sources),
                 pod_uids=pod_uids(found),
             )
             users = found["status"].get("reservedFor") or ()
             records[request].pod = next((f"{claim.namespace}/{user['name']}" for user in users), "")
-        records[request].slots[result["device"]] = device_id(result["device"])
+        slot = slot_key(result["device"], result.get("shareID"))
+        records[request].slots[slot] = device_id(result["device"])
+        if granted := _granted(result):
+            records[request].consumed[slot] = granted
     return list(records.values())

@@ -10,9 +10,11 @@ from functools import partial
 
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.timing import Timing
+from devlet.dra.health import Health
 from devlet.dra.preparer import Preparer
 from devlet.dra.publisher import Publisher
 from devlet.dra.registrar import INSTANCE_LENGTH, Registrar
+from devlet.dra.reporter import Reporter
 from devlet.dra.service import Service
 from devlet.dra.specs import Specs
 from devlet.dra.users import Standing, Users
@@ -50,6 +52,7 @@ class DraFront:
         self._timing = timing
         self.registrar = registrar
         self.service = Service()
+        self._health = Health(access.node_name, timing)
         self._owned: Owned | None = None
         self._api: ResourceApi | None = None
         self._changed = Signal()
@@ -77,7 +80,9 @@ class DraFront:
         return self._problem or self.registrar.problem or published
 
     async def caught_up(self) -> None:
-        """Wait until the slices show the devices as they are now."""
+        """Wait until the slices show the devices as they are now. Raises `Failure` if that takes long."""
+        if self._publisher:
+            await self._publisher.caught_up(_SLOWEST_RETRY_SECONDS)
 
     async def _connect(self) -> ResourceApi:
         backoff = Backoff(self._timing.first_retry, _SLOWEST_RETRY_SECONDS)
@@ -91,7 +96,7 @@ class DraFront:
                     return api
                 problem, pause = NO_DRA, float(_LOOK_AGAIN_SECONDS)
             except ApiError as error:
-                problem, pause = str(error), max(backoff.next(), error.retry_after)
+                problem, pause = str(error), backoff.next() + error.retry_after
             if problem != self._problem:
                 self._problem = problem
                 log.warning("DRA is not served: %s", problem)
@@ -115,7 +120,7 @@ class DraFront:
             await self._changed.until(lambda: self._owned)
             # At one path, an old kubelet deregisters the dead socket before it registers ours.
             instance = secrets.token_hex(INSTANCE_LENGTH // 2) if self.may_overlap else "0" * INSTANCE_LENGTH
-        serve = partial(self.registrar.run, instance, self.service.routes(), folders)
+        serve = partial(self.registrar.run, instance, [*self.service.routes(), *self._health.routes()], folders)
         async with supervised("serving DRA", serve, self._timing.first_retry):
             while True:
                 await self._changed.until(lambda: self._owned)
@@ -127,7 +132,9 @@ class DraFront:
         self.registrar.remove_dead_sockets()
         owned.lifecycle.contended.notify()
         self.service.open(Preparer(self._driver, node, api, owned.lifecycle, owned.specs, owned.users, self._timing))
-        publisher = self._publisher = Publisher(self._driver, self._access, api, owned.lifecycle, self._timing)
+        publisher = Publisher(self._driver, self._access, api, owned.lifecycle, self._timing)
+        reporter = Reporter(self._driver, node, api, owned.lifecycle, owned.specs, self._timing)
+        self._publisher = publisher
 
         async def publish() -> None:
             await owned.lifecycle.changed.until(lambda: owned.lifecycle.is_open)
@@ -138,8 +145,12 @@ class DraFront:
                 await publisher.run()
 
         try:
-            async with supervised("publishing slices", publish, self._timing.first_retry):
-                await self._changed.until(lambda: self._owned is not owned)
+            with self._health.following(owned.lifecycle):
+                async with (
+                    supervised("publishing slices", publish, self._timing.first_retry),
+                    supervised("writing the status of claims", reporter.run, self._timing.first_retry),
+                ):
+                    await self._changed.until(lambda: self._owned is not owned)
         finally:
             self.service.open(None)
             self._publisher = None

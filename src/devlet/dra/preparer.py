@@ -8,6 +8,7 @@ from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.core.timing import Timing
 from devlet.dra.claims import wanted_by
+from devlet.dra.slots import name_in, share_in
 from devlet.dra.specs import Specs
 from devlet.dra.users import Users
 from devlet.kube.access import ApiError, Object
@@ -59,7 +60,7 @@ class Preparer:
         await self._lifecycle.inventory.before_use(deadline)
         found = await self._fetch(claim, deadline)
         known = self._users.records(claim)
-        recorded = {slot: id for record in known for slot, id in record.slots.items()}
+        recorded = {name_in(slot): id for record in known for slot, id in record.slots.items()}
         wanted = wanted_by(
             claim,
             found,
@@ -68,6 +69,9 @@ class Preparer:
             params=self._lifecycle.attempts.params,
             device_id=lambda name: recorded.get(name) or self._users.device_id(name),
         )
+        for record in wanted:
+            record.has_metadata = self._lifecycle.driver.metadata_file
+        self._users.complete_adopted(known, wanted)
         slots = {record.id: record.slots for record in wanted}
         if any(record.slots != slots.get(record.id) for record in known):
             # It was allocated afresh, and the kubelet never told us that the old allocation had ended.
@@ -83,8 +87,14 @@ class Preparer:
             for device in filter(unsafe_to_open, self._lifecycle.holdings.current(record)):
                 raise Failure(f"device {device.id} is unusable: {device.fault}")
         return [
-            wire.Device(request_names=[request], pool_name=self._node, device_name=name, cdi_device_ids=cdi_ids)
-            for (request, name), cdi_ids in ids.items()
+            wire.Device(
+                request_names=[request],
+                pool_name=self._node,
+                device_name=name_in(slot),
+                share_id=share_in(slot),
+                cdi_device_ids=cdi_ids,
+            )
+            for (request, slot), cdi_ids in ids.items()
         ]
 
     async def unprepare(self, claim: Claim, deadline: float) -> None:

@@ -61,7 +61,10 @@ class Registrar:
 
     async def _info(self, endpoint: str, _: wire.InfoRequest, __: float | None) -> wire.PluginInfo:
         return wire.PluginInfo(
-            type="DRAPlugin", name=self._driver, endpoint=endpoint, supported_versions=methods.PREPARE
+            type="DRAPlugin",
+            name=self._driver,
+            endpoint=endpoint,
+            supported_versions=[*methods.PREPARE, *methods.WATCH_RESOURCES],
         )
 
     async def _notify(self, status: wire.RegistrationStatus, _: float | None) -> wire.RegistrationStatusResponse:

@@ -1,56 +1,67 @@
 """Which ResourceSlices there should be, and the fewest writes that get there."""
 
-import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from devlet.kube.access import Object
-from devlet.kube.resource import quantity
-from devlet.model.checks import VALUE_BYTES_LIMIT
-from devlet.model.device import Device, Version, share_ids
-from devlet.model.names import digest, dns_label
+from devlet.model.names import digest
+from devlet.model.quantity import quantity
 
 # The API allows 128, but only 64 once a device has a taint.
 DEVICES_PER_SLICE = 64
+# Up to 1.34, in a slice that has devices too.
+_COUNTERS_PER_SLICE = 32
+_CONSUMED_PER_SLICE = 1024
+# From 1.35, in one that has none.
+_SETS_PER_SLICE = 8
 
 
-def slot_names(device: Device) -> list[str]:
-    """Its names in slices: one for each holder that it can have."""
-    return [dns_label(share) for share in share_ids(device)]
+@dataclass(frozen=True, slots=True)
+class Bundle:
+    """What must be in one slice: a device, a set of counters, or partitions together with their counters."""
+
+    entries: Mapping[str, Object | None]
+    """By name. None is a device that is withdrawn for now: it keeps its room, so that its return is one write."""
+    counter_sets: Sequence[Object] = ()
+    consumed: int = 0
+    """How many counters its devices name, at most."""
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return not self.counter_sets and not any(self.entries.values())
 
 
-def _attribute(value: str | int | bool | Version) -> Object:
-    if isinstance(value, Version):
-        return {"version": value.text}
-    return {"bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "string": value}
+@dataclass(slots=True)
+class _Group:
+    """The bundles of one slice, by their positions."""
+
+    members: list[int] = field(default_factory=list)
+    devices: int = 0
+    sets: int = 0
+    counters: int = 0
+    consumed: int = 0
+
+    def take(self, position: int, bundle: Bundle) -> bool:
+        devices, sets = self.devices + len(bundle.entries), self.sets + len(bundle.counter_sets)
+        counters = self.counters + sum(len(each["counters"]) for each in bundle.counter_sets)
+        consumed = self.consumed + bundle.consumed
+        if self.members and bool(self.devices) != bool(bundle.entries):
+            return False
+        full = devices > DEVICES_PER_SLICE or counters > _COUNTERS_PER_SLICE or consumed > _CONSUMED_PER_SLICE
+        if full if devices else sets > _SETS_PER_SLICE:
+            return False
+        self.members.append(position)
+        self.devices, self.sets, self.counters, self.consumed = devices, sets, counters, consumed
+        return True
+
+    @property
+    def is_full(self) -> bool:
+        return self.devices == DEVICES_PER_SLICE or (not self.devices and self.sets == _SETS_PER_SLICE)
 
 
-def _facts(device: Device) -> Object:
-    id = device.id if len(device.id.encode()) <= VALUE_BYTES_LIMIT else dns_label(device.id)
-    attributes = {**device.attributes, "resource": device.resource, "id": id}
-    facts: Object = {"attributes": {name: _attribute(value) for name, value in attributes.items()}}
-    if device.capacity:
-        facts["capacity"] = {name: {"value": str(amount)} for name, amount in device.capacity.items()}
-    return facts
-
-
-def entries(
-    devices: Iterable[Device], held: Collection[str], withheld: Mapping[str, int], unusable: Collection[str]
-) -> dict[str, Object | None]:
-    """Every slot by name, with None for one that is withdrawn for now.
-
-    `held` names the slots that claims have. Those stay, so that a share that DP has is taken from the free ones.
-    """
-    wanted: dict[str, Object | None] = {}
-    for device in devices:
-        names = slot_names(device)
-        if device.fault or device.id in unusable:
-            withdrawn = set(names)
-        else:
-            withdrawn = set([name for name in reversed(names) if name not in held][: withheld.get(device.id, 0)])
-        facts = _facts(device)
-        wanted.update({name: None if name in withdrawn else {"name": name, **facts} for name in names})
-    return wanted
+def fits_one_slice(bundle: Bundle) -> bool:
+    return _Group().take(0, bundle)
 
 
 @dataclass(frozen=True)
@@ -64,13 +75,16 @@ class Pool:
         readable = f"{index:04}-{self.node}-{self.driver}"[:240].rstrip("-.")
         return f"{readable}-{digest(f'{self.node} {self.driver}', 6)}"
 
-    def slice(self, index: int, devices: list[Object], generation: int, count: int) -> Object:
+    def slice(self, index: int, bundles: Sequence[Bundle], generation: int, count: int) -> Object:
         metadata: Object = {"name": self.slice_name(index)}
         if self.node_uid:
             owner = {"apiVersion": "v1", "kind": "Node", "name": self.node, "uid": self.node_uid, "controller": True}
             metadata["ownerReferences"] = [owner]
         pool = {"name": self.node, "generation": generation, "resourceSliceCount": count}
+        devices = [entry for bundle in bundles for entry in bundle.entries.values() if entry]
         spec = {"driver": self.driver, "nodeName": self.node, "pool": pool, "devices": devices}
+        if counter_sets := [each for bundle in bundles for each in bundle.counter_sets]:
+            spec["sharedCounters"] = counter_sets
         return {"metadata": metadata, "spec": spec}
 
 
@@ -80,37 +94,71 @@ class Plan:
     write: list[Object]
 
 
-def _comparable(device: Object) -> Object:
-    if not device.get("capacity"):
-        return device
-    return {**device, "capacity": {name: quantity(amount["value"]) for name, amount in device["capacity"].items()}}
+def _by_value(amounts: Any) -> Any:
+    if isinstance(amounts, dict):
+        return {name: _by_value(amount) for name, amount in amounts.items()}
+    try:
+        return list(map(_by_value, amounts)) if isinstance(amounts, list) else quantity(amounts)
+    except ValueError:  # somebody else wrote it
+        return amounts
 
 
-def _same_devices(old: Sequence[Object], new: Sequence[Object]) -> bool:
-    return old == new or list(map(_comparable, old)) == list(map(_comparable, new))
+def _comparable(item: Object) -> Object:
+    """A device or a set of counters. The server respells quantities: 1024Mi comes back as 1Gi."""
+    amounts: Object = {name: _by_value(item[name]) for name in ("capacity", "counters") if name in item}
+    return {**item, **amounts, "consumesCounters": list(map(_comparable, item.get("consumesCounters") or ()))}
 
 
-def _arrange(wanted: Mapping[str, Object | None], before: Sequence[Sequence[str]]) -> list[list[str]]:
-    """A device stays in its slice, so that one change is one write, and no name is in two slices on the way."""
-    offered = {name: None for name, entry in wanted.items() if entry is not None}
-    groups = [[name for name in names if offered.pop(name, False) is None] for names in before]
-    needed = max(1, -(-len(wanted) // DEVICES_PER_SLICE))
-    groups += [[] for _ in range(needed - len(groups))]
-    newcomers = iter(offered)
-    position = {name: index for index, name in enumerate(wanted)}
-    for group in groups:
-        group.extend(itertools.islice(newcomers, max(0, DEVICES_PER_SLICE - len(group))))
-        group.sort(key=position.__getitem__)
-    while len(groups) > needed and not groups[-1]:
+def _same(old: Object, new: Object) -> bool:
+    pairs = ((old.get(name) or [], new.get(name) or []) for name in ("devices", "sharedCounters"))
+    return old["pool"] == new["pool"] and all(
+        len(olds) == len(news)
+        and all(a == b or _comparable(a) == _comparable(b) for a, b in zip(olds, news, strict=True))
+        for olds, news in pairs
+    )
+
+
+def _keep_taint_times(old: Object, new: Object) -> None:
+    """A pod that tolerates a taint for a while counts from when the server first saw it."""
+    before = {device["name"]: device["taints"] for device in old["devices"] if device.get("taints")}
+    for index, device in enumerate(new["devices"] if before else ()):
+        if "taints" in device:
+            known = {(taint["key"], taint["effect"]): taint for taint in before.get(device["name"], ())}
+            taints = [known.get((taint["key"], taint["effect"]), taint) for taint in device["taints"]]
+            new["devices"][index] = {**device, "taints": taints}
+
+
+def _arrange(bundles: Sequence[Bundle], before: Sequence[Object | None]) -> list[list[Bundle]]:
+    """A bundle stays in its slice, so that one change is one write, and no name is in two slices on the way."""
+    specs = [(index, old["spec"]) for index, old in enumerate(before) if old]
+    device_homes = {device["name"]: index for index, spec in specs for device in spec["devices"]}
+    set_homes = {each["name"]: index for index, spec in specs for each in spec.get("sharedCounters") or ()}
+    groups = [_Group() for _ in before] or [_Group()]
+    homeless = []
+    for position, bundle in enumerate(bundles):
+        homes = [*(set_homes.get(each["name"]) for each in bundle.counter_sets), *map(device_homes.get, bundle.entries)]
+        home = next((home for home in homes if home is not None), None)
+        if home is None or bundle.is_withdrawn or not groups[home].take(position, bundle):
+            homeless.append(position)
+    roomy = [group for group in groups if not group.is_full]
+    for position in sorted(homeless, key=lambda position: bundles[position].is_withdrawn):
+        group = next((group for group in roomy if group.take(position, bundles[position])), None)
+        if group is None:
+            groups.append(group := _Group())
+            roomy.append(group)
+            group.take(position, bundles[position])
+        if group.is_full:
+            roomy = [other for other in roomy if other is not group]
+    while len(groups) > 1 and not groups[-1].members:
         groups.pop()
-    return groups
+    return [[bundles[position] for position in sorted(group.members)] for group in groups]
 
 
-def plan_slices(pool: Pool, wanted: Mapping[str, Object | None], published: Mapping[str, Object]) -> Plan:
+def plan_slices(pool: Pool, bundles: Sequence[Bundle], published: Mapping[str, Object]) -> Plan:
     ours = {name: slice for name, slice in published.items() if slice["spec"]["pool"]["name"] == pool.node}
     indices = [int(name[:4]) for name in ours if name[:4].isdecimal() and name == pool.slice_name(int(name[:4]))]
     before = [ours.get(pool.slice_name(index)) for index in range(max(indices, default=-1) + 1)]
-    groups = _arrange(wanted, [[d["name"] for d in old["spec"]["devices"]] if old else [] for old in before])
+    groups = _arrange(bundles, before)
     kept = {index: old for index, old in enumerate(before[: len(groups)]) if old}
 
     # Readers count the slices of the newest generation, so only a change in their number needs a new one.
@@ -120,12 +168,12 @@ def plan_slices(pool: Pool, wanted: Mapping[str, Object | None], published: Mapp
         generation += 1
 
     writes = []
-    for index, names in enumerate(groups):
-        new = pool.slice(index, [entry for name in names if (entry := wanted[name])], generation, len(groups))
+    for index, members in enumerate(groups):
+        new = pool.slice(index, members, generation, len(groups))
         if old := kept.get(index):
+            _keep_taint_times(old["spec"], new["spec"])
             owned = not pool.node_uid or old["metadata"].get("ownerReferences") == new["metadata"]["ownerReferences"]
-            same = old["spec"]["pool"] == new["spec"]["pool"]
-            if owned and same and _same_devices(old["spec"]["devices"], new["spec"]["devices"]):
+            if owned and _same(old["spec"], new["spec"]):
                 continue
             new["metadata"] = {**old["metadata"], **new["metadata"]}
         writes.append(new)

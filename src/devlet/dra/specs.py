@@ -9,8 +9,9 @@ from pathlib import Path
 from devlet.core.holdings import unsafe_to_open
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
+from devlet.dra.metadata import MetadataFiles
 from devlet.model.allocation import Claim
-from devlet.model.edits import NO_EDITS
+from devlet.model.edits import NO_EDITS, Edits
 from devlet.model.errors import Failure, explain
 from devlet.model.names import dns_label
 from devlet.runtime import cdi
@@ -29,7 +30,9 @@ def by_claim(records: Iterable[Record]) -> dict[Claim, list[Record]]:
 
 
 class Specs:
-    def __init__(self, driver: str, root: HostRoot, cdi_dir: str, lifecycle: Lifecycle) -> None:
+    def __init__(
+        self, driver: str, root: HostRoot, cdi_dir: str, lifecycle: Lifecycle, metadata: MetadataFiles
+    ) -> None:
         # A vendor must start with a letter, and a driver's name need not.
         self._kind = f"k8s.{driver}/claim"
         self._prefix = f"k8s.{driver}-claim_"
@@ -37,16 +40,18 @@ class Specs:
         self._cdi_dir = cdi_dir
         self._folder = root.path(cdi_dir)
         self._lifecycle = lifecycle
+        self._metadata = metadata
 
     def _path(self, claim: Claim) -> Path:
         return self._folder / f"{self._prefix}{dns_label(claim.uid)}.json"
 
     def write(self, claim: Claim, records: Sequence[Record]) -> dict[tuple[str, str], list[str]]:
-        """Bring the file up to date, and return the CDI IDs for each request and device name.
+        """Bring the file up to date, and return the CDI IDs for each request and slot.
 
         A device that is unsafe to open is left out of the file, so that a container's start fails until it is back.
         """
         devices, ids = {}, {}
+        self.write_metadata(records)
         for record in sorted(records, key=lambda record: record.id):
             current = {device.id: device for device in self._lifecycle.holdings.current(record)}
             for slot, id in record.slots.items():
@@ -54,6 +59,8 @@ class Specs:
                 parts = {f"{record.id}_{slot}": current[id].edits}
                 if slot == next(iter(record.slots)):
                     parts[record.id] = record.edits or NO_EDITS
+                    if record.has_metadata:
+                        parts[f"{record.id}.metadata"] = Edits(mounts=[self._metadata.mount(record)])
                 rendered = {name: cdi.container_edits(edits, self._root) for name, edits in parts.items()}
                 ids[record.request, slot] = [f"{self._kind}={name}" for name, edits in rendered.items() if edits]
                 if not unsafe_to_open(current[id]):
@@ -67,7 +74,14 @@ class Specs:
             raise Failure(f"cannot write a CDI file in {self._cdi_dir}: {error.strerror}; check --cdi-dir") from None
         return ids
 
+    def write_metadata(self, records: Sequence[Record]) -> None:
+        for record in records:
+            if record.has_metadata:
+                self._metadata.write(record, self._lifecycle.holdings.current(record))
+
     def remove(self, record: Record) -> None:
+        if record.has_metadata:
+            self._metadata.remove(record)
         if record.claim:
             self._path(record.claim).unlink(missing_ok=True)
 
@@ -86,6 +100,7 @@ class Specs:
                 except (Failure, OSError) as error:
                     log.error("claim %s: %s", claim, explain(error))
         with contextlib.suppress(OSError):
+            self._metadata.remove_strays(self._lifecycle.ledger.records)
             for name in files.names_in(self._folder):
                 if name.startswith(self._prefix) and name not in keep:
                     (self._folder / name).unlink(missing_ok=True)

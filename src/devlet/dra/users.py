@@ -11,7 +11,7 @@ from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.core.timing import Timing
 from devlet.dra.claims import record_id
-from devlet.dra.slices import slot_names
+from devlet.dra.slots import UNKNOWN_SHARE, name_in, share_in, single_name, slot_key, slot_names
 from devlet.dra.specs import by_claim
 from devlet.kubelet.checkpoints import Checkpoint, ClaimEntry
 from devlet.kubelet.pods import Folder, Pods
@@ -54,13 +54,25 @@ class Users:
         return [record for record in self._ledger.records.values() if record.claim and record.claim.uid == claim.uid]
 
     def device_id(self, name: str) -> str:
-        """The id behind a name in slices."""
+        """The id behind a name in slices, of either form: a claim may have been allocated just before a switch."""
         snapshot = self._lifecycle.inventory.snapshot
         if self._names is None or self._names[0] is not snapshot:
-            self._names = snapshot, {slot: id for id, device in snapshot.devices.items() for slot in slot_names(device)}
+            devices = snapshot.devices.values()
+            self._names = snapshot, {own: d.id for d in devices for own in (single_name(d), *slot_names(d))}
         if name not in self._names[1]:
             raise Failure(f"device {name} is not found on this node")
         return self._names[1][name]
+
+    def complete_adopted(self, known: Sequence[Record], wanted: Sequence[Record]) -> None:
+        """Give adopted records the share IDs and amounts that only their claim has."""
+        by_id = {record.id: record for record in wanted}
+        for record in known:
+            asked = by_id.get(record.id)
+            adopted = UNKNOWN_SHARE in map(share_in, record.slots) and self._ledger.is_kept(record)
+            if adopted and asked and {*map(name_in, record.slots)} == {*map(name_in, asked.slots)}:
+                self._ledger.drop(record)
+                record.slots, record.consumed = asked.slots, asked.consumed
+                self._ledger.add(record)
 
     def note(self, records: Sequence[Record], wanted: Sequence[Record]) -> None:
         for record, asked in zip(records, wanted, strict=True):
@@ -99,9 +111,11 @@ class Users:
             requests: dict[str, dict[str, str]] = defaultdict(dict)
             for request, name in entry.devices[self._driver]:
                 try:
-                    requests[request][name] = self.device_id(name)
+                    device = self._lifecycle.inventory.snapshot.devices[self.device_id(name)]
                 except Failure:
                     continue
+                is_single = device.shares > 1 and name == single_name(device)
+                requests[request][slot_key(name, UNKNOWN_SHARE if is_single else None)] = device.id
             for request, slots in requests.items():
                 if not slots:
                     continue

@@ -1,30 +1,21 @@
 """resource.k8s.io. The rest of devlet sees v1 shapes alone: older versions are converted here."""
 
-import re
-from collections.abc import AsyncGenerator
-from fractions import Fraction
+import logging
+from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING
 
 from devlet.kube.access import ApiError, Object, segment
+from devlet.model.allocation import Claim
 
 if TYPE_CHECKING:
     from devlet.kube.client import Client
+
+log = logging.getLogger(__name__)
 
 GROUP = "resource.k8s.io"
 VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
 _NESTED = ("v1beta1", "v1alpha3")
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
-
-_SUFFIXES: dict[str, Fraction] = {
-    **{f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", 1)},
-    **{letter: Fraction(1000) ** power for power, letter in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
-}
-
-
-def quantity(text: str) -> Fraction:
-    """The value of a valid quantity. The server respells them: 1024Mi comes back as 1Gi."""
-    number, suffix = re.split(r"(?<=[0-9.])(?=[A-Za-z]*$)", text)
-    return Fraction(number) * _SUFFIXES[suffix]
 
 
 def _device_for(version: str, device: Object) -> Object:
@@ -41,53 +32,110 @@ def _device_from(version: str, device: Object) -> Object:
     return {"name": device["name"], **fields}
 
 
+def _slice_for(version: str, slice: Object) -> Object:
+    spec = dict(slice["spec"])
+    if version in _NESTED:
+        spec["devices"] = [_device_for(version, device) for device in spec["devices"]]
+    if not spec["devices"]:  # from 1.35 even an empty list is refused beside counters
+        del spec["devices"]
+    return {**slice, "apiVersion": f"{GROUP}/{version}", "kind": "ResourceSlice", "spec": spec}
+
+
+def _slice_from(version: str, slice: Object) -> Object:
+    devices = slice["spec"].get("devices") or []
+    if version in _NESTED:
+        devices = [_device_from(version, device) for device in devices]
+    slice["metadata"].pop("managedFields", None)
+    return {"metadata": slice["metadata"], "spec": {**slice["spec"], "devices": devices}}
+
+
+def _claim_from(version: str, claim: Object) -> Object:
+    """Only the status is converted, as nothing else is read. In 1.31 it is the request that says admin access."""
+    if version == "v1alpha3":
+        requests = ((claim.get("spec") or {}).get("devices") or {}).get("requests") or ()
+        admin = {request["name"] for request in requests if request.get("adminAccess")}
+        allocation = (claim.get("status") or {}).get("allocation") or {}
+        for result in (allocation.get("devices") or {}).get("results") or ():
+            result.setdefault("adminAccess", result["request"] in admin)
+    return claim
+
+
+async def _served(client: "Client") -> str | None:
+    for version in VERSIONS:
+        try:
+            served = await client.request("GET", f"/apis/{GROUP}/{version}")
+        except ApiError as error:
+            if error.status == 404:
+                continue
+            raise
+        if any(resource["name"] == "resourceslices" for resource in served.get("resources") or ()):
+            return version
+    return None
+
+
+def _claim_path(version: str, namespace: str, name: str) -> str:
+    return f"/apis/{GROUP}/{version}/namespaces/{segment(namespace)}/resourceclaims/{segment(name)}"
+
+
 class ResourceApi:
+    """`version` may change while a request is under way, so each reads it once."""
+
     def __init__(self, client: "Client", version: str) -> None:
         self._client = client
         self.version = version
-        self._base = f"/apis/{GROUP}/{version}"
-        self._slices = f"{self._base}/resourceslices"
 
     @classmethod
     async def discover(cls, client: "Client") -> "ResourceApi | None":
         """The newest version that the cluster serves, or None if it has no DRA."""
-        for version in VERSIONS:
-            try:
-                served = await client.request("GET", f"/apis/{GROUP}/{version}")
-            except ApiError as error:
-                if error.status == 404:
-                    continue
-                raise
-            if any(resource["name"] == "resourceslices" for resource in served.get("resources") or ()):
-                return cls(client, version)
-        return None
+        version = await _served(client)
+        return cls(client, version) if version else None
 
-    def _outgoing(self, slice: Object) -> Object:
-        spec = slice["spec"]
-        if self.version in _NESTED:
-            spec = {**spec, "devices": [_device_for(self.version, device) for device in spec["devices"]]}
-        return {**slice, "apiVersion": f"{GROUP}/{self.version}", "kind": "ResourceSlice", "spec": spec}
+    async def refresh(self) -> None:
+        """Follow an upgrade of the cluster."""
+        version = await _served(self._client)
+        if version is None:
+            raise ApiError(0, f"the cluster no longer serves {GROUP}")
+        if version != self.version:
+            log.info("the cluster now serves %s/%s", GROUP, version)
+            self.version = version
 
-    def _incoming(self, slice: Object) -> Object:
-        devices = slice["spec"].get("devices") or []
-        if self.version in _NESTED:
-            devices = [_device_from(self.version, device) for device in devices]
-        slice["metadata"].pop("managedFields", None)
-        return {"metadata": slice["metadata"], "spec": {**slice["spec"], "devices": devices}}
+    @property
+    def _slices(self) -> str:
+        return f"/apis/{GROUP}/{self.version}/resourceslices"
 
     async def claim(self, namespace: str, name: str) -> Object | None:
-        path = f"{self._base}/namespaces/{segment(namespace)}/resourceclaims/{segment(name)}"
-        try:
-            return await self._client.request("GET", path)
-        except ApiError as error:
-            if error.status == 404:
+        while True:
+            version = self.version
+            try:
+                return _claim_from(version, await self._client.request("GET", _claim_path(version, namespace, name)))
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+            # A version that is no longer served answers the same, and a claim that is gone gets released.
+            await self.refresh()
+            if self.version == version:
                 return None
-            raise
+
+    async def apply_device_status(self, claim: Claim, manager: str, devices: Sequence[Object]) -> bool:
+        """False if the cluster does not keep that."""
+        if (version := self.version) == "v1alpha3":
+            return False
+        metadata = {"namespace": claim.namespace, "name": claim.name, "uid": claim.uid}
+        body = {"apiVersion": f"{GROUP}/{version}", "kind": "ResourceClaim", "metadata": metadata}
+        stored = await self._client.request(
+            "PATCH",
+            f"{_claim_path(version, claim.namespace, claim.name)}/status",
+            {**body, "status": {"devices": devices}},
+            query={"fieldManager": manager, "force": "true"},
+            headers={"Content-Type": "application/apply-patch+yaml"},
+        )
+        return bool((stored.get("status") or {}).get("devices"))
 
     async def slices(self, selector: str) -> tuple[list[Object], str]:
         """The slices, and the resource version to watch from."""
+        version = self.version
         found = await self._client.request("GET", self._slices, query={"fieldSelector": selector})
-        return [self._incoming(item) for item in found.get("items") or ()], found["metadata"]["resourceVersion"]
+        return [_slice_from(version, item) for item in found.get("items") or ()], found["metadata"]["resourceVersion"]
 
     async def slice_versions(self, selector: str) -> dict[str, str]:
         """Each slice's resource version, without fetching its devices."""
@@ -100,12 +148,18 @@ class ResourceApi:
 
     async def write_slice(self, slice: Object) -> Object:
         """Update it if it has a resource version, else create it."""
-        metadata = slice["metadata"]
+        version, metadata = self.version, slice["metadata"]
         if "resourceVersion" in metadata:
             method, path = "PUT", f"{self._slices}/{segment(metadata['name'])}"
         else:
             method, path = "POST", self._slices
-        return self._incoming(await self._client.request(method, path, self._outgoing(slice)))
+        return _slice_from(version, await self._client.request(method, path, _slice_for(version, slice)))
+
+    async def try_slice(self, slice: Object) -> Object:
+        """What the server would store for a new slice."""
+        version, query = self.version, {"dryRun": "All"}
+        stored = await self._client.request("POST", self._slices, _slice_for(version, slice), query=query)
+        return _slice_from(version, stored)
 
     async def delete_slice(self, slice: Object) -> None:
         metadata = slice["metadata"]

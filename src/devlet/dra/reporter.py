@@ -1,0 +1,122 @@
+"""Writes what hooks report into their claims' status. Nothing here can fail or undo a prepare."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+from devlet.core.lifecycle import REASON_LIMIT, Lifecycle
+from devlet.core.record import Record
+from devlet.core.timing import Timing
+from devlet.dra.slots import name_in, share_in
+from devlet.dra.specs import Specs, by_claim
+from devlet.kube.access import ApiError, Object
+from devlet.kube.resource import GROUP, ResourceApi
+from devlet.model.allocation import Claim
+from devlet.model.errors import Failure
+from devlet.model.names import printable
+from devlet.system.signal import Signal
+from devlet.system.tasks import Backoff, from_any_thread
+
+log = logging.getLogger(__name__)
+
+_NO_STATUS = "the cluster keeps no device status (DRAResourceClaimDeviceStatus), so reports are not shown"
+
+
+def _ready(fault: str | None, before: Object | None) -> Object:
+    status = "False" if fault else "True"
+    old = before["conditions"][0] if before else {}
+    since = old["lastTransitionTime"] if old.get("status") == status else time.strftime("%FT%TZ", time.gmtime())
+    reason, message = ("Faulty", printable(fault)[:REASON_LIMIT]) if fault else ("Prepared", "")
+    return {"type": "Ready", "status": status, "reason": reason, "message": message, "lastTransitionTime": since}
+
+
+class Reporter:
+    def __init__(
+        self, driver: str, node: str, api: ResourceApi, lifecycle: Lifecycle, specs: Specs, timing: Timing
+    ) -> None:
+        self._driver = driver
+        self._node = node
+        self._api = api
+        self._lifecycle = lifecycle
+        self._specs = specs
+        self._timing = timing
+        self._wake = Signal()
+        self._refused: dict[Claim, float] = {}
+        self._said: str | None = None
+
+    def _entries(self, record: Record) -> list[Object]:
+        before = {(entry["device"], entry.get("shareID")): entry for entry in record.reported}
+        faults = {device.id: device.fault for device in self._lifecycle.holdings.current(record)}
+        entries = []
+        for slot, id in record.slots.items():
+            if id in record.reports:
+                name, share = name_in(slot), share_in(slot)
+                key = {
+                    "driver": self._driver,
+                    "pool": self._node,
+                    "device": name,
+                    **({"shareID": share} if share else {}),
+                }
+                conditions = [_ready(faults.get(id), before.get((name, share)))]
+                entries.append({**key, "conditions": conditions, **record.reports[id]})
+        return entries
+
+    def _say(self, problem: str) -> None:
+        if problem != self._said:
+            self._said = problem
+            log.warning("%s", problem)
+
+    def _refusal(self, claim: Claim, error: ApiError) -> str:
+        # A missing right on resourceclaims/driver is found in validation, and so comes as a 422.
+        if error.status != 403 and "resourceclaims/driver" not in str(error):
+            return f"cannot write the status of claim {claim}: {error}"
+        return (
+            f"cannot write the status of claims, whose devices stay prepared; in the group {GROUP}, allow 'patch' on "
+            f"resourceclaims/status, and 'associated-node:patch' on resourceclaims/driver named {self._driver}"
+        )
+
+    async def _write(self, claim: Claim, records: Sequence[Record]) -> None:
+        if not all(map(self._lifecycle.holdings.is_ready, records)):
+            return
+        entries = {record: self._entries(record) for record in records}
+        if all(own == record.reported for record, own in entries.items()):
+            return
+        try:
+            self._specs.write_metadata(records)
+        except Failure as error:
+            self._say(str(error))
+        if time.monotonic() < self._refused.get(claim, 0):
+            return
+        try:
+            devices = [entry for own in entries.values() for entry in own]
+            if not await self._api.apply_device_status(claim, f"devlet-{self._driver}", devices):
+                self._say(_NO_STATUS)
+        except ApiError as error:
+            self._say(self._refusal(claim, error))
+            if error.transient:
+                raise
+            self._refused[claim] = time.monotonic() + self._timing.slowest_retry
+            return
+        self._refused.pop(claim, None)
+        for record, own in entries.items():
+            record.reported = own
+            if self._lifecycle.ledger.is_kept(record):
+                self._lifecycle.ledger.save(record, sync=False)  # if this is lost, the write is only repeated
+
+    async def run(self) -> None:
+        loop, backoff = asyncio.get_running_loop(), Backoff(self._timing.first_retry, self._timing.slowest_retry)
+        self._lifecycle.attempts.on_report = lambda: from_any_thread(loop, self._wake.notify)
+        with self._lifecycle.changed.calling(self._wake.notify):
+            while True:
+                seen = self._wake.count
+                claims = by_claim(record for record in self._lifecycle.ledger.records.values() if record.reports)
+                try:
+                    for claim, records in claims.items():
+                        await self._write(claim, records)
+                except ApiError as error:
+                    await asyncio.sleep(error.retry_after + backoff.next())
+                    continue
+                backoff.reset()
+                self._refused = {claim: at for claim, at in self._refused.items() if claim in claims}
+                await self._wake.wait(seen, self._timing.slowest_retry if self._refused else None)
