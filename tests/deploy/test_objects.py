@@ -18,7 +18,7 @@ from devlet.model.names import is_dns_subdomain
 def test_policies_come_before_rights_and_the_agent_last(manifests, mock):
     assert [each["kind"] for each in manifests(config=mock).objects] == [
         "Namespace",
-        *["ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"] * 2,
+        *["ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"] * 3,
         *["ServiceAccount", "ClusterRole", "ClusterRoleBinding", "ConfigMap", "DeviceClass", "DaemonSet"],
     ]
 
@@ -35,7 +35,19 @@ def test_device_plugin_alone_has_no_token_rights_classes_or_cdi_folder(manifests
 def test_role_has_the_agents_rights_and_no_others(manifests, mock, api, apis):
     printed = manifests(f"--api={api}", config=mock)
     assert printed.rights == {(verb, right.resource) for right in rights_for(apis) for verb in right.verbs}
-    assert len(printed.all("ValidatingAdmissionPolicy")) == len(apis)
+    assert len(printed.all("ValidatingAdmissionPolicy")) == 1 + len(apis)
+
+
+def test_role_may_write_claim_status_as_its_own_dra_drivers_only(manifests):
+    config = "drivers: [{type: volumes, name: b.io}, {type: volumes, name: c.io, api: device-plugin}, {type: volumes}]"
+    assert [rule for rule in manifests(config=config).one("ClusterRole")["rules"] if "resourceNames" in rule] == [
+        {
+            "apiGroups": ["resource.k8s.io"],
+            "resources": ["resourceclaims/driver"],
+            "resourceNames": ["b.io", "volumes.brightbox.com"],
+            "verbs": ["associated-node:patch"],
+        }
+    ]
 
 
 def test_choosing_nodes_by_label_needs_only_to_read_nodes(manifests, mock):
@@ -137,7 +149,9 @@ def test_what_a_driver_prints_stays_out_of_the_objects(manifests, driver):
     assert printed.text.startswith("apiVersion:")
 
 
-@pytest.mark.parametrize("flag", ["--name=Big", "--namespace=a.b", "--preset=k4s", "--kubelet-dir=relative"])
+@pytest.mark.parametrize(
+    "flag", ["--name=Big", "--namespace=a.b", "--preset=k4s", "--resource-api=v2", "--kubelet-dir=relative"]
+)
 def test_bad_option_is_a_usage_error(flag):
     result = CliRunner().invoke(app, ["manifests", "--image=i", flag])
     assert (result.exit_code, result.stdout) == (2, "")

@@ -131,7 +131,17 @@ async def test_kubelets_gate_is_read_from_its_files_and_flags(make_node, version
     assert ["gate is off" in each for each in findings(await examine(node))] == [True] * off
 
 
-@pytest.mark.parametrize(("resource", "verb"), [(r.resource, verb) for r in rights_for(APIS) for verb in r.verbs])
+@pytest.mark.parametrize(("version", "lacking"), [("1.35.0", False), ("1.36.0", True)])
+async def test_rule_for_claim_status_is_asked_for_from_the_release_that_needs_it(make_node, version, lacking):
+    equip(node := await make_node(version))
+    node.api.forbid("associated-node:patch", "resourceclaims/driver")
+    rule = f'"resources": ["resourceclaims/driver"], "resourceNames": ["{NAME}"], "verbs": ["associated-node:patch"]'
+    assert [rule in each for each in findings(await examine(node, Boards().entry()))] == [True] * lacking
+
+
+@pytest.mark.parametrize(
+    ("resource", "verb"), [(r.resource, verb) for r in rights_for(APIS) if not r.since for verb in r.verbs]
+)
 async def test_each_missing_right_is_named_as_a_rule(node, resource, verb):
     equip(node)
     node.api.forbid(verb, resource)

@@ -94,6 +94,15 @@ async def test_pod_that_asks_for_what_is_not_there(node, boards, why, spec, chec
     assert text in only(await why(), check)
 
 
+async def test_limit_that_a_class_serves_is_no_fault_unless_a_node_still_has_the_name(node, boards, why):
+    node.api.objects["deviceclasses"].append(harness.device_class("b.io", extendedResourceName="b.io/old"))
+    add_pod(node, limits={"b.io/old": 1})
+    assert findings(await why()) == []
+    for field in ("capacity", "allocatable"):
+        node.api.node["status"][field]["b.io/old"] = "0"
+    assert "not on node-1, whose status still has it" in only(await why(), "resource")
+
+
 @pytest.mark.parametrize("version", ["1.31.4", "1.32.1", "1.34.3"])
 @pytest.mark.parametrize(
     ("claim", "check", "text"),

@@ -20,6 +20,13 @@ IMAGE = "example.com/devlet:1"
 
 CONFIGS = {
     "mock": (ROOT / "examples/mock.yaml").read_text(),
+    "partitions": (ROOT / "examples/partitioned-gpus.yaml").read_text(),
+    "extended": """\
+drivers:
+  - {type: mock, name: a.io, api: dra, resources: {r: {partitions: {h: 2}}, s: }, extendedResources: {r-h: b.io/h}}
+  - {type: mock, name: b.io, resources: {r: {}}, extendedResources: {r: c.io/r}}
+  - {type: volumes, name: v.io, api: dra, extendedResources: {vol-1: v.io/vol-1}}
+""",
     "host": """\
 drivers:
   - type: host
@@ -104,12 +111,12 @@ def by_name(text):
 
 @pytest.fixture
 def assert_same(template, tmp_path):
-    def check(config, *flags, **values):
+    def check(config, *flags, helm_flags=(), **values):
         (tmp_path / "devlet.yaml").write_text(config)
         for name, text in values.get("files", {}).items():
             (tmp_path / name).write_text(text)
         printed = CliRunner().invoke(app, ["manifests", f"--config={tmp_path}/devlet.yaml", f"--image={IMAGE}", *flags])
-        rendered = template(config=config, **values)
+        rendered = template(*helm_flags, config=config, **values)
         assert (printed.exception, rendered.stderr) == (None, "")
         # A release lies in its namespace, and so cannot make it.
         assert by_name(rendered.stdout) == {k: v for k, v in by_name(printed.stdout).items() if k[0] != "Namespace"}
@@ -171,9 +178,10 @@ def test_needs_given_as_values_give_the_same_objects(assert_same, privileged):
     assert_same("drivers: [{type: 'needy.py:Needy'}]", files={"needy.py": NEEDY % privileged}, driverNeeds=[needs])
 
 
-def test_classes_are_of_the_version_that_an_older_cluster_has(template):
-    rendered = template("--api-versions=resource.k8s.io/v1beta1/DeviceClass", config=CONFIGS["mock"])
-    assert by_name(rendered.stdout)["DeviceClass", "gpu.gpu.example.com"]["apiVersion"] == "resource.k8s.io/v1beta1"
+@pytest.mark.parametrize("served", [["v1alpha3"], ["v1beta1", "v1alpha3"], ["v1beta2", "v1beta1"]])
+def test_classes_are_of_the_version_that_an_older_cluster_has(assert_same, served):
+    capabilities = [f"--api-versions=resource.k8s.io/{version}/DeviceClass" for version in served]
+    assert_same(CONFIGS["mock"], f"--resource-api={served[0]}", helm_flags=capabilities)
 
 
 @pytest.mark.parametrize(
@@ -188,6 +196,10 @@ def test_classes_are_of_the_version_that_an_older_cluster_has(template):
         ({"config": "drivers: [{type: 'dice:Dice'}]"}, "give it as 'name' in the config"),
         ({"config": "drivers: [{type: mock, name: a.b, resources: {0403: {}}}]"}, "as 259; put that name in quotes"),
         ({"config": CONFIGS["smarter-device-manager"], "api": "dra"}, "devlet convert"),
+        ({"config": CONFIGS["extended"].replace("b.io/h", "b.io/r")}, "through the Device Plugin API"),
+        ({"config": CONFIGS["extended"].replace("c.io/r", "v.io/vol-1")}, "pair each class with one name"),
+        ({"config": CONFIGS["extended"].replace("r-h:", "h:")}, "names h, which is no resource of a.io"),
+        ({"config": CONFIGS["extended"], "api": "device-plugin"}, "extendedResources needs DRA"),
     ],
 )
 def test_chart_refuses_what_it_would_get_wrong(template, values, message):

@@ -22,6 +22,7 @@
 {{- $type := required "an entry of the config has no 'type'" $entry.type | toString }}
 {{- $paths := list "/dev" "/sys" }}
 {{- $needs := dict }}
+{{- $parts := list }}
 {{- if eq $type "mock" }}
   {{- $paths = list "/dev" }}
 {{- else if eq $type "host" }}
@@ -48,10 +49,24 @@
 {{- end }}
 {{- if has $type (list "mock" "host") }}
   {{- $_ := set $needs "resources" (keys ($entry.resources | default dict)) }}
-  {{- range $needs.resources }}
-    {{- if not (regexMatch (printf "(^|[\\s{,\"'])%s[\"']?\\s*:" (regexQuoteMeta .)) $root.Values.config) }}
-      {{- fail (printf "Helm reads a resource's name in the config as %s; put that name in quotes" .) }}
+  {{- range $name, $resource := eq $type "mock" | ternary $entry.resources dict }}
+    {{- range keys (($resource | default dict).partitions | default dict) }}
+      {{- $parts = append $parts (list $name .) }}
     {{- end }}
+  {{- end }}
+{{- end }}
+{{- $extended := $entry.extendedResources | default $entry.extended_resources | default dict }}
+{{- $named := keys $extended }}
+{{- if has $type (list "mock" "host") }}
+  {{- $named = concat $named $needs.resources }}
+{{- end }}
+{{- range $parts }}
+  {{- $named = append $named (last .) }}
+  {{- $_ := set $needs "resources" (append $needs.resources (join "-" .)) }}
+{{- end }}
+{{- range $named }}
+  {{- if not (regexMatch (printf "(^|[\\s{,\"'])%s[\"']?\\s*:" (regexQuoteMeta .)) $root.Values.config) }}
+    {{- fail (printf "Helm reads a resource's name in the config as %s; put that name in quotes" .) }}
   {{- end }}
 {{- end }}
 {{- if not (hasKey $needs "mounts") }}
@@ -73,6 +88,10 @@
 {{- end }}
 {{- $_ := set $needs "name" $name }}
 {{- $_ := set $needs "apis" $apis }}
+{{- if and $extended (not (has "dra" $apis)) }}
+  {{- fail (printf "extendedResources needs DRA; serve %s with 'api: dra'" $name) }}
+{{- end }}
+{{- $_ := set $needs "extended" $extended }}
 {{- $_ := set $needs "domain" ($entry.domain | default $name | toString) }}
 {{- $_ := set $needs "nodeLabels" (not (empty ($entry.when | default dict).labels)) }}
 {{- toJson $needs }}

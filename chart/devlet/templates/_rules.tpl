@@ -4,8 +4,12 @@
 {{- $both := false }}
 {{- $labels := false }}
 {{- $asked := list }}
+{{- $names := list }}
 {{- range include "devlet.drivers" . | fromJsonArray }}
   {{- $dra = or $dra (has "dra" .apis) }}
+  {{- if has "dra" .apis }}
+    {{- $names = append $names .name }}
+  {{- end }}
   {{- $both = or $both (and (has "dra" .apis) (has "device-plugin" .apis)) }}
   {{- $labels = or $labels .nodeLabels }}
   {{- $asked = concat $asked (.rules | default list) }}
@@ -16,10 +20,16 @@
   (list (or $dra $labels) "" "nodes" "get")
   (list $both "" "nodes/status" "patch")
   (list $dra "resource.k8s.io" "resourceclaims" "get")
+  (list $dra "resource.k8s.io" "resourceclaims/driver" "associated-node:patch")
+  (list $dra "resource.k8s.io" "resourceclaims/status" "patch")
   (list $dra "resource.k8s.io" "resourceslices" "list watch create update delete")
 }}
   {{- if first . }}
-    {{- $rules = append $rules (dict "apiGroups" (list (index . 1)) "resources" (list (index . 2)) "verbs" (splitList " " (last .))) }}
+    {{- $rule := dict "apiGroups" (list (index . 1)) "resources" (list (index . 2)) "verbs" (splitList " " (last .)) }}
+    {{- if eq (index . 2) "resourceclaims/driver" }}
+      {{- $_ := set $rule "resourceNames" (uniq $names | sortAlpha) }}
+    {{- end }}
+    {{- $rules = append $rules $rule }}
   {{- end }}
 {{- end }}
 {{- concat $rules $asked | toJson | fromJsonArray | uniq | toJson }}

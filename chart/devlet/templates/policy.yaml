@@ -66,6 +66,23 @@ spec:
       message: devlet may publish only the pool that is named after its node
     - expression: {{ printf "variables.slices.all(s, s.spec.driver in %s)" (uniq $names | sortAlpha | toJson) | quote }}
       message: devlet may write only the slices of its own drivers; {{ $again }}
+{{- $metadata := include "devlet.sameExcept" (list "metadata" `k == "managedFields"`) }}
+{{- $status := include "devlet.sameExcept" (list "status" `k == "devices"`) }}
+---
+{{ include "devlet.policy" (dict
+  "root" . "topic" "claims" "group" "resource.k8s.io" "resource" "resourceclaims/status" "operations" (list "UPDATE")
+  "variables" (dict
+    "after" "dyn(object)" "before" "dyn(oldObject)"
+    "others" (printf "[variables.after, variables.before].map(c, c.?status.?devices.orValue([]).filter(d, !(d.driver in %s)))" (uniq $names | sortAlpha | toJson))
+    "terms" "variables.before.?status.?allocation.?nodeSelector.?nodeSelectorTerms.orValue([])"
+  )
+) }}
+    - expression: size(variables.terms) == 1 && variables.terms[0].?matchFields.orValue([]).exists(f, f.key == "metadata.name" && f.operator == "In" && f.values == [variables.node])
+      message: devlet may write the status only of claims that are allocated on its own node
+    - expression: {{ printf "%s && %s" $metadata $status | quote }}
+      message: devlet may change nothing of a claim but status.devices
+    - expression: variables.others.all(a, variables.others.all(b, a.all(d, d in b)))
+      message: devlet may write only the entries of its own drivers; {{ $again }}
 {{- end }}
 
 {{- if $domains }}

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from devlet.config.entry import ApiChoice, Entry
 from devlet.kube.access import NO_CREDENTIALS, Access, ApiError
-from devlet.model.allocation import Api
+from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.errors import ConfigError
 from devlet.system.tasks import Backoff
 
@@ -24,7 +24,20 @@ def apis_for(entry: Entry, override: ApiChoice | None) -> tuple[Api, ...]:
     if not apis:
         served = " and ".join(entry.driver.apis)
         raise ConfigError(f"{_place(entry)}driver {entry.name} serves only {served}; leave out --api {choice}")
+    for name in entry.extended_resources.values():
+        if DRA not in apis:
+            raise ConfigError(f"{_place(entry)}extendedResources needs DRA; serve {entry.name} with 'api: dra'")
+        if DEVICE_PLUGIN in apis and name.partition("/")[0] == entry.domain:
+            raise served_twice(entry, name, entry)
     return apis
+
+
+def served_twice(entry: Entry, name: str, server: Entry) -> ConfigError:
+    """Which API met a pod's limit would depend on the release, and on whether the agent was up."""
+    return ConfigError(
+        f"{_place(entry)}extendedResources gives {name} to DRA, but {server.name} serves {server.domain} through the "
+        "Device Plugin API; set 'api: dra' there, or choose a name in another domain"
+    )
 
 
 def fits_name(entry: Entry, node: str) -> bool:

@@ -17,6 +17,8 @@ from devlet.model.names import is_dns_label, printable
 if TYPE_CHECKING:
     from devlet.config.entry import ApiChoice
 
+RESOURCE_APIS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
+
 
 def _label(text: str) -> str:
     if not is_dns_label(text):
@@ -28,6 +30,12 @@ def _preset(name: str | None) -> str | None:
     if name is not None and name not in PRESETS:
         raise typer.BadParameter(f"use one of {', '.join(PRESETS)}")
     return name
+
+
+def _resource_api(version: str) -> str:
+    if version not in RESOURCE_APIS:
+        raise typer.BadParameter(f"use one of {', '.join(RESOURCE_APIS)}")
+    return version
 
 
 def _folder(path: str | None) -> str | None:
@@ -51,6 +59,14 @@ def manifests(
     ] = "devlet",
     namespace: Annotated[str, typer.Option(metavar="NAME", callback=_label, help="Where it runs.")] = "devlet-system",
     api: Annotated[Api | None, typer.Option(help="What to serve, over the config's.")] = None,
+    resource_api: Annotated[
+        str,
+        typer.Option(
+            metavar="VERSION",
+            callback=_resource_api,
+            help=f"The cluster's version of resource.k8s.io: one of {', '.join(RESOURCE_APIS)}.",
+        ),
+    ] = "v1",
     preset: Annotated[
         str | None, typer.Option(metavar="NAME", callback=_preset, help=f"One of {', '.join(PRESETS)}.")
     ] = None,
@@ -87,7 +103,7 @@ def manifests(
                 _note(
                     f"{each.entry.name} has no fixed_resources, so no sample asks for one; a pod's limit is '{limit}'"
                 )
-        found = sample_objects(drivers)
+        found = sample_objects(drivers, resource_api)
     else:
         chosen = PRESETS[preset] if preset else Preset()
         if preset and not chosen.tried:
@@ -108,6 +124,7 @@ def manifests(
                 preset=chosen,
                 drivers=drivers,
                 files=files,
+                resource_api=resource_api,
             )
         )
     # The same bytes in any locale.

@@ -26,6 +26,8 @@ class Entry:
     settings: Any = None
     attributes: Mapping[str, Any] = field(default_factory=dict)
     """What to set on the driver, over its class's values."""
+    extended_resources: Mapping[str, str] = field(default_factory=dict)
+    """By resource, the name in pods' limits that its DeviceClass answers to."""
     when: When = field(default_factory=When)
     place: str = ""
     """Where it was written, as FILE:LINE, for messages."""

@@ -8,6 +8,7 @@ from devlet.config.built_in_limits import check_built_in
 from devlet.config.driver_class import check_class, class_error, settings_shape
 from devlet.config.driver_keys import DriverKeys, attributes_for
 from devlet.config.entry import ApiChoice, Entry, When
+from devlet.config.extended_resources import ClassKeys
 from devlet.model import names, schema
 from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.driver import Driver
@@ -46,7 +47,7 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
     for key in OWN_KEYS:
         if key in known:
             raise class_error(driver, "settings", f"the setting {key!r} is one of devlet's own keys; rename it")
-    theirs, on_driver = {}, {}
+    theirs, on_driver, on_classes = {}, {}, {}
     for key, value in keys.items():
         if key in OWN_KEYS:
             continue
@@ -55,8 +56,11 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
             theirs[key] = value
         elif schema.field_for(DriverKeys, key):
             on_driver[key] = value
+        elif schema.field_for(ClassKeys, key):
+            on_classes[key] = value
         else:
-            raise schema.unknown_key((), key, [*known, *OWN_KEYS, *schema.fields_of(DriverKeys)])
+            younger = [*schema.fields_of(DriverKeys), *schema.fields_of(ClassKeys)]
+            raise schema.unknown_key((), key, [*known, *OWN_KEYS, *younger])
     own = decode(shape_of(OwnKeys), {key: keys[key] for key in keys if key in OWN_KEYS and key != "type"})
     name = _name(driver, own.name)
     domain = name if own.domain is None else own.domain
@@ -74,6 +78,7 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
         api=_api(driver, own.api),
         settings=settings,
         attributes=attributes_for(driver, on_driver),
+        extended_resources=decode(shape_of(ClassKeys), on_classes).extended_resources,
         when=when,
         place=place,
     )

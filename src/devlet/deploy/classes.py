@@ -1,14 +1,13 @@
 """DeviceClasses: one for each resource, or one for a whole driver whose resources come and go."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from devlet.agent.placement import served_twice
 from devlet.deploy.install import Install, Object
-from devlet.model.allocation import DRA
+from devlet.model.allocation import DEVICE_PLUGIN, DRA
 from devlet.model.errors import ConfigError
 from devlet.model.names import dns_label, is_dns_subdomain
-
-DRA_VERSION = "resource.k8s.io/v1"
 
 
 def class_name(driver: str, resource: str | None) -> str:
@@ -25,15 +24,41 @@ def _selector(driver: str, resource: str | None) -> str:
     return f"{ours} && device.attributes[{json.dumps(driver)}].resource == {json.dumps(resource)}"
 
 
+def _extended_names(install: Install) -> dict[str, str]:
+    """By class."""
+    found: dict[str, str] = {}
+    for needs in install.serving(DRA):
+        entry = needs.entry
+        for resource, name in entry.extended_resources.items():
+            place, of = f"{entry.place}: extendedResources", class_name(entry.name, resource)
+            if install.resource_api == "v1alpha3":
+                raise ConfigError(f"{place} needs Kubernetes 1.34, which has no classes in v1alpha3; remove the key")
+            if needs.resources and resource not in needs.resources:
+                raise ConfigError(f"{place} names {resource!r}; use one of {', '.join(needs.resources)}")
+            domain, _, bare = name.partition("/")
+            for other in install.serving(DEVICE_PLUGIN):
+                if other.entry.domain == domain and bare in (other.resources or (bare,)):
+                    raise served_twice(entry, name, other.entry)
+            if found.setdefault(of, name) != name:
+                raise ConfigError(f"{place} calls the class {of} {name}, but it is {found[of]} already; keep one")
+            if list(found.values()).count(name) > 1:
+                raise ConfigError(f"{place} gives {name} to a second class, and only one would have it; keep one")
+    return found
+
+
 def device_classes(install: Install) -> Iterator[Object]:
     wanted: dict[str, tuple[str, str | None]] = {}
     for needs in install.serving(DRA):
         driver = needs.entry.name
-        for resource in needs.resources or (None,):
+        resources: Sequence[str | None] = needs.resources or [None, *needs.entry.extended_resources]
+        for resource in resources:
             name = class_name(driver, resource)
             if (other := wanted.setdefault(name, (driver, resource))) != (driver, resource):
                 clash = f"{driver} and {other[0]} would both have a DeviceClass named {name}"
                 raise ConfigError(f"{needs.entry.place}: {clash}; rename a driver or a resource")
+    extended = _extended_names(install)
     for name, owner in sorted(wanted.items()):
-        spec = {"selectors": [{"cel": {"expression": _selector(*owner)}}]}
-        yield install.cluster_wide(DRA_VERSION, "DeviceClass", name, spec=spec)
+        spec: Object = {"selectors": [{"cel": {"expression": _selector(*owner)}}]}
+        if name in extended:
+            spec["extendedResourceName"] = extended[name]
+        yield install.cluster_wide(f"resource.k8s.io/{install.resource_api}", "DeviceClass", name, spec=spec)

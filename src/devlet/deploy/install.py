@@ -22,6 +22,8 @@ class Install:
     drivers: Sequence[Needs]
     """Every entry, whichever nodes it is for: one DaemonSet serves them all."""
     files: Mapping[str, str]
+    resource_api: str = "v1"
+    """The version of resource.k8s.io that the classes are in."""
 
     def serving(self, *apis: Api) -> list[Needs]:
         return [driver for driver in self.drivers if set(apis) <= set(driver.apis)]

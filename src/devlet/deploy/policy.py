@@ -9,6 +9,11 @@ from devlet.model.allocation import DEVICE_PLUGIN, DRA
 _API = "admissionregistration.k8s.io/v1"
 # The API server takes this from a token that is bound to a pod. Any other token has no node, and so may write nothing.
 _NODE = 'request.userInfo.extra[?"authentication.kubernetes.io/node-name"][0].orValue("")'
+# The scheduler writes this selector for any claim that has a device of one node.
+_ON_THIS_NODE = (
+    "size(variables.terms) == 1 && variables.terms[0].?matchFields.orValue([]).exists(f, "
+    'f.key == "metadata.name" && f.operator == "In" && f.values == [variables.node])'
+)
 _APPLY_AGAIN = "after a change of drivers, apply its manifests again"
 
 
@@ -34,6 +39,29 @@ def policies(install: Install) -> Iterator[Object]:
                 ),
                 f"variables.slices.all(s, s.spec.driver in {names})": (
                     f"devlet may write only the slices of its own drivers; {_APPLY_AGAIN}"
+                ),
+            },
+        )
+        yield from _policy(
+            install,
+            "claims",
+            _matching("resource.k8s.io", "resourceclaims/status", "UPDATE"),
+            {
+                "after": "dyn(object)",
+                "before": "dyn(oldObject)",
+                "others": (
+                    "[variables.after, variables.before].map(c, "
+                    f"c.?status.?devices.orValue([]).filter(d, !(d.driver in {names})))"
+                ),
+                "terms": "variables.before.?status.?allocation.?nodeSelector.?nodeSelectorTerms.orValue([])",
+            },
+            {
+                _ON_THIS_NODE: "devlet may write the status only of claims that are allocated on its own node",
+                f"{_same_except('metadata', _is('managedFields'))} && {_same_except('status', _is('devices'))}": (
+                    "devlet may change nothing of a claim but status.devices"
+                ),
+                "variables.others.all(a, variables.others.all(b, a.all(d, d in b)))": (
+                    f"devlet may write only the entries of its own drivers; {_APPLY_AGAIN}"
                 ),
             },
         )

@@ -1,23 +1,22 @@
 """Who the agent is, and what it may ask of the API server."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from devlet.deploy.install import Install, Object
-from devlet.kube.rights import rights_for
+from devlet.kube.rights import Right, rights_for
 
 _GROUP = "rbac.authorization.k8s.io"
 
 
 def rules(install: Install) -> list[Object]:
     """Empty if the agent needs no token."""
-    rights = {
-        (right.resource, right.group, right.verbs)
-        for driver in install.drivers
-        for right in rights_for(driver.apis, node_labels=bool(driver.entry.when.labels))
-    }
+    holders: dict[Right, set[str]] = {}
+    for driver in install.drivers:
+        for right in rights_for(driver.apis, node_labels=bool(driver.entry.when.labels)):
+            holders.setdefault(replace(right, required=True), set()).add(driver.entry.name)
     found: list[Object] = [
-        {"apiGroups": [group], "resources": [resource], "verbs": list(verbs)}
-        for resource, group, verbs in sorted(rights)
+        right.rule(holders[right]) for right in sorted(holders, key=lambda right: (right.resource, right.group))
     ]
     for driver in install.drivers:
         found += (dict(rule) for rule in driver.asked.rules if rule not in found)

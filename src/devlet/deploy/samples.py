@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from devlet.deploy.classes import DRA_VERSION, class_name
+from devlet.deploy.classes import class_name
 from devlet.deploy.install import Object
 from devlet.deploy.needs import Needs
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
@@ -20,11 +20,14 @@ def _pod(name: str, resources: Object, **spec: object) -> Object:
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": body}
 
 
-def _by_claim(device_class: str) -> Iterator[Object]:
+def _by_claim(device_class: str, version: str) -> Iterator[Object]:
     name = dns_label(f"claim.{device_class}")
-    claim = {"devices": {"requests": [{"name": "device", "exactly": {"deviceClassName": device_class}}]}}
+    request: Object = {"deviceClassName": device_class}
+    if version not in ("v1alpha3", "v1beta1"):
+        request = {"exactly": request}
+    claim = {"devices": {"requests": [{"name": "device", **request}]}}
     yield {
-        "apiVersion": DRA_VERSION,
+        "apiVersion": f"resource.k8s.io/{version}",
         "kind": "ResourceClaimTemplate",
         "metadata": {"name": name},
         "spec": {"spec": claim},
@@ -33,13 +36,14 @@ def _by_claim(device_class: str) -> Iterator[Object]:
     yield _pod(name, {"claims": [{"name": "device"}]}, resourceClaims=claims)
 
 
-def samples(drivers: Sequence[Needs]) -> list[Object]:
+def samples(drivers: Sequence[Needs], resource_api: str) -> list[Object]:
     """They name no namespace. A driver whose resources come and go has a sample for DRA only."""
     limits, classes = set[str](), set[str]()
     for driver in drivers:
         if DEVICE_PLUGIN in driver.apis:
             limits.update(f"{driver.entry.domain}/{resource}" for resource in driver.resources)
         if DRA in driver.apis:
+            limits.update(driver.entry.extended_resources.values())
             classes.update(class_name(driver.entry.name, resource) for resource in driver.resources or (None,))
     by_limit = [_pod(dns_label(f"limit.{resource}"), {"limits": {resource: 1}}) for resource in sorted(limits)]
-    return [*by_limit, *(each for name in sorted(classes) for each in _by_claim(name))]
+    return [*by_limit, *(each for name in sorted(classes) for each in _by_claim(name, resource_api))]

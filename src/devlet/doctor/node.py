@@ -13,7 +13,7 @@ from devlet.doctor import gates, injection
 from devlet.doctor.agents import check_agents, local_agents
 from devlet.doctor.folders import check_folders
 from devlet.doctor.inotify import check_inotify
-from devlet.doctor.permissions import check_permissions, own_needs
+from devlet.doctor.permissions import check_permissions, own_needs, server_release
 from devlet.doctor.processes import Process, all_processes, named
 from devlet.doctor.results import Result, Unseen, finding, not_checked, some
 from devlet.doctor.rivals import check_rivals
@@ -121,8 +121,12 @@ async def examine_node(options: Options, configured: Sequence[Entry] | None, acc
         results += injection.check_cdi_dir(runtime, root, options.cdi_dir)
         results += injection.check_nri(runtime, [n for n, e in entries.items() if DRA in apis[n] and _needs_nri(e)])
 
-    choices = list(apis.values()) or [asked]
-    own = [need for choice in choices for need in own_needs(served.intersection(choice), bool(by_labels))]
+    release = await server_release(access) if cluster.reached else ()
+    own = [
+        need
+        for name, choice in (apis or {"": asked}).items()
+        for need in own_needs(served.intersection(choice), bool(by_labels), name, release)
+    ]
     if cluster.reached:
         results += await check_permissions(access, own, list(entries.values()))
     elif own:

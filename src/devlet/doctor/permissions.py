@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -24,10 +25,22 @@ class Need:
     purpose: str
 
 
-def own_needs(apis: Collection[Api], node_labels: bool) -> Iterator[Need]:
+async def server_release(access: Access) -> tuple[int, ...]:
+    """Empty if it does not say."""
+    try:
+        version = await (await access.client()).request("GET", "/version")
+    except ApiError:
+        return ()
+    return tuple(map(int, re.findall("[0-9]+", version.get("gitVersion", ""))[:2]))
+
+
+def own_needs(apis: Collection[Api], node_labels: bool, driver: str, release: tuple[int, ...]) -> Iterator[Need]:
+    """`release` is the API server's. With no `driver`, a rule that names one cannot be checked."""
     for right in rights_for(apis, node_labels=node_labels):
+        if release < right.since or (right.by_driver and not driver):
+            continue
         purpose = f"the agent needs to {right.purpose}" + ("" if right.required else " (pods get devices without it)")
-        yield Need({"apiGroups": [right.group], "resources": [right.resource], "verbs": list(right.verbs)}, purpose)
+        yield Need(right.rule([driver]), purpose)
 
 
 def _driver_needs(entry: Entry) -> Iterator[Need]:

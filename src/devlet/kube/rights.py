@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 
+_REPORT = "write its devices' entries in a claim's status"
+
 
 @dataclass(frozen=True)
 class Right:
@@ -14,6 +16,14 @@ class Right:
     purpose: str
     required: bool = True
     """Without a right that is not required, pods still get their devices."""
+    by_driver: bool = False
+    """Whether the rule lists the drivers as its `resourceNames`."""
+    since: tuple[int, ...] = ()
+    """The first release that asks for it. Earlier ones take the rule, and ignore it."""
+
+    def rule(self, drivers: Collection[str]) -> dict[str, list[str]]:
+        names = {"resourceNames": sorted(drivers)} if self.by_driver else {}
+        return {"apiGroups": [self.group], "resources": [self.resource], **names, "verbs": list(self.verbs)}
 
 
 def rights_for(apis: Collection[Api], *, node_labels: bool = False) -> list[Right]:
@@ -26,6 +36,16 @@ def rights_for(apis: Collection[Api], *, node_labels: bool = False) -> list[Righ
         rights += [
             Right("resource.k8s.io", "resourceslices", slices, "publish devices"),
             Right("resource.k8s.io", "resourceclaims", ("get",), "prepare claims"),
+            Right("resource.k8s.io", "resourceclaims/status", ("patch",), _REPORT, required=False),
+            Right(
+                "resource.k8s.io",
+                "resourceclaims/driver",
+                ("associated-node:patch",),
+                _REPORT,
+                required=False,
+                by_driver=True,
+                since=(1, 36),
+            ),
             Right("", "events", ("create",), "report failed devices", required=False),
         ]
     if DRA in apis and DEVICE_PLUGIN in apis:
