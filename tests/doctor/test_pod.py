@@ -95,7 +95,7 @@ async def test_pod_that_asks_for_what_is_not_there(node, boards, why, spec, chec
 
 
 async def test_limit_that_a_class_serves_is_no_fault_unless_a_node_still_has_the_name(node, boards, why):
-    node.api.objects["deviceclasses"].append(harness.device_class("b.io", extendedResourceName="b.io/old"))
+    node.api.objects["deviceclasses"].append(harness.device_class(NAME, extendedResourceName="b.io/old"))
     add_pod(node, limits={"b.io/old": 1})
     assert findings(await why()) == []
     for field in ("capacity", "allocatable"):

@@ -19,10 +19,11 @@ def test_same_pod_is_served_by_dra_once_the_stale_key_is_gone(cluster, node, nam
         pytest.skip("the gate DRAExtendedResource is off")
     resource = f"{driver}/gpu"
     entry = {"type": "mock", "name": driver, "resources": {"gpu": {"count": 2}}}
-    cluster.start_agent("--config", config({**entry, "api": "device-plugin"}))
+    agent = cluster.start_agent("--config", config({**entry, "api": "device-plugin"}))
     cluster.wait_allocatable(resource, 2)
     namespace.run(harness.pod("before", limits={resource: 1}))
     namespace.delete("before")
+    namespace.wait_for("its release", lambda: "released" in agent.log)
 
     file = config({**entry, "api": "dra", "extendedResources": {"gpu": resource}})
     printed = subprocess.check_output([sys.executable, "-m", "devlet", "manifests", "--image=i", f"--config={file}"])
@@ -40,7 +41,6 @@ def test_same_pod_is_served_by_dra_once_the_stale_key_is_gone(cluster, node, nam
     node.stop("kubelet")
     node.path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint").unlink()
     node.start("kubelet")
-    namespace.wait_for("a capacity of 0", lambda: status()["capacity"][resource] == "0")
     [command] = re.findall(r"kubectl patch node NODE.*?\n```", PAGE.read_text(), re.DOTALL)
     node.run("sh", "-c", command.rstrip("`").replace("NODE", node.name).replace("gpu.example.com/gpu", resource))
 

@@ -5,7 +5,7 @@ import difflib
 
 from devlet.doctor.cluster import Cluster, limits_of, name_of
 from devlet.doctor.faults import Faults, fault_findings
-from devlet.doctor.results import Result, Unseen, finding, not_checked, ok, some
+from devlet.doctor.results import Result, finding, ok, some
 from devlet.kube.access import Object
 from devlet.model.quantity import quantity
 
@@ -29,31 +29,10 @@ def _absent(resource: str, everywhere: list[Object]) -> Result:
     return finding("resource", f"no node has the resource {resource}", fix)
 
 
-async def _through_class(cluster: Cluster, pod: Object, resource: str) -> Result | None:
-    """For a name that no plugin serves, and a DeviceClass may."""
-    try:
-        classes = await cluster.find("deviceclasses") if cluster.dra else []
-    except Unseen:
-        return None
-    named = [each["metadata"]["name"] for each in classes if each["spec"].get("extendedResourceName") == resource]
-    if not named:
-        return None
-    stale = [
-        node["metadata"]["name"]
-        for node in await cluster.nodes_for(pod)
-        if resource in (node["status"].get("allocatable") or ())
-        and node["status"].get("nodeInfo", {}).get("kubeletVersion", "").startswith("v1.34.")
-    ]
-    if stale:
-        problem = f"the DeviceClass {named[0]} serves {resource}, but not on {some(stale)}, whose status still has it"
-        return finding("resource", problem, "remove the key from the node's status.capacity and status.allocatable")
-    return not_checked("resource", f"{resource} is served by the DeviceClass {named[0]}; see the pod's events")
-
-
 async def explain_limit(cluster: Cluster, faults: Faults, pod: Object, resource: str, count: int) -> list[Result]:
     nodes = {n["metadata"]["name"]: n for n in await cluster.nodes_for(pod) if _count(n, "capacity", resource)}
     if not nodes:
-        return [await _through_class(cluster, pod, resource) or _absent(resource, await cluster.find("nodes"))]
+        return [_absent(resource, await cluster.find("nodes"))]
     if (most := max(_count(node, "capacity", resource) for node in nodes.values())) < count:
         problem = f"the pod asks for {count} of {resource}, and no node has more than {most}"
         return [finding("resource", problem, "ask for fewer: all of a pod's devices come from one node")]

@@ -68,6 +68,15 @@ async def _claim(cluster: Cluster, requests: Requests, pod: Object, listed: Obje
     return results
 
 
+def _stale_keys(having: list[Object], resource: str) -> list[Result]:
+    """1.34 keeps a name from DRA on any node whose status has it, even at 0."""
+    releases = {n["metadata"]["name"]: n["status"].get("nodeInfo", {}).get("kubeletVersion", "") for n in having}
+    if not (stale := [name for name, release in releases.items() if release.startswith("v1.34.")]):
+        return []
+    problem = f"a DeviceClass serves {resource}, but not on {some(stale)}, whose status still has it"
+    return [finding("resource", problem, "remove the key from the node's status.capacity and status.allocatable")]
+
+
 async def _limit(
     cluster: Cluster, faults: Faults, requests: Requests, pod: Object, resource: str, count: int
 ) -> list[Result]:
@@ -75,11 +84,12 @@ async def _limit(
     if resource.startswith(_CLASS_RESOURCE):
         request = {"deviceClassName": resource.removeprefix(_CLASS_RESOURCE), "count": count}
         return await requests.explain(f"the limit {resource}", request)
-    if cluster.dra and not any(resource in (n["status"].get("capacity") or ()) for n in await cluster.find("nodes")):
+    having = [node for node in await cluster.find("nodes") if resource in (node["status"].get("capacity") or ())]
+    if cluster.dra and all(node["status"]["capacity"][resource] == "0" for node in having):
         for each in await cluster.find("deviceclasses"):
             if each["spec"].get("extendedResourceName") == resource:
                 request = {"deviceClassName": each["metadata"]["name"], "count": count}
-                return await requests.explain(f"the limit {resource}", request)
+                return [*_stale_keys(having, resource), *await requests.explain(f"the limit {resource}", request)]
     return await explain_limit(cluster, faults, pod, resource, count)
 
 
