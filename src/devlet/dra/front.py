@@ -23,7 +23,7 @@ from devlet.kube.resource import GROUP, ResourceApi
 from devlet.model.allocation import Claim
 from devlet.system.folders import FolderEvents
 from devlet.system.signal import Signal
-from devlet.system.tasks import Backoff, supervised
+from devlet.system.tasks import Backoff, background, supervised
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +131,8 @@ class DraFront:
         node = self._access.node_name
         self.registrar.remove_dead_sockets()
         owned.lifecycle.contended.notify()
-        self.service.open(Preparer(self._driver, node, api, owned.lifecycle, owned.specs, owned.users, self._timing))
+        preparer = Preparer(self._driver, node, api, owned.lifecycle, owned.specs, owned.users, self._timing)
+        self.service.open(preparer)
         publisher = Publisher(self._driver, self._access, api, owned.lifecycle, self._timing)
         reporter = Reporter(self._driver, node, api, owned.lifecycle, owned.specs, self._timing)
         self._publisher = publisher
@@ -147,6 +148,7 @@ class DraFront:
         try:
             with self._health.following(owned.lifecycle):
                 async with (
+                    background(preparer.complete_adopted()),
                     supervised("publishing slices", publish, self._timing.first_retry),
                     supervised("writing the status of claims", reporter.run, self._timing.first_retry),
                 ):

@@ -1,6 +1,8 @@
 """Preparing and unpreparing one claim, in terms of the life cycle."""
 
 import asyncio
+import logging
+import math
 import time
 
 from devlet.core.holdings import unsafe_to_open
@@ -8,8 +10,8 @@ from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.core.timing import Timing
 from devlet.dra.claims import wanted_by
-from devlet.dra.slots import name_in, share_in
-from devlet.dra.specs import Specs
+from devlet.dra.slots import UNKNOWN_SHARE, name_in, share_in
+from devlet.dra.specs import Specs, by_claim
 from devlet.dra.users import Users
 from devlet.kube.access import ApiError, Object
 from devlet.kube.resource import ResourceApi
@@ -17,6 +19,8 @@ from devlet.kubelet.proto import dra_pb2 as wire
 from devlet.model.allocation import Claim
 from devlet.model.errors import Failure
 from devlet.system.tasks import Backoff
+
+log = logging.getLogger(__name__)
 
 
 class Preparer:
@@ -36,7 +40,7 @@ class Preparer:
         backoff = Backoff(self._timing.first_retry, self._timing.slowest_prepare_retry)
         while True:
             try:
-                async with asyncio.timeout(deadline - time.monotonic()):
+                async with asyncio.timeout(deadline - time.monotonic() if deadline < math.inf else None):
                     return await self._api.claim(claim.namespace, claim.name)
             except TimeoutError:
                 raise Failure(f"cannot read claim {claim}: the API server did not answer in time") from None
@@ -53,15 +57,9 @@ class Preparer:
         noted = self._users.checkpoint.read()
         return noted is not None and claim.uid not in noted
 
-    async def prepare(self, claim: Claim, deadline: float) -> list[wire.Device]:
-        if self._is_late(claim):
-            raise Failure(f"claim {claim} has been unprepared since this call was made")
-        await self._lifecycle.wait_until_open(deadline)
-        await self._lifecycle.inventory.before_use(deadline)
-        found = await self._fetch(claim, deadline)
-        known = self._users.records(claim)
+    def _wanted(self, claim: Claim, found: Object | None, known: list[Record]) -> list[Record]:
         recorded = {name_in(slot): id for record in known for slot, id in record.slots.items()}
-        wanted = wanted_by(
+        return wanted_by(
             claim,
             found,
             driver=self._driver,
@@ -69,6 +67,38 @@ class Preparer:
             params=self._lifecycle.attempts.params,
             device_id=lambda name: recorded.get(name) or self._users.device_id(name),
         )
+
+    async def complete_adopted(self) -> None:
+        """Read the amounts of adopted claims. The kubelet will not ask for them, and an even share is only a guess."""
+        lifecycle = self._lifecycle
+        await lifecycle.changed.until(lambda: lifecycle.is_open)
+        guessed = (
+            record for record in lifecycle.ledger.records.values() if UNKNOWN_SHARE in map(share_in, record.slots)
+        )
+        for claim in by_claim(guessed):
+            try:
+                found = await self._fetch(claim, math.inf)
+                known = self._users.records(claim)
+                self._users.complete_adopted(known, self._wanted(claim, found, known))
+            except Failure as error:
+                log.warning("claim %s is taken to hold even shares: %s", claim, error)
+
+    def _forget_lost_reports(self, found: Object, records: list[Record]) -> None:
+        """A claim loses its status with its devices, and may get the same ones again with no unprepare between."""
+        shown = any(entry["driver"] == self._driver for entry in found["status"].get("devices") or ())
+        for record in records:
+            if record.reported and not shown:
+                record.reported = []
+                self._lifecycle.changed.notify()
+
+    async def prepare(self, claim: Claim, deadline: float) -> list[wire.Device]:
+        if self._is_late(claim):
+            raise Failure(f"claim {claim} has been unprepared since this call was made")
+        await self._lifecycle.wait_until_open(deadline)
+        await self._lifecycle.inventory.before_use(deadline)
+        found = await self._fetch(claim, deadline)
+        known = self._users.records(claim)
+        wanted = self._wanted(claim, found, known)
         for record in wanted:
             record.has_metadata = self._lifecycle.driver.metadata_file
         self._users.complete_adopted(known, wanted)
@@ -79,6 +109,8 @@ class Preparer:
             await self._lifecycle.release(known, deadline)
         records = await self._lifecycle.prepare(wanted, deadline, patient=True)
         self._users.note(records, wanted)
+        assert found is not None
+        self._forget_lost_reports(found, records)
         return self._answer(claim, records)
 
     def _answer(self, claim: Claim, records: list[Record]) -> list[wire.Device]:

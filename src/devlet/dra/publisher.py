@@ -13,7 +13,7 @@ from devlet.core.timing import Timing
 from devlet.dra.evictions import Evictions
 from devlet.dra.features import Features, probe
 from devlet.dra.offers import NO_TAINTS, needs_features, offer
-from devlet.dra.slices import Plan, Pool, plan_slices
+from devlet.dra.slices import Plan, Pool, in_safe_order, plan_slices
 from devlet.dra.stock import Stock, take_stock
 from devlet.kube.access import Access, ApiError, Object
 from devlet.kube.resource import ResourceApi
@@ -182,10 +182,9 @@ class Publisher:
             with meters.get().slice_write("delete"):
                 await self._api.delete_slice(slice)
             del self._published[slice["metadata"]["name"]]
-        # Counters first: a device that names missing ones makes the whole pool invalid.
-        for counters in (True, False):
-            queue = iter([slice for slice in plan.write if ("sharedCounters" in slice["spec"]) == counters])
-            writers = (self._write_each(queue) for _ in range(min(_WRITES_AT_ONCE, len(plan.write))))
+        for writes in in_safe_order(plan.write, self._published):
+            queue = iter(writes)
+            writers = (self._write_each(queue) for _ in range(min(_WRITES_AT_ONCE, len(writes))))
             # All of them end before the error is raised, so that the next list sees every write.
             for error in filter(None, await asyncio.gather(*writers, return_exceptions=True)):
                 raise error

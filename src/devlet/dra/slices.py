@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 from devlet.kube.access import Object
@@ -116,6 +117,32 @@ def _same(old: Object, new: Object) -> bool:
         and all(a == b or _comparable(a) == _comparable(b) for a, b in zip(olds, news, strict=True))
         for olds, news in pairs
     )
+
+
+def _counters(slice: Object | None) -> dict[tuple[str, str], Any]:
+    sets = (slice["spec"].get("sharedCounters") or ()) if slice else ()
+    return {(each["name"], name): _by_value(own["value"]) for each in sets for name, own in each["counters"].items()}
+
+
+def in_safe_order(writes: Sequence[Object], published: Mapping[str, Object]) -> list[list[Object]]:
+    """The writes in rounds, between which the scheduler sees no more room than there is.
+
+    New counters come before the devices, as one that names a missing counter makes the whole pool invalid, and so do
+    lowered ones. Counters that only rise come last, once the held devices are there again to be counted.
+    """
+    first, devices, last = rounds = [list[Object]() for _ in range(3)]
+    for slice in writes:
+        if new := _counters(slice):
+            old = _counters(published.get(slice["metadata"]["name"]))
+            only_rises = all(key in old and _at_least(amount, old[key]) for key, amount in new.items())
+            (last if only_rises else first).append(slice)
+        else:
+            devices.append(slice)
+    return rounds
+
+
+def _at_least(amount: Fraction, other: object) -> bool:
+    return isinstance(other, Fraction) and amount >= other
 
 
 def _keep_taint_times(old: Object, new: Object) -> None:

@@ -73,6 +73,8 @@ class Users:
                 self._ledger.drop(record)
                 record.slots, record.consumed = asked.slots, asked.consumed
                 self._ledger.add(record)
+                self._ledger.save(record, sync=False)  # if this is lost, the claim is only read again
+                self._lifecycle.changed.notify()
 
     def note(self, records: Sequence[Record], wanted: Sequence[Record]) -> None:
         for record, asked in zip(records, wanted, strict=True):
