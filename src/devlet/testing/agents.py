@@ -27,6 +27,7 @@ SHORT_TIMING = Timing(
     wipe_window=5,
     wipe_check=0.3,
     drain=1,
+    health_resend=0.1,
 )
 
 
