@@ -25,12 +25,12 @@ demo: $(VENV)/.installed
 	$(BIN)/devlet demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 -rfEs --ignore=tests/node $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal -rfEs --ignore=tests/node $(ARGS)
 
 test-node: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ON_CLUSTERS) -rfEs --durations=5 tests/node $(ARGS)
 
-test-matrix: WORKERS = 2
+test-matrix: WORKERS = 3
 test-matrix: $(VENV)/.installed-dev
 	@$(BIN)/python -m harness.matrix --setups="$(SETUPS)" $(ON_CLUSTERS) $(ARGS)
 

@@ -49,7 +49,8 @@ def load_image(nodes: Iterable[Node], archive: Path | None = None) -> int:
         build_image(archive)
         for node in nodes:
             if AGENT_IMAGE not in node.run("ctr", "-n", "k8s.io", "images", "list", "--quiet").split():
-                node.run("ctr", "-n", "k8s.io", "images", "import", archive, timeout=300)
+                # Without --local, containerd 2 compresses the layer, only to unpack it again.
+                node.run("ctr", "-n", "k8s.io", "images", "import", "--local", archive, timeout=300)
         return archive.stat().st_size
 
 

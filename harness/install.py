@@ -24,6 +24,8 @@ class Install:
 
     def manifests_command(self, *arguments: Argument) -> list[str]:
         placement = ["--image", AGENT_IMAGE, "--name", self.name, "--namespace", self.name]
+        if (served := self._cluster.api.version_of("DeviceClass").partition("/")[2]) != "v1":
+            placement += ["--resource-api", served]
         return [sys.executable, "-m", "devlet", "manifests", *placement, *map(str, arguments)]
 
     def apply_manifests(self, *arguments: Argument) -> None:

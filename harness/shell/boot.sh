@@ -56,8 +56,8 @@ boot() {
   esac
   write_config; start containerd
   await ctr version
-  write_image localhost/pause:1 '["sleep","2147483647"]'; ctr -n k8s.io images import "$STATE/image.tar"
-  write_image localhost/busybox:1 '["sh"]'; ctr -n k8s.io images import "$STATE/image.tar"
+  write_image localhost/pause:1 '["sleep","2147483647"]'; ctr -n k8s.io images import --local "$STATE/image.tar"
+  write_image localhost/busybox:1 '["sh"]'; ctr -n k8s.io images import --local "$STATE/image.tar"
   await kubectl get --raw /readyz
   [ "$NODE" != node-1 ] || { start kube-controller-manager; start kube-scheduler; }
   start kubelet

@@ -15,8 +15,8 @@ write_image() { # NAME COMMAND_JSON: a one-layer image that holds a static busyb
 
 write_credentials() {
   cd "$STATE" || exit
-  openssl genrsa -out sa.key 2048 2>/dev/null
-  openssl req -x509 -newkey rsa:2048 -nodes -keyout api.key -out api.crt -days 2 -subj /CN=api \
+  openssl ecparam -genkey -name prime256v1 -noout -out sa.key
+  openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout api.key -out api.crt -days 2 -subj /CN=api \
     -addext subjectAltName=IP:127.0.0.1,IP:198.18.0.1,IP:198.18.2.1 2>/dev/null
   echo "$(openssl rand -hex 16),admin,admin,system:masters" >tokens.csv
 }

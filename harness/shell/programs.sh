@@ -19,8 +19,9 @@ start() {
     kubelet) command="kubelet $gates $auth --config=$OWN/kubelet.yaml --node-ip=$ADDRESS -v=${KUBELET_V:-2}" ;;
     *) fail "no such program: $1" 2 ;;
   esac
+  # They are small here, and by default would spend much of their time collecting garbage.
   # shellcheck disable=SC2086 # The command is a list of words.
-  setsid $command </dev/null >>"$OWN/log/$1.log" 2>&1 &
+  GOGC=400 setsid $command </dev/null >>"$OWN/log/$1.log" 2>&1 &
   echo $! >"$OWN/$1.pid"
 }
 

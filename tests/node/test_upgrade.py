@@ -8,6 +8,8 @@ from soak.rig import APIS, FOREVER, hold
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
 @pytest.mark.matrix
 def test_second_agent_takes_over_with_claims_served_throughout(cluster, namespace, make_rig, plugin_sockets, ending):
+    if cluster.minor < 33:
+        pytest.skip("this kubelet takes one registration for a driver")
     others = plugin_sockets()
     rig = make_rig(5)
     first = rig.start_agent()
@@ -44,6 +46,28 @@ def test_second_agent_takes_over_with_claims_served_throughout(cluster, namespac
         lambda: {line.device for line in rig.noted("released")} == set(held.values()),
     )
     assert rig.run(namespace, rig.pod("limit-after", "device-plugin", hold(FOREVER))) in held.values()
+    assert "Traceback" not in first.log + second.log
+
+
+@pytest.mark.matrix
+def test_second_agent_waits_to_register_where_the_kubelet_takes_only_one(cluster, namespace, make_rig, plugin_sockets):
+    if cluster.minor >= 33:
+        pytest.skip("this kubelet takes two registrations for a driver")
+    rig = make_rig(4)
+    first = rig.start_agent()
+    sockets = plugin_sockets()
+    second = rig.start_agent()
+    assert plugin_sockets() == sockets
+    held = {rig.run(namespace, rig.pod(api, api, hold(FOREVER))) for api in APIS}
+
+    assert first.terminate() == 0
+
+    namespace.wait_for("the second to register", lambda: "registered for DRA" in second.log)
+    second.wait_ready()
+    later = {rig.run(namespace, rig.pod(f"{api}-after", api, hold(FOREVER))) for api in APIS}
+    assert len(held | later) == 4
+    namespace.delete(*APIS)
+    namespace.wait_for("the releases", lambda: {line.device for line in rig.noted("released")} == held)
     assert "Traceback" not in first.log + second.log
 
 
