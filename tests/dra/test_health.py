@@ -149,6 +149,15 @@ async def test_health_is_sent_again_with_no_change_and_is_unknown_while_discover
         going_on.set()
 
 
+async def test_health_that_is_not_sent_again_expires(make_node):
+    node = await make_node("1.36.0")
+    await node.start_agent(Boards().entry(), timing=replace(SHORT_TIMING, health_resend=3600))
+    pod = await run_by(node, "dra", "b0")
+    await shows(node, pod, "Healthy")
+    node.kubelet.health.expiry_seconds = 0.1
+    await shows(node, pod, "Unknown")
+
+
 def test_health_is_sent_twice_within_the_kubelets_30_seconds():
     assert Timing().health_resend * 2 < 30
 
