@@ -11,9 +11,9 @@ from pathlib import Path
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from grpc_tools import protoc
 
-SOURCES = Path(__file__).parent.parent / "src/devlet/kubelet/proto"
+PACKAGE = Path(__file__).parent.parent / "src/devlet"
 MODULE = """# Generated from {source} by `make proto`. Do not edit.
-from devlet.kubelet.proto import load
+from devlet.system.descriptors import load
 
 globals().update(load({descriptor!r}))
 """
@@ -30,5 +30,5 @@ def generate(source: Path, output: Path) -> None:
 
 
 if __name__ == "__main__":
-    for proto in sorted(SOURCES.glob("*.proto")):
-        generate(proto, Path(sys.argv[1]) if sys.argv[1:] else SOURCES)
+    for proto in sorted(PACKAGE.glob("*/proto/*.proto")):
+        generate(proto, Path(sys.argv[1]) if sys.argv[1:] else proto.parent)

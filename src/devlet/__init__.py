@@ -1,6 +1,6 @@
 """Make any hardware schedulable on Kubernetes. These names are the whole driver API."""
 
-from devlet.model.allocation import Allocation, Claim
+from devlet.model.allocation import Allocation, Claim, Sandbox
 from devlet.model.device import Counter, Device, Skipped, Version
 from devlet.model.driver import ClassOnly, Driver, Host
 from devlet.model.edits import DeviceNode, Edits, Mount, OciHook
@@ -24,6 +24,7 @@ __all__ = [
     "NotYet",
     "OciHook",
     "Rejected",
+    "Sandbox",
     "Skipped",
     "Version",
 ]

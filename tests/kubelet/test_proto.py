@@ -9,12 +9,12 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 from devlet.kubelet import methods, proto
 
-SOURCES = sorted(Path(proto.__file__).parent.glob("*.proto"))
+SOURCES = sorted(Path(proto.__file__).parents[2].glob("*/proto/*.proto"))
 GENERATOR = Path(__file__).parents[2] / "scripts/generate_proto.py"
 
 
 def committed(source):
-    return vars(importlib.import_module(f"devlet.kubelet.proto.{source.stem}_pb2"))
+    return vars(importlib.import_module(f"devlet.{source.parents[1].name}.proto.{source.stem}_pb2"))
 
 
 def messages(module):

@@ -1,15 +1,21 @@
-"""Events for a device that fails, recovers or cannot be released."""
+"""Events for a device that fails, recovers or cannot be released, and a pod that started before its attach."""
 
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from devlet.core.lifecycle import Lifecycle
+from devlet.core.record import Record
 from devlet.kube.access import Access, ApiError, Object, segment
 from devlet.model.allocation import Claim
 from devlet.model.names import printable
+
+if TYPE_CHECKING:
+    from devlet.runtime.nri import PodSandbox
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +23,7 @@ log = logging.getLogger(__name__)
 BURST = 10
 INTERVAL_SECONDS = 30
 _MESSAGE_LIMIT = 1000
+_QUEUE_LIMIT = 100
 _RETRY_SECONDS = 10
 _ASK_AGAIN_SECONDS = 600
 
@@ -25,7 +32,12 @@ _ASK_AGAIN_SECONDS = 600
 class Notice:
     reason: str
     message: str
-    claim: Claim | None = None
+    about: Object | None = None
+    """An object in a namespace. Else the event is on the node."""
+
+
+def _reference(api_version: str, kind: str, to: "Claim | PodSandbox") -> Object:
+    return {"apiVersion": api_version, "kind": kind, "namespace": to.namespace, "name": to.name, "uid": to.uid}
 
 
 def troubles(lifecycle: Lifecycle, faults: Mapping[str, str]) -> dict[str, Notice]:
@@ -35,7 +47,8 @@ def troubles(lifecycle: Lifecycle, faults: Mapping[str, str]) -> dict[str, Notic
     for id in holdings.unserviceable():
         failing = next((holder for holder in lifecycle.ledger.holders(id) if holder.release_error), None)
         message = f"is out of service: {holdings.out_of_service(id)}"
-        found[id] = Notice("ReleaseFailed", message, failing.claim) if failing else Notice("DeviceQuarantined", message)
+        about = _reference("resource.k8s.io/v1", "ResourceClaim", failing.claim) if failing and failing.claim else None
+        found[id] = Notice("ReleaseFailed" if failing else "DeviceQuarantined", message, about)
     return found
 
 
@@ -58,19 +71,25 @@ class Events:
         self._lifecycle = lifecycle
         self._told: dict[str, str] = {}
         self._full_at = 0.0
+        self._queued: deque[tuple[str, Notice]] = deque(maxlen=_QUEUE_LIMIT)
+
+    def started_unattached(self, pod: "PodSandbox", record: Record) -> None:
+        message = f"is attached late: a container of this pod started before claim {record.claim} was attached"
+        log.warning("pod %s/%s has a container that started before its attach", pod.namespace, pod.name)
+        item = ",".join(record.shares), Notice("AttachedLate", message, _reference("v1", "Pod", pod))
+        if item not in self._queued:
+            self._queued.append(item)
+            self._lifecycle.changed.notify()
 
     def _event(self, id: str, notice: Notice) -> Object:
-        node, claim = self._access.node_name, notice.claim
+        node = self._access.node_name
         # kubectl finds a node's events by its name in the place of its UID, as the kubelet writes them.
-        about: Object = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node}
-        if claim:
-            about = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", "namespace": claim.namespace}
-            about |= {"name": claim.name, "uid": claim.uid}
+        about = notice.about or {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node}
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         return {
             "apiVersion": "v1",
             "kind": "Event",
-            "metadata": {"generateName": "devlet-", "namespace": claim.namespace if claim else "default"},
+            "metadata": {"generateName": "devlet-", "namespace": about.get("namespace", "default")},
             "involvedObject": about,
             "type": "Normal" if notice.reason == "DeviceRecovered" else "Warning",
             "reason": notice.reason,
@@ -81,7 +100,7 @@ class Events:
             "count": 1,
         }
 
-    async def _send(self, id: str, notice: Notice) -> None:
+    async def _send(self, id: str, notice: Notice) -> bool:
         self._full_at = max(self._full_at, time.monotonic()) + INTERVAL_SECONDS
         event = self._event(id, notice)
         path = f"/api/v1/namespaces/{segment(event['metadata']['namespace'])}/events"
@@ -90,16 +109,13 @@ class Events:
         except ApiError as error:
             if error.transient:
                 await asyncio.sleep(max(_RETRY_SECONDS, error.retry_after))
-                return
-            if notice.claim:  # its namespace may be gone, or being deleted
-                await self._send(id, Notice(notice.reason, notice.message))
-                return
+                return False
+            if notice.about:  # its namespace may be gone, or being deleted
+                return await self._send(id, Notice(notice.reason, notice.message))
             log.warning("events are not reported; allow 'create' on events: %s", error)
             await asyncio.sleep(_ASK_AGAIN_SECONDS)
-            return
-        self._told[id] = notice.reason
-        if notice.reason == "DeviceRecovered":
-            del self._told[id]
+            return False
+        return True
 
     async def run(self) -> None:
         inventory, looked_at, faults = self._lifecycle.inventory, None, {}
@@ -111,6 +127,13 @@ class Events:
             now = troubles(self._lifecycle, faults)
             self._told = {id: reason for id, reason in self._told.items() if id in now or id in devices}
             if item := next(news(self._told, now, devices), None):
-                await self._send(*item)
+                id, notice = item
+                if await self._send(id, notice):
+                    self._told[id] = notice.reason
+                    if notice.reason == "DeviceRecovered":
+                        del self._told[id]
+            elif self._queued:
+                if not await self._send(*(item := self._queued.popleft())):
+                    self._queued.appendleft(item)
             else:
                 await self._lifecycle.changed.wait(seen)

@@ -10,11 +10,12 @@ KUBELET_DIR = "/var/lib/kubelet"
 # The kubelet's --root-dir does not move this one.
 DEVICE_PLUGIN_DIR = "/var/lib/kubelet/device-plugins"
 CDI_DIR = "/var/run/cdi"
+NRI_SOCKET = "/var/run/nri/nri.sock"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The three folders are host paths, as the kubelet knows them; the agent finds them under `host_root`."""
+    """The folders and the socket are host paths, as the kubelet knows them, found under `host_root`."""
 
     node_name: str
     api: ApiChoice | None = None
@@ -22,6 +23,7 @@ class Options:
     kubelet_dir: str = KUBELET_DIR
     device_plugin_dir: str = DEVICE_PLUGIN_DIR
     cdi_dir: str = CDI_DIR
+    nri_socket: str = NRI_SOCKET
     host_root: Path = Path("/")
     listen: tuple[str, int] | None = None
     listen_grpc: tuple[str, int] | None = None

@@ -15,6 +15,8 @@ from devlet.agent.options import Options
 from devlet.agent.status import devices_status
 from devlet.agent.triggers import follow_hardware
 from devlet.config.entry import Entry
+from devlet.core.attaching import Attaching
+from devlet.core.gate import Gate
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
@@ -33,7 +35,7 @@ from devlet.kube.objects import Objects
 from devlet.kubelet import checkpoints
 from devlet.kubelet.pods import Pods
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Allocation, Api
-from devlet.model.driver import Driver, has_hook
+from devlet.model.driver import Driver, attaches, has_hook
 from devlet.model.errors import Failure, explain
 from devlet.system.folders import FolderEvents
 from devlet.system.root import HostRoot
@@ -41,6 +43,7 @@ from devlet.system.tasks import from_any_thread, in_thread, supervised, unexpect
 
 if TYPE_CHECKING:
     from devlet.dra.front import DraFront
+    from devlet.dra.runtime_link import RuntimeLink
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +105,7 @@ class Owner:
         host = NodeHost(self._options.node_name, around.root, f"{self._directory}/data")
         self._driver = make_driver(entry, host, around.access)
         self.inventory = Inventory(self._driver, hooks, self._timing)
+        self._runtime: RuntimeLink | None = None
         self.lifecycle: Lifecycle | None = None
         self.device_plugin: DevicePluginFront | None = None
 
@@ -153,15 +157,20 @@ class Owner:
         holders = Holders(lifecycle, pods, checkpoints.Checkpoint(devices, checkpoints.parse_devices), self._timing)
         users = Users(name, lifecycle, pods, checkpoints.Checkpoint(claims, checkpoints.parse_claims), self._timing)
         metadata = MetadataFiles(name, self._options.node_name, root, self._directory)
-        links, specs = Links(root, self._directory), Specs(name, root, self._options.cdi_dir, lifecycle, metadata)
+        gate = Gate(root, self._directory)
+        links, specs = Links(root, self._directory), Specs(name, root, self._options.cdi_dir, lifecycle, metadata, gate)
+        events, attaching = Events(name, self._around.access, lifecycle), Attaching(lifecycle, self._hooks, root, gate)
+        lifecycle.attempts.detach_all = attaching.detach_all
         lifecycle.attempts.revoke.update({DEVICE_PLUGIN: links.remove, DRA: specs.remove})
 
         # Releases need no inventory: pods must be able to end while discover fails.
         lifecycle.recover()
         await enter(self._supervised("following pods", partial(holders.run, folders)))
         await enter(self._supervised("sweeping claims", users.run))
+        if self._dra and attaches(self._driver):
+            await enter(self._following_sandboxes(lifecycle, attaching, users, events))
         if self._dra:
-            self._dra.own(lifecycle, specs, users)
+            self._dra.own(lifecycle, specs, users, self._runtime)
             stack.callback(self._dra.disown)
 
         await lifecycle.changed.until(lambda: lifecycle.inventory.known)
@@ -172,7 +181,7 @@ class Owner:
         stack.enter_context(lifecycle.inventory.changed.calling(specs.refresh))
         await lifecycle.open()
         if self._around.access.has_credentials:
-            await enter(self._supervised("reporting events", Events(name, self._around.access, lifecycle).run))
+            await enter(self._supervised("reporting events", events.run))
 
         if DEVICE_PLUGIN in self._apis:
             allocatable = Allocatable(self._around.access)
@@ -191,14 +200,34 @@ class Owner:
             )
             await enter(self._supervised("the device plugin", partial(self.device_plugin.run, folders)))
 
+    @contextlib.asynccontextmanager
+    async def _following_sandboxes(
+        self, lifecycle: Lifecycle, attaching: Attaching, users: Users, events: Events
+    ) -> AsyncIterator[None]:
+        from devlet.dra.runtime_link import RuntimeLink
+        from devlet.dra.sandboxes import Sandboxes
+
+        attaching.restore_gates()
+        sandboxes = Sandboxes(lifecycle, attaching, users, self._timing)
+        sandboxes.on_slipped = events.started_unattached
+        link = RuntimeLink(self._entry.name, self._around.root, self._options.nri_socket, sandboxes, self._timing)
+        self._runtime = link
+        try:
+            with lifecycle.retried.calling(sandboxes.retry_now):
+                async with self._supervised("NRI", partial(link.run, self._around.folders)):
+                    yield
+        finally:
+            await sandboxes.close()
+
     def unready(self) -> list[str]:
         lifecycle = self.lifecycle
         if lifecycle is None or not lifecycle.is_open:
             error = lifecycle and lifecycle.inventory.error
             return [f"discover has failed: {error}" if error else "it has not discovered its devices yet"]
-        if DEVICE_PLUGIN not in self._apis:
-            return []
-        return self.device_plugin.unready() if self.device_plugin else ["the device plugin has not started"]
+        problems = [self._runtime.problem] if self._runtime and self._runtime.problem else []
+        if DEVICE_PLUGIN in self._apis:
+            problems += self.device_plugin.unready() if self.device_plugin else ["the device plugin has not started"]
+        return problems
 
     async def _command(self, lifecycle: Lifecycle, request: dict[str, Any]) -> object:
         match request:

@@ -11,6 +11,7 @@ STATES = ("free", "held", "preparing", "releasing", "faulty", "out-of-service")
 
 def _holder(lifecycle: Lifecycle, record: Record) -> dict[str, Any]:
     ready = record.prepared_boot == lifecycle.ledger.boot
+    pods = [*record.pod_uids, *(each.pod_uid for each in record.attachments.values())]
     return {
         "allocation": record.id,
         "api": record.api,
@@ -18,7 +19,11 @@ def _holder(lifecycle: Lifecycle, record: Record) -> dict[str, Any]:
         "pod": record.pod or None,
         "podUids": list(record.pod_uids),
         "state": "releasing" if record.releasing else "prepared" if ready else "preparing",
-        "reason": lifecycle.last_error(record),
+        "reason": lifecycle.last_error(record) or next(filter(None, map(lifecycle.attach_errors.get, pods)), None),
+        "sandboxes": [
+            {"id": each.sandbox, "pod": f"{each.pod_namespace}/{each.pod_name}", "state": each.stage}
+            for each in record.attachments.values()
+        ],
     }
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, Options
+from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET, Options
 from devlet.cli import flags
 from devlet.model.errors import ConfigError
 
@@ -49,6 +49,9 @@ def run(
     kubelet_dir: flags.KubeletDir = KUBELET_DIR,
     device_plugin_dir: flags.DevicePluginDir = DEVICE_PLUGIN_DIR,
     cdi_dir: flags.CdiDir = CDI_DIR,
+    nri_socket: Annotated[
+        str, typer.Option(envvar="DEVLET_NRI_SOCKET", metavar="PATH", help="The runtime's, for sandbox hooks.")
+    ] = NRI_SOCKET,
     host_root: flags.HostRootDir = Path("/"),
     listen: Annotated[
         str | None,
@@ -81,6 +84,7 @@ def run(
         kubelet_dir=kubelet_dir,
         device_plugin_dir=device_plugin_dir,
         cdi_dir=cdi_dir,
+        nri_socket=nri_socket,
         host_root=host_root,
         listen=flags.listen_address(listen),
         listen_grpc=flags.listen_address(listen_grpc, "--listen-grpc"),

@@ -17,7 +17,11 @@ from devlet.model.driver import Driver, has_hook
 from devlet.model.errors import ConfigError
 from devlet.model.names import printable
 
-_HOOKS = ("discover", "prepare", "release", "start", "stop", "monitor")
+_HOOKS = ("discover", "prepare", "release", "attach", "detach", "start", "stop", "monitor")
+_ARGUMENTS = {
+    **dict.fromkeys(("prepare", "release"), ("allocation",)),
+    **dict.fromkeys(("attach", "detach"), ("allocation", "sandbox")),
+}
 
 
 def source_place(cls: type, attribute: str = "") -> str:
@@ -72,7 +76,7 @@ def _problems(cls: type[Driver[Any]]) -> Iterator[tuple[str, str]]:
         yield "__init__", f"{cls.__name__}() needs arguments; take none, and read self.settings in start()"
     for name in _HOOKS:
         hook = inspect.getattr_static(cls, name)
-        arguments = ("self", "allocation") if name in ("prepare", "release") else ("self",)
+        arguments = ("self", *_ARGUMENTS.get(name, ()))
         if not callable(getattr(cls, name)) or (inspect.isfunction(hook) and not _takes(hook, len(arguments))):
             yield name, f"{cls.__name__}.{name} cannot be called as a hook; write 'def {name}({', '.join(arguments)})'"
     apis: Any = cls.apis

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 from devlet.core.amounts import capacity_of, plain
@@ -18,7 +18,7 @@ from devlet.core.writer import Written
 from devlet.model.allocation import Allocation, Api
 from devlet.model.checks import edits_problems
 from devlet.model.device import Device
-from devlet.model.driver import Driver, has_hook
+from devlet.model.driver import Driver, attaches, has_hook
 from devlet.model.edits import NO_EDITS, Edits
 from devlet.model.errors import Rejected
 from devlet.system.signal import Signal
@@ -39,6 +39,7 @@ class Attempts:
         self.params = ParamsSchema(type(driver))
         self.revoke: dict[Api, Callable[[Record], None]] = {}
         """Each front's way to take back what lets a container start with the allocation."""
+        self.detach_all: Callable[[Record], Awaitable[None]] | None = None
         self.busy: dict[str, Record] = {}
         """The devices that a hook is working on, and for whom."""
         self.on_report: Callable[[], None] = lambda: None
@@ -74,11 +75,13 @@ class Attempts:
         return has_hook(self._driver, hook) and not record.admin
 
     @contextlib.asynccontextmanager
-    async def _turn(self, record: Record) -> AsyncIterator[None]:
+    async def turn(self, record: Record, sandbox: str = "") -> AsyncIterator[None]:
         """All of the devices at once: holding some while a hung hook has another would spread the hang."""
-        hooked = self._runs("prepare", record) or self._runs("release", record)
-        await self._freed.until(lambda: not hooked or self.busy.keys().isdisjoint(record.shares))
-        devices = list(record.shares) if hooked else []
+        hooked = sandbox or self._runs("prepare", record) or self._runs("release", record) or attaches(self._driver)
+        # No device's id has a NUL.
+        own = [f"\0{sandbox}"] if sandbox else []
+        await self._freed.until(lambda: not hooked or self.busy.keys().isdisjoint([*record.shares, *own]))
+        devices = [*record.shares, *own] if hooked else []
         self.busy.update(dict.fromkeys(devices, record))
         try:
             yield
@@ -89,7 +92,7 @@ class Attempts:
 
     async def prepare(self, record: Record) -> None:
         """The record is not ready afterwards if it grew meanwhile."""
-        async with self._turn(record):
+        async with self.turn(record):
             if record.releasing:
                 return
             boot, slots, devices = self._ledger.boot, record.slots, self._found(record)
@@ -131,7 +134,9 @@ class Attempts:
             await self._save(record, sync=hooked)
             if revoke := self.revoke.get(record.api):
                 revoke(record)
-        async with self._turn(record):
+            if self.detach_all and record.claim:
+                await self.detach_all(record)
+        async with self.turn(record):
             if record.begun_boot and self._runs("release", record) and record.devices:
                 await self._hooks.call(self._driver.release, self.allocation(record), on_device=True)
             try:

@@ -61,8 +61,12 @@ class Lifecycle:
         """Notified whenever what can be offered, or who holds it, may have changed."""
         self.contended = Signal()
         """Notified when somebody starts to wait for a device: a good time to look for holders that are gone."""
+        self.retried = Signal()
+        """Notified when the driver says that waiting hooks are worth another try."""
         self.is_open = False
         """Whether devices may be handed out. Until then, the devices or some of their holders are not known."""
+        self.attach_errors: dict[str, str] = {}
+        """By pod UID, why its attach or detach last failed."""
         self._timing = timing
         self._jobs: dict[str, _Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -97,6 +101,7 @@ class Lifecycle:
     def retry_now(self) -> None:
         for job in self._jobs.values():
             job.wake.notify()
+        self.retried.notify()
 
     async def prepare(self, wanted: Sequence[Record], deadline: float, *, patient: bool) -> list[Record]:
         """Hold and prepare all of `wanted`, and return them as recorded. One that is recorded with fewer slots grows.

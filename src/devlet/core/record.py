@@ -18,6 +18,25 @@ from devlet.model.edits import DeviceNode, Edits, Mount, OciHook
 T = TypeVar("T")
 
 
+@dataclass(kw_only=True, slots=True)
+class Attachment:
+    """An allocation in one sandbox, from the intent to attach until `detach` has succeeded."""
+
+    sandbox: str
+    netns: str
+    inode: int | None
+    """The namespace's, if the agent could see it."""
+    boot: str
+    pod_namespace: str
+    pod_name: str
+    pod_uid: str
+    rank: int = 0
+    """Its place in the order of the pod's attaches."""
+    stage: str = "attaching"
+    """Then "attached", then "detaching"."""
+    state: dict[str, Any] = field(default_factory=dict)
+
+
 @dataclass(kw_only=True, eq=False, slots=True)
 class Record:
     id: str
@@ -57,6 +76,8 @@ class Record:
     """By device id, what hooks have said for the claim's status."""
     reported: list[dict[str, Any]] = field(default_factory=list)
     """Its entries in the claim's status, as last written."""
+    attachments: dict[str, Attachment] = field(default_factory=dict)
+    """By sandbox ID."""
     releasing: bool = False
     release_error: str = ""
 
@@ -85,7 +106,7 @@ def _plain(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
     # Not by the value's own class: a driver's subclass may have fields that are not JSON.
-    for kind in (Record, Device, Edits, DeviceNode, Mount, OciHook, Claim, Version, Counter):
+    for kind in (Record, Device, Edits, DeviceNode, Mount, OciHook, Claim, Version, Counter, Attachment):
         if isinstance(value, kind):
             plain = {each.name: getattr(value, each.name) for each in dataclasses.fields(kind)}
             plain.pop("foreign", None)
@@ -142,6 +163,7 @@ def decode(body: bytes) -> Record:
             devices=tuple(map(_device, stored["devices"])),
             claim=stored["claim"] and _build(Claim, stored["claim"]),
             pod_uids=tuple(stored["pod_uids"]),
+            attachments={id: _build(Attachment, each) for id, each in stored.get("attachments", {}).items()},
             edits=stored["edits"] and _edits(stored["edits"]),
             answered=stored["answered"] and _edits(stored["answered"]),
         )

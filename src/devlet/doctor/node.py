@@ -21,7 +21,7 @@ from devlet.doctor.runtimes import Runtime, find_runtime
 from devlet.kube.access import NO_CREDENTIALS, Access, ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
-from devlet.model.driver import Driver
+from devlet.model.driver import attaches
 from devlet.system.root import HostRoot
 
 
@@ -71,10 +71,6 @@ def _runtime(processes: list[Process], kubelet: Process | None, reported: str) -
         return unseen
 
 
-def _needs_nri(entry: Entry) -> bool:
-    return getattr(entry.driver, "attach", None) is not getattr(Driver, "attach", None)
-
-
 async def _serves(
     options: Options, entries: Mapping[str, Entry], agents: Mapping[str, Object], driver: str, resource: str
 ) -> bool:
@@ -119,7 +115,9 @@ async def examine_node(options: Options, configured: Sequence[Entry] | None, acc
         runtime = _runtime(processes, kubelet, cluster.runtime)
         results += injection.check_cdi(runtime, cluster.runtime)
         results += injection.check_cdi_dir(runtime, root, options.cdi_dir)
-        results += injection.check_nri(runtime, [n for n, e in entries.items() if DRA in apis[n] and _needs_nri(e)])
+        results += injection.check_nri(
+            runtime, [n for n, e in entries.items() if DRA in apis[n] and attaches(e.driver)]
+        )
 
     release = await server_release(access) if cluster.reached else ()
     own = [

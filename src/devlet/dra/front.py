@@ -15,6 +15,7 @@ from devlet.dra.preparer import Preparer
 from devlet.dra.publisher import Publisher
 from devlet.dra.registrar import INSTANCE_LENGTH, Registrar
 from devlet.dra.reporter import Reporter
+from devlet.dra.runtime_link import RuntimeLink, check_attachable
 from devlet.dra.service import Service
 from devlet.dra.specs import Specs
 from devlet.dra.users import Standing, Users
@@ -41,6 +42,7 @@ class Owned:
     lifecycle: Lifecycle
     specs: Specs
     users: Users
+    runtime: RuntimeLink | None
 
 
 class DraFront:
@@ -63,9 +65,9 @@ class DraFront:
         self.may_overlap = True
         """Whether it registers while another agent owns the driver."""
 
-    def own(self, lifecycle: Lifecycle, specs: Specs, users: Users) -> None:
+    def own(self, lifecycle: Lifecycle, specs: Specs, users: Users, runtime: RuntimeLink | None) -> None:
         users.standing = self._standing
-        self._owned = Owned(lifecycle, specs, users)
+        self._owned = Owned(lifecycle, specs, users, runtime)
         self._changed.notify()
 
     def disown(self) -> None:
@@ -132,6 +134,8 @@ class DraFront:
         self.registrar.remove_dead_sockets()
         owned.lifecycle.contended.notify()
         preparer = Preparer(self._driver, node, api, owned.lifecycle, owned.specs, owned.users, self._timing)
+        if owned.runtime:
+            preparer.check = partial(check_attachable, self._access, owned.runtime)
         self.service.open(preparer)
         publisher = Publisher(self._driver, self._access, api, owned.lifecycle, self._timing)
         reporter = Reporter(self._driver, node, api, owned.lifecycle, owned.specs, self._timing)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Awaitable, Callable
 
 from devlet.core.holdings import unsafe_to_open
 from devlet.core.lifecycle import Lifecycle
@@ -34,6 +35,8 @@ class Preparer:
         self._specs = specs
         self._users = users
         self._timing = timing
+        self.check: Callable[[Object, float], Awaitable[None]] | None = None
+        """Raises `Failure` for a claim that could be prepared and would still be of no use."""
         self._unprepared: dict[str, float] = {}
 
     async def _fetch(self, claim: Claim, deadline: float) -> Object | None:
@@ -97,6 +100,8 @@ class Preparer:
         await self._lifecycle.wait_until_open(deadline)
         await self._lifecycle.inventory.before_use(deadline)
         found = await self._fetch(claim, deadline)
+        if self.check and found:
+            await self.check(found, deadline)
         known = self._users.records(claim)
         wanted = self._wanted(claim, found, known)
         for record in wanted:

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from devlet.core.gate import Gate
 from devlet.core.holdings import unsafe_to_open
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.dra.metadata import MetadataFiles
 from devlet.model.allocation import Claim
+from devlet.model.driver import attaches
 from devlet.model.edits import NO_EDITS, Edits
 from devlet.model.errors import Failure, explain
 from devlet.model.names import dns_label
@@ -31,7 +33,7 @@ def by_claim(records: Iterable[Record]) -> dict[Claim, list[Record]]:
 
 class Specs:
     def __init__(
-        self, driver: str, root: HostRoot, cdi_dir: str, lifecycle: Lifecycle, metadata: MetadataFiles
+        self, driver: str, root: HostRoot, cdi_dir: str, lifecycle: Lifecycle, metadata: MetadataFiles, gate: Gate
     ) -> None:
         # A vendor must start with a letter, and a driver's name need not.
         self._kind = f"k8s.{driver}/claim"
@@ -41,6 +43,7 @@ class Specs:
         self._folder = root.path(cdi_dir)
         self._lifecycle = lifecycle
         self._metadata = metadata
+        self._gate = gate
 
     def _path(self, claim: Claim) -> Path:
         return self._folder / f"{self._prefix}{dns_label(claim.uid)}.json"
@@ -59,6 +62,8 @@ class Specs:
                 parts = {f"{record.id}_{slot}": current[id].edits}
                 if slot == next(iter(record.slots)):
                     parts[record.id] = record.edits or NO_EDITS
+                    if attaches(self._lifecycle.driver) and not record.admin:
+                        parts[f"{record.id}.gate"] = Edits(oci_hooks=[self._gate.hook(record)])
                     if record.has_metadata:
                         parts[f"{record.id}.metadata"] = Edits(mounts=[self._metadata.mount(record)])
                 rendered = {name: cdi.container_edits(edits, self._root) for name, edits in parts.items()}

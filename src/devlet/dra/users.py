@@ -53,6 +53,11 @@ class Users:
     def records(self, claim: Claim) -> list[Record]:
         return [record for record in self._ledger.records.values() if record.claim and record.claim.uid == claim.uid]
 
+    def of_pod(self, uid: str) -> list[Record]:
+        claims = [(record, record.claim.uid) for record in self._ledger.records.values() if record.claim]
+        noted = (self.checkpoint.read() or {}) if claims else {}
+        return [r for r, claim in claims if uid in r.pod_uids or (claim in noted and uid in noted[claim].pod_uids)]
+
     def device_id(self, name: str) -> str:
         """The id behind a name in slices, of either form: a claim may have been allocated just before a switch."""
         snapshot = self._lifecycle.inventory.snapshot

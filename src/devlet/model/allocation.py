@@ -1,4 +1,4 @@
-"""What `prepare` and `release` are given."""
+"""What the hooks that work on devices are given."""
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
@@ -64,3 +64,19 @@ class Allocation(Generic[Params]):
         report = checked_report(data, interface_name, ips, hardware_address)
         if self._devlet_report is not None:
             self._devlet_report(device.id, report)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sandbox:
+    """What the containers of one pod share. A pod gets a new one after a reboot, or if the old one dies."""
+
+    id: str
+    netns: str
+    """The host path of its network namespace. In `detach` it is empty if that has gone."""
+    pod_namespace: str
+    pod_name: str
+    pod_uid: str
+    allocations: tuple[Allocation[Any], ...] = ()
+    """In `attach`, all that the pod has of this driver, in the order of attaching."""
+    state: MutableMapping[str, Any] = field(default_factory=dict)
+    """Like `Allocation.state`, but for one allocation in this sandbox, and kept until `detach` succeeds."""

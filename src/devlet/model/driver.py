@@ -5,7 +5,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol
 
-from devlet.model.allocation import DEVICE_PLUGIN, DRA, Allocation, Api, Params
+from devlet.model.allocation import DEVICE_PLUGIN, DRA, Allocation, Api, Params, Sandbox
 from devlet.model.device import Device, Skipped
 from devlet.model.edits import Edits, HostPath, Mount
 from devlet.model.kube import Kube, Manifests
@@ -66,7 +66,7 @@ class Driver(Generic[Params]):
     """Says what exists and how to ready it. Only `discover` is required, and every hook may be plain or async.
 
     A plain hook runs on a thread of its own and is never cancelled. An async one shares the agent's event loop,
-    so it must not block. Calls of `prepare` and `release` that touch the same device run one at a time.
+    so it must not block. Hook calls that touch the same device run one at a time.
     """
 
     name: str
@@ -112,6 +112,17 @@ class Driver(Generic[Params]):
         """Undo `prepare`, which may have done all, part or none of its work. It is retried until it succeeds."""
         return None
 
+    def attach(self, allocation: Allocation[Params], sandbox: Sandbox) -> Awaitable[None] | None:
+        """Join a claim's devices to a pod's sandbox, after `prepare` and before the pod's containers start.
+
+        It runs for each pod that shares the claim, and again after an error or a crash, so it must bear repeating.
+        """
+        return None
+
+    def detach(self, allocation: Allocation[Params], sandbox: Sandbox) -> Awaitable[None] | None:
+        """Undo `attach`, which may have done all, part or none of its work. It is retried, and precedes `release`."""
+        return None
+
     def prefer(
         self, available: Sequence[Device], required: Sequence[Device], count: int
     ) -> Iterable[Device] | Awaitable[Iterable[Device]]:
@@ -148,6 +159,10 @@ class Driver(Generic[Params]):
     def allocations(self) -> Sequence[Allocation[Params]]:
         """What is held now, less what is being released."""
         return () if self._devlet_link is None else self._devlet_link.allocations()
+
+
+def attaches(driver: Driver[Any] | type[Driver[Any]]) -> bool:
+    return has_hook(driver, "attach") or has_hook(driver, "detach")
 
 
 def has_hook(driver: Driver[Any] | type[Driver[Any]], name: str) -> bool:

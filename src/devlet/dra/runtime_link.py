@@ -1,0 +1,85 @@
+"""Keeps a driver that has sandbox hooks connected to the container runtime."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Collection, Sequence
+
+from devlet.core.timing import Timing
+from devlet.dra.sandboxes import HOST_NETWORK, Sandboxes
+from devlet.kube.access import Access, ApiError, Object, segment
+from devlet.kubelet import sockets
+from devlet.model.errors import Failure
+from devlet.runtime.nri import PodSandbox, Session
+from devlet.system.folders import FolderEvents
+from devlet.system.root import HostRoot
+from devlet.system.signal import Signal
+from devlet.system.tasks import Backoff
+
+log = logging.getLogger(__name__)
+
+_SLOWEST_RETRY_SECONDS = 5
+_POD_SECONDS = 2
+
+
+class RuntimeLink:
+    def __init__(self, driver: str, root: HostRoot, socket: str, sandboxes: Sandboxes, timing: Timing) -> None:
+        self._driver = driver
+        self._socket = socket
+        self._path = root.path(socket)
+        self._timing = timing
+        self._changed = Signal()
+        self._was_connected = False
+        self.sandboxes = sandboxes
+        self.started, self.stopped = sandboxes.started, sandboxes.stopped
+        self.creating_container = sandboxes.creating_container
+        self.problem: str | None = "it has not connected to the runtime's NRI yet"
+
+    def listed(self, sandboxes: Sequence[PodSandbox], with_running_containers: Collection[str]) -> None:
+        self.sandboxes.listed(sandboxes, with_running_containers)
+        log.info("connected to the runtime's NRI")
+        self.problem, self._was_connected = None, True
+        self._changed.notify()
+
+    async def wait_until_connected(self, deadline: float) -> None:
+        """A runtime that has had NRI is likely to be restarting, and a refused prepare waits a minute for its retry."""
+        seconds = deadline - time.monotonic()
+        patience = seconds if self._was_connected else min(seconds, self._timing.registration_wait)
+        if not await self._changed.until(lambda: self.problem is None, patience):
+            raise Failure(self.problem)
+
+    async def run(self, folders: FolderEvents) -> None:
+        backoff, appeared = Backoff(self._timing.first_retry, _SLOWEST_RETRY_SECONDS), Signal()
+        with folders.subscribe([self._path.parent], lambda _: appeared.notify()):
+            while True:
+                seen = appeared.count
+                try:
+                    await Session(f"devlet-{self._driver}", self).run(sockets.connect(self._path))
+                    problem = "the runtime has closed its NRI connection"
+                except (FileNotFoundError, ConnectionRefusedError):
+                    problem = f"nothing listens at {self._socket}; turn on NRI in the runtime, or set --nri-socket"
+                except (OSError, Failure) as error:
+                    problem = f"the NRI connection at {self._socket} failed: {error}"
+                finally:
+                    if self.problem is None:
+                        backoff.reset()
+                if problem != self.problem:
+                    self.problem = problem
+                    log.warning("%s", problem)
+                if await appeared.wait(seen, backoff.next()):
+                    backoff.reset()  # the socket is there a moment before it listens
+
+
+async def check_attachable(access: Access, link: RuntimeLink, claim: Object, deadline: float) -> None:
+    """Refuse at prepare what would otherwise hold the pod's containers for good."""
+    await link.wait_until_connected(deadline)
+    match (claim.get("status") or {}).get("reservedFor"):
+        # With several pods, there is no telling which one the call is for.
+        case [{"resource": "pods", "name": name}]:
+            path = f"/api/v1/namespaces/{segment(claim['metadata']['namespace'])}/pods/{segment(name)}"
+            with contextlib.suppress(ApiError, TimeoutError):  # only an earlier word: the attach refuses it too
+                async with asyncio.timeout(_POD_SECONDS):
+                    pod = await (await access.client()).request("GET", path)
+                if pod.get("spec", {}).get("hostNetwork"):
+                    raise Failure(HOST_NETWORK)

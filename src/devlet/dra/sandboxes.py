@@ -1,0 +1,204 @@
+"""Keeps each pod's sandbox attached to the pod's claims, and no other.
+
+Each pod that has work to do has one job, so its attaches run in order, and an old sandbox is detached before the new
+one is attached. The runtime's calls only wait for jobs.
+"""
+
+import asyncio
+import contextvars
+import logging
+import re
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from devlet.core.attaching import Attaching
+from devlet.core.lifecycle import REASON_LIMIT, Lifecycle, describe
+from devlet.core.record import Attachment, Record
+from devlet.core.timing import Timing
+from devlet.dra.users import Users
+from devlet.model.errors import Failure, NotYet, Rejected, explain
+from devlet.model.names import printable
+from devlet.runtime.nri import PodSandbox
+from devlet.system.logcontext import about
+from devlet.system.signal import Signal
+from devlet.system.tasks import Backoff, cancel, unexpected
+
+log = logging.getLogger(__name__)
+
+HOST_NETWORK = "the pod has no network of its own; remove its hostNetwork, or the claim"
+_SANDBOX_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,200}")
+
+
+@dataclass(eq=False)
+class _Job:
+    began: float = field(default_factory=time.monotonic)
+    error: str = ""
+    done: bool = False
+    progress: Signal = field(default_factory=Signal)
+    wake: Signal = field(default_factory=Signal)
+
+
+def _is_attached(record: Record, sandbox: PodSandbox) -> bool:
+    return sandbox.id in record.attachments and record.attachments[sandbox.id].stage == "attached"
+
+
+class Sandboxes:
+    def __init__(self, lifecycle: Lifecycle, attaching: Attaching, users: Users, timing: Timing) -> None:
+        self._lifecycle = lifecycle
+        self._ledger = lifecycle.ledger
+        self._attaching = attaching
+        self._users = users
+        self._timing = timing
+        self._live: dict[str, PodSandbox] = {}
+        """By pod UID, for the pods that have claims of this driver."""
+        self._jobs: dict[str, _Job] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._context = contextvars.copy_context()
+        self.on_slipped: Callable[[PodSandbox, Record], None] = lambda sandbox, record: None
+
+    async def close(self) -> None:
+        await cancel(self._tasks)
+
+    def retry_now(self) -> None:
+        for job in self._jobs.values():
+            job.wake.notify()
+
+    def _records(self, pod_uid: str) -> list[Record]:
+        """In the order of attaching. An adopted claim's attachments are not known, so it is left as it is."""
+        own = (r for r in self._users.of_pod(pod_uid) if not (r.admin or r.releasing or r.edits is None))
+        return sorted(
+            own, key=lambda record: (record.pod_claim or str(record.claim and record.claim.name), record.request)
+        )
+
+    def _attachments(self) -> Iterator[tuple[Record, Attachment]]:
+        return ((record, each) for record in self._ledger.records.values() for each in record.attachments.values())
+
+    def listed(self, sandboxes: Sequence[PodSandbox], with_running_containers: Collection[str]) -> None:
+        ids = {sandbox.id for sandbox in sandboxes}
+        self._live = {}
+        for _, old in self._attachments():
+            # A runtime leaves out a sandbox whose state it does not know yet, and may not say which have stopped.
+            alive = self._attaching.has_namespace(old)
+            if old.stage != "detaching" and (alive or (alive is None and old.sandbox in ids)):
+                self._live[old.pod_uid] = PodSandbox(
+                    old.sandbox, old.pod_namespace, old.pod_name, old.pod_uid, old.netns
+                )
+        for sandbox in sandboxes:
+            known = self._live.get(sandbox.uid)
+            alive = bool(sandbox.netns) and self._attaching.inode(sandbox.netns) != 0
+            if alive and (not known or self._attaching.inode(known.netns) is not None):
+                self._follow(sandbox)
+        for uid in {*self._live, *(attachment.pod_uid for _, attachment in self._attachments())}:
+            self._job(uid)
+        for sandbox in self._live.values():
+            for record in self._records(sandbox.uid) if sandbox.id in with_running_containers else ():
+                if not _is_attached(record, sandbox):
+                    self.on_slipped(sandbox, record)
+
+    def _follow(self, sandbox: PodSandbox) -> bool:
+        if not self._records(sandbox.uid):
+            return False
+        self._live[sandbox.uid] = sandbox
+        return True
+
+    def started(self, sandbox: PodSandbox) -> None:
+        if self._follow(sandbox):
+            self._job(sandbox.uid)
+
+    async def stopped(self, sandbox: PodSandbox, seconds: float) -> None:
+        if sandbox.uid in self._live and self._live[sandbox.uid].id == sandbox.id:
+            del self._live[sandbox.uid]
+        elif all(attachment.sandbox != sandbox.id for _, attachment in self._attachments()):
+            return
+        if job := self._job(sandbox.uid):
+            await job.progress.until(lambda: job.done or job.error, seconds)
+
+    async def creating_container(self, sandbox: PodSandbox, seconds: float) -> None:
+        """Also makes up for a start of the sandbox that came while the plugin was connecting."""
+        known = self._live.get(sandbox.uid)
+        if not self._follow(known if known and known.id == sandbox.id and known.netns else sandbox):
+            return
+
+        def waiting() -> list[Record]:
+            return [record for record in self._records(sandbox.uid) if not _is_attached(record, sandbox)]
+
+        if not waiting() or not (job := self._job(sandbox.uid)):
+            return
+        # Work that has been slow already is not worth holding up every other pod for.
+        patience = min(seconds, job.began + 2 * seconds - time.monotonic())
+        await job.progress.until(lambda: job.done or job.error, patience)
+        for record in waiting():
+            raise Failure(f"claim {record.claim} is not attached yet: {job.error or 'the driver is still at work'}")
+
+    def _job(self, uid: str) -> _Job | None:
+        if uid in self._jobs:
+            self._jobs[uid].wake.notify()
+        elif self._next_step(uid):
+            self._jobs[uid] = _Job()
+            task = asyncio.create_task(self._work(uid, self._jobs[uid]), context=self._context.copy())
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        return self._jobs.get(uid)
+
+    def _next_step(self, uid: str) -> tuple[str, Record, Callable[[], Awaitable[None]]] | None:
+        live = self._live.get(uid)
+        own = sorted(
+            ((r, each) for r, each in self._attachments() if each.pod_uid == uid), key=lambda pair: -pair[1].rank
+        )
+        for record, old in own:
+            if not live or old.sandbox != live.id or old.stage == "detaching":
+                return "detach", record, partial(self._attaching.detach, record, old.sandbox)
+        for record in (records := self._records(uid)):
+            if live and not _is_attached(record, live):
+                return "attach", record, partial(self._attach, record, live, records)
+        return None
+
+    async def _attach(self, record: Record, sandbox: PodSandbox, records: Sequence[Record]) -> None:
+        if not sandbox.netns:
+            raise Rejected(HOST_NETWORK)
+        if not _SANDBOX_ID.fullmatch(sandbox.id):
+            raise Rejected(f"the runtime's ID for the sandbox, {sandbox.id!r:.80}, cannot name a file")
+        if not self._lifecycle.holdings.is_ready(record):
+            raise NotYet("it has not been prepared since the node started")
+        attachment = Attachment(
+            sandbox=sandbox.id,
+            netns=sandbox.netns,
+            inode=self._attaching.inode(sandbox.netns),
+            boot=self._ledger.boot,
+            pod_namespace=sandbox.namespace,
+            pod_name=sandbox.name,
+            pod_uid=sandbox.uid,
+            rank=records.index(record),
+        )
+        if attachment.inode == 0:
+            raise NotYet("its network namespace has gone")
+        await self._attaching.attach(record, attachment, records)
+
+    async def _work(self, uid: str, job: _Job) -> None:
+        backoff = Backoff(self._timing.first_retry, self._timing.slowest_retry)
+        try:
+            while found := self._next_step(uid):
+                (hook, record, step), seen = found, job.wake.count
+                live = self._live.get(uid)
+                with about(**{**describe(record), **({"pod": f"{live.namespace}/{live.name}"} if live else {})}):
+                    try:
+                        await step()
+                        job.error = ""
+                        continue
+                    except Exception as error:
+                        reason = printable(explain(error))[:REASON_LIMIT]
+                        if reason != job.error:
+                            level = logging.INFO if isinstance(error, NotYet) else logging.ERROR
+                            log.log(level, "%s failed: %s", hook, reason, exc_info=unexpected(error))
+                        job.error = self._lifecycle.attach_errors[uid] = reason
+                        pause = self._timing.sweep if isinstance(error, Rejected) else backoff.next()
+                job.progress.notify()
+                if await job.wake.wait(seen, pause) and hook == "attach" and self._live.get(uid) != live:
+                    job.error = ""  # it was about a sandbox that has gone
+        finally:
+            del self._jobs[uid]
+            self._lifecycle.attach_errors.pop(uid, None)
+            job.done = True
+            job.progress.notify()
