@@ -23,6 +23,8 @@ files: {}
 #   capabilities: []
 #   privileged: false
 #   hostNetwork: false
+#   hostPID: false
+#   attaches: false                 # whether it has an attach or detach hook
 driverNeeds: []
 
 # device-plugin, dra or both, over the config's.

@@ -80,3 +80,16 @@ def test_cdi_folder_is_not_mounted_through_the_hosts_link(manifests, driver):
 def test_two_folders_for_one_place_are_refused(manifests, driver):
     with pytest.raises(ConfigError, match="/a and /b would both be mounted at /sdk"):
         manifests(driver("Manifests(mounts=[Mount('/a', '/sdk'), Mount('/b', '/sdk')])"))
+
+
+@pytest.mark.parametrize(("asked", "run"), [("/dev", "/var/run"), ("/var", "/run")])
+def test_sandbox_hooks_bring_the_runtimes_folders_and_the_right_to_read_pods(manifests, driver, asked, run):
+    joins = driver(f"Manifests(mounts=[Mount({asked!r})])", body="def detach(self, allocation, sandbox): pass")
+
+    printed, without_dra = manifests(joins), manifests(joins, "--api=device-plugin")
+
+    nri, netns = printed.mounts[f"{run}/nri"], printed.mounts[f"{run}/netns"]
+    assert (nri["readOnly"], netns["readOnly"], netns["mountPropagation"]) == (True, True, "HostToContainer")
+    assert ("get", "pods") in printed.rights
+    assert "hostPID" not in printed.pod
+    assert (without_dra.rights, [path for path in without_dra.mounts if path.startswith(run)]) == (set(), [])

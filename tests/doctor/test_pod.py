@@ -240,3 +240,34 @@ async def test_command_reports_a_node_as_json_with_its_status(node, devlet):  # 
     finished = await devlet("doctor", *node.flags(), "-o", "json", "--cdi-dir=/opt/cdi")
     [found] = [each for each in json.loads(finished.out)["checks"] if each["result"] == "finding"]
     assert (finished.status, list(found), found["check"]) == (1, ["check", "result", "message", "fix"], "cdi-dir")
+
+
+@pytest.mark.parametrize(
+    ("kind", "said", "then"),
+    [
+        ("waiting", "claim default/job is not attached yet: no such device eth1", "tries again by itself"),
+        ("terminated", "claim default/job is not attached to this pod; look", "replace the pod"),
+    ],
+)
+async def test_container_that_an_attach_holds_is_explained(node, why, kind, said, then):
+    state = {kind: {"reason": "CreateContainerError", "message": f"rpc error: code = Unknown desc = {said}"}}
+    add_pod(node, claims=["job"], nodeName=node.name, status={"containerStatuses": [{"name": "main", "state": state}]})
+    found = only(await why(), "attach")
+    assert f"container main is held: {said} |" in found
+    assert found.endswith(then)
+
+
+async def test_events_show_a_wait_in_the_hook_and_a_late_attach(node, boards, why):
+    def tell(reason):
+        about = {"uid": "uid-web", "fieldPath": "spec.containers{main}"}
+        event = {"metadata": {"namespace": "default"}, "involvedObject": about, "reason": reason, "message": "too late"}
+        node.api.events.append(event)
+
+    await hold(node, "job", "dra")
+    add_pod(node, claims=["job"], nodeName=node.name)
+    tell("Created")
+    assert [each.check for each in having(await why(), "not-checked")] == ["attach", "pod"]
+    tell("Started")
+    assert [each.check for each in having(await why(), "not-checked")] == ["pod"]
+    tell("AttachedLate")
+    assert "too late" in only(await why(), "attach")

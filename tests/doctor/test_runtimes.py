@@ -1,4 +1,5 @@
 import os
+import stat
 
 import pytest
 
@@ -13,6 +14,13 @@ NRI = '[plugins."io.containerd.nri.v1.nri"]\n'
 ON, OFF = "enable_cdi = true\n", "enable_cdi = false\n"
 V2, V3, IMPORTS = "version = 2\n", "version = 3\n", 'imports = ["conf.d/*.toml", "config.toml"]\n'
 DROP_IN, CRIO_DROP_IN = "/etc/containerd/conf.d/9.toml", "/etc/crio/crio.conf.d/10-mine.conf"
+SOCKET = "/nri.sock"
+
+
+def equip_for_hooks(node):
+    os.mknod(node.path(SOCKET), stat.S_IFSOCK)
+    for program in ("/bin/sh", "/bin/cat", "/usr/bin/sleep"):
+        node.machine.write(program, "")
 
 
 class Attaching(devlet.Driver):
@@ -141,4 +149,17 @@ async def test_cdi_folder_that_is_not_the_hosts_is_found(node, tmp_path):
 async def test_nri_that_is_off_is_a_fault_only_for_a_driver_that_needs_it(node, runtime, fix):
     equip(node, **runtime)
     assert findings(await examine(node)) == []
-    assert [fix in each for each in findings(await examine(node, entry_for(Attaching)))] == [True] * bool(fix)
+    equip_for_hooks(node)
+    results = await examine(node, entry_for(Attaching), nri_socket=SOCKET)
+    assert [fix in each for each in findings(results)] == [True] * bool(fix)
+
+
+@pytest.mark.parametrize(
+    ("lost", "check", "said"),
+    [(SOCKET, "nri", f"no socket at {SOCKET}"), ("/bin/sh", "shell", "no /bin/sh,"), ("/bin/cat", "shell", "no cat,")],
+)
+async def test_what_sandbox_hooks_lack_on_the_host_is_named(node, lost, check, said):
+    equip(node)
+    equip_for_hooks(node)
+    node.path(lost).unlink()
+    assert said in only(await examine(node, entry_for(Attaching), nri_socket=SOCKET), check)

@@ -86,6 +86,20 @@ class Needy(devlet.Driver):
         )
 """
 
+JOINS = """\
+import devlet
+
+class Joins(devlet.Driver):
+    def discover(self):
+        return []
+
+    def attach(self, allocation, sandbox):
+        pass
+
+    def manifests(self):
+        return devlet.Manifests(mounts=[devlet.Mount("%s")], host_pid=True)
+"""
+
 
 @pytest.fixture(scope="module")
 def helm():
@@ -176,6 +190,14 @@ def test_needs_given_as_values_give_the_same_objects(assert_same, privileged):
         "privileged": privileged,
     }
     assert_same("drivers: [{type: 'needy.py:Needy'}]", files={"needy.py": NEEDY % privileged}, driverNeeds=[needs])
+
+
+@pytest.mark.parametrize("api", ["both", "device-plugin"])
+@pytest.mark.parametrize("folder", ["/dev", "/var", "/var/run", "/"])
+def test_sandbox_hooks_give_the_same_objects(assert_same, folder, api):
+    needs = {"type": "joins.py:Joins", "attaches": True, "hostPID": True, "mounts": [{"hostPath": folder}]}
+    config = f"drivers: [{{type: 'joins.py:Joins', name: a.example.com, api: {api}}}]"
+    assert_same(config, files={"joins.py": JOINS % folder}, driverNeeds=[needs])
 
 
 @pytest.mark.parametrize("served", [["v1alpha3"], ["v1beta1", "v1alpha3"], ["v1beta2", "v1beta1"]])

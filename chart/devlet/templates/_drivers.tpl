@@ -88,6 +88,7 @@
 {{- end }}
 {{- $_ := set $needs "name" $name }}
 {{- $_ := set $needs "apis" $apis }}
+{{- $_ := set $needs "attaches" (and (has "dra" $apis) $needs.attaches) }}
 {{- if and $extended (not (has "dra" $apis)) }}
   {{- fail (printf "extendedResources needs DRA; serve %s with 'api: dra'" $name) }}
 {{- end }}

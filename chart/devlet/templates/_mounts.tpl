@@ -5,11 +5,14 @@
 {{- range $key, $path := $standard }}
   {{- $_ := set $folders $key (get $.Values $key | default (get $folders $key) | default $path | clean) }}
 {{- end }}
+{{- $_ := merge $folders (dict "nriDir" "/var/run/nri" "netnsDir" "/var/run/netns") }}
 {{- /* With the host's /var, the pod has its link from /var/run to /run, and nothing can be mounted through that. */}}
 {{- range include "devlet.drivers" . | fromJsonArray }}
   {{- range .mounts }}
-    {{- if and (has (include "devlet.inside" .) (list "/host" "/host/var")) (hasPrefix "/var/run/" $folders.cdiDir) }}
-      {{- $_ := set $folders "cdiDir" (trimPrefix "/var" $folders.cdiDir) }}
+    {{- if has (include "devlet.inside" .) (list "/host" "/host/var") }}
+      {{- range list "cdiDir" "nriDir" "netnsDir" }}
+        {{- $_ := set $folders . (regexReplaceAll "^/var/run/" (get $folders .) "/run/") }}
+      {{- end }}
     {{- end }}
   {{- end }}
 {{- end }}
@@ -30,9 +33,16 @@
 {{- $folders := include "devlet.folders" . | fromJson }}
 {{- $drivers := include "devlet.drivers" . | fromJsonArray }}
 {{- $asked := list (dict "hostPath" $folders.kubeletDir "type" "Directory") (dict "hostPath" $folders.devicePluginDir "type" "Directory") }}
+{{- $changing := list "/dev" "/sys" $folders.kubeletDir }}
 {{- range $drivers }}
   {{- if has "dra" .apis }}
     {{- $asked = append $asked (dict "hostPath" $folders.cdiDir "type" "DirectoryOrCreate") }}
+  {{- end }}
+  {{- if .attaches }}
+    {{- range list $folders.nriDir $folders.netnsDir }}
+      {{- $asked = append $asked (dict "hostPath" . "readOnly" true "type" "DirectoryOrCreate") }}
+    {{- end }}
+    {{- $changing = append $changing $folders.netnsDir }}
   {{- end }}
 {{- end }}
 {{- $asked = concat $asked (list (dict "hostPath" "/proc" "readOnly" true) (dict "hostPath" "/var/log/pods" "readOnly" true)) }}
@@ -59,7 +69,7 @@
       {{- $covered = or $covered (include "devlet.within" (list $inner.path $outer.path)) }}
     {{- end }}
   {{- end }}
-  {{- range list "/dev" "/sys" $folders.kubeletDir }}
+  {{- range $changing }}
     {{- if or (include "devlet.within" (list $inner.path .)) (include "devlet.within" (list . $inner.path)) }}
       {{- $_ := set $inner "follows" true }}
     {{- end }}

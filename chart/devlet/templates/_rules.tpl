@@ -3,6 +3,7 @@
 {{- $dra := false }}
 {{- $both := false }}
 {{- $labels := false }}
+{{- $attaches := false }}
 {{- $asked := list }}
 {{- $names := list }}
 {{- range include "devlet.drivers" . | fromJsonArray }}
@@ -12,6 +13,7 @@
   {{- end }}
   {{- $both = or $both (and (has "dra" .apis) (has "device-plugin" .apis)) }}
   {{- $labels = or $labels .nodeLabels }}
+  {{- $attaches = or $attaches .attaches }}
   {{- $asked = concat $asked (.rules | default list) }}
 {{- end }}
 {{- $rules := list }}
@@ -19,6 +21,7 @@
   (list $dra "" "events" "create")
   (list (or $dra $labels) "" "nodes" "get")
   (list $both "" "nodes/status" "patch")
+  (list $attaches "" "pods" "get")
   (list $dra "resource.k8s.io" "resourceclaims" "get")
   (list $dra "resource.k8s.io" "resourceclaims/driver" "associated-node:patch")
   (list $dra "resource.k8s.io" "resourceclaims/status" "patch")

@@ -3,10 +3,12 @@
 {{- $mounts := include "devlet.mounts" . | fromJsonArray }}
 {{- $privileged := false }}
 {{- $hostNetwork := false }}
+{{- $hostPID := false }}
 {{- $capabilities := list }}
 {{- range include "devlet.drivers" . | fromJsonArray }}
   {{- $privileged = or $privileged .privileged }}
   {{- $hostNetwork = or $hostNetwork .hostNetwork }}
+  {{- $hostPID = or $hostPID .hostPID }}
   {{- range .capabilities }}
     {{- $capabilities = append $capabilities (upper . | trimPrefix "CAP_") }}
   {{- end }}
@@ -43,6 +45,9 @@ spec:
       {{- if $hostNetwork }}
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
+      {{- if $hostPID }}
+      hostPID: true
       {{- end }}
       containers:
         - name: devlet

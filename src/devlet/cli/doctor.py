@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, Options
+from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET, Options
 from devlet.cli import flags
 from devlet.cli.run import Api
 from devlet.config.entry import ApiChoice, Entry
@@ -77,6 +77,7 @@ def doctor(
     kubelet_dir: flags.KubeletDir = KUBELET_DIR,
     device_plugin_dir: flags.DevicePluginDir = DEVICE_PLUGIN_DIR,
     cdi_dir: flags.CdiDir = CDI_DIR,
+    nri_socket: flags.NriSocket = NRI_SOCKET,
     host_root: flags.HostRootDir = Path("/"),
     output: flags.OutputFormat = flags.Output.TEXT,
 ) -> None:
@@ -94,6 +95,7 @@ def doctor(
         kubelet_dir=kubelet_dir,
         device_plugin_dir=device_plugin_dir,
         cdi_dir=cdi_dir,
+        nri_socket=nri_socket,
         host_root=host_root,
     )
     entries = None

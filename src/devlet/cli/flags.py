@@ -56,6 +56,9 @@ DevicePluginDir = Annotated[
 CdiDir = Annotated[
     str, typer.Option(envvar="DEVLET_CDI_DIR", metavar="DIR", callback=_host_path, help="Where the runtime reads CDI.")
 ]
+NriSocket = Annotated[
+    str, typer.Option(envvar="DEVLET_NRI_SOCKET", metavar="PATH", help="The runtime's, for sandbox hooks.")
+]
 HostRootDir = Annotated[
     Path,
     typer.Option(

@@ -49,9 +49,7 @@ def run(
     kubelet_dir: flags.KubeletDir = KUBELET_DIR,
     device_plugin_dir: flags.DevicePluginDir = DEVICE_PLUGIN_DIR,
     cdi_dir: flags.CdiDir = CDI_DIR,
-    nri_socket: Annotated[
-        str, typer.Option(envvar="DEVLET_NRI_SOCKET", metavar="PATH", help="The runtime's, for sandbox hooks.")
-    ] = NRI_SOCKET,
+    nri_socket: flags.NriSocket = NRI_SOCKET,
     host_root: flags.HostRootDir = Path("/"),
     listen: Annotated[
         str | None,

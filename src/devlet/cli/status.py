@@ -48,6 +48,16 @@ def _rows(driver: dict[str, Any]) -> list[list[str]]:
     return rows + [[skipped["name"], "", "skipped", "", "", skipped["reason"]] for skipped in driver["skipped"]]
 
 
+def _sandboxes(driver: dict[str, Any]) -> list[str]:
+    """A claim of several devices is a holder of each. An agent of an earlier release lists no sandboxes."""
+    holders = {holder["allocation"]: holder for device in driver["devices"] for holder in device["holders"]}
+    return [
+        f"pod {each['pod']}, sandbox {each['id'][:13]}: claim {holder['claim']} is {each['state']}"
+        for holder in holders.values()
+        for each in holder.get("sandboxes", ())
+    ]
+
+
 def status(
     output: flags.OutputFormat = flags.Output.TEXT,
     kubelet_dir: flags.KubeletDir = KUBELET_DIR,
@@ -71,7 +81,7 @@ def status(
     else:
         for driver in drivers:
             headings = ["DEVICE", "RESOURCE", "STATE", "HOLDER", "API", "REASON"]
-            print_table(driver["name"], headings, _rows(driver), driver["problems"])
+            print_table(driver["name"], headings, _rows(driver), driver["problems"], _sandboxes(driver))
     if not answered:
         raise typer.Exit(1)
 

@@ -11,6 +11,8 @@ from devlet.model.edits import OciHook
 from devlet.system import files
 from devlet.system.root import HostRoot
 
+SHELL = "/bin/sh"
+SEARCH_PATH = "/usr/bin:/bin:/run/current-system/sw/bin"
 # The kubelet gives up on a container's start after 120 s, with no reason.
 _WAIT_SECONDS = 100
 _SCRIPT = """\
@@ -36,8 +38,8 @@ class Gate:
         (self._folder / record.id).mkdir(0o700, parents=True, exist_ok=True)
         refusal = f"claim {record.claim} is not attached to this pod; 'devlet status' on the node says why"
         arguments = [f"{self._host_folder}/{record.id}", str(_WAIT_SECONDS), refusal]
-        argv = ["/bin/sh", "-c", _SCRIPT, "devlet-wait-for-attach", *arguments]
-        return OciHook("createRuntime", argv, env={"PATH": "/usr/bin:/bin:/run/current-system/sw/bin"})
+        argv = [SHELL, "-c", _SCRIPT, "devlet-wait-for-attach", *arguments]
+        return OciHook("createRuntime", argv, env={"PATH": SEARCH_PATH})
 
     def open(self, record: Record, sandbox: str) -> None:
         (self._folder / record.id).mkdir(0o700, parents=True, exist_ok=True)

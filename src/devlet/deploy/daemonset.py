@@ -100,6 +100,7 @@ def daemon_set(install: Install) -> Object:
         "nodeSelector": {"kubernetes.io/os": "linux"},
         "tolerations": [{"operator": "Exists"}],
         **({"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"} if host_network else {}),
+        **({"hostPID": True} if any(driver.asked.host_pid for driver in install.drivers) else {}),
         "containers": [container],
         "volumes": [config_volume(install), {"name": "tmp", "emptyDir": {}}, *map(_volume, host_mounts)],
     }

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
+from devlet.agent.options import NRI_SOCKET
 from devlet.deploy.install import Install
 from devlet.model.allocation import DRA
 from devlet.model.errors import ConfigError
 from devlet.model.names import dns_label, printable
 
 HOST_ROOT = "/host"
+_NETNS_DIR = "/var/run/netns"
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,18 @@ def _asked(install: Install) -> Iterator[HostMount]:
             yield HostMount(path, inside, not mount.read_only)
 
 
-def cdi_dir(install: Install) -> str:
+def _mountable(install: Install, path: str) -> str:
     """With the host's /var, the pod has its link from /var/run to /run, and nothing can be mounted through that."""
-    path = install.preset.cdi_dir
     has_link = any(mount.inside in (HOST_ROOT, f"{HOST_ROOT}/var") for mount in _asked(install))
     return path.removeprefix("/var") if has_link and path.startswith("/var/run/") else path
+
+
+def cdi_dir(install: Install) -> str:
+    return _mountable(install, install.preset.cdi_dir)
+
+
+def _for_sandboxes(install: Install, *paths: str) -> list[str]:
+    return [_mountable(install, path) for path in paths if any(driver.attaches for driver in install.drivers)]
 
 
 def _own(install: Install) -> Iterator[HostMount]:
@@ -61,6 +70,9 @@ def _own(install: Install) -> Iterator[HostMount]:
         yield HostMount(path, _under_root(path), True, "Directory")
     if install.serving(DRA):
         yield HostMount(cdi_dir(install), _under_root(cdi_dir(install)), True, "DirectoryOrCreate")
+    # The socket's folder and not the socket, which the runtime makes anew at each start.
+    for path in _for_sandboxes(install, posixpath.dirname(NRI_SOCKET), _NETNS_DIR):
+        yield HostMount(path, _under_root(path), False, "DirectoryOrCreate")
     for path in ("/proc", "/var/log/pods"):
         yield HostMount(path, _under_root(path), False)
 
@@ -86,7 +98,7 @@ def host_mounts(install: Install) -> list[HostMount]:
             )
         merged[mount.inside] = replace(first, writable=first.writable or mount.writable)
     # A private copy of the kubelet's folder would also keep every pod's volumes mounted after the pod has gone.
-    changing = ("/dev", "/sys", install.preset.kubelet_dir)
+    changing = ("/dev", "/sys", install.preset.kubelet_dir, *_for_sandboxes(install, _NETNS_DIR))
     return [
         replace(
             mount, follows=any(_within(mount.host_path, path) or _within(path, mount.host_path) for path in changing)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from devlet.agent.placement import apis_for
 from devlet.config.driver_class import class_error
 from devlet.config.entry import ApiChoice, Entry
-from devlet.model.allocation import Api
+from devlet.model.allocation import DRA, Api
+from devlet.model.driver import attaches
 from devlet.model.edits import Mount
 from devlet.model.errors import explain
 from devlet.model.kube import Manifests
@@ -21,6 +22,10 @@ class Needs:
     resources: tuple[str, ...]
     """Empty if they come and go."""
     asked: Manifests
+
+    @property
+    def attaches(self) -> bool:
+        return DRA in self.apis and attaches(self.entry.driver)
 
 
 def needs_of(entry: Entry, api: ApiChoice | None) -> Needs:

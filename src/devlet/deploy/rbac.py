@@ -13,7 +13,7 @@ def rules(install: Install) -> list[Object]:
     """Empty if the agent needs no token."""
     holders: dict[Right, set[str]] = {}
     for driver in install.drivers:
-        for right in rights_for(driver.apis, node_labels=bool(driver.entry.when.labels)):
+        for right in rights_for(driver.apis, node_labels=bool(driver.entry.when.labels), attaches=driver.attaches):
             holders.setdefault(replace(right, required=True), set()).add(driver.entry.name)
     found: list[Object] = [
         right.rule(holders[right]) for right in sorted(holders, key=lambda right: (right.resource, right.group))

@@ -1,7 +1,7 @@
-"""Whether the runtime will put a claim's devices into its containers: CDI, its folder, and NRI."""
+"""Whether the runtime will put a claim's devices into its containers: CDI, and its folder."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from devlet.doctor.folders import write_problem
 from devlet.doctor.results import Result, Unseen, finding, not_checked, ok, some
@@ -10,14 +10,14 @@ from devlet.system.root import HostRoot
 
 # The first to read CDI IDs from the CRI field, which is the only place where the kubelet puts them.
 _FIRST_CONTAINERD = (1, 7, 2)
-_NO_RELEASE = "containerd's default depends on its release, which is read from the Node object"
+NO_RELEASE = "containerd's default depends on its release, which is read from the Node object"
 
 
 def check_cdi(runtime: Runtime | Unseen, reported: str) -> Iterator[Result]:
     if reported.startswith("containerd://") and () < release_of(reported) < _FIRST_CONTAINERD:
         yield finding("cdi", f"{reported} ignores the kubelet's CDI devices", "upgrade containerd to 1.7.2 or later")
     elif isinstance(runtime, Unseen) or runtime.cdi is None:
-        yield not_checked("cdi", runtime if isinstance(runtime, Unseen) else _NO_RELEASE)
+        yield not_checked("cdi", runtime if isinstance(runtime, Unseen) else NO_RELEASE)
     elif not runtime.cdi:
         problem = "CDI is off in containerd, so a container with a claim starts without its devices, and no error shows"
         yield finding("cdi", problem, f"set enable_cdi = true {runtime.cdi_place}, and restart containerd")
@@ -51,16 +51,3 @@ def check_cdi_dir(runtime: Runtime | Unseen, root: HostRoot, cdi_dir: str) -> It
             yield _not_read(runtime, root, cdi_dir) or sound
     except (OSError, Unseen) as error:
         yield not_checked("cdi-dir", f"{cdi_dir}: {error}")
-
-
-def check_nri(runtime: Runtime | Unseen, needed_by: Sequence[str]) -> Iterator[Result]:
-    if isinstance(runtime, Unseen) or runtime.nri is None:
-        reason = runtime if isinstance(runtime, Unseen) else _NO_RELEASE
-        yield not_checked("nri", reason) if needed_by else ok("nri", "no driver needs NRI")
-    elif runtime.nri:
-        yield ok("nri", f"NRI is on in {runtime.process.name}")
-    elif needed_by:
-        problem = f"NRI is off in {runtime.process.name}, and {some(needed_by)} needs it"
-        yield finding("nri", problem, f"{runtime.nri_fix}, and restart the runtime")
-    else:
-        yield ok("nri", f"NRI is off in {runtime.process.name}, and no driver needs it")

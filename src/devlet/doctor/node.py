@@ -9,7 +9,7 @@ from devlet.agent.dryrun import DryHost, dry_run
 from devlet.agent.options import Options
 from devlet.agent.placement import apis_for, choose, fits_name
 from devlet.config.entry import Entry
-from devlet.doctor import gates, injection
+from devlet.doctor import gates, injection, sandboxes
 from devlet.doctor.agents import check_agents, local_agents
 from devlet.doctor.folders import check_folders
 from devlet.doctor.inotify import check_inotify
@@ -99,6 +99,7 @@ async def examine_node(options: Options, configured: Sequence[Entry] | None, acc
     dra_only = [name for name, served in apis.items() if DEVICE_PLUGIN not in served]
     if not apis and DEVICE_PLUGIN not in wanted:
         dra_only = ["--api dra"]
+    attaching = [name for name, entry in entries.items() if DRA in apis[name] and attaches(entry.driver)]
     dra_absent = cluster.reached and cluster.dra_version is None
     served = wanted - {DRA} if dra_absent else wanted
 
@@ -115,15 +116,16 @@ async def examine_node(options: Options, configured: Sequence[Entry] | None, acc
         runtime = _runtime(processes, kubelet, cluster.runtime)
         results += injection.check_cdi(runtime, cluster.runtime)
         results += injection.check_cdi_dir(runtime, root, options.cdi_dir)
-        results += injection.check_nri(
-            runtime, [n for n, e in entries.items() if DRA in apis[n] and attaches(e.driver)]
-        )
+        results += sandboxes.check_nri(runtime, root, options.nri_socket, attaching)
+        results += sandboxes.check_shell(runtime, root, attaching)
 
     release = await server_release(access) if cluster.reached else ()
     own = [
         need
         for name, choice in (apis or {"": asked}).items()
-        for need in own_needs(served.intersection(choice), bool(by_labels), name, release)
+        for need in own_needs(
+            served.intersection(choice), name, release, labels=bool(by_labels), hooks=name in attaching
+        )
     ]
     if cluster.reached:
         results += await check_permissions(access, own, list(entries.values()))

@@ -34,9 +34,11 @@ async def server_release(access: Access) -> tuple[int, ...]:
     return tuple(map(int, re.findall("[0-9]+", version.get("gitVersion", ""))[:2]))
 
 
-def own_needs(apis: Collection[Api], node_labels: bool, driver: str, release: tuple[int, ...]) -> Iterator[Need]:
+def own_needs(
+    apis: Collection[Api], driver: str, release: tuple[int, ...], *, labels: bool, hooks: bool
+) -> Iterator[Need]:
     """`release` is the API server's. With no `driver`, a rule that names one cannot be checked."""
-    for right in rights_for(apis, node_labels=node_labels):
+    for right in rights_for(apis, node_labels=labels, attaches=hooks):
         if release < right.since or (right.by_driver and not driver):
             continue
         purpose = f"the agent needs to {right.purpose}" + ("" if right.required else " (pods get devices without it)")

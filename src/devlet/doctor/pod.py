@@ -1,10 +1,12 @@
 """Why a pod has no device: how far it has come, and what stopped it there."""
 
+import contextlib
 import re
 from collections.abc import Awaitable
 
 from devlet.agent.options import Options
 from devlet.doctor.agents import local_agents
+from devlet.doctor.attaches import held_containers, late_attaches, waits_in_a_hook
 from devlet.doctor.claims import Requests
 from devlet.doctor.cluster import Cluster, limits_of, results_of
 from devlet.doctor.faults import Faults
@@ -119,13 +121,18 @@ async def _on_its_node(cluster: Cluster, requests: Requests, pod: Object) -> lis
     if reason == "UnexpectedAdmissionError" or reason.removeprefix("OutOf") in limits_of(pod):
         fix = f"a refused pod is never tried again: run 'devlet status' on {node}, fix the cause, and replace the pod"
         return [finding("admission", f"{node} refused the pod: {status.get('message', reason)}", fix)]
-    if failures := await _start_failures(cluster, pod):
+    if failures := held_containers(pod) or await _start_failures(cluster, pod):
         return failures
     if status["phase"] in ("Succeeded", "Failed"):
         return [ok("pod", f"the pod has ended ({status['phase']}), and holds no device any more")]
     results = []
     for listed in pod["spec"].get("resourceClaims") or ():
         results += await _seen("claim", _claim(cluster, requests, pod, listed))
+    with contextlib.suppress(Unseen):  # events only add to the above
+        results += await late_attaches(cluster, pod) if results else []
+        if results and status["phase"] == "Pending" and await waits_in_a_hook(cluster, pod):
+            doubt = f"a container is created and not started; if it waits for an attach, see 'devlet status' on {node}"
+            results.append(not_checked("attach", doubt))
     if any(each.result == "finding" for each in results):
         return results
     if status["phase"] == "Running":

@@ -26,8 +26,8 @@ class Right:
         return {"apiGroups": [self.group], "resources": [self.resource], **names, "verbs": list(self.verbs)}
 
 
-def rights_for(apis: Collection[Api], *, node_labels: bool = False) -> list[Right]:
-    """For a driver that serves `apis`. `node_labels` says that its entry has `when.labels`."""
+def rights_for(apis: Collection[Api], *, node_labels: bool = False, attaches: bool = False) -> list[Right]:
+    """For a driver that serves `apis`, whose entry may have `when.labels`, and which may have sandbox hooks."""
     rights = []
     if DRA in apis or node_labels:
         rights.append(Right("", "nodes", ("get",), "read its node's UID, labels and release", required=node_labels))
@@ -48,6 +48,8 @@ def rights_for(apis: Collection[Api], *, node_labels: bool = False) -> list[Righ
             ),
             Right("", "events", ("create",), "report failed devices", required=False),
         ]
+    if DRA in apis and attaches:
+        rights.append(Right("", "pods", ("get",), "refuse a hostNetwork pod at prepare", required=False))
     if DRA in apis and DEVICE_PLUGIN in apis:
         rights.append(Right("", "nodes/status", ("patch",), "correct the allocatable count at once", required=False))
     return rights

@@ -46,6 +46,8 @@ class Manifests:
     capabilities: Sequence[str] = ()
     privileged: bool = False
     host_network: bool = False
+    host_pid: bool = False
+    """For a host's program that looks itself up in /proc by its process ID, as CNI plugins do."""
 
     @classmethod
     def to_see(cls, *paths: str) -> "Manifests":
