@@ -13,6 +13,7 @@ from devlet.testing.podresources import PodResources
 from devlet.testing.pods import Container, Pod, PodFailure
 from devlet.testing.release import HEALTH
 from devlet.testing.runtime import CreateError, Runtime
+from devlet.testing.sandboxes import Sandboxes
 from devlet.testing.watcher import PluginWatcher
 
 
@@ -29,9 +30,9 @@ class Kubelet:
         self.health = HealthStreams(machine, self.release, self.watcher)
         self._admission = Admission(self.device_plugins)
         self.pod_resources = PodResources(machine, self.release, self._admission, self.pods)
+        self.sandboxes = Sandboxes(machine)
         self._machine, self._runtime = machine, runtime
         self._admitted: set[Pod] = set()
-        self._sandboxes: set[Pod] = set()
         self._stops = 0
 
     async def start(self) -> None:
@@ -65,7 +66,7 @@ class Kubelet:
 
     def lose_power(self) -> None:
         self._admitted.clear()
-        self._sandboxes.clear()
+        self.sandboxes.lose_power()
         for pod in self.pods:
             self.stop_containers(pod)
             pod.completed.clear()
@@ -83,12 +84,12 @@ class Kubelet:
             raise ValueError(f"pod {pod.name} has ended, and cannot run again")
         if pod not in self._admitted:
             await self._admit(pod)
-        if pod.active and pod not in self._sandboxes:
+        if pod.active and not (pod.sandbox and pod.sandbox.running):
             self._machine.mount_volumes(pod)
             await self.dra.prepare_pod(pod)
             if pod.active:
                 self._machine.create_sandbox(pod)
-                self._sandboxes.add(pod)
+                await self.sandboxes.run(pod)
         for container in pod.all_containers:
             if pod.active and container.name not in pod.pids and container.name not in pod.completed:
                 await self._start_container(pod, container)
@@ -124,6 +125,9 @@ class Kubelet:
             given = self._runtime.create([grant.answer for grant in grants], self.dra.cdi_ids(container))
         except CreateError as error:
             raise PodFailure(pod, "CreateContainerError", str(error)) from None
+        await self.sandboxes.admit_container(pod, container.name, given)
+        if not pod.active:
+            return
         given.device_ids = {grant.resource: grant.ids for grant in grants}
         pod.given[container.name] = given
         self._machine.start_container(pod, container.name)
@@ -141,9 +145,9 @@ class Kubelet:
         """If unprepare fails, the pod stays as it is, with no containers, until this is called again."""
         self._require_running()
         self.stop_containers(pod)
+        await self.sandboxes.stop(pod)
         await self.dra.unprepare_pod(pod)
         self._machine.unmount_volumes(pod)
-        self._sandboxes.discard(pod)
         if pod.phase != "Failed":
             pod.phase = "Succeeded"
 
@@ -154,3 +158,4 @@ class Kubelet:
             self._admitted.discard(pod)
             if pod in self.pods:
                 self.pods.remove(pod)
+        await self.sandboxes.remove(pod)

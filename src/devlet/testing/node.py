@@ -35,6 +35,7 @@ class Node:
 
     With `kubelet_link`, the standard kubelet folder is a link to `kubelet_dir`, as on MicroK8s.
     `gates` overrides feature gates by name; True turns on all that the release has.
+    With `nri`, the runtime serves NRI from the start.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Node:
         version: str = "1.34.3",
         *,
         dra: bool = True,
+        nri: bool = False,
         gates: Gates = None,
         name: str = "node-1",
         labels: Mapping[str, str] | None = None,
@@ -61,6 +63,7 @@ class Node:
         self.kubelet = Kubelet(self.machine, self.api, Runtime(self.machine, cdi_dir))
         self.device_plugins, self.watcher = self.kubelet.device_plugins, self.kubelet.watcher
         self.dra, self.pod_resources = self.kubelet.dra, self.kubelet.pod_resources
+        self.sandboxes, self.nri, self._starts_nri = self.kubelet.sandboxes, self.kubelet.sandboxes.nri, nri
         self.agents: list[RunningAgent] = []
         self._numbers = itertools.count(1)
 
@@ -68,7 +71,10 @@ class Node:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self.api.stop)
             stack.push_async_callback(self.kubelet.stop)
+            stack.push_async_callback(self.nri.stop)
             stack.push_async_callback(self.stop_agent)
+            if self._starts_nri:
+                await self.nri.start()
             await self.api.start()
             await self.kubelet.start()
             self._stack = stack.pop_all()
@@ -188,12 +194,14 @@ class Node:
         init_containers: Sequence[Container] = (),
         namespace: str = "default",
         token_volume: bool = True,
+        host_network: bool = False,
     ) -> Pod:
         """Schedule a pod, for `sync_pod` to start. `limits` and `claims` are short for one container, `main`."""
         if containers and (limits or claims):
             raise ValueError("give `limits` and `claims` to the containers, or leave `containers` out")
         containers = containers or [Container("main", limits or {}, claims)]
         pod = Pod(name or f"pod-{next(self._numbers)}", namespace, containers, init_containers, token_volume)
+        pod.host_network = host_network
         if len({container.name for container in pod.all_containers}) < len(pod.all_containers):
             raise ValueError(f"pod {pod.name} has two containers of one name")
         if any(claim.namespace != namespace for claim in pod.claims):
@@ -202,6 +210,9 @@ class Node:
             self.scheduler.allocate(claim)
         for claim in pod.claims:
             self.scheduler.reserve(claim, pod.name, pod.uid)
+        if host_network:  # the one thing that the agent reads from a pod
+            metadata = {"namespace": namespace, "name": pod.name, "uid": pod.uid}
+            self.api.objects["pods"].append({"metadata": metadata, "spec": {"hostNetwork": True}})
         return pod
 
     async def sync_pod(self, pod: Pod) -> Pod:
@@ -219,6 +230,12 @@ class Node:
     async def restart_container(self, pod: Pod, name: str = "main") -> None:
         self.exit_container(pod, name)
         await self.sync_pod(pod)
+
+    async def kill_sandbox(self, pod: Pod) -> None:
+        """It dies with its containers, and stays listed. `sync_pod` then makes a new one."""
+        self.kubelet.stop_containers(pod)
+        pod.completed.clear()
+        await self.sandboxes.stop(pod)
 
     async def finish_pod(self, pod: Pod) -> None:
         """Its containers exit for good, and the pod object stays."""
@@ -263,6 +280,10 @@ class Node:
         while self.agents:
             await self.agents.pop().kill()
         await self.stop_kubelet()
+        had_nri = self.nri.running
+        await self.nri.stop()
         self.kubelet.lose_power()
         self.machine.boot()
+        if had_nri:
+            await self.nri.start()
         await self.start_kubelet()

@@ -58,12 +58,22 @@ class Given:
 
 
 @dataclass(eq=False)
+class PodSandbox:
+    id: str
+    pod: "Pod" = field(repr=False)
+    netns: str
+    """A host path, or empty on the host's network."""
+    running: bool = True
+
+
+@dataclass(eq=False)
 class Pod:
     name: str
     namespace: str
     containers: Sequence[Container]
     init_containers: Sequence[Container] = ()
     token_volume: bool = True
+    host_network: bool = False
     uid: str = field(default_factory=lambda: str(uuid.uuid4()))
     phase: Literal["Pending", "Running", "Succeeded", "Failed"] = "Pending"
     deleted: bool = False
@@ -74,6 +84,10 @@ class Pod:
     """For each running container."""
     completed: set[str] = field(default_factory=set)
     """The init containers that have run to their end in this boot."""
+    sandbox: PodSandbox | None = None
+    """Its latest."""
+    held: set[str] = field(default_factory=set)
+    """The containers that are created, and wait in a hook."""
 
     @property
     def main(self) -> Given:
