@@ -1,7 +1,7 @@
 """One try at `attach` or `detach`, with the ledger writes and the gate in the order that makes a crash safe."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from devlet.core.attempts import Attempts, written
@@ -12,9 +12,12 @@ from devlet.core.record import Attachment, Record
 from devlet.core.state import durable_state
 from devlet.model.allocation import Allocation, Sandbox
 from devlet.model.driver import has_hook
+from devlet.model.errors import NotYet
 from devlet.system.root import HostRoot
 
 log = logging.getLogger(__name__)
+
+_GONE = "its network namespace has gone"
 
 
 class Attaching:
@@ -60,18 +63,29 @@ class Attaching:
             state=durable_state(attachment.state, write),
         )
 
-    async def attach(self, record: Record, wanted: Attachment, all_of_the_pod: Sequence[Record]) -> None:
+    async def attach(
+        self, record: Record, wanted: Attachment, all_of_the_pod: Sequence[Record], is_live: Callable[[], bool]
+    ) -> None:
+        """Its turn may be long in coming, and it does nothing if the claim or the sandbox has ended by then."""
         async with self._attempts.turn(record, wanted.sandbox):
-            if not self._holdings.is_ready(record):
+            if not self._holdings.is_ready(record) or not is_live():
                 return
             attachment = record.attachments.get(wanted.sandbox, wanted)
+            if self.inode(attachment.netns) == 0:
+                raise NotYet(_GONE)
             # Replaced and not changed, as a hook's thread may be encoding the record.
             record.attachments = {**record.attachments, attachment.sandbox: attachment}
             await written(self._ledger.save(record))
             sandbox = self._sandbox(record, attachment, list(map(self._attempts.allocation, all_of_the_pod)))
+            if not sandbox.netns:
+                raise NotYet(_GONE)
             await self._hooks.call(self._driver.attach, self._attempts.allocation(record), sandbox, on_device=True)
             await self._mark(record, attachment, "attached")
-            self._gate.open(record, attachment.sandbox)
+            try:
+                self._gate.open(record, attachment.sandbox)
+            except OSError:
+                attachment.stage = "attaching"  # else nothing would try again, and the containers would wait in vain
+                raise
         log.info("attached")
 
     async def _mark(self, record: Record, attachment: Attachment, stage: str) -> None:

@@ -85,6 +85,9 @@ class Attempts:
         self.busy.update(dict.fromkeys(devices, record))
         try:
             yield
+        except asyncio.CancelledError:
+            devices = []  # the agent is stopping, and the hook's thread runs on: nothing may follow it here
+            raise
         finally:
             for device in devices:
                 del self.busy[device]

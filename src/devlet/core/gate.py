@@ -15,16 +15,21 @@ SHELL = "/bin/sh"
 SEARCH_PATH = "/usr/bin:/bin:/run/current-system/sw/bin"
 # The kubelet gives up on a container's start after 120 s, with no reason.
 _WAIT_SECONDS = 100
+# The keys are containerd's and CRI-O's. The ID alone would not do: a pod's author may use it as the pod's name.
 _SCRIPT = """\
 state=$(cat)
 tries=$(($2 * 10))
-while [ -d "$1" ] && [ $((tries -= 1)) -ge 0 ]; do
+while [ -d "$1" ]; do
   for marker in "$1"/*; do
-    case $state in *\\""${marker##*/}"\\"*) [ -e "$marker" ] && exit 0 ;; esac
+    for key in '"io.kubernetes.cri.sandbox-id":' '"io.kubernetes.cri-o.SandboxID":'; do
+      id='"'${marker##*/}'"'
+      case $state in *"$key$id"* | *"$key $id"*) [ -e "$marker" ] && exit 0 ;; esac
+    done
   done
+  [ $((tries -= 1)) -ge 0 ] || break
   sleep 0.1
 done
-echo "$3" >&2
+printf '%s\\n' "$3" >&2
 exit 1
 """
 

@@ -20,6 +20,7 @@ from devlet.system.tasks import Backoff
 log = logging.getLogger(__name__)
 
 _SLOWEST_RETRY_SECONDS = 5
+_STEADY_SECONDS = 1
 _POD_SECONDS = 2
 
 
@@ -53,7 +54,7 @@ class RuntimeLink:
         backoff, appeared = Backoff(self._timing.first_retry, _SLOWEST_RETRY_SECONDS), Signal()
         with folders.subscribe([self._path.parent], lambda _: appeared.notify()):
             while True:
-                seen = appeared.count
+                seen, began = appeared.count, time.monotonic()
                 try:
                     await Session(f"devlet-{self._driver}", self).run(sockets.connect(self._path))
                     problem = "the runtime has closed its NRI connection"
@@ -61,9 +62,9 @@ class RuntimeLink:
                     problem = f"nothing listens at {self._socket}; turn on NRI in the runtime, or set --nri-socket"
                 except (OSError, Failure) as error:
                     problem = f"the NRI connection at {self._socket} failed: {error}"
-                finally:
-                    if self.problem is None:
-                        backoff.reset()
+                # Each connection makes the runtime list every pod, so one that drops us at once gets ever more rest.
+                if time.monotonic() - began > _STEADY_SECONDS:
+                    backoff.reset()
                 if problem != self.problem:
                     self.problem = problem
                     log.warning("%s", problem)

@@ -40,6 +40,17 @@ class _Job:
     wake: Signal = field(default_factory=Signal)
 
 
+@dataclass(frozen=True)
+class _Step:
+    hook: str
+    record: Record
+    run: Callable[[], Awaitable[None]]
+
+
+def _reason(error: Exception) -> str:
+    return printable(explain(error))[:REASON_LIMIT]
+
+
 def _is_attached(record: Record, sandbox: PodSandbox) -> bool:
     return sandbox.id in record.attachments and record.attachments[sandbox.id].stage == "attached"
 
@@ -85,7 +96,8 @@ class Sandboxes:
                 self._live[old.pod_uid] = PodSandbox(
                     old.sandbox, old.pod_namespace, old.pod_name, old.pod_uid, old.netns
                 )
-        for sandbox in sandboxes:
+        ended = {old.sandbox for _, old in self._attachments() if old.boot != self._ledger.boot}
+        for sandbox in (sandbox for sandbox in sandboxes if sandbox.id not in ended):
             known = self._live.get(sandbox.uid)
             alive = bool(sandbox.netns) and self._attaching.inode(sandbox.netns) != 0
             if alive and (not known or self._attaching.inode(known.netns) is not None):
@@ -108,8 +120,10 @@ class Sandboxes:
             self._job(sandbox.uid)
 
     async def stopped(self, sandbox: PodSandbox, seconds: float) -> None:
-        if sandbox.uid in self._live and self._live[sandbox.uid].id == sandbox.id:
+        if self._is_live(sandbox):
             del self._live[sandbox.uid]
+            if job := self._jobs.get(sandbox.uid):
+                job.error = ""  # an attach that failed is no reason to let the namespace go before the detach
         elif all(attachment.sandbox != sandbox.id for _, attachment in self._attachments()):
             return
         if job := self._job(sandbox.uid):
@@ -135,25 +149,28 @@ class Sandboxes:
     def _job(self, uid: str) -> _Job | None:
         if uid in self._jobs:
             self._jobs[uid].wake.notify()
-        elif self._next_step(uid):
+        elif self._next_steps(uid):
             self._jobs[uid] = _Job()
             task = asyncio.create_task(self._work(uid, self._jobs[uid]), context=self._context.copy())
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         return self._jobs.get(uid)
 
-    def _next_step(self, uid: str) -> tuple[str, Record, Callable[[], Awaitable[None]]] | None:
+    def _next_steps(self, uid: str) -> list[_Step]:
+        """Every detach that is due, so that one which fails keeps no other from its namespace. Else the next attach."""
         live = self._live.get(uid)
         own = sorted(
             ((r, each) for r, each in self._attachments() if each.pod_uid == uid), key=lambda pair: -pair[1].rank
         )
-        for record, old in own:
-            if not live or old.sandbox != live.id or old.stage == "detaching":
-                return "detach", record, partial(self._attaching.detach, record, old.sandbox)
+        if due := [(r, old) for r, old in own if not live or old.sandbox != live.id or old.stage == "detaching"]:
+            return [_Step("detach", r, partial(self._attaching.detach, r, old.sandbox)) for r, old in due]
         for record in (records := self._records(uid)):
             if live and not _is_attached(record, live):
-                return "attach", record, partial(self._attach, record, live, records)
-        return None
+                return [_Step("attach", record, partial(self._attach, record, live, records))]
+        return []
+
+    def _is_live(self, sandbox: PodSandbox) -> bool:
+        return sandbox.uid in self._live and self._live[sandbox.uid].id == sandbox.id
 
     async def _attach(self, record: Record, sandbox: PodSandbox, records: Sequence[Record]) -> None:
         if not sandbox.netns:
@@ -172,31 +189,33 @@ class Sandboxes:
             pod_uid=sandbox.uid,
             rank=records.index(record),
         )
-        if attachment.inode == 0:
-            raise NotYet("its network namespace has gone")
-        await self._attaching.attach(record, attachment, records)
+        await self._attaching.attach(record, attachment, records, partial(self._is_live, sandbox))
+
+    async def _try(self, step: _Step, live: PodSandbox | None, last_error: str) -> Exception | None:
+        with about(**{**describe(step.record), **({"pod": f"{live.namespace}/{live.name}"} if live else {})}):
+            try:
+                await step.run()
+            except Exception as error:
+                if _reason(error) != last_error:
+                    level = logging.INFO if isinstance(error, NotYet) else logging.ERROR
+                    log.log(level, "%s failed: %s", step.hook, _reason(error), exc_info=unexpected(error))
+                return error
+        return None
 
     async def _work(self, uid: str, job: _Job) -> None:
         backoff = Backoff(self._timing.first_retry, self._timing.slowest_retry)
         try:
-            while found := self._next_step(uid):
-                (hook, record, step), seen = found, job.wake.count
-                live = self._live.get(uid)
-                with about(**{**describe(record), **({"pod": f"{live.namespace}/{live.name}"} if live else {})}):
-                    try:
-                        await step()
-                        job.error = ""
-                        continue
-                    except Exception as error:
-                        reason = printable(explain(error))[:REASON_LIMIT]
-                        if reason != job.error:
-                            level = logging.INFO if isinstance(error, NotYet) else logging.ERROR
-                            log.log(level, "%s failed: %s", hook, reason, exc_info=unexpected(error))
-                        job.error = self._lifecycle.attach_errors[uid] = reason
-                        pause = self._timing.sweep if isinstance(error, Rejected) else backoff.next()
+            while steps := self._next_steps(uid):
+                seen, live = job.wake.count, self._live.get(uid)
+                errors = [error for step in steps if (error := await self._try(step, live, job.error))]
+                if not errors or (steps[0].hook == "attach" and live and not self._is_live(live)):
+                    job.error = ""
+                    self._lifecycle.attach_errors.pop(uid, None)
+                    backoff.reset()
+                    continue
+                job.error = self._lifecycle.attach_errors[uid] = _reason(errors[0])
                 job.progress.notify()
-                if await job.wake.wait(seen, pause) and hook == "attach" and self._live.get(uid) != live:
-                    job.error = ""  # it was about a sandbox that has gone
+                await job.wake.wait(seen, self._timing.sweep if isinstance(errors[0], Rejected) else backoff.next())
         finally:
             del self._jobs[uid]
             self._lifecycle.attach_errors.pop(uid, None)
