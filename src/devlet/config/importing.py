@@ -18,6 +18,7 @@ BUILT_IN = {
     "mock": "devlet.drivers.mock:Mock",
     "host": "devlet.drivers.host:HostDevices",
     "volumes": "devlet.drivers.volumes:Volumes",
+    "network": "devlet.drivers.network:Networks",
 }
 ENTRY_POINT_GROUP = "devlet.drivers"
 

@@ -64,6 +64,7 @@ class Attempts:
             devices=tuple(devices),
             exclusive=self._holdings.exclusive(record, devices),
             params=self.params.build(record.params),
+            set_by_claim=frozenset(record.set_by_claim),
             api=record.api,
             claim=record.claim,
             state=durable_state(known, write),

@@ -154,6 +154,7 @@ class Lifecycle:
         record = self.ledger.records.get(wanted.id)
         if record is not None and record.edits is None:
             record.params = wanted.params  # an adopted claim's were not known
+            record.set_by_claim = wanted.set_by_claim
         if record is not None and wanted.slots.keys() <= record.slots.keys():
             return record
         if record is None:

@@ -61,6 +61,13 @@ class ParamsSchema:
             raise _rejected(setters.get(error.path), error) from None
         return merged
 
+    def names_in(self, layers: Sequence[Any]) -> list[str]:
+        """The top-level fields that `layers` set. They have been through `merge`."""
+        keys = {key for layer in layers for key in layer}
+        if self._shape.kind != "record":
+            return sorted(keys.difference(_TYPE_META))
+        return sorted({field.name for key in keys if (field := schema.field_for(self._shape.type, key))})
+
     def build(self, stored: Mapping[str, Any]) -> Any:
         """A fresh value for a hook. `stored` may be from another version of the driver: nothing in it is refused."""
         return None if self._shape.type is _NoParams else _salvage(self._shape, stored)

@@ -45,6 +45,7 @@ class Record:
     """What the kubelet calls each share that is held, and its device's id."""
     devices: tuple[Device, ...] = ()
     params: dict[str, Any] = field(default_factory=dict)
+    set_by_claim: list[str] = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)
 
     claim: Claim | None = None

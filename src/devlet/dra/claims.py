@@ -69,7 +69,9 @@ def wanted_by(
         # The kubelet knows a prioritized list by its own name, without the chosen entry's.
         request = result["request"].partition("/")[0]
         if request not in records:
-            sources = (list(_parameters(devices, driver, s, result["request"])) for s in ("FromClass", "FromClaim"))
+            from_class, from_claim = (
+                list(_parameters(devices, driver, s, result["request"])) for s in ("FromClass", "FromClaim")
+            )
             records[request] = Record(
                 id=record_id(claim, request),
                 api=DRA,
@@ -78,7 +80,8 @@ def wanted_by(
                 request=request,
                 admin=result.get("adminAccess") is True,
                 pod_claim=_pod_claim(found),
-                params=params.merge(*sources),
+                params=params.merge(from_class, from_claim),
+                set_by_claim=params.names_in(from_claim),
                 pod_uids=pod_uids(found),
             )
             users = found["status"].get("reservedFor") or ()

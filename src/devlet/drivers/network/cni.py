@@ -1,0 +1,131 @@
+"""Runs a chain of the host's CNI plugins, as version 1.1 of the specification has it."""
+
+import json
+import os
+import posixpath
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import devlet
+from devlet.drivers.network.chains import Json, has_cached_results, ipam_of
+
+_TEXT_LIMIT = 400
+# The specification's codes for a version, field, input or config that the plugin cannot take.
+_FINAL_CODES = (1, 2, 6, 7)
+
+
+class PluginError(Exception):
+    """The text is for the pod, and has the plugin's own words."""
+
+    def __init__(self, program: str, command: str, said: str, *, code: object = None, answered: bool = True) -> None:
+        super().__init__(f"the CNI plugin {program} failed in {command}: {said[:_TEXT_LIMIT]}")
+        self.said = said[:_TEXT_LIMIT]
+        self.final = code in _FINAL_CODES
+        self.answered = answered
+        """False if it was killed, so that there is no telling how far it got."""
+        self.index = 0
+        """The plugin's place in its chain."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """One interface of one sandbox."""
+
+    chain: Json
+    container: str
+    netns: str
+    interface: str
+    args: Mapping[str, str] = field(default_factory=dict)
+    capabilities: Mapping[str, Any] = field(default_factory=dict)
+
+
+def _object(text: str) -> Json | None:
+    try:
+        value = json.loads(text, parse_constant=str)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _input(call: Call, index: int, previous: Json | None) -> str:
+    plugin = call.chain["plugins"][index]
+    declared = plugin.get("capabilities") or {}
+    config = {key: value for key, value in plugin.items() if key not in ("capabilities", "prevResult")}
+    config.update(cniVersion=call.chain["cniVersion"], name=call.chain["name"])
+    if wanted := {name: value for name, value in call.capabilities.items() if declared.get(name) is True}:
+        config["runtimeConfig"] = wanted
+    if previous is not None:
+        config["prevResult"] = previous
+    return json.dumps(config)
+
+
+class Cni:
+    def __init__(self, host: devlet.Host, folders: Sequence[str], timeout: float) -> None:
+        self._host = host
+        self._folders = folders
+        self._timeout = timeout
+
+    def find(self, program: str) -> str | None:
+        for folder in self._folders:
+            file = self._host.path(path := posixpath.join(folder, program))
+            if os.path.isfile(file) and os.access(file, os.X_OK):
+                return path
+        return None
+
+    def missing(self, program: str) -> str:
+        return f"there is no program {program} in {' or '.join(self._folders)}; install it, or set cniPath"
+
+    def add(self, call: Call) -> Json:
+        """Whatever happens, `delete` is owed afterwards."""
+        result: Json | None = None
+        for index, plugin in enumerate(call.chain["plugins"]):
+            try:
+                output = self._run(plugin["type"], "ADD", call, _input(call, index, result))
+                if (result := _object(output)) is None:
+                    raise PluginError(plugin["type"], "ADD", f"its result is no JSON object: {output.strip()!r}")
+            except PluginError as error:
+                error.index = index
+                raise
+        assert result is not None
+        return result
+
+    def check(self, call: Call, result: Json) -> None:
+        for index, plugin in enumerate(call.chain["plugins"]):
+            self._run(plugin["type"], "CHECK", call, _input(call, index, result))
+
+    def delete(self, call: Call, index: int, result: Json | None) -> None:
+        """One plugin's part. The caller goes through the chain backwards."""
+        previous = result if has_cached_results(call.chain) else None
+        self._run(call.chain["plugins"][index]["type"], "DEL", call, _input(call, index, previous))
+
+    def free_addresses(self, call: Call, index: int) -> None:
+        """In place of a plugin that cannot get as far as calling its IPAM plugin."""
+        if program := ipam_of(call.chain["plugins"][index]):
+            self._run(program, "DEL", call, _input(call, index, None))
+
+    def _run(self, program: str, command: str, call: Call, config: str) -> str:
+        if (path := self.find(program)) is None:
+            raise PluginError(program, command, self.missing(program))
+        env = {
+            "CNI_COMMAND": command,
+            "CNI_CONTAINERID": call.container,
+            "CNI_NETNS": call.netns,
+            "CNI_IFNAME": call.interface,
+            "CNI_PATH": ":".join(self._folders),
+            "CNI_ARGS": ";".join(f"{key}={value}" for key, value in {"IgnoreUnknown": "1", **call.args}.items()),
+        }
+        try:
+            done = self._host.run([path], input=config, env=env, timeout=self._timeout, check=False)
+        except subprocess.TimeoutExpired:
+            said = f"it was killed after {self._timeout:g} s (timeoutSeconds)"
+            raise PluginError(program, command, said, answered=False) from None
+        except OSError as error:
+            raise PluginError(program, command, f"{path} cannot be run: {error.strerror}") from None
+        if done.returncode == 0:
+            return done.stdout
+        reply = _object(done.stdout) or {}
+        said = "; ".join(str(reply[key]) for key in ("msg", "details") if reply.get(key))
+        said = said or done.stdout.strip() or done.stderr.strip() or f"it ended with status {done.returncode}"
+        raise PluginError(program, command, said, code=reply.get("code"), answered=done.returncode > 0)

@@ -1,0 +1,137 @@
+"""Networks, and the node's own interfaces, as devices that are joined to a pod's sandbox."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+
+import devlet
+from devlet.drivers.network import netlink, results
+from devlet.drivers.network.chains import Json, chain_of, programs_of
+from devlet.drivers.network.cni import Cni
+from devlet.drivers.network.interfaces import MOVED, HostInterfaces, is_interface
+from devlet.drivers.network.joining import Joining
+from devlet.drivers.network.naming import Names, lock_of
+from devlet.drivers.network.plans import Allocation, NetworkParams, plans_for
+from devlet.drivers.network.settings import INLINE, NetworkSettings
+
+log = logging.getLogger(__name__)
+
+_PLANS = "plans"
+_SETTLE_SECONDS = 0.1
+
+
+class Networks(devlet.Driver[NetworkParams]):
+    settings: NetworkSettings
+    apis = ("dra",)
+    _found: Sequence[devlet.Device | devlet.Skipped] = ()
+
+    @property
+    def fixed_resources(self) -> Sequence[str]:  # type: ignore[override]
+        return self.settings.resources
+
+    def manifests(self) -> devlet.Manifests:
+        # A plugin is any program of the host's, and keeps its state where its config says.
+        return devlet.Manifests(mounts=[devlet.Mount("/")], privileged=True, host_network=True)
+
+    def start(self) -> None:
+        if self.settings.inline and self.settings.inline.from_claims:
+            log.warning("inline.fromClaims is on: whoever can make a claim and a pod can act as root on this node")
+
+    def discover(self) -> Sequence[devlet.Device | devlet.Skipped]:
+        self._found = found = list(self._scan())
+        return found
+
+    def _scan(self) -> Iterator[devlet.Device | devlet.Skipped]:
+        settings = self.settings
+        links = {link.name: link for link in netlink.links()}
+        for name, network in settings.networks.items():
+            attributes = {"plugin": chain_of(network.config)["plugins"][0]["type"][:64]}
+            if parent := network.needs:
+                attributes["parent"] = parent
+            fault = _parent_fault(parent, links.get(parent)) if parent else None
+            yield devlet.Device(name, name, attributes=attributes, shares=network.shares, fault=fault)
+        if settings.inline:
+            yield devlet.Device(INLINE, INLINE, shares=settings.inline.shares)
+        if settings.interfaces:
+            yield from HostInterfaces(self.host, settings).offers(self.allocations)
+
+    async def monitor(self) -> None:
+        loop = asyncio.get_running_loop()
+        with netlink.events(with_addresses=bool(self.settings.interfaces)) as events:
+            while True:
+                # Most events are about pods' own links, and `changed` would retry the very ADD that caused one.
+                if await asyncio.to_thread(lambda: list(self._scan())) != self._found:
+                    self.changed()
+                with contextlib.suppress(OSError):  # an overflow, which is news too
+                    await loop.sock_recv(events, 1)
+                await asyncio.sleep(_SETTLE_SECONDS)
+                with contextlib.suppress(OSError):
+                    while events.recv(1):
+                        pass
+
+    def _cni(self) -> Cni:
+        return Cni(self.host, self.settings.cni_path, self.settings.timeout_seconds)
+
+    def prepare(self, allocation: Allocation) -> None:
+        try:
+            plans = plans_for(self.name, self.settings, allocation, self.allocations)
+        except ValueError as error:
+            raise devlet.Rejected(str(error)) from None
+        cni = self._cni()
+        for id, plan in plans.items():
+            for program in programs_of(plan["chain"]):
+                if not cni.find(program):
+                    raise devlet.Rejected(f"{id} needs a CNI plugin: {cni.missing(program)}")
+        allocation.state[_PLANS] = plans
+
+    def _joining(self, allocation: Allocation, sandbox: devlet.Sandbox) -> Joining:
+        return Joining(self._cni(), Names(self.host, f"{self.name}/{allocation.id}", sandbox), sandbox)
+
+    def attach(self, allocation: Allocation, sandbox: devlet.Sandbox) -> None:
+        params = allocation.params
+        is_single = params.address or params.mac or any(map(is_interface, allocation.devices))
+        if is_single and (pod := results.other_pod(allocation, sandbox)):
+            raise devlet.NotYet(f"pod {pod} has the claim's interface or address; give each pod a claim of its own")
+        joining = self._joining(allocation, sandbox)
+        with lock_of(sandbox):
+            for device in allocation.devices:
+                if joining.is_sound(device.id):
+                    continue
+                joining.remove(device.id)
+                plan = allocation.state[_PLANS][device.id]
+                if is_interface(device):
+                    plan = self._for_link(plan, device)
+                name = joining.reserve(params.interface)
+                if is_interface(device):
+                    allocation.state[MOVED] = {**allocation.state.get(MOVED, {}), device.id: name}
+                joining.add(device.id, name, plan)
+        results.show(allocation, sandbox, sandbox.state)
+
+    def _for_link(self, plan: Json, device: devlet.Device) -> Json:
+        """The node may have renamed it, or put it to use, since it was offered."""
+        node = HostInterfaces(self.host, self.settings)
+        if (link := node.find(device)) is None:
+            raise devlet.NotYet(f"the interface {device.data['name']} is not on the node")
+        if use := node.use_of(link):
+            raise devlet.NotYet(f"the interface {link.name} stays on the node: {use}")
+        [plugin] = plan["chain"]["plugins"]
+        return {**plan, "chain": {**plan["chain"], "plugins": [{**plugin, "device": link.name}]}}
+
+    def detach(self, allocation: Allocation, sandbox: devlet.Sandbox) -> None:
+        with lock_of(sandbox):
+            self._joining(allocation, sandbox).remove_all()
+        results.show(allocation, sandbox, {})
+
+    def release(self, allocation: Allocation) -> None:
+        moved = allocation.state.get(MOVED, {})
+        for device in allocation.devices:
+            if device.id in moved:
+                HostInterfaces(self.host, self.settings).take_back(device, moved[device.id])
+                self.changed()
+
+
+def _parent_fault(name: str, link: netlink.Link | None) -> str | None:
+    if link and link.up and link.carrier:
+        return None
+    return f"its parent interface {name} {'is missing' if not link else 'has no carrier' if link.up else 'is down'}"

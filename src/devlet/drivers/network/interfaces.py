@@ -1,0 +1,126 @@
+"""The node's own interfaces: which may be offered, and getting them back as they were."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import devlet
+from devlet.drivers.network import netlink
+from devlet.drivers.network.hardware import Hardware, hardware_of, is_bound, uppers_of
+from devlet.drivers.network.netlink import Link
+from devlet.drivers.network.settings import Interfaces, NetworkSettings
+
+log = logging.getLogger(__name__)
+
+MOVED = "moved"
+"""In an allocation's state: by device id, the name that it last had in a pod."""
+
+
+def is_interface(device: devlet.Device) -> bool:
+    return isinstance(device.data, dict)
+
+
+def _matches(names: Sequence[str], globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, glob) for name in names for glob in globs)
+
+
+def _lists(group: Interfaces, link: Link, hardware: Hardware) -> bool:
+    return _matches([link.name], group.names) or _matches(hardware.physical_functions, group.functions_of)
+
+
+def _device(resource: str, link: Link, hardware: Hardware) -> devlet.Device:
+    own: dict[str, str | int] = {"name": link.name, "kind": link.kind or "hardware", "mac": link.mac, "mtu": link.mtu}
+    return devlet.Device(
+        id=hardware.id,
+        resource=resource,
+        attributes={**{name: value for name, value in own.items() if value}, **hardware.attributes},
+        numa_node=hardware.numa_node,
+        data={"name": link.name, "folder": hardware.folder},
+    )
+
+
+class HostInterfaces:
+    """One look at the node."""
+
+    def __init__(self, host: devlet.Host, settings: NetworkSettings) -> None:
+        self._host = host
+        self._settings = settings
+        self._links = {link: hardware_of(host, link) for link in netlink.links()}
+        self._addresses = netlink.addresses()
+        self._default_routes = netlink.default_routes()
+
+    def find(self, device: devlet.Device) -> Link | None:
+        return next((link for link, hardware in self._links.items() if hardware.id == device.id), None)
+
+    def use_of(self, link: Link) -> str | None:
+        """Why the node cannot do without it."""
+        if link.loopback:
+            return "it is the node's loopback"
+        if link.index in self._default_routes:
+            return "it has a default route of the node"
+        if address := self._addresses.get(link.index):
+            return f"it has the node's address {address}"
+        for other, hardware in self._links.items():
+            if other.index == link.master:
+                return f"it is a port of {other.name}"
+            if other is not link and link.index in (other.master, other.lower):
+                return f"{other.name} depends on it"
+            if link.name in hardware.physical_functions:
+                return f"its function {other.name} depends on it"
+        for upper in uppers_of(self._host, link):
+            return f"{upper} depends on it"
+        for name, network in self._settings.networks.items():
+            if network.needs == link.name:
+                return f"it is the parent of the network {name}"
+        if any(_matches([link.name], group.functions_of) for group in self._settings.interfaces.values()):
+            return "it is in functionsOf, so its functions depend on it" if not self._is_function(link) else None
+        return None
+
+    def _is_function(self, link: Link) -> bool:
+        return bool(self._links[link].physical_functions)
+
+    def _held(self, allocations: Sequence[devlet.Allocation[Any]]) -> Iterator[devlet.Device]:
+        """As they were recorded, since a pod may have changed them."""
+        for allocation in allocations:
+            for device in filter(is_interface, allocation.devices):
+                if link := self.find(device):
+                    yield replace(device, fault=self.use_of(link))
+                elif device.id in allocation.state.get(MOVED, ()) and self._exists(device) is not False:
+                    yield replace(device, fault=None)
+
+    def _exists(self, device: devlet.Device) -> bool | None:
+        return is_bound(self._host, device.data["folder"]) if device.data["folder"] else None
+
+    def offers(self, allocations: Sequence[devlet.Allocation[Any]]) -> Iterator[devlet.Device | devlet.Skipped]:
+        held = {device.id: device for device in self._held(allocations)}
+        yield from held.values()
+        owners: dict[Link, str] = {}
+        for resource, group in self._settings.interfaces.items():
+            listed = {link: hardware for link, hardware in self._links.items() if _lists(group, link, hardware)}
+            if not listed and all(device.resource != resource for device in held.values()):
+                wanted = [*group.names, *(f"a function of {glob}" for glob in group.functions_of)]
+                yield devlet.Skipped(resource, f"no interface is {' or '.join(wanted)}")
+            for link, hardware in listed.items():
+                if hardware.id in held:
+                    continue
+                if (owner := owners.setdefault(link, resource)) != resource:
+                    yield devlet.Skipped(f"{link.name} in {resource}", f"it is listed in {owner} first")
+                elif use := self.use_of(link):
+                    yield devlet.Skipped(link.name, use)
+                else:
+                    yield _device(resource, link, hardware)
+
+    def take_back(self, device: devlet.Device, name_in_pod: str) -> None:
+        """When a namespace ends, the kernel returns its hardware under the pod's name for it, or as devN."""
+        name = device.data["name"]
+        if (link := self.find(device)) is None:
+            if self._exists(device):
+                raise devlet.NotYet(f"{name} is not back from its pod; something keeps the pod's namespace alive")
+        elif link.name != name and (link.name == name_in_pod or re.fullmatch("dev[0-9]+", link.name)):
+            if any(other.name == name for other in self._links) or self.use_of(link):
+                log.warning("%s came back as %s, and stays so: it or its old name is in use", name, link.name)
+            else:
+                netlink.rename(link, name)

@@ -1,0 +1,104 @@
+"""From a claim's parameters to what will be run. A pod's author writes them, so each is checked to the letter."""
+
+import ipaddress
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import devlet
+from devlet.drivers.network.chains import Json, chain_of, with_capability
+from devlet.drivers.network.interfaces import is_interface
+from devlet.drivers.network.settings import INLINE, NetworkSettings
+
+HOST_DEVICE = "host-device"
+# The pod's own two, and two that the kernel keeps for its settings.
+_RESERVED = ("eth0", "lo", "all", "default")
+
+
+@dataclass(frozen=True)
+class NetworkParams:
+    interface: str | None = None
+    address: str | None = None
+    mac: str | None = None
+    config: dict[str, Any] | None = None
+
+
+Allocation = devlet.Allocation[NetworkParams]
+
+
+def _check_interface(name: str, allocation: Allocation, others: Sequence[Allocation]) -> None:
+    if not re.fullmatch("[A-Za-z0-9][A-Za-z0-9_-]{0,14}", name):
+        rule = "1 to 15 letters, digits, '-' and '_', with a letter or digit first"
+        raise ValueError(f"interface: {name!r:.80} cannot be an interface's name; use {rule}")
+    if name in _RESERVED:
+        raise ValueError(f"interface: the name {name} is taken in every pod; choose another, such as net1")
+    for other in others:
+        if other.claim == allocation.claim and other.id != allocation.id and other.params.interface == name:
+            raise ValueError(f"interface: two requests ask for {name}; give each config its own 'requests'")
+
+
+def _address(text: str) -> str:
+    try:
+        parsed = ipaddress.ip_interface(text if re.fullmatch("[0-9A-Fa-f:.]+(/[0-9]+)?", text) else "")
+    except ValueError:
+        raise ValueError(f"address: {text!r:.80} is no IP address; write it like 192.0.2.7/24") from None
+    if parsed.ip.is_multicast or parsed.ip.is_loopback or parsed.ip.is_unspecified:
+        raise ValueError(f"address: no interface can have {parsed.ip}; give a unicast address")
+    return parsed.with_prefixlen if "/" in text else str(parsed.ip)
+
+
+def _mac(text: str) -> str:
+    if not re.fullmatch("[0-9A-Fa-f]{2}(:[0-9A-Fa-f]{2}){5}", text):
+        raise ValueError(f"mac: {text!r:.80} is no MAC address; write it like 02:00:00:00:00:07")
+    if int(text[:2], 16) & 1 or not text.strip("0:"):
+        raise ValueError(f"mac: no interface can have {text}; give a unicast address, such as 02:00:00:00:00:07")
+    return text.lower()
+
+
+def _offer(
+    driver: str, settings: NetworkSettings, allocation: Allocation, device: devlet.Device
+) -> tuple[Json, Sequence[str], str | None]:
+    """The device's chain, what may be set on it, and its parent."""
+    config, resource = allocation.params.config, device.resource
+    if resource == INLINE and settings.inline:
+        if "config" in allocation.set_by_claim and not settings.inline.from_claims:
+            raise ValueError("config: only a DeviceClass may give a CNI config; remove it from the claim")
+        if config is None:
+            raise ValueError("config: the resource inline needs a CNI config; use a DeviceClass that has one")
+        return chain_of(config), settings.inline.allow, None
+    if config is not None:
+        raise ValueError(f"config: {resource} has the operator's CNI config, and takes no other; remove it")
+    if not is_interface(device) and (network := settings.networks.get(resource)):
+        return chain_of(network.config), network.allow, network.needs
+    if is_interface(device) and (group := settings.interfaces.get(resource)):
+        plugin = {"type": HOST_DEVICE, **({"ipam": group.ipam} if group.ipam else {})}
+        return chain_of({"cniVersion": "1.0.0", "name": f"{driver}_{resource}", **plugin}), group.allow, None
+    raise ValueError(f"{resource} is no longer in the driver's config; make the claim again")
+
+
+def plans_for(
+    driver: str, settings: NetworkSettings, allocation: Allocation, others: Sequence[Allocation]
+) -> dict[str, Json]:
+    """By device id. Raises ValueError, with the parameter that is wrong."""
+    params = allocation.params
+    for key in ("interface", "address", "mac"):
+        if getattr(params, key) is not None and (count := len(allocation.devices)) > 1:
+            raise ValueError(f"{key}: one value cannot serve {count} devices; make a request for each")
+    if params.interface is not None:
+        _check_interface(params.interface, allocation, others)
+    plans = {}
+    for device in allocation.devices:
+        chain, allowed, parent = _offer(driver, settings, allocation, device)
+        for key in ("address", "mac"):
+            if getattr(params, key) is not None and key not in allowed:
+                raise ValueError(f"{key}: {device.resource} does not allow it; remove it, or have it added to 'allow'")
+        capabilities: Json = {}
+        if params.address is not None:
+            capabilities["ips"] = [_address(params.address)]
+        if params.mac is not None:
+            capabilities["mac"] = _mac(params.mac)
+        for capability in capabilities:
+            chain = with_capability(chain, capability)
+        plans[device.id] = {"chain": chain, "capabilities": capabilities, "parent": parent}
+    return plans

@@ -1,0 +1,92 @@
+"""What a config can say of networks."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from devlet.drivers.network.chains import chain_of, check_ipam, master_of
+
+INLINE = "inline"
+_RESOURCE_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9._]{0,61}[A-Za-z0-9])?")
+
+Shares = Annotated[int, Meta(ge=1, le=10_000, description="How many claims can have it at once on a node.")]
+Allow = Annotated[Sequence[Literal["address", "mac"]], Meta(description="What a claim may set, beside 'interface'.")]
+Glob = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+@dataclass(frozen=True)
+class Network:
+    config: Annotated[Mapping[str, Any], Meta(description="A CNI config: a list of plugins, or a single one.")]
+    shares: Shares = 64
+    parent: Annotated[
+        str | None, Meta(max_length=15, description="The host interface that it needs. Default: the first 'master'.")
+    ] = None
+    allow: Allow = ()
+
+    def __post_init__(self) -> None:
+        chain_of(self.config)
+
+    @property
+    def needs(self) -> str | None:
+        return master_of(chain_of(self.config)) if self.parent is None else self.parent or None
+
+
+@dataclass(frozen=True)
+class Interfaces:
+    names: Annotated[Sequence[Glob], Meta(description="Globs for the host interfaces to offer.")] = ()
+    functions_of: Annotated[
+        Sequence[Glob], Meta(description="Globs for interfaces whose SR-IOV functions to offer.")
+    ] = ()
+    ipam: Annotated[Mapping[str, Any], Meta(description="A CNI IPAM config. Default: no address.")] = field(
+        default_factory=dict
+    )
+    allow: Annotated[Sequence[Literal["address"]], Meta(description="What a claim may set, beside 'interface'.")] = ()
+
+    def __post_init__(self) -> None:
+        if not self.names and not self.functions_of:
+            raise ValueError("names: no interface is listed; give 'names' or 'functionsOf'")
+        check_ipam("ipam", self.ipam)
+        if self.allow and not self.ipam:
+            raise ValueError("allow: nothing would set the address; add 'ipam: {type: static}'")
+
+
+@dataclass(frozen=True)
+class Inline:
+    shares: Shares = 64
+    from_claims: Annotated[
+        bool, Meta(description="Take a CNI config from claims too. This gives every pod's author the node.")
+    ] = False
+    allow: Allow = ()
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    networks: Mapping[str, Network] = field(default_factory=dict)
+    interfaces: Mapping[str, Interfaces] = field(default_factory=dict)
+    inline: Inline | None = None
+    cni_path: Annotated[Sequence[str], Meta(min_length=1, description="The host folders that have CNI plugins.")] = (
+        "/opt/cni/bin",
+    )
+    timeout_seconds: Annotated[float, Meta(gt=0, le=600, description="The limit for each call of a plugin.")] = 30
+
+    def __post_init__(self) -> None:
+        if not (self.networks or self.interfaces or self.inline):
+            raise ValueError("networks: nothing is offered; give 'networks', 'interfaces' or 'inline: {}'")
+        for folder in self.cni_path:
+            if not folder.startswith("/") or re.search("[:\0]", folder):
+                raise ValueError(f"cniPath: {folder!r:.80} cannot be used; give an absolute path without ':'")
+        taken = {INLINE: "inline configs"}
+        for key, names in (("networks", self.networks), ("interfaces", self.interfaces)):
+            for name in names:
+                if not _RESOURCE_NAME.fullmatch(name):
+                    rule = "1 to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+                    raise ValueError(f"{key}.{name}: this cannot be a resource's name; use {rule}")
+                if taken.setdefault(name, key) != key:
+                    raise ValueError(f"{key}.{name}: this name is taken by {taken[name]}; choose another")
+
+    @property
+    def resources(self) -> list[str]:
+        return [*self.networks, *self.interfaces, *([INLINE] if self.inline else [])]
