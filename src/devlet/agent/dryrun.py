@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from devlet.agent.binding import make_driver
 from devlet.agent.host import NodeHost
-from devlet.agent.owner import make_driver
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import Snapshot, discover

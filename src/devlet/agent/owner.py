@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from devlet.agent.binding import Link, make_driver
 from devlet.agent.control import SOCKET_NAME, serve_control
 from devlet.agent.events import Events
 from devlet.agent.host import NodeHost, boot_id
@@ -31,15 +32,14 @@ from devlet.dra.metadata import MetadataFiles
 from devlet.dra.specs import Specs
 from devlet.dra.users import Users
 from devlet.kube.access import Access
-from devlet.kube.objects import Objects
 from devlet.kubelet import checkpoints
 from devlet.kubelet.pods import Pods
-from devlet.model.allocation import DEVICE_PLUGIN, DRA, Allocation, Api
-from devlet.model.driver import Driver, attaches, has_hook
+from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
+from devlet.model.driver import attaches, has_hook
 from devlet.model.errors import Failure, explain
 from devlet.system.folders import FolderEvents
 from devlet.system.root import HostRoot
-from devlet.system.tasks import from_any_thread, in_thread, supervised, unexpected
+from devlet.system.tasks import in_thread, supervised, unexpected
 
 if TYPE_CHECKING:
     from devlet.dra.front import DraFront
@@ -58,36 +58,6 @@ class Surroundings:
     folders: FolderEvents
     pods: Pods
     config_problem: Callable[[], str | None]
-
-
-def make_driver(entry: Entry, host: NodeHost, access: Access | None = None) -> Driver[Any]:
-    driver = entry.driver()
-    driver.name, driver.settings, driver.host = entry.name, entry.settings, host
-    for name, value in entry.attributes.items():
-        setattr(driver, name, value)
-    if access and access.has_credentials:
-        driver.kube = Objects(access, manager=entry.name)
-    return driver
-
-
-class _Link:
-    def __init__(self, lifecycle: Lifecycle) -> None:
-        self._lifecycle = lifecycle
-        self._loop = asyncio.get_running_loop()
-
-    def changed(self) -> None:
-        from_any_thread(self._loop, self._lifecycle.inventory.stale.notify)
-        from_any_thread(self._loop, self._lifecycle.retry_now)
-
-    def allocations(self) -> Sequence[Allocation[Any]]:
-        records = list(self._lifecycle.ledger.records.values())
-        return [self._lifecycle.attempts.allocation(r) for r in records if not (r.releasing or r.admin)]
-
-    def quarantine(self, device_id: str, reason: str) -> None:
-        log.warning("device %s is quarantined: %s", device_id, reason)
-        written = self._lifecycle.ledger.quarantine(device_id, str(reason))
-        from_any_thread(self._loop, self._lifecycle.changed.notify)
-        written.result()
 
 
 class Owner:
@@ -135,7 +105,7 @@ class Owner:
             inventory.allocations = ledger.records.keys()
             lifecycle = self.lifecycle = Lifecycle(driver, self._hooks, inventory, ledger, self._timing)
             stack.enter_context(inventory.changed.calling(lifecycle.changed.notify))
-            driver._devlet_link = _Link(lifecycle)
+            driver._devlet_link = Link(lifecycle)
             await enter(serve_control(folder / SOCKET_NAME, partial(self._command, lifecycle)))
             await enter(self._started())
             stack.push_async_callback(lifecycle.close)
@@ -168,7 +138,14 @@ class Owner:
         await enter(self._supervised("following pods", partial(holders.run, folders)))
         await enter(self._supervised("sweeping claims", users.run))
         if self._dra and attaches(self._driver):
-            await enter(self._following_sandboxes(lifecycle, attaching, users, events))
+            from devlet.dra import runtime_link
+            from devlet.dra.sandboxes import Sandboxes
+
+            attaching.restore_gates()
+            sandboxes = Sandboxes(lifecycle, attaching, users, self._timing, events.started_unattached)
+            self._runtime = runtime_link.RuntimeLink(name, root, self._options.nri_socket, sandboxes, self._timing)
+            await enter(sandboxes.working())
+            await enter(self._supervised("NRI", partial(self._runtime.run, folders)))
         if self._dra:
             self._dra.own(lifecycle, specs, users, self._runtime)
             stack.callback(self._dra.disown)
@@ -199,25 +176,6 @@ class Owner:
                 on_healthy_count=allocatable.set,
             )
             await enter(self._supervised("the device plugin", partial(self.device_plugin.run, folders)))
-
-    @contextlib.asynccontextmanager
-    async def _following_sandboxes(
-        self, lifecycle: Lifecycle, attaching: Attaching, users: Users, events: Events
-    ) -> AsyncIterator[None]:
-        from devlet.dra.runtime_link import RuntimeLink
-        from devlet.dra.sandboxes import Sandboxes
-
-        attaching.restore_gates()
-        sandboxes = Sandboxes(lifecycle, attaching, users, self._timing)
-        sandboxes.on_slipped = events.started_unattached
-        link = RuntimeLink(self._entry.name, self._around.root, self._options.nri_socket, sandboxes, self._timing)
-        self._runtime = link
-        try:
-            with lifecycle.retried.calling(sandboxes.retry_now):
-                async with self._supervised("NRI", partial(link.run, self._around.folders)):
-                    yield
-        finally:
-            await sandboxes.close()
 
     def unready(self) -> list[str]:
         lifecycle = self.lifecycle

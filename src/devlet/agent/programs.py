@@ -5,9 +5,9 @@ import contextlib
 import logging
 from collections.abc import Sequence
 
+from devlet.agent.binding import make_driver
 from devlet.agent.host import NodeHost
 from devlet.agent.options import Options
-from devlet.agent.owner import make_driver
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
 from devlet.kube.access import Access

@@ -5,11 +5,12 @@ one is attached. The runtime's calls only wait for jobs.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 import re
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -56,7 +57,14 @@ def _is_attached(record: Record, sandbox: PodSandbox) -> bool:
 
 
 class Sandboxes:
-    def __init__(self, lifecycle: Lifecycle, attaching: Attaching, users: Users, timing: Timing) -> None:
+    def __init__(
+        self,
+        lifecycle: Lifecycle,
+        attaching: Attaching,
+        users: Users,
+        timing: Timing,
+        on_slipped: Callable[[PodSandbox, Record], None],
+    ) -> None:
         self._lifecycle = lifecycle
         self._ledger = lifecycle.ledger
         self._attaching = attaching
@@ -67,12 +75,17 @@ class Sandboxes:
         self._jobs: dict[str, _Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._context = contextvars.copy_context()
-        self.on_slipped: Callable[[PodSandbox, Record], None] = lambda sandbox, record: None
+        self._on_slipped = on_slipped
 
-    async def close(self) -> None:
-        await cancel(self._tasks)
+    @contextlib.asynccontextmanager
+    async def working(self) -> AsyncIterator[None]:
+        try:
+            with self._lifecycle.retried.calling(self._retry_now):
+                yield
+        finally:
+            await cancel(self._tasks)
 
-    def retry_now(self) -> None:
+    def _retry_now(self) -> None:
         for job in self._jobs.values():
             job.wake.notify()
 
@@ -107,7 +120,7 @@ class Sandboxes:
         for sandbox in self._live.values():
             for record in self._records(sandbox.uid) if sandbox.id in with_running_containers else ():
                 if not _is_attached(record, sandbox):
-                    self.on_slipped(sandbox, record)
+                    self._on_slipped(sandbox, record)
 
     def _follow(self, sandbox: PodSandbox) -> bool:
         if not self._records(sandbox.uid):
