@@ -25,7 +25,7 @@ from devlet.core.record import Record
 from devlet.model.errors import Failure
 from devlet.testing import PodFailure
 from tests.boards import APIS, NAME, Boards, board, is_offered, raising, request, run_by
-from tests.core.ledgers import format_1
+from tests.core.ledgers import format_1, format_1_sandboxes
 
 SAMPLE = Path(__file__).parent / "ledgers/format-1.db"
 SAMPLE_DEVICES = {id for fields in format_1.RECORDS.values() for id in fields["slots"].values()} | {"q1", "q2"}
@@ -104,6 +104,17 @@ def test_sample_of_format_1_opens_whole(sample):
     with opened(sample, "boot-2") as ledger:
         assert (content(ledger), ledger.quarantined) == (format_1.RECORDS, format_1.QUARANTINED_IN_EVERY_BOOT)
     assert copies(sample) == []
+
+
+def test_sample_with_sandboxes_opens_whole_and_is_written_back_whole(tmp_path):
+    stored = SAMPLE.with_name("format-1-sandboxes.db").read_bytes()
+    assert zlib.crc32(stored) == 0xBDAFAF56, "a sample never changes"
+    (tmp_path / "ledger.db").write_bytes(stored)
+    for _ in range(2):
+        with opened(tmp_path) as ledger:
+            for id, values in format_1_sandboxes.RECORDS.items():
+                assert {name: getattr(ledger.records[id], name) for name in values} == values
+            ledger.save(*ledger.records.values()).result()
 
 
 def test_every_field_is_written_so_that_format_1_readers_find_it(sample, tmp_path_factory):

@@ -58,7 +58,18 @@ class Journalled(devlet.Driver):
         self.journal.step("release ends", id=allocation.id)
 
 
-def _run_agent(flags, journal, kill_at, fault, log):
+class Attached(Journalled):
+    def attach(self, allocation, sandbox):
+        self.journal.step("attach begins", sandbox=sandbox.id)
+        sandbox.state["undo"] = sandbox.id
+        self.journal.step("attach ends", sandbox=sandbox.id)
+
+    def detach(self, allocation, sandbox):
+        self.journal.step("detach begins", sandbox=sandbox.id, state=dict(sandbox.state))
+        self.journal.step("detach ends", sandbox=sandbox.id)
+
+
+def _run_agent(driver, flags, journal, kill_at, fault, log):
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), sys.stderr.fileno())
     steps = Journalled.journal = Journal(journal, kill_at)
     steps.step("agent starts")
@@ -74,7 +85,7 @@ def _run_agent(flags, journal, kill_at, fault, log):
         steps.step("after rename")
 
     command = importlib.import_module("devlet.cli.run")
-    sys.argv = ["devlet", "run", "__main__:Journalled", *flags]
+    sys.argv = ["devlet", "run", f"__main__:{driver}", *flags]
     with (
         mock.patch.object(Database, "commit", commit_in_steps),
         mock.patch.object(files, "replace_with", replace_in_steps),

@@ -2,12 +2,17 @@
 
 from unittest import mock
 
+from devlet.core.attaching import Attaching
 from devlet.core.attempts import Attempts
 from devlet.core.holdings import Holdings
 
 
 def no_exclusivity_check():
     return mock.patch.object(Holdings, "_no_room", lambda *_: None)
+
+
+def no_gate_restored():
+    return mock.patch.object(Attaching, "restore_gates", lambda _: None)
 
 
 def no_write_before_the_hook():

@@ -22,6 +22,8 @@ from tests.boards import NAME, ONE, RESOURCE, SHORT_DEADLINE, is_offered, reques
 class Life:
     """One node, and an agent that is started again when it has been killed."""
 
+    driver = "Journalled"
+
     def __init__(self, launcher, node, fault):
         self._launcher, self.node, self._fault = launcher, node, fault
         self._folder = node.path(f"/var/lib/kubelet/plugins/{NAME}")
@@ -30,7 +32,7 @@ class Life:
 
     async def start_agent(self, kill_at=None):
         order = {"flags": self.node.flags(), "journal": str(self.journal), "log": str(self.log), "fault": self._fault}
-        self._launcher.stdin.write(json.dumps({**order, "kill_at": kill_at}).encode() + b"\n")
+        self._launcher.stdin.write(json.dumps({**order, "driver": self.driver, "kill_at": kill_at}).encode() + b"\n")
         self._pid = int(await self._launcher.stdout.readline())
         self._exit = asyncio.create_task(self._launcher.stdout.readline())
 
@@ -157,6 +159,46 @@ class Life:
             assert not ledger.execute("SELECT id FROM allocations").fetchall()
 
 
+class AttachedLife(Life):
+    """The same for a driver with sandbox hooks. The runtime goes on while the agent is dead."""
+
+    driver = "Attached"
+
+    async def _start(self, pod):
+        await self.node.sync_pod(pod)
+        assert pod.sandbox.id in [step["sandbox"] for step in self.steps("attach ends")], "started unattached"
+
+    async def live(self, api, gives_up):
+        self.node.nri.request_seconds, self.node.sandboxes.gate_seconds = PATIENCE_SECONDS, 0
+        await self.node.nri.start()
+        await self.until_free()
+        pod = self.create_pod(api)
+        if not await self.attempt(lambda: self._start(pod)) and not gives_up:
+            await self.insist(lambda: self._start(pod))
+        assert not self.steps("detach begins"), "detached while its pod runs"
+        await self.node.kill_sandbox(pod)
+        await self.insist(lambda: self.node.delete_pod(pod))
+        await self.until_free()
+
+    def check_journal(self):
+        super().check_journal()
+        attached, states = set(), {}
+        for step in self.steps():
+            sandbox = step.get("sandbox")
+            match step["event"]:
+                case "attach begins":
+                    attached.add(sandbox)
+                case "attach ends":
+                    states[sandbox] = {"undo": sandbox}
+                case "detach begins":
+                    assert step["state"] == states.get(sandbox, step["state"]), "detached without its state"
+                case "detach ends":
+                    attached.discard(sandbox)
+                case "release begins":
+                    assert not attached, "released before its detach"
+        assert not attached
+
+
 @pytest.fixture
 async def run_life(tmp_path):
     env = {k: v for k, v in os.environ.items() if not k.startswith(("DEVLET_", "KUBE", "NODE_NAME"))}
@@ -164,10 +206,10 @@ async def run_life(tmp_path):
     argv = [sys.executable, "-m", "tests.proofs.doomed"]
     launcher = await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, cwd=repository, env=env)
 
-    async def run(api, kill_at=None, *, gives_up=False, fault=None):
+    async def run(api, kill_at=None, *, gives_up=False, fault=None, kind=Life):
         """The steps that the first pod's life took, and whether the agent was killed."""
         async with Node(tmp_path / str(next(numbers))) as node:
-            life = Life(launcher, node, fault)
+            life = kind(launcher, node, fault)
             await life.start_agent(kill_at)
             try:
                 await life.live(api, gives_up)
@@ -202,6 +244,18 @@ async def test_agent_killed_at_any_step_is_recovered_from(run_life, api, gives_u
         steps, kills = await run_life(api, step, gives_up=gives_up)
         # Writes that meet in the queue share a commit, so a run may have fewer than the clean one.
         assert kills == 1 or ("commit" in step and step not in steps)
+
+
+@pytest.mark.timeout(300)
+async def test_agent_killed_at_any_step_of_an_attachment_is_recovered_from(run_life):
+    clean, _ = await run_life("dra", kind=AttachedLife)
+    begins, ends = clean.index("attach begins 1"), clean.index("attach ends 1")
+    kills = [(step, False) for step in clean[begins - 2 : clean.index("detach ends 1") + 3]]
+    for step, gives_up in [*kills, *((step, True) for step in clean[begins - 1 : ends + 1])]:
+        assert (await run_life("dra", step, gives_up=gives_up, kind=AttachedLife))[1] == 1
+
+    with pytest.raises(PodFailure, match="is not attached to this pod"):
+        await run_life("dra", clean[ends + 2], fault="no_gate_restored", kind=AttachedLife)
 
 
 async def test_proof_fails_without_the_exclusivity_check(run_life):

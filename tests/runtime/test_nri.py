@@ -1,0 +1,53 @@
+"""One connection, with a runtime that sends what containerd would not."""
+
+import asyncio
+import socket
+from unittest import mock
+
+import pytest
+
+from devlet.model.errors import Failure
+from devlet.runtime.nri import Listener, Session
+from devlet.testing.ttrpc import Link, PluginError, message
+
+
+@pytest.fixture
+async def connect():
+    ends = []
+
+    async def connected(refusal=None):
+        ours, theirs = socket.socketpair()
+        link, listener = Link(*await asyncio.open_unix_connection(sock=theirs)), mock.create_autospec(Listener)
+        session = asyncio.create_task(Session("test", listener).run(ours))
+        ends.append((link, asyncio.create_task(link.read(lambda *_: refusal))))
+        return link, listener, session
+
+    yield connected
+    for link, reading in ends:
+        link.close()
+        await reading
+
+
+async def test_unknown_call_and_long_refusal_are_answered_and_garbage_ends_the_connection(connect):
+    link, listener, session = await connect()
+    assert (await link.call("Configure", b""))[2] == [0b1111]
+    with pytest.raises(PluginError) as unknown:
+        await link.call("UpdatePodSandbox", b"")
+    assert unknown.value.code == 12
+
+    listener.creating_container.side_effect = Failure("é" * 5000)
+    with pytest.raises(PluginError, match=r"é{5000}"):
+        await link.call("CreateContainer", message((1, message((1, "box"), (99, "new")))))
+    sandbox, seconds = listener.creating_container.call_args.args
+    assert (sandbox.id, sandbox.netns, seconds) == ("box", "", 1.2)  # old runtimes do not tell their 2 s
+
+    with pytest.raises(ConnectionError):
+        await link.call("StateChange", b"\xff")
+    with pytest.raises(Failure, match="cannot be read"):
+        await session
+
+
+async def test_refusal_by_the_runtime_is_passed_on(connect):
+    _, _, session = await connect("no external plugins")
+    with pytest.raises(Failure, match="refused the plugin: no external plugins"):
+        await session
