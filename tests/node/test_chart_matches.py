@@ -46,6 +46,15 @@ drivers:
     "below-var": "drivers: [{type: host, name: a.example.com, resources: {r: {mounts: [{path: /var/thing}]}}}]",
     "whole-root": "drivers: [{type: host, name: a.example.com, resources: {r: {mounts: [{path: /disk*}]}}}]",
     "volumes": "drivers: [{type: volumes}, {type: volumes, name: b.example.com, directory: /run/disks/, api: dra}]",
+    "network": """\
+drivers:
+  - type: network
+    name: net.example.com
+    networks: {Storage: {config: {cniVersion: 1.0.0, name: storage, type: macvlan}}}
+    interfaces: {fast: {names: [ens2f*]}}
+  - {type: network, name: inline.example.com, inline: {}}
+  - {type: mock, name: a.example.com, resources: {r: {}}}
+""",
     "device-plugin": "drivers: [{type: mock, name: a.example.com, api: device-plugin, resources: {r: {}}}]",
     "labels": """\
 x-base: &base {type: mock, name: a.example.com, api: device-plugin}

@@ -36,6 +36,13 @@
 {{- else if eq $type "volumes" }}
   {{- $needs = dict "name" "volumes.brightbox.com" }}
   {{- $paths = concat $paths (list "/run/udev/data" (printf "%s/*" ($entry.directory | default "/dev/disk/by-id"))) }}
+{{- else if eq $type "network" }}
+  {{- $resources := concat (keys ($entry.networks | default dict)) (keys ($entry.interfaces | default dict)) }}
+  {{- if kindIs "map" $entry.inline }}
+    {{- $resources = append $resources "inline" }}
+  {{- end }}
+  {{- $needs = dict "apis" (list "dra") "resources" $resources "mounts" (list (dict "hostPath" "/")) "attaches" true }}
+  {{- $_ := merge $needs (dict "privileged" true "hostNetwork" true "hostPID" true) }}
 {{- else }}
   {{- $file := regexFind "^.*\\.py:" $type | trimSuffix ":" | trimPrefix "./" }}
   {{- if and $file (not (isAbs $file)) (not (hasKey $root.Values.files $file)) }}
@@ -57,7 +64,7 @@
 {{- end }}
 {{- $extended := $entry.extendedResources | default $entry.extended_resources | default dict }}
 {{- $named := keys $extended }}
-{{- if has $type (list "mock" "host") }}
+{{- if has $type (list "mock" "host" "network") }}
   {{- $named = concat $named $needs.resources }}
 {{- end }}
 {{- range $parts }}

@@ -31,8 +31,9 @@ class Networks(devlet.Driver[NetworkParams]):
         return self.settings.resources
 
     def manifests(self) -> devlet.Manifests:
-        # A plugin is any program of the host's, and keeps its state where its config says.
-        return devlet.Manifests(mounts=[devlet.Mount("/")], privileged=True, host_network=True)
+        # A plugin is any program of the host's, and keeps its state where its config says. It finds its own
+        # network namespace in the host's /proc, by its process ID.
+        return devlet.Manifests(mounts=[devlet.Mount("/")], privileged=True, host_network=True, host_pid=True)
 
     def start(self) -> None:
         if self.settings.inline and self.settings.inline.from_claims:
