@@ -8,7 +8,7 @@ WORKERS ?= 4
 ON_CLUSTERS = --numprocesses=$(WORKERS) --dist=loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: help demo test test-node test-matrix soak lint proto
+.PHONY: help demo test test-node test-matrix soak soak-network lint proto
 # Two installs into one environment would trip over each other.
 .NOTPARALLEL:
 
@@ -18,6 +18,7 @@ help:
 	@echo "make test-node  the tests on a real kubelet (needs root; see docs/testing.md)"
 	@echo "make test-matrix  some of those on each Kubernetes release (SETUPS=1.34.3-alpha for one)"
 	@echo "make soak       500 pods and 100 faults on a real kubelet (needs root; ARGS=--help for more)"
+	@echo "make soak-network  100 pods on a claimed network, with the agent and containerd killed (the same)"
 	@echo "make lint       style, types and layers"
 	@echo "make proto      generate the message modules from the .proto files"
 
@@ -36,6 +37,9 @@ test-matrix: $(VENV)/.installed-dev
 
 soak: $(VENV)/.installed
 	$(BIN)/python -m soak $(ARGS)
+
+soak-network: $(VENV)/.installed
+	$(BIN)/python -m soak.network $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

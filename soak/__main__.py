@@ -5,7 +5,6 @@ import contextlib
 import secrets
 import shutil
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -15,12 +14,11 @@ from soak import audit, journal
 from soak.faults import Faults
 from soak.plan import plan
 from soak.rig import APIS, Rig
+from soak.running import counted, on_a_cluster
 from soak.traffic import Traffic, generalised
 
 DRIVER = "soak.example.com"
 DEVICES = 8
-# The kubelet tries a failed prepare again at the pod's next sync, which by default comes after 60 to 90 s.
-KUBELET_CONFIG = "syncFrequency: 5s"
 
 
 def _options() -> argparse.Namespace:
@@ -68,39 +66,18 @@ def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
     }
 
     print(f"\nseed {options.seed}: {options.pods} pods on {DEVICES} devices in {seconds:.0f} s")
-    print(f"faults: {_counted(faults.done)}")
+    print(f"faults: {counted(faults.done)}")
     print(f"prepares: {sum(line.what == 'prepare' for line in lines)}")
     for title, found in broken.items():
         print(f"{title}: {len(found)}", *found[:20], sep="\n  ")
     print(f"devices back in service: {len(serving)} of {DEVICES}")
     share = 100 * len(traffic.ran) / options.pods
-    print(f"pods run: {_counted(Counter(s.api for s in traffic.ran))}, {share:.1f}%; {options.least_run}% must")
+    print(f"pods run: {counted(Counter(s.api for s in traffic.ran))}, {share:.1f}%; {options.least_run}% must")
     for reason, count in Counter(map(generalised, traffic.not_run.values())).most_common():
         print(f"{count:5} not run: {reason}")
     (cluster.logs / "not-run.log").write_text("".join(f"{pod} {why}\n" for pod, why in traffic.not_run.items()))
     return not any(broken.values()) and len(serving) == DEVICES and share >= options.least_run
 
 
-def _counted(counts: Counter[str]) -> str:
-    parts = ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))
-    return f"{counts.total()} ({parts})" if counts else "0"
-
-
-def main() -> int:
-    options = _options()
-    logs = options.logs or Path(tempfile.mkdtemp(prefix="soak-"))
-    print(f"seed {options.seed}; logs in {logs}", flush=True)
-    try:
-        with harness.start_cluster(logs.resolve(), KUBELET_CONFIG=KUBELET_CONFIG) as cluster:
-            passed = _soak(options, cluster)
-    except harness.Unavailable as lack:
-        print(lack, file=sys.stderr)
-        return 2
-    print("passed" if passed else f"FAILED; see {logs}")
-    if passed and not options.logs:
-        shutil.rmtree(logs)
-    return 0 if passed else 1
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(on_a_cluster(_options(), _soak))

@@ -1,0 +1,1 @@
+"""Pods on a claimed network, while the agent is killed and containerd restarts."""
