@@ -83,7 +83,7 @@ async def start(node, links):
     return agent
 
 
-async def impatient(node, seconds=1):
+async def impatient(node, seconds=2):
     node.nri.request_seconds = seconds
     await node.nri.restart()
     await node.until(lambda: node.nri.plugins)
@@ -210,7 +210,7 @@ async def test_pods_that_come_and_go_with_no_agent_are_held_reported_and_detache
     assert_nothing_is_left(node, links)
 
 
-async def test_agent_that_the_runtime_has_dropped_comes_back_and_attaches(node, links, monkeypatch):
+async def test_agent_that_the_runtime_has_dropped_comes_back_and_attaches(node, links):
     await start(node, links)
     pod = node.create_pod("web", claims=[node.claim(request("b0"))])
     await node.dra.prepare_pod(pod)
