@@ -15,6 +15,7 @@ from devlet.model.names import digest, printable
 from devlet.model.schema import Invalid, suggestion
 
 BUILT_IN = {
+    "compute-domain": "devlet.drivers.computedomain:ComputeDomains",
     "mock": "devlet.drivers.mock:Mock",
     "host": "devlet.drivers.host:HostDevices",
     "volumes": "devlet.drivers.volumes:Volumes",

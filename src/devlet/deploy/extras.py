@@ -28,7 +28,9 @@ def _completed(install: Install, asked: Object) -> Object:
         if isinstance(subject, dict) and subject.get("kind") == "ServiceAccount":
             subject.setdefault("namespace", install.namespace)
     match found:
-        case {"spec": {"template": {"spec": {"containers": list(containers)} as pod}}}:
+        case {"spec": {"template": {"spec": {"containers": list(containers)} as pod}}} | {
+            "template": {"spec": {"containers": list(containers)} as pod}
+        }:
             if programs := [each for each in containers if isinstance(each, dict) and "image" not in each]:
                 pod["volumes"] = [config_volume(install), *pod.get("volumes", ())]
             for container in programs:

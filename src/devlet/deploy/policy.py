@@ -83,6 +83,24 @@ def policies(install: Install) -> Iterator[Object]:
                 ),
             },
         )
+    if drivers := [driver for driver in install.drivers if driver.asked.labels_node]:
+        names = _cel_list(driver.entry.name for driver in drivers)
+        unchanged = _same_except("metadata", 'k in ["managedFields", "labels"]')
+        yield from _policy(
+            install,
+            "labels",
+            _matching("", "nodes", "UPDATE"),
+            {"after": "dyn(object)", "before": "dyn(oldObject)"},
+            {
+                "object.metadata.name == variables.node": "devlet may label its own node only",
+                f"{unchanged} && variables.after.?spec == variables.before.?spec": (
+                    "devlet may change nothing of its node but labels"
+                ),
+                _same_except("metadata.labels", f'k.contains("/") && k.split("/")[0] in {names}'): (
+                    f"devlet may change only the labels of its own drivers; {_APPLY_AGAIN}"
+                ),
+            },
+        )
 
 
 def _is(key: str) -> str:

@@ -18,6 +18,8 @@ def rules(install: Install) -> list[Object]:
     found: list[Object] = [
         right.rule(holders[right]) for right in sorted(holders, key=lambda right: (right.resource, right.group))
     ]
+    if any(driver.asked.labels_node for driver in install.drivers):
+        found.append({"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]})
     for driver in install.drivers:
         found += (dict(rule) for rule in driver.asked.rules if rule not in found)
     return found

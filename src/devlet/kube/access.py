@@ -1,6 +1,7 @@
 """The way to the API server, opened only when something needs it."""
 
 import asyncio
+import functools
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,6 +48,12 @@ class Access:
         from devlet.kube.client import Client
 
         return Client(self._kubeconfig)
+
+    @functools.cached_property
+    def namespace(self) -> str:
+        from devlet.kube.client import credentials
+
+        return credentials(self._kubeconfig).namespace or "default"
 
     async def client(self) -> "Client":
         if not self.has_credentials:

@@ -9,7 +9,7 @@ from typing import Any
 import httpx2 as httpx
 import msgspec
 from lightkube.config.client_adapter import ConnectionParams
-from lightkube.config.kubeconfig import KubeConfig
+from lightkube.config.kubeconfig import KubeConfig, SingleConfig
 from lightkube.core.exceptions import ConfigError as CredentialsError
 
 from devlet.kube.access import ApiError, Object
@@ -40,18 +40,29 @@ def _refusal(response: httpx.Response) -> ApiError:
     )
 
 
+@contextlib.contextmanager
+def _loading(kubeconfig: str | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # lightkube lets through whatever a malformed file causes
+        source = kubeconfig or "the pod's service account"
+        raise ConfigError(f"{source}: cannot load credentials ({explain(error)}); check --kubeconfig") from None
+
+
+def credentials(kubeconfig: str | None) -> SingleConfig:
+    with _loading(kubeconfig):
+        context = (KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_service_account()).get()
+        assert context is not None
+        return context
+
+
 class Client:
     """Every failure of a request is an `ApiError`."""
 
     def __init__(self, kubeconfig: str | None) -> None:
-        try:
-            config = KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_service_account()
-            context = config.get()
-            assert context is not None
+        context = credentials(kubeconfig)
+        with _loading(kubeconfig):
             connection = ConnectionParams().httpx_params(context)
-        except Exception as error:  # lightkube lets through whatever a malformed file causes
-            source = kubeconfig or "the pod's service account"
-            raise ConfigError(f"{source}: cannot load credentials ({explain(error)}); check --kubeconfig") from None
         self._server = connection["base_url"]
         self._http = httpx.AsyncClient(
             base_url=self._server,

@@ -29,6 +29,10 @@ class Objects:
         self._manager = manager
         self._kinds: dict[tuple[str, str], Object] = {}
 
+    @property
+    def namespace(self) -> str:
+        return self._access.namespace
+
     async def _request(self, method: str, path: str, body: Object | None = None, **options: Any) -> Object:
         return await (await self._access.client()).request(method, path, body, **options)
 
@@ -60,16 +64,26 @@ class Objects:
         path = await self._path(api_version, kind, namespace, name)
         await self._unless_missing("DELETE", path, {"propagationPolicy": "Background"})
 
-    async def apply(self, object: Mapping[str, Any], *, subresource: str | None = None) -> Object:
+    async def _patch(self, object: Mapping[str, Any], subresource: str | None, format: str, **query: str) -> Object:
         metadata = object["metadata"]
         path = await self._path(object["apiVersion"], object["kind"], metadata.get("namespace"), metadata["name"])
         return await self._request(
             "PATCH",
             f"{path}/{segment(subresource)}" if subresource else path,
             dict(object),
-            query={"fieldManager": self._manager, "force": "true"},
-            headers={"Content-Type": "application/apply-patch+yaml"},
+            query={"fieldManager": self._manager, **query},
+            headers={"Content-Type": f"application/{format}"},
         )
+
+    async def apply(self, object: Mapping[str, Any], *, subresource: str | None = None) -> Object:
+        return await self._patch(object, subresource, "apply-patch+yaml", force="true")
+
+    async def patch(self, object: Mapping[str, Any], *, subresource: str | None = None) -> Object:
+        return await self._patch(object, subresource, "merge-patch+json")
+
+    async def create(self, object: Mapping[str, Any]) -> Object:
+        path = await self._path(object["apiVersion"], object["kind"], object["metadata"].get("namespace"))
+        return await self._request("POST", path, dict(object), query={"fieldManager": self._manager})
 
     async def _list(
         self, api_version: str, kind: str, path: str, query: Mapping[str, str]

@@ -13,6 +13,10 @@ from devlet.model.edits import Mount
 class Kube(Protocol):
     """The API server, on plain dicts. A request that fails raises `KubeError`. `labels` and `fields` are selectors."""
 
+    @property
+    def namespace(self) -> str:
+        """That of this pod, or of the kubeconfig's context."""
+
     async def get(self, api_version: str, kind: str, name: str, namespace: str | None = None) -> dict[str, Any] | None:
         """None if there is no such object."""
 
@@ -28,6 +32,12 @@ class Kube(Protocol):
 
     async def apply(self, object: Mapping[str, Any], *, subresource: str | None = None) -> dict[str, Any]:
         """Server-side apply, as the driver: a field that it set before and now leaves out is removed."""
+
+    async def create(self, object: Mapping[str, Any]) -> dict[str, Any]:
+        """The status is 409 if there is one of that name."""
+
+    async def patch(self, object: Mapping[str, Any], *, subresource: str | None = None) -> dict[str, Any]:
+        """Merge this into the object that it names. With a `resourceVersion`, only if that is still the latest."""
 
     async def delete(self, api_version: str, kind: str, name: str, namespace: str | None = None) -> None:
         """An object that is gone already is no error."""
@@ -48,6 +58,8 @@ class Manifests:
     host_network: bool = False
     host_pid: bool = False
     """For a host's program that looks itself up in /proc by its process ID, as CNI plugins do."""
+    labels_node: bool = False
+    """Let the agent set labels under the driver's name on its own node, and nothing else there."""
 
     @classmethod
     def to_see(cls, *paths: str) -> "Manifests":

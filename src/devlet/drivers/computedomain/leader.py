@@ -1,0 +1,85 @@
+"""One controller acts at a time, by a Lease. Only this process's own clock is trusted."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+
+import devlet
+from devlet.drivers.computedomain.names import Object
+
+log = logging.getLogger(__name__)
+
+_KIND = "coordination.k8s.io/v1", "Lease"
+
+
+class Election:
+    def __init__(self, kube: devlet.Kube, name: str, identity: str, seconds: float = 15) -> None:
+        self._kube = kube
+        self._name = name
+        self._identity = identity
+        self._seconds = seconds
+        self._seen: tuple[Object, float] | None = None
+        self._version = ""
+
+    async def _write(self, holder: str) -> None:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        spec = {"holderIdentity": holder, "leaseDurationSeconds": max(1, round(self._seconds)), "renewTime": now}
+        metadata = {"name": self._name, "namespace": self._kube.namespace}
+        lease = {"apiVersion": _KIND[0], "kind": _KIND[1], "metadata": metadata, "spec": spec}
+        if self._version:
+            metadata["resourceVersion"] = self._version
+        self._version = (await (self._kube.patch if self._version else self._kube.create)(lease))["metadata"][
+            "resourceVersion"
+        ]
+
+    async def _take(self) -> bool:
+        try:
+            async with asyncio.timeout(self._seconds / 5):
+                found = await self._kube.get(*_KIND, self._name, self._kube.namespace) or {}
+                spec = found.get("spec", {})
+                if not self._seen or self._seen[0] != spec:
+                    self._seen = spec, time.monotonic()
+                is_anothers = spec.get("holderIdentity") not in (None, "", self._identity)
+                if is_anothers and time.monotonic() < self._seen[1] + self._seconds:
+                    return False
+                self._version = found.get("metadata", {}).get("resourceVersion", "")
+                await self._write(self._identity)
+        except (devlet.KubeError, TimeoutError) as error:
+            if getattr(error, "status", 0) != 409:
+                log.warning("cannot take the lease %s: %s", self._name, str(error) or "the API server is slow")
+            return False
+        return True
+
+    async def _renew(self) -> None:
+        """Returns well before another may take over."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._seconds * 0.6) as tenure:
+                while True:
+                    await asyncio.sleep(self._seconds / 7)
+                    began = asyncio.get_running_loop().time()
+                    if await self._take():
+                        tenure.reschedule(began + self._seconds * 2 / 3)
+
+    async def lead(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Run `work` whenever this is the leader."""
+
+        async def run() -> None:
+            await work()
+
+        while True:
+            while not await self._take():
+                await asyncio.sleep(self._seconds / 10)
+            log.info("leading")
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    working = tasks.create_task(run())
+                    await self._renew()
+                    working.cancel()
+            except asyncio.CancelledError:
+                with contextlib.suppress(devlet.KubeError, TimeoutError):
+                    await asyncio.wait_for(self._write(""), self._seconds / 5)
+                raise
+            log.warning("no longer leading")

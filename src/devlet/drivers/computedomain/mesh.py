@@ -1,0 +1,119 @@
+"""The tcp fabric: each daemon keeps a connection to every other, and both prove that they have the key."""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+import random
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+
+from devlet.drivers.computedomain.names import Object, some
+
+log = logging.getLogger(__name__)
+
+_NONCE_BYTES = _PROOF_BYTES = 32
+_HANDSHAKE_SECONDS = 3
+_FIRST_RETRY_SECONDS, _SLOWEST_RETRY_SECONDS = 0.1, 3
+# Any pod can connect, and those that have proved nothing must not use up the descriptors.
+_STRANGERS_LIMIT = 512
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 3}
+
+
+async def _until_closed(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    connection = writer.get_extra_info("socket")
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEPALIVE.items():
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    await reader.read(1)
+
+
+class Mesh:
+    def __init__(
+        self, *, key: bytes, uid: str, node: str, address: str, port: int, changed: Callable[[], None]
+    ) -> None:
+        self._key = key
+        self._uid = uid
+        self._node = node
+        self._address = address
+        self._port = port
+        self._changed = changed
+        self._wanted: set[tuple[str, str]] = set()
+        self._reached: set[tuple[str, str]] = set()
+        self._wake = asyncio.Event()
+        self._strangers = 0
+        self._is_listening = False
+
+    def follow(self, nodes: Sequence[Object], expected: int, changed: bool) -> None:
+        self._wanted = {(n["name"], n["ipAddress"]) for n in nodes if n.get("ipAddress") and n["name"] != self._node}
+        self._wake.set()
+
+    def waiting_for(self) -> str | None:
+        if missing := sorted(name for name, _ in self._wanted - self._reached):
+            return f"its daemon on this node cannot reach {some(missing)}"
+        return None if self._is_listening else "its daemon on this node is starting"
+
+    def _proof(self, role: str, listener: str, nonces: bytes) -> bytes:
+        """It names the listener, so that one member cannot be taken for another that had its address."""
+        return hmac.digest(self._key, f"{role} {self._uid} {listener} ".encode() + nonces, "sha256")
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._strangers += 1
+        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
+            try:
+                async with asyncio.timeout(_HANDSHAKE_SECONDS if self._strangers <= _STRANGERS_LIMIT else 0):
+                    writer.write(ours := secrets.token_bytes(_NONCE_BYTES))
+                    nonces = ours + await reader.readexactly(_NONCE_BYTES)
+                    proof = await reader.readexactly(_PROOF_BYTES)
+            finally:
+                self._strangers -= 1
+            if hmac.compare_digest(proof, self._proof("dialer", self._node, nonces)):
+                writer.write(self._proof("listener", self._node, nonces))
+                await _until_closed(reader, writer)
+
+    async def _visit(self, name: str, address: str) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                reader, writer = await asyncio.open_connection(address, self._port)
+                stack.callback(writer.close)
+                ours = secrets.token_bytes(_NONCE_BYTES)
+                nonces = await reader.readexactly(_NONCE_BYTES) + ours
+                writer.write(ours + self._proof("dialer", name, nonces))
+                if not hmac.compare_digest(
+                    await reader.readexactly(_PROOF_BYTES), self._proof("listener", name, nonces)
+                ):
+                    return
+            stack.callback(self._changed)
+            stack.callback(self._reached.discard, (name, address))
+            self._reached.add((name, address))
+            self._changed()
+            await _until_closed(reader, writer)
+            log.info("lost the connection to %s", name)
+
+    async def _keep_visiting(self, name: str, address: str) -> None:
+        pause = _FIRST_RETRY_SECONDS
+        while True:
+            with contextlib.suppress(OSError, asyncio.IncompleteReadError):
+                await self._visit(name, address)
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, _SLOWEST_RETRY_SECONDS)
+
+    async def run(self) -> None:
+        visits: dict[tuple[str, str], asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as tasks:
+
+            def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+                tasks.create_task(self._answer(reader, writer))
+
+            with contextlib.closing(await asyncio.start_server(accept, self._address, self._port, backlog=1024)):
+                self._is_listening = True
+                self._changed()
+                while True:
+                    await self._wake.wait()
+                    self._wake.clear()
+                    for peer in visits.keys() - self._wanted:
+                        visits.pop(peer).cancel()
+                    visits |= {
+                        peer: tasks.create_task(self._keep_visiting(*peer)) for peer in self._wanted - visits.keys()
+                    }

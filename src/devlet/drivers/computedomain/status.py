@@ -1,0 +1,89 @@
+"""A domain's status, as a function of what its nodes, members and pods show. It is also the record of the indices."""
+
+import itertools
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+from devlet.drivers.computedomain.names import Object, absentees, nodes_of
+
+
+def _is_up(node: Object) -> bool:
+    conditions = (node.get("status") or {}).get("conditions") or ()
+    return not any(each["type"] == "Ready" and each["status"] != "True" for each in conditions)
+
+
+def _address(pod: Object) -> str | None:
+    """None once another pod may be given it."""
+    status = pod.get("status") or {}
+    ended = pod["metadata"].get("deletionTimestamp") or status.get("phase") in ("Succeeded", "Failed")
+    return None if ended else status.get("podIP")
+
+
+def _indices(before: Sequence[Object], names: Iterable[str]) -> dict[str, int]:
+    """A node keeps its index for as long as it is in the domain. A newcomer gets the lowest that is free."""
+    present = set(names)
+    kept = {node["name"]: node["index"] for node in before if node["name"] in present}
+    free = itertools.filterfalse(set(kept.values()).__contains__, itertools.count())
+    return kept | dict(zip(sorted(present - kept.keys()), free, strict=False))
+
+
+def _daemon(member: Object | None, pods: Mapping[str, Object]) -> Object:
+    spec = member["spec"] if member else {}
+    pod = pods.get(spec.get("podUID", ""))
+    # A pod's status lags, so one with no address yet is taken at its daemon's word.
+    if (
+        not pod
+        or _address({**pod, "status": {"podIP": spec["ipAddress"], **pod.get("status", {})}}) != spec["ipAddress"]
+    ):
+        return {"status": "NotReady"}
+    clique = {"cliqueID": spec["cliqueID"]} if spec.get("cliqueID") else {}
+    return {"ipAddress": spec["ipAddress"], **clique, "status": "Ready" if spec.get("ready") else "NotReady"}
+
+
+def _workloads(domain: Object, pods: Iterable[Object]) -> dict[str, list[Object]]:
+    template = domain["spec"]["channel"]["resourceClaimTemplate"]["name"]
+    by_node: dict[str, list[Object]] = {}
+    for pod in pods:
+        claims = pod["spec"].get("resourceClaims") or ()
+        if any(claim.get("resourceClaimTemplateName") == template for claim in claims) and (address := _address(pod)):
+            entry = {"name": pod["metadata"]["name"], "ipAddress": address}
+            by_node.setdefault(pod["spec"].get("nodeName", ""), []).append(entry)
+    return by_node
+
+
+def status_of(
+    domain: Object,
+    *,
+    nodes: Sequence[Object],
+    members: Sequence[Object],
+    daemons: Sequence[Object],
+    pods: Iterable[Object],
+    problem: str | None,
+) -> Object:
+    """`nodes` are those with the domain's label, `daemons` its DaemonSet's pods, and `pods` all in its namespace."""
+    by_node = {member["spec"]["nodeName"]: member for member in members}
+    by_uid, workloads = {pod["metadata"]["uid"]: pod for pod in daemons}, _workloads(domain, pods)
+    up = {node["metadata"]["name"]: _is_up(node) for node in nodes}
+    entries = [
+        {"name": name, "index": index, **_daemon(by_node.get(name) if up[name] else None, by_uid)}
+        | ({"pods": workloads[name]} if up[name] and name in workloads else {})
+        for name, index in sorted(_indices(nodes_of(domain), up).items(), key=lambda pair: pair[1])
+    ]
+    waiting = absentees(domain, entries)
+    value = "False" if problem or waiting else "True"
+    before: Object = next(
+        (each for each in (domain.get("status") or {}).get("conditions", ()) if each["status"] == value), {}
+    )
+    condition = {
+        "type": "Ready",
+        "status": value,
+        "reason": "NotSetUp" if problem else "WaitingForNodes" if waiting else "AllJoined",
+        "message": problem or (f"waiting for {waiting}" if waiting else ""),
+        "lastTransitionTime": before.get("lastTransitionTime") or time.strftime("%FT%TZ", time.gmtime()),
+    }
+    return {
+        "status": "Ready" if value == "True" else "NotReady",
+        "readyNodes": sum(entry["status"] == "Ready" for entry in entries),
+        "nodes": entries,
+        "conditions": [condition],
+    }
