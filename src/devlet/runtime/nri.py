@@ -25,7 +25,8 @@ _UNKNOWN, _UNIMPLEMENTED = 2, 12
 _DEFAULT_REQUEST_SECONDS = 2
 # After its time limit the runtime drops the plugin and goes ahead, so leave room for a busy node.
 _SHARE_OF_LIMIT = 0.6
-_HANDSHAKE_SECONDS = 30
+# Before its list, containerd spends 4 s on each pod that waits in the gate's hook. To hang up would start that over.
+_HANDSHAKE_SECONDS = 600
 
 
 @dataclass(frozen=True)
