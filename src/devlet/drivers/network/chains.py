@@ -63,6 +63,10 @@ def with_capability(chain: Json, name: str) -> Json:
     return {**chain, "plugins": [{**first, "capabilities": {**(first.get("capabilities") or {}), name: True}}, *rest]}
 
 
+def without_ipam(chain: Json) -> Json:
+    return {**chain, "plugins": [{**plugin, "ipam": {}} for plugin in chain["plugins"]]}
+
+
 def ipam_of(plugin: Json) -> str | None:
     return str(plugin["ipam"]["type"]) if plugin.get("ipam") else None
 

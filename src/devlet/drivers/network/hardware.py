@@ -43,6 +43,10 @@ def is_bound(host: devlet.Host, folder: str) -> bool:
     return _target(host, f"{folder}/driver") not in ("", "vfio-pci")
 
 
+def has_functions(host: devlet.Host, hardware: Hardware) -> bool:
+    return hardware.folder is not None and host.path(f"{hardware.folder}/virtfn0").exists()
+
+
 def uppers_of(host: devlet.Host, link: Link) -> list[str]:
     names = _list(host, f"/sys/class/net/{link.name}")
     return [name.removeprefix("upper_") for name in names if name.startswith("upper_")]

@@ -9,7 +9,7 @@ from typing import Any
 
 import devlet
 from devlet.drivers.network import netlink
-from devlet.drivers.network.hardware import Hardware, hardware_of, is_bound, uppers_of
+from devlet.drivers.network.hardware import Hardware, hardware_of, has_functions, is_bound, uppers_of
 from devlet.drivers.network.netlink import Link
 from devlet.drivers.network.settings import Interfaces, NetworkSettings
 
@@ -63,24 +63,19 @@ class HostInterfaces:
             return "it has a default route of the node"
         if address := self._addresses.get(link.index):
             return f"it has the node's address {address}"
-        for other, hardware in self._links.items():
+        for other in self._links:
             if other.index == link.master:
                 return f"it is a port of {other.name}"
             if other is not link and link.index in (other.master, other.lower):
                 return f"{other.name} depends on it"
-            if link.name in hardware.physical_functions:
-                return f"its function {other.name} depends on it"
         for upper in uppers_of(self._host, link):
             return f"{upper} depends on it"
         for name, network in self._settings.networks.items():
             if network.needs == link.name:
                 return f"it is the parent of the network {name}"
-        if any(_matches([link.name], group.functions_of) for group in self._settings.interfaces.values()):
-            return "it is in functionsOf, so its functions depend on it" if not self._is_function(link) else None
+        if has_functions(self._host, self._links[link]):  # also those that are in pods
+            return "its virtual functions depend on it"
         return None
-
-    def _is_function(self, link: Link) -> bool:
-        return bool(self._links[link].physical_functions)
 
     def _held(self, allocations: Sequence[devlet.Allocation[Any]]) -> Iterator[devlet.Device]:
         """As they were recorded, since a pod may have changed them."""

@@ -6,10 +6,11 @@ interface's `name`, and then either ADD's `result` or its `failure`.
 
 import logging
 import re
+from dataclasses import replace
 
 import devlet
 from devlet.drivers.network import netlink
-from devlet.drivers.network.chains import Json, has_check
+from devlet.drivers.network.chains import Json, has_check, without_ipam
 from devlet.drivers.network.cni import Call, Cni, PluginError
 from devlet.drivers.network.naming import Names
 from devlet.drivers.network.plans import HOST_DEVICE
@@ -103,12 +104,15 @@ class Joining:
     def _delete(self, step: Json, index: int) -> None:
         call = self._call(step)
         # With its interface gone, host-device fails for ever, or frees no address if the namespace has gone too.
-        if step["chain"]["plugins"][index]["type"] != HOST_DEVICE or step["name"] in self._names.present():
+        moves = step["chain"]["plugins"][index]["type"] == HOST_DEVICE
+        if not moves or step["name"] in self._names.present():
             try:
                 return self._cni.delete(call, index, step.get("result"))
             except PluginError as error:
                 if not _has_nothing_to_undo(step, index, error):
                     raise
+            if moves:  # a wrong IPAM config must not keep the node's interface in the pod
+                self._cni.delete(replace(call, chain=without_ipam(call.chain)), index, None)
         try:
             self._cni.free_addresses(call, index)
         except PluginError as error:

@@ -1,0 +1,40 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from devlet.config import load_config
+from devlet.model.errors import ConfigError
+
+ROOT = Path(__file__).parents[3]
+CONFIG = "{cniVersion: 1.0.0, name: a, type: macvlan}"
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ("cniPath: [/opt/cni/bin]", "nothing is offered"),
+        ("inline: {}, cniPath: ['/a:/b']", "give an absolute path without ':'"),
+        ("networks: {a: {config: {name: a, type: macvlan}}}", "cniVersion: it is missing; use one of 0.3.0"),
+        ("networks: {a: {config: {cniVersion: 1.0.0, name: a, plugins: []}}}", "it lists no plugin"),
+        ("networks: {a: {config: {cniVersion: 1.0.0, name: a, type: /bin/sh}}}", "file name without its folder"),
+        (f"networks: {{inline: {{config: {CONFIG}}}}}", "this name is taken by inline configs"),
+        (f"networks: {{a: {{config: {CONFIG}}}}}, interfaces: {{a: {{names: [x]}}}}", "is taken by networks"),
+        ("interfaces: {a: {}}", "give 'names' or 'functionsOf'"),
+        ("interfaces: {a: {names: [x], allow: [address]}}", "nothing would set the address"),
+    ],
+)
+def test_mistake_has_its_place_and_its_fix(tmp_path, settings, text):
+    (tmp_path / "net.yaml").write_text(f"drivers:\n- {{type: network, name: net.example.com, {settings}}}")
+    with pytest.raises(ConfigError, match=rf"net\.yaml:2: .*{re.escape(text)}"):
+        load_config(tmp_path / "net.yaml")
+
+
+def test_configs_of_the_example_and_the_manual_load(tmp_path):
+    (tmp_path / "net.yaml").write_text(re.search("```yaml\n(.*?)```", (ROOT / "docs/network.md").read_text(), re.S)[1])
+    for file, resources in (
+        (tmp_path / "net.yaml", ["storage"]),
+        (ROOT / "examples/network.yaml", ["storage", "fast"]),
+    ):
+        [entry] = load_config(file)
+        assert (entry.settings.resources, entry.settings.networks["storage"].needs) == (resources, "eth1")

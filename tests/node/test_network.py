@@ -1,0 +1,104 @@
+import json
+import os
+import re
+
+import pytest
+import yaml
+
+import harness
+
+# What the container sees as it starts.
+LOOK = "echo $(ls /sys/class/net); " + harness.objects.IDLE
+
+
+def cni_folder(node):
+    return re.search('bin_dir = "(.*)"', node.path(f"{node.settings['REALNODE']}/containerd.toml").read_text())[1]
+
+
+@pytest.mark.gates  # for its containerd
+def test_pods_get_the_networks_and_interfaces_that_they_claim(cluster, node, namespace, driver, tmp_path, request):
+    parent, spare, unlucky, leases = (name + os.urandom(3).hex() for name in ("parent", "spare", "bad", "/run/leases"))
+    for name in (parent, spare, unlucky):
+        node.run("sh", "-ec", f"ip link add {name} up type veth peer name x{name}; ip link set x{name} up")
+        request.addfinalizer(lambda name=name: node.run("sh", "-c", f"ip link del x{name} || true"))
+
+    def ipam(number):
+        return {"type": "host-local", "dataDir": leases, "ranges": [[{"subnet": f"10.77.{number}.0/24"}]]}
+
+    def macvlan(name, number, **more):
+        return {"cniVersion": "1.0.0", "name": name, "type": "macvlan", "master": parent, "ipam": ipam(number), **more}
+
+    networks = {
+        "red": {"config": macvlan("red", 1), "allow": ["address", "mac"]},
+        "blue": {"config": macvlan("blue", 2)},
+        "wrong": {"config": macvlan("wrong", 3, mode="sideways")},
+    }
+    interfaces = {"spare": {"names": [spare, parent, "pods0"], "ipam": ipam(4)}}
+    interfaces["unlucky"] = {"names": [unlucky], "ipam": {"type": "host-local"}}
+    entry = {"type": "network", "name": driver, "networks": networks, "interfaces": interfaces}
+    (tmp_path / "net.yaml").write_text(yaml.safe_dump({"drivers": [{**entry, "cniPath": [cni_folder(node)]}]}))
+    agent = cluster.start_agent("--config", tmp_path / "net.yaml")
+
+    def offered(resource):
+        devices = cluster.devices(driver).values()
+        usable = (each["attributes"] for each in devices if not each.get("taints"))
+        return {each["id"]["string"] for each in usable if each["resource"]["string"] == resource}
+
+    def claim(name, *resources, **parameters):
+        wanted = [
+            harness.request(each, driver, cel=f"device.attributes['{driver}'].resource == '{each}'")
+            for each in resources
+        ]
+        namespace.apply(harness.claim(name, driver, requests=wanted, parameters=parameters))
+        return harness.pod(name, claims=[name], script=LOOK)
+
+    def shown(name, count):
+        def written():
+            devices = namespace.get("ResourceClaim", name)["status"].get("devices", [])
+            return devices if sum("networkData" in each for each in devices) == count else None
+
+        devices = namespace.wait_for(f"the status of {name}", written)
+        assert all(each["data"]["ips"][0]["address"] == each["networkData"]["ips"][0] for each in devices)
+        network = (each["networkData"] for each in devices)
+        return {each["interfaceName"]: (*each["ips"], each["hardwareAddress"]) for each in network}
+
+    def inside(pod, name):
+        text = namespace.exec(pod, f"ip address show dev {name}")
+        return re.search(r"inet (\S+)", text)[1], re.search(r"ether (\S+)", text)[1]
+
+    assert offered("spare") == {f"link-{spare}"}
+    namespace.apply(claim("wrong", "wrong"), claim("unlucky", "unlucky"))
+    fixed = {"interface": "data", "address": "10.77.1.200/24", "mac": "02:00:00:00:00:07"}
+    namespace.run(
+        claim("one", "red"), claim("two", "red", **fixed), claim("both", "blue", "red"), claim("nic", "spare")
+    )
+
+    expected = {"one": ["net1"], "two": ["data"], "both": ["net1", "net2"], "nic": ["net1"]}
+    for pod, names in expected.items():
+        assert set(namespace.wait_for("its output", lambda pod=pod: namespace.logs(pod)).split()) >= {"eth0", *names}
+        assert shown(pod, len(names)) == {name: inside(pod, name) for name in names}
+    assert inside("two", "data") == (fixed["address"], fixed["mac"])
+    assert [inside("both", name)[0][:7] for name in ("net1", "net2")] == ["10.77.2", "10.77.1"]
+    namespace.exec("one", "ping -c 1 -W 5 10.77.1.200")
+    namespace.exec("two", f"ping -c 1 -W 5 {inside('one', 'net1')[0].partition('/')[0]}")
+    namespace.wait_for("the plugin's words", lambda: any("sideways" in each for each in namespace.events("wrong")))
+    namespace.wait_for("the plugin's words", lambda: any("no IP range" in each for each in namespace.events("unlucky")))
+
+    def on_node():
+        return {link["ifname"] for link in json.loads(node.run("ip", "-j", "link"))}
+
+    namespace.delete("wrong", "unlucky")
+    assert {spare, unlucky} & on_node() == {unlucky}
+    agent.kill()
+    agent.start()
+    assert offered("spare") == {f"link-{spare}"}
+
+    node.run("ip", "link", "set", parent, "down")
+    namespace.wait_for("the fault", lambda: not offered("blue"), timeout=15)  # the rescan would take 30 s
+    namespace.delete("one", "nic")
+    assert spare in on_node()
+    node.run("ip", "link", "del", parent)
+    namespace.delete("two", "both")
+    assert list(node.path(leases).glob("*/10.*")) == []
+    assert list(node.path("/run/devlet/network").iterdir()) == []
+    assert offered("spare") == {f"link-{spare}"}
