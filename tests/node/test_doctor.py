@@ -68,6 +68,7 @@ def test_faults_planted_on_the_node_are_found(node, namespace, mock_config, doct
     rules = [
         {"apiGroups": [""], "resources": ["nodes", "nodes/status", "events"], "verbs": ["get", "patch", "create"]},
         {"apiGroups": ["resource.k8s.io"], "resources": ["*"], "verbs": ["get", "list", "watch", "create", "update"]},
+        {"apiGroups": ["resource.k8s.io"], "resources": ["resourceclaims/status"], "verbs": ["patch"]},
     ]
     namespace.apply(
         {"kind": "ClusterRole", "metadata": {"name": namespace.name}, "rules": rules},
