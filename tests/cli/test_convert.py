@@ -157,4 +157,5 @@ async def test_edit_of_an_imported_file_is_served_without_disturbing_a_holder(no
 def test_configs_in_the_guide_load(saved):
     guide = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
     _, *configs = re.findall(r"```yaml\n(.*?)```", guide, re.DOTALL)
-    assert [load_config(saved(text))[0].domain for text in configs] == ["smarter-devices", "volumes.brightbox.com"]
+    domains = [load_config(saved(text))[0].domain for text in configs]
+    assert domains == ["smarter-devices", "volumes.brightbox.com", "gpu.example.com"]

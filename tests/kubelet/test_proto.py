@@ -54,6 +54,7 @@ def test_methods_are_those_of_the_sources():
     }
     used = [value for value in vars(methods).values() if isinstance(value, methods.Method)]
     used += [methods.PREPARE["v1.DRAPlugin"], methods.UNPREPARE["v1.DRAPlugin"]]
+    used.append(methods.WATCH_RESOURCES["v1.DRAResourceHealth"])
     assert {(method.path, method.request.__name__, method.reply.__name__) for method in used} == declared
 
 
