@@ -46,6 +46,15 @@ drivers:
     "below-var": "drivers: [{type: host, name: a.example.com, resources: {r: {mounts: [{path: /var/thing}]}}}]",
     "whole-root": "drivers: [{type: host, name: a.example.com, resources: {r: {mounts: [{path: /disk*}]}}}]",
     "volumes": "drivers: [{type: volumes}, {type: volumes, name: b.example.com, directory: /run/disks/, api: dra}]",
+    "network": """\
+drivers:
+  - type: network
+    name: net.example.com
+    networks: {Storage: {config: {cniVersion: 1.0.0, name: storage, type: macvlan}}}
+    interfaces: {fast: {names: [ens2f*]}}
+  - {type: network, name: inline.example.com, inline: {}}
+  - {type: mock, name: a.example.com, resources: {r: {}}}
+""",
     "device-plugin": "drivers: [{type: mock, name: a.example.com, api: device-plugin, resources: {r: {}}}]",
     "labels": """\
 x-base: &base {type: mock, name: a.example.com, api: device-plugin}
@@ -84,6 +93,20 @@ class Needy(devlet.Driver):
             host_network=True,
             privileged=%s,
         )
+"""
+
+JOINS = """\
+import devlet
+
+class Joins(devlet.Driver):
+    def discover(self):
+        return []
+
+    def attach(self, allocation, sandbox):
+        pass
+
+    def manifests(self):
+        return devlet.Manifests(mounts=[devlet.Mount("%s")], host_pid=True)
 """
 
 
@@ -176,6 +199,14 @@ def test_needs_given_as_values_give_the_same_objects(assert_same, privileged):
         "privileged": privileged,
     }
     assert_same("drivers: [{type: 'needy.py:Needy'}]", files={"needy.py": NEEDY % privileged}, driverNeeds=[needs])
+
+
+@pytest.mark.parametrize("api", ["both", "device-plugin"])
+@pytest.mark.parametrize("folder", ["/dev", "/var", "/var/run", "/"])
+def test_sandbox_hooks_give_the_same_objects(assert_same, folder, api):
+    needs = {"type": "joins.py:Joins", "attaches": True, "hostPID": True, "mounts": [{"hostPath": folder}]}
+    config = f"drivers: [{{type: 'joins.py:Joins', name: a.example.com, api: {api}}}]"
+    assert_same(config, files={"joins.py": JOINS % folder}, driverNeeds=[needs])
 
 
 @pytest.mark.parametrize("served", [["v1alpha3"], ["v1beta1", "v1alpha3"], ["v1beta2", "v1beta1"]])

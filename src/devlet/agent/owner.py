@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from devlet.agent.binding import Link, make_driver
 from devlet.agent.control import SOCKET_NAME, serve_control
 from devlet.agent.events import Events
 from devlet.agent.host import NodeHost, boot_id
@@ -15,6 +16,8 @@ from devlet.agent.options import Options
 from devlet.agent.status import devices_status
 from devlet.agent.triggers import follow_hardware
 from devlet.config.entry import Entry
+from devlet.core.attaching import Attaching
+from devlet.core.gate import Gate
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
@@ -29,18 +32,18 @@ from devlet.dra.metadata import MetadataFiles
 from devlet.dra.specs import Specs
 from devlet.dra.users import Users
 from devlet.kube.access import Access
-from devlet.kube.objects import Objects
 from devlet.kubelet import checkpoints
 from devlet.kubelet.pods import Pods
-from devlet.model.allocation import DEVICE_PLUGIN, DRA, Allocation, Api
-from devlet.model.driver import Driver, has_hook
+from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
+from devlet.model.driver import attaches, has_hook
 from devlet.model.errors import Failure, explain
 from devlet.system.folders import FolderEvents
 from devlet.system.root import HostRoot
-from devlet.system.tasks import from_any_thread, in_thread, supervised, unexpected
+from devlet.system.tasks import in_thread, supervised, unexpected
 
 if TYPE_CHECKING:
     from devlet.dra.front import DraFront
+    from devlet.dra.runtime_link import RuntimeLink
 
 log = logging.getLogger(__name__)
 
@@ -55,36 +58,6 @@ class Surroundings:
     folders: FolderEvents
     pods: Pods
     config_problem: Callable[[], str | None]
-
-
-def make_driver(entry: Entry, host: NodeHost, access: Access | None = None) -> Driver[Any]:
-    driver = entry.driver()
-    driver.name, driver.settings, driver.host = entry.name, entry.settings, host
-    for name, value in entry.attributes.items():
-        setattr(driver, name, value)
-    if access and access.has_credentials:
-        driver.kube = Objects(access, manager=entry.name)
-    return driver
-
-
-class _Link:
-    def __init__(self, lifecycle: Lifecycle) -> None:
-        self._lifecycle = lifecycle
-        self._loop = asyncio.get_running_loop()
-
-    def changed(self) -> None:
-        from_any_thread(self._loop, self._lifecycle.inventory.stale.notify)
-        from_any_thread(self._loop, self._lifecycle.retry_now)
-
-    def allocations(self) -> Sequence[Allocation[Any]]:
-        records = list(self._lifecycle.ledger.records.values())
-        return [self._lifecycle.attempts.allocation(r) for r in records if not (r.releasing or r.admin)]
-
-    def quarantine(self, device_id: str, reason: str) -> None:
-        log.warning("device %s is quarantined: %s", device_id, reason)
-        written = self._lifecycle.ledger.quarantine(device_id, str(reason))
-        from_any_thread(self._loop, self._lifecycle.changed.notify)
-        written.result()
 
 
 class Owner:
@@ -102,6 +75,7 @@ class Owner:
         host = NodeHost(self._options.node_name, around.root, f"{self._directory}/data")
         self._driver = make_driver(entry, host, around.access)
         self.inventory = Inventory(self._driver, hooks, self._timing)
+        self._runtime: RuntimeLink | None = None
         self.lifecycle: Lifecycle | None = None
         self.device_plugin: DevicePluginFront | None = None
 
@@ -131,7 +105,7 @@ class Owner:
             inventory.allocations = ledger.records.keys()
             lifecycle = self.lifecycle = Lifecycle(driver, self._hooks, inventory, ledger, self._timing)
             stack.enter_context(inventory.changed.calling(lifecycle.changed.notify))
-            driver._devlet_link = _Link(lifecycle)
+            driver._devlet_link = Link(lifecycle)
             await enter(serve_control(folder / SOCKET_NAME, partial(self._command, lifecycle)))
             await enter(self._started())
             stack.push_async_callback(lifecycle.close)
@@ -153,15 +127,27 @@ class Owner:
         holders = Holders(lifecycle, pods, checkpoints.Checkpoint(devices, checkpoints.parse_devices), self._timing)
         users = Users(name, lifecycle, pods, checkpoints.Checkpoint(claims, checkpoints.parse_claims), self._timing)
         metadata = MetadataFiles(name, self._options.node_name, root, self._directory)
-        links, specs = Links(root, self._directory), Specs(name, root, self._options.cdi_dir, lifecycle, metadata)
+        gate = Gate(root, self._directory)
+        links, specs = Links(root, self._directory), Specs(name, root, self._options.cdi_dir, lifecycle, metadata, gate)
+        events, attaching = Events(name, self._around.access, lifecycle), Attaching(lifecycle, self._hooks, root, gate)
+        lifecycle.attempts.detach_all = attaching.detach_all
         lifecycle.attempts.revoke.update({DEVICE_PLUGIN: links.remove, DRA: specs.remove})
 
         # Releases need no inventory: pods must be able to end while discover fails.
         lifecycle.recover()
         await enter(self._supervised("following pods", partial(holders.run, folders)))
         await enter(self._supervised("sweeping claims", users.run))
+        if self._dra and attaches(self._driver):
+            from devlet.dra import runtime_link
+            from devlet.dra.sandboxes import Sandboxes
+
+            attaching.restore_gates()
+            sandboxes = Sandboxes(lifecycle, attaching, users, self._timing, events.started_unattached)
+            self._runtime = runtime_link.RuntimeLink(name, root, self._options.nri_socket, sandboxes, self._timing)
+            await enter(sandboxes.working())
+            await enter(self._supervised("NRI", partial(self._runtime.run, folders)))
         if self._dra:
-            self._dra.own(lifecycle, specs, users)
+            self._dra.own(lifecycle, specs, users, self._runtime)
             stack.callback(self._dra.disown)
 
         await lifecycle.changed.until(lambda: lifecycle.inventory.known)
@@ -172,7 +158,7 @@ class Owner:
         stack.enter_context(lifecycle.inventory.changed.calling(specs.refresh))
         await lifecycle.open()
         if self._around.access.has_credentials:
-            await enter(self._supervised("reporting events", Events(name, self._around.access, lifecycle).run))
+            await enter(self._supervised("reporting events", events.run))
 
         if DEVICE_PLUGIN in self._apis:
             allocatable = Allocatable(self._around.access)
@@ -196,9 +182,10 @@ class Owner:
         if lifecycle is None or not lifecycle.is_open:
             error = lifecycle and lifecycle.inventory.error
             return [f"discover has failed: {error}" if error else "it has not discovered its devices yet"]
-        if DEVICE_PLUGIN not in self._apis:
-            return []
-        return self.device_plugin.unready() if self.device_plugin else ["the device plugin has not started"]
+        problems = [self._runtime.problem] if self._runtime and self._runtime.problem else []
+        if DEVICE_PLUGIN in self._apis:
+            problems += self.device_plugin.unready() if self.device_plugin else ["the device plugin has not started"]
+        return problems
 
     async def _command(self, lifecycle: Lifecycle, request: dict[str, Any]) -> object:
         match request:

@@ -1,4 +1,4 @@
-"""What `prepare` and `release` are given."""
+"""What the hooks that work on devices are given."""
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
@@ -47,6 +47,8 @@ class Allocation(Generic[Params]):
     """JSON values, each on disk by the time its assignment returns, and kept until `release` succeeds."""
     consumed: Mapping[str, Mapping[str, int | float]] = field(default_factory=dict)
     """By device id, how much of each capacity is this allocation's: what the claim asked for, or an even share."""
+    set_by_claim: frozenset[str] = frozenset()
+    """The top-level fields of `params` that the claim's own config set or changed, and not only its DeviceClass."""
     _devlet_report: Callable[[str, dict[str, Any]], None] | None = field(default=None, repr=False, compare=False)
 
     def report(
@@ -64,3 +66,19 @@ class Allocation(Generic[Params]):
         report = checked_report(data, interface_name, ips, hardware_address)
         if self._devlet_report is not None:
             self._devlet_report(device.id, report)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sandbox:
+    """What the containers of one pod share. A pod gets a new one after a reboot, or if the old one dies."""
+
+    id: str
+    netns: str
+    """The host path of its network namespace. In `detach` it is empty if that has gone."""
+    pod_namespace: str
+    pod_name: str
+    pod_uid: str
+    allocations: tuple[Allocation[Any], ...] = ()
+    """In `attach`, all that the pod has of this driver, in the order of attaching."""
+    state: MutableMapping[str, Any] = field(default_factory=dict)
+    """Like `Allocation.state`, but for one allocation in this sandbox, and kept until `detach` succeeds."""
