@@ -93,7 +93,9 @@ class Reporter:
             if not await self._api.apply_device_status(claim, f"devlet-{self._driver}", devices):
                 self._say(_NO_STATUS)
         except ApiError as error:
-            self._say(self._refusal(claim, error))
+            # The server takes a claim's devices away, or deletes it, while its pod's last detach reports.
+            if error.status != 404 and "must be an allocated device" not in str(error):
+                self._say(self._refusal(claim, error))
             if error.transient:
                 raise
             self._refused[claim] = time.monotonic() + self._timing.slowest_retry

@@ -40,11 +40,11 @@ class RuntimeLink:
     def listed(self, sandboxes: Sequence[PodSandbox], with_running_containers: Collection[str]) -> None:
         self.sandboxes.listed(sandboxes, with_running_containers)
         log.info("connected to the runtime's NRI")
-        self.problem, self._was_connected = None, True
+        self.problem = None
         self._changed.notify()
 
     async def wait_until_connected(self, deadline: float) -> None:
-        """A runtime that has had NRI is likely to be restarting, and a refused prepare waits a minute for its retry."""
+        """A runtime that has NRI is only restarting or slow, and a refused prepare waits a minute for its retry."""
         seconds = deadline - time.monotonic()
         patience = seconds if self._was_connected else min(seconds, self._timing.registration_wait)
         if not await self._changed.until(lambda: self.problem is None, patience):
@@ -56,7 +56,9 @@ class RuntimeLink:
             while True:
                 seen, began = appeared.count, time.monotonic()
                 try:
-                    await Session(f"devlet-{self._driver}", self).run(sockets.connect(self._path))
+                    connection = sockets.connect(self._path)
+                    self._was_connected = True
+                    await Session(f"devlet-{self._driver}", self).run(connection)
                     problem = "the runtime has closed its NRI connection"
                 except (FileNotFoundError, ConnectionRefusedError):
                     problem = f"nothing listens at {self._socket}; turn on NRI in the runtime, or set --nri-socket"
