@@ -45,5 +45,5 @@ def configure(level: str, as_json: bool) -> None:
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
     # These log every request, and at debug level its headers.
-    for library in ("asyncio", "grpclib", "h2", "hpack", "httpcore2", "httpx2"):
+    for library in ("asyncio", "grpclib", "h2", "hpack"):
         logging.getLogger(library).setLevel(max(logging.WARNING, logging.getLogger().level))

@@ -12,10 +12,11 @@ from devlet.system.tasks import in_thread
 
 if TYPE_CHECKING:
     from devlet.kube.client import Client
+    from devlet.kube.credentials import Credentials
 
 Object = dict[str, Any]
 
-_POD_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
+POD_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 NO_CREDENTIALS = "there are no credentials for the API server; pass --kubeconfig, or run in a pod with a token"
 
 
@@ -42,18 +43,23 @@ class Access:
         self._opening = asyncio.Lock()
         self.node_name = node_name
         self.node_path = f"/api/v1/nodes/{segment(node_name)}"
-        self.has_credentials = bool(kubeconfig) or ("KUBERNETES_SERVICE_HOST" in os.environ and _POD_TOKEN.exists())
+        in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and (POD_ACCOUNT / "token").exists()
+        self.has_credentials = bool(kubeconfig) or in_pod
+
+    @functools.cached_property
+    def _credentials(self) -> "Credentials":
+        from devlet.kube.credentials import Credentials
+
+        return Credentials(self._kubeconfig)
 
     def _open(self) -> "Client":
         from devlet.kube.client import Client
 
-        return Client(self._kubeconfig)
+        return Client(self._credentials)
 
-    @functools.cached_property
+    @property
     def namespace(self) -> str:
-        from devlet.kube.client import credentials
-
-        return credentials(self._kubeconfig).namespace or "default"
+        return self._credentials.namespace
 
     async def client(self) -> "Client":
         if not self.has_credentials:

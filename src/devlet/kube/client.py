@@ -2,86 +2,93 @@
 
 import asyncio
 import contextlib
-import socket
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from typing import Any
+from urllib.parse import urlencode
 
-import httpx2 as httpx
+import h11
 import msgspec
-from lightkube.config.client_adapter import ConnectionParams
-from lightkube.config.kubeconfig import KubeConfig, SingleConfig
-from lightkube.core.exceptions import ConfigError as CredentialsError
 
 from devlet.kube.access import ApiError, Object
-from devlet.model.errors import ConfigError, explain
+from devlet.kube.connections import Connection, Connections
+from devlet.kube.credentials import Credentials
+from devlet.model.errors import explain
 
 # A burst of claims would otherwise open a connection each.
 CONCURRENT_REQUESTS = 8
 REQUEST_SECONDS = 10
-# The kernel finds a dead peer under a quiet watch within 10 s, at no cost to the API server's own work.
-_KEEPALIVE = [
-    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4),
-]
+# For the body, which may be a list of thousands.
+_BODY_SECONDS = 60
+
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
-def _refusal(response: httpx.Response) -> ApiError:
+def _refusal(response: h11.Response, body: bytes) -> ApiError:
     try:
-        message = str(response.json()["message"])
-    except (ValueError, KeyError, TypeError):
-        message = response.text[:200].strip()
-    retry_after = response.headers.get("Retry-After", "")
+        message = str(_decode(body)["message"])
+    except (msgspec.DecodeError, KeyError):
+        message = body[:200].decode(errors="replace").strip()
+    retry_after = dict(response.headers).get(b"retry-after", b"")
     return ApiError(
         response.status_code,
         f"the API server answered {response.status_code}: {message}",
-        retry_after=min(int(retry_after), 300) if retry_after.isdecimal() else 0,
+        retry_after=min(int(retry_after[:9]), 300) if retry_after.isdigit() else 0,
     )
-
-
-@contextlib.contextmanager
-def _loading(kubeconfig: str | None) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # lightkube lets through whatever a malformed file causes
-        source = kubeconfig or "the pod's service account"
-        raise ConfigError(f"{source}: cannot load credentials ({explain(error)}); check --kubeconfig") from None
-
-
-def credentials(kubeconfig: str | None) -> SingleConfig:
-    with _loading(kubeconfig):
-        context = (KubeConfig.from_file(kubeconfig) if kubeconfig else KubeConfig.from_service_account()).get()
-        assert context is not None
-        return context
 
 
 class Client:
     """Every failure of a request is an `ApiError`."""
 
-    def __init__(self, kubeconfig: str | None) -> None:
-        context = credentials(kubeconfig)
-        with _loading(kubeconfig):
-            connection = ConnectionParams().httpx_params(context)
-        self._server = connection["base_url"]
-        self._http = httpx.AsyncClient(
-            base_url=self._server,
-            auth=connection["auth"],
-            timeout=REQUEST_SECONDS,
-            headers={"User-Agent": "devlet", "Accept": "application/json"},
-            transport=httpx.AsyncHTTPTransport(verify=connection["verify"], socket_options=_KEEPALIVE),
-        )
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+        self._connections = Connections(credentials)
         self._turns = asyncio.Semaphore(CONCURRENT_REQUESTS)
 
     async def close(self) -> None:
-        await self._http.aclose()
+        self._connections.drop_idle()
+        await asyncio.sleep(0)  # the loop closes the sockets
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except (httpx.HTTPError, OSError, CredentialsError, msgspec.DecodeError) as error:
-            raise ApiError(0, f"cannot reach the API server at {self._server} ({explain(error)})") from None
+        except (OSError, h11.RemoteProtocolError, msgspec.DecodeError) as error:
+            raise ApiError(0, f"cannot reach the API server at {self._credentials.server} ({explain(error)})") from None
+        except (h11.LocalProtocolError, UnicodeError):  # its text would show the token
+            raise ApiError(0, "a request or the token has characters that HTTP cannot carry") from None
+
+    @contextlib.asynccontextmanager
+    async def _accepted(
+        self, method: str, path: str, query: Mapping[str, str] | None, headers: Mapping[str, str], content: bytes
+    ) -> AsyncIterator[Connection]:
+        """A connection on which the body of a successful response comes next."""
+        to = self._credentials
+        target = to.prefix + path + (f"?{urlencode(query)}" if query else "")
+        usual = {"Host": to.authority, "User-Agent": "devlet", "Accept": "application/json"}
+        usual |= {"Content-Type": "application/json", "Content-Length": str(len(content))} if content else {}
+        authorization, may_renew = await to.authorization(), True
+        while True:
+            sent = {**usual, **headers, **({"Authorization": authorization} if authorization else {})}
+            async with contextlib.AsyncExitStack() as stack:
+                async with asyncio.timeout(REQUEST_SECONDS):
+                    connection = await stack.enter_async_context(self._connections.borrowed())
+                    try:
+                        response = await connection.send(method, target, sent, content)
+                    except (ConnectionError, h11.RemoteProtocolError):
+                        # The server may close an idle connection just as it is taken. Only a read is safe to repeat.
+                        self._connections.drop_idle()
+                        if connection.is_reused and method == "GET":
+                            continue
+                        raise
+                    refusal = None if response.status_code // 100 == 2 else _refusal(response, await connection.body())
+                if refusal is None:
+                    yield connection
+                    return
+            if refusal.status != 401 or not may_renew:
+                raise refusal
+            refused, authorization, may_renew = authorization, await to.authorization(authorization), False
+            if authorization == refused:
+                raise refusal
 
     async def request(
         self,
@@ -92,29 +99,24 @@ class Client:
         query: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Object:
-        content = None if body is None else msgspec.json.encode(body)
-        sent = {"Content-Type": "application/json", **(headers or {})}
+        content = b"" if body is None else msgspec.json.encode(body)
         with self._errors():
-            async with self._turns:
-                response = await self._http.request(method, path, content=content, params=query, headers=sent)
-            if not response.is_success:
-                raise _refusal(response)
-            return msgspec.json.decode(response.content, type=dict[str, Any])
+            async with self._turns, self._accepted(method, path, query, headers or {}, content) as connection:
+                async with asyncio.timeout(_BODY_SECONDS):
+                    return _decode(await connection.body())
 
     async def watch(self, path: str, query: Mapping[str, str], seconds: int) -> AsyncGenerator[Object, None]:
         """Events until the server ends the watch, which it is asked to do after `seconds`."""
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
-        timeout = httpx.Timeout(REQUEST_SECONDS, read=seconds + REQUEST_SECONDS)
         with self._errors():
-            async with self._http.stream("GET", path, params=query, timeout=timeout) as response:
-                if not response.is_success:
-                    await response.aread()
-                    raise _refusal(response)
+            async with self._accepted("GET", path, query, {}, b"") as connection:
                 pending = b""
-                async for chunk in response.aiter_bytes():
+                while True:
+                    async with asyncio.timeout(seconds + REQUEST_SECONDS):
+                        if (chunk := await connection.chunk()) is None:
+                            return
                     *lines, pending = (pending + chunk).split(b"\n")
-                    for line in filter(bytes.strip, lines):
-                        event = msgspec.json.decode(line, type=dict[str, Any])
+                    for event in map(_decode, filter(bytes.strip, lines)):
                         if event["type"] == "ERROR":
                             raise ApiError(event["object"].get("code", 0), event["object"].get("message", ""))
                         yield event

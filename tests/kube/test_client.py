@@ -1,0 +1,121 @@
+import asyncio
+import contextlib
+import json
+import sys
+
+import pytest
+
+from devlet.kube.access import Access, ApiError
+from devlet.model.errors import ConfigError
+
+
+def answer(status, body=b"{}", extra=""):
+    return f"HTTP/1.1 {status} X\r\nContent-Length: {len(body)}\r\n{extra}\r\n".encode() + body
+
+
+@pytest.fixture
+async def serve(tmp_path):
+    """`reply` gets each request's head, and returns the bytes to send, or None to hang up."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(reply, user=None, prefix=""):
+            heads, connections = [], []
+
+            async def talk(reader, writer):
+                connections.append(asyncio.current_task())
+                with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, OSError):
+                    while True:
+                        heads.append((await reader.readuntil(b"\r\n\r\n")).decode())
+                        if (sent := reply(heads[-1])) is None:
+                            return
+                        writer.write(sent)
+
+            server = await stack.enter_async_context(await asyncio.start_server(talk, "127.0.0.1", 0))
+            address = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}{prefix}"
+            config = {
+                "current-context": "c",
+                "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": "home"}}],
+                "clusters": [{"name": "c", "cluster": {"server": address}}],
+                "users": [{"name": "u", "user": user or {}}],
+            }
+            (tmp_path / "config").write_text(json.dumps(config))
+            access = Access(str(tmp_path / "config"), "node")
+            stack.push_async_callback(lambda: asyncio.gather(*connections))
+            stack.push_async_callback(access.aclose)
+            assert access.namespace == "home"
+            return await access.client(), heads, connections
+
+        yield start
+
+
+async def test_requests_share_a_connection_and_keep_the_servers_path(serve):
+    client, heads, connections = await serve(lambda _: answer(200, b'{"a": 1}'), {"token": "t"}, "/k8s/one/")
+
+    assert [await client.request("GET", "/api", query={"q": "a=b c"}) for _ in range(3)] == [{"a": 1}] * 3
+
+    assert heads[0].startswith("GET /k8s/one/api?q=a%3Db+c HTTP/1.1\r\n")
+    assert "Authorization: Bearer t\r\n" in heads[0]
+    assert len(connections) == 1
+
+
+@pytest.mark.parametrize("source", ["tokenFile", "exec"])
+async def test_refused_token_is_fetched_again_once(serve, tmp_path, source):
+    token = tmp_path / "token"
+    script = f"import json; print(json.dumps({{'status': {{'token': open({str(token)!r}).read()}}}}))"
+    user = (
+        {"tokenFile": "token"}
+        if source == "tokenFile"
+        else {"exec": {"command": sys.executable, "args": ["-c", script]}}
+    )
+    client, heads, _ = await serve(lambda head: answer(200 if "Bearer new" in head else 401), user)
+    token.write_text("old")
+    with pytest.raises(ApiError, match="answered 401"):
+        await client.request("GET", "/")
+
+    token.write_text("new")
+
+    assert await client.request("GET", "/") == {}
+    assert len(heads) == 3
+
+
+@pytest.mark.parametrize(("method", "repeated"), [("GET", True), ("DELETE", False)])
+async def test_only_a_read_is_repeated_when_a_kept_connection_turns_out_closed(serve, method, repeated):
+    replies = iter([answer(200), None, answer(200)])
+    client, heads, _ = await serve(lambda _: next(replies))
+    await client.request("GET", "/")
+
+    with contextlib.nullcontext() if repeated else pytest.raises(ApiError, match="cannot reach"):
+        await client.request(method, "/")
+
+    assert len(heads) == 2 + repeated
+
+
+@pytest.mark.parametrize(
+    ("reply", "status", "said"),
+    [
+        (b"nonsense\r\n\r\n", 0, "cannot reach"),
+        (answer(200, b"[]"), 0, "cannot reach"),
+        (answer(502, b"<html>bad gateway"), 502, "bad gateway"),
+        (answer(429, b'{"message": "slow down"}', "Retry-After: 7\r\n"), 429, "slow down"),
+    ],
+)
+async def test_whatever_the_server_sends_is_an_api_error(serve, reply, status, said):
+    client, _, _ = await serve(lambda _: reply)
+    with pytest.raises(ApiError, match=said) as raised:
+        await client.request("GET", "/")
+    assert (raised.value.status, raised.value.retry_after) == (status, 7 * (status == 429))
+
+
+async def test_token_that_cannot_be_sent_is_not_shown(serve):
+    client, heads, _ = await serve(lambda _: answer(200), {"token": "secret\r\nX: y"})
+    with pytest.raises(ApiError) as raised:
+        await client.request("GET", "/")
+    assert "secret" not in str(raised.value)
+    assert heads == []
+
+
+@pytest.mark.parametrize("text", ["", "[", "current-context: gone", "{contexts: 3}"])
+async def test_bad_kubeconfig_is_a_config_error_that_names_it(tmp_path, text):
+    (tmp_path / "config").write_text(text)
+    with pytest.raises(ConfigError, match=r"config: cannot load credentials"):
+        await Access(str(tmp_path / "config"), "node").client()
