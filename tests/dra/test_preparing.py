@@ -142,3 +142,24 @@ async def test_shared_device_is_a_slot_for_each_holder_and_only_the_last_may_res
 
     assert [ids(allocation.exclusive) for _, allocation in boards.calls] == [["b0"], [], [], ["b0"]]
     assert boards.driver.allocations == []
+
+
+async def test_repeated_prepare_for_the_same_pod_needs_no_api_server_and_one_for_another_pod_reads_the_claim(node):
+    boards = Boards()
+    await node.start_agent(boards.entry())
+    claim = node.claim(request())
+    await node.run_pod(claims=[claim])
+
+    def reads():
+        return sum("resourceclaims/" in call.path for call in node.api.calls)
+
+    [file] = node.cdi_files()
+    file.unlink()
+    before = reads()
+    [answer] = (await node.dra.prepare(NAME, claim)).values()
+    assert (answer.error, len(answer.devices), node.cdi_files(), reads()) == ("", 1, [file], before)
+
+    await node.run_pod(claims=[claim])
+    await node.dra.prepare(NAME, claim)
+    assert reads() == before + 1
+    assert boards.history() == ["prepare b0"]

@@ -37,6 +37,8 @@ class Preparer:
         self._timing = timing
         self.check: Callable[[Object, float], Awaitable[None]] | None = None
         """Raises `Failure` for a claim that could be prepared and would still be of no use."""
+        self._whole: dict[str, set[str]] = {}
+        """The records of each claim that has been answered, as a crash can leave some of a claim's and not others."""
         self._unprepared: dict[str, float] = {}
 
     async def _fetch(self, claim: Claim, deadline: float) -> Object | None:
@@ -94,11 +96,23 @@ class Preparer:
                 record.reported = []
                 self._lifecycle.changed.notify()
 
+    def _still_prepared(self, claim: Claim) -> list[Record]:
+        """Its records, if the claim need not be read again: it keeps its devices while it is reserved for a pod."""
+        known = self._users.records(claim)
+        if not known or self.check or not all(map(self._lifecycle.holdings.is_ready, known)):
+            return []
+        noted = (self._users.checkpoint.read() or {}).get(claim.uid)
+        same_pods = noted and noted.pod_uids and all({*noted.pod_uids} <= {*record.pod_uids} for record in known)
+        return known if same_pods and {record.id for record in known} == self._whole.get(claim.uid) else []
+
     async def prepare(self, claim: Claim, deadline: float) -> list[wire.Device]:
         if self._is_late(claim):
             raise Failure(f"claim {claim} has been unprepared since this call was made")
         await self._lifecycle.wait_until_open(deadline)
         await self._lifecycle.inventory.before_use(deadline)
+        if records := self._still_prepared(claim):
+            self._users.note(records, records)
+            return self._answer(claim, records)
         found = await self._fetch(claim, deadline)
         if self.check and found:
             await self.check(found, deadline)
@@ -116,6 +130,9 @@ class Preparer:
         self._users.note(records, wanted)
         assert found is not None
         self._forget_lost_reports(found, records)
+        if len(self._whole) > 2 * len(kept := self._lifecycle.ledger.records):  # a swept claim gets no unprepare
+            self._whole = {uid: ids for uid, ids in self._whole.items() if ids <= kept.keys()}
+        self._whole[claim.uid] = {record.id for record in records}
         return self._answer(claim, records)
 
     def _answer(self, claim: Claim, records: list[Record]) -> list[wire.Device]:
@@ -137,6 +154,7 @@ class Preparer:
     async def unprepare(self, claim: Claim, deadline: float) -> None:
         """Needs no API server, and succeeds for a claim that was never prepared."""
         now = time.monotonic()
+        self._whole.pop(claim.uid, None)
         self._unprepared.pop(claim.uid, None)
         self._unprepared[claim.uid] = now
         while self._unprepared[oldest := next(iter(self._unprepared))] < now - self._timing.reservation:
