@@ -151,7 +151,7 @@ async def test_repeated_prepare_for_the_same_pod_needs_no_api_server_and_one_for
     await node.run_pod(claims=[claim])
 
     def reads():
-        return sum("resourceclaims/" in call.path for call in node.api.calls)
+        return sum(call.resource == "resourceclaims" for call in node.api.calls)
 
     [file] = node.cdi_files()
     file.unlink()

@@ -1,5 +1,6 @@
 """One device as slices show it."""
 
+import functools
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -52,17 +53,25 @@ def as_slots(device: Device, use: Use, taints: Sequence[Object]) -> Entries:
     return {name: None if name in withdrawn else {"name": name, **facts} for name in names}
 
 
-def as_single(device: Device, use: Use, taints: Sequence[Object]) -> Entries:
+# Thousands of devices have the same few capacities, and exact arithmetic is slow.
+@functools.lru_cache(maxsize=256)
+def _capacity_left(
+    whole: tuple[tuple[str, str | int], ...], shares: int, unseen: int, taken: tuple[tuple[str, Fraction], ...]
+) -> Object | None:
     """A claim that names no amount gets an even share; left to itself, the scheduler would give it all."""
-    name = single_name(device)
-    left = {key: quantity(whole) - use.unseen_capacity.get(key, Fraction(0)) for key, whole in device.capacity.items()}
-    even = even_share(device)
-    if use.unseen >= device.shares or any(left[key] < even[key] for key in left):
-        return {name: None}
+    left = {key: quantity(amount) - dict(taken).get(key, 0) for key, amount in whole}
+    even = even_share(Device("", "", capacity=dict(whole), shares=shares))
+    if unseen >= shares or any(left[key] < even[key] for key in left):
+        return None
     capacity: Object = {
         key: {"value": spelled(left[key]), "requestPolicy": {"default": spelled(even[key]), "validRange": {"min": "0"}}}
         for key in left
     }
     one_each = {"default": "1", "validValues": ["1"]}
-    capacity[SHARES] = {"value": str(device.shares - use.unseen), "requestPolicy": one_each}
-    return {name: {"name": name, "allowMultipleAllocations": True, **_facts(device, capacity, taints)}}
+    return {**capacity, SHARES: {"value": str(shares - unseen), "requestPolicy": one_each}}
+
+
+def as_single(device: Device, use: Use, taints: Sequence[Object]) -> Entries:
+    name, taken = single_name(device), tuple(use.unseen_capacity.items())
+    capacity = _capacity_left(tuple(device.capacity.items()), device.shares, use.unseen, taken)
+    return {name: capacity and {"name": name, "allowMultipleAllocations": True, **_facts(device, capacity, taints)}}

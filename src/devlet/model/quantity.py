@@ -25,5 +25,6 @@ def spelled(amount: Fraction) -> str:
     """As a quantity, rounded down to a thousandth."""
     if amount.denominator > 1:
         return f"{math.floor(amount * 1000)}m"
-    fitting = (f"{amount // unit}{name}" for name, unit in reversed(_BINARY.items()) if amount and not amount % unit)
-    return next(fitting, str(amount))
+    whole = amount.numerator
+    fitting = (f"{whole // unit}{name}" for name, unit in reversed(_BINARY.items()) if whole and not whole % unit)
+    return next(fitting, str(whole))
