@@ -24,6 +24,7 @@ files: {}
 #   privileged: false
 #   hostNetwork: false
 #   hostPID: false
+#   labelsNode: false
 #   attaches: false                 # whether it has an attach or detach hook
 driverNeeds: []
 
@@ -37,8 +38,10 @@ kubeletDir: ""
 devicePluginDir: ""
 cdiDir: ""
 
-# For the agent's pods.
+# For the agent's pods, and the controller and daemons of compute-domain.
 imagePullSecrets: []
+
+# For the agent's pods.
 nodeSelector:
   kubernetes.io/os: linux
 priorityClassName: system-node-critical

@@ -11,7 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import devlet
 from devlet.agent import events, health, metrics
+from devlet.drivers.computedomain.metrics import export
 from devlet.kubelet.proto.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from devlet.system.tasks import cancel
 from devlet.testing import PodFailure
 from tests.boards import NAME, ONE, Boards, board, is_offered, raising, request, run_by
 
@@ -134,9 +136,36 @@ async def test_metrics_count_what_happened_and_are_the_ones_that_the_manual_and_
         return {re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(r"\bdevlet_[a-z_]+", text)}
 
     served = names(" ".join(key[0] for key in found))
-    assert names((ROOT / "docs/monitoring.md").read_text()) == served
+    assert names((ROOT / "docs/monitoring.md").read_text().partition("### Programs")[0]) == served
     assert names(json.dumps(yaml.safe_load((ROOT / "monitoring/alerts.yaml").read_text()))) <= served
     assert names((ROOT / "monitoring/dashboard.json").read_text()) <= served
+
+
+async def test_controllers_gauges_are_served_only_while_it_exports_them():
+    def served():
+        lines = metrics.programs_page().decode().splitlines()
+        return dict(line.split() for line in lines if line.startswith("devlet_"))
+
+    nodes = [{"status": status} for status in ("Ready", "Ready", "NotReady")]
+    domains = [
+        {"metadata": {}},
+        {"metadata": {}, "status": {"status": "NotReady", "nodes": nodes}},
+        {"metadata": {"deletionTimestamp": "now"}, "status": {"status": "Ready"}},
+    ]
+    leading = asyncio.create_task(export("a.io", {"ComputeDomain": domains}))
+    await asyncio.sleep(0)
+    found = served()
+    await cancel([leading])
+
+    assert served() == {}
+    assert found == {
+        'devlet_compute_domains{driver="a.io",status="Ready"}': "0.0",
+        'devlet_compute_domains{driver="a.io",status="NotReady"}': "2.0",
+        'devlet_compute_domains{driver="a.io",status="Terminating"}': "1.0",
+        'devlet_compute_domain_members{driver="a.io",status="Ready"}': "2.0",
+        'devlet_compute_domain_members{driver="a.io",status="NotReady"}': "1.0",
+    }
+    assert all(f"`{key.partition('{')[0]}`" in (ROOT / "docs/monitoring.md").read_text() for key in found)
 
 
 async def test_resource_labels_are_bounded(node, monkeypatch):

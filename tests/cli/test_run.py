@@ -68,6 +68,31 @@ async def test_bad_usage_is_one_line_and_status_2(devlet, config, tmp_path, argu
     assert len(finished.err.splitlines()) == 1
 
 
+async def test_program_answers_probes_and_serves_its_drivers_metrics(start_devlet, tmp_path):
+    (tmp_path / "a.py").write_text(
+        "import asyncio, devlet, prometheus_client\n"
+        "async def count(driver):\n"
+        "    prometheus_client.Counter('sheep', 'Sheep.').inc(3)\n"
+        "    print('counted', flush=True)\n"
+        "    await asyncio.Event().wait()\n"
+        "class A(devlet.Driver):\n"
+        "    name, programs = 'a.example.com', {'count': count}\n"
+        "    def discover(self): return []\n"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = "--program=count", f"--host-root={tmp_path}", f"--listen=127.0.0.1:{port}"
+    process = await start_devlet("run", f"{tmp_path}/a.py:A", *flags)
+    assert await process.stdout.readline() == b"counted\n"
+
+    assert await get(port, "/healthz") == (200, "ok\n")
+    samples = [line for line in (await get(port, "/metrics"))[1].splitlines() if not line.startswith("#")]
+    assert [line for line in samples if not line.startswith("process_")] == ["sheep_total 3.0"]
+    assert sum(line.startswith("process_cpu_seconds_total") for line in samples) == 1
+    process.terminate()
+    assert await process.wait() == 0
+
+
 @pytest.mark.parametrize(
     ("program", "status", "message"),
     [("greet", 0, "hello from a.example.com"), ("fail", 1, "OSError: no"), ("gret", 2, "did you mean 'greet'")],

@@ -1,6 +1,7 @@
 """The Helm chart makes what `devlet manifests` does. This needs Helm, but no cluster."""
 
 import os
+import runpy
 import subprocess
 import tomllib
 from pathlib import Path
@@ -55,6 +56,13 @@ drivers:
   - {type: network, name: inline.example.com, inline: {}}
   - {type: mock, name: a.example.com, resources: {r: {}}}
 """,
+    "compute-domain": """\
+drivers:
+  - {type: compute-domain, name: domain.example.com, when: {names: gpu-*}, fabric: nvidia-imex}
+  - {type: compute-domain, name: domain.example.com}
+  - {type: compute-domain, name: a-name-that-is-too-long-for-an.account-of-its-own.example.com}
+  - {type: mock, name: a.example.com, resources: {r: {}}}
+""",
     "device-plugin": "drivers: [{type: mock, name: a.example.com, api: device-plugin, resources: {r: {}}}]",
     "labels": """\
 x-base: &base {type: mock, name: a.example.com, api: device-plugin}
@@ -91,6 +99,7 @@ class Needy(devlet.Driver):
             objects=[{"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s", "namespace": "other"}}],
             capabilities=["SYS_ADMIN", "cap_mknod"],
             host_network=True,
+            labels_node=True,
             privileged=%s,
         )
 """
@@ -156,6 +165,19 @@ def test_every_built_in_driver_is_compared():
     assert [name for name in BUILT_IN if f"type: {name}" not in "".join(CONFIGS.values())] == []
 
 
+def test_generated_part_is_current():
+    script = runpy.run_path(ROOT / "scripts/generate_chart.py")
+    assert script["TARGET"].read_text() == script["text"](), "run: python scripts/generate_chart.py"
+
+
+def test_every_pod_of_devlets_image_has_the_pull_secrets(template):
+    found = by_name(template(config=CONFIGS["compute-domain"], imagePullSecrets=[{"name": "s"}]).stdout).values()
+    pods = {each["kind"]: pod["spec"] for each in found if (pod := each.get("spec", each).get("template"))}
+    assert {kind: pod["imagePullSecrets"] for kind, pod in pods.items()} == {
+        kind: [{"name": "s"}] for kind in ("DaemonSet", "Deployment", "PodTemplate")
+    }
+
+
 @pytest.mark.parametrize("preset", PRESETS)
 def test_preset_gives_the_same_objects(assert_same, preset):
     assert_same(CONFIGS["mock"], f"--preset={preset}", preset=preset)
@@ -176,7 +198,7 @@ def test_names_and_folders_give_the_same_objects(assert_same):
         "--cdi-dir=/c",
     ]
     values = {"preset": "k0s", "kubeletDir": "/k/", "devicePluginDir": "/d", "cdiDir": "/c"}
-    assert_same(CONFIGS["mock"], *flags, name="1e3", namespace="no", **values)
+    assert_same(CONFIGS["compute-domain"], *flags, name="1e3", namespace="no", **values)
 
 
 def test_single_file_driver_gives_the_same_objects(assert_same):
@@ -196,6 +218,7 @@ def test_needs_given_as_values_give_the_same_objects(assert_same, privileged):
         "objects": [{"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s", "namespace": "other"}}],
         "capabilities": ["SYS_ADMIN", "cap_mknod"],
         "hostNetwork": True,
+        "labelsNode": True,
         "privileged": privileged,
     }
     assert_same("drivers: [{type: 'needy.py:Needy'}]", files={"needy.py": NEEDY % privileged}, driverNeeds=[needs])
@@ -226,6 +249,7 @@ def test_classes_are_of_the_version_that_an_older_cluster_has(assert_same, serve
         ({"config": "drivers: [{type: 'dice.py:Dice'}]"}, r"--set-file 'files.dice\.py=dice.py'"),
         ({"config": "drivers: [{type: 'dice:Dice'}]"}, "give it as 'name' in the config"),
         ({"config": "drivers: [{type: mock, name: a.b, resources: {0403: {}}}]"}, "as 259; put that name in quotes"),
+        ({"config": "drivers: [{type: compute-domain, name: domains}]"}, "cannot be the API group"),
         ({"config": CONFIGS["smarter-device-manager"], "api": "dra"}, "devlet convert"),
         ({"config": CONFIGS["extended"].replace("b.io/h", "b.io/r")}, "through the Device Plugin API"),
         ({"config": CONFIGS["extended"].replace("c.io/r", "v.io/vol-1")}, "pair each class with one name"),

@@ -43,6 +43,8 @@
   {{- end }}
   {{- $needs = dict "apis" (list "dra") "resources" $resources "mounts" (list (dict "hostPath" "/")) "attaches" true }}
   {{- $_ := merge $needs (dict "privileged" true "hostNetwork" true "hostPID" true) }}
+{{- else if eq $type "compute-domain" }}
+  {{- $needs = include "devlet.computeDomain" (list $root ($entry.name | default "" | toString)) | fromJson }}
 {{- else }}
   {{- $file := regexFind "^.*\\.py:" $type | trimSuffix ":" | trimPrefix "./" }}
   {{- if and $file (not (isAbs $file)) (not (hasKey $root.Values.files $file)) }}
@@ -90,7 +92,7 @@
   {{- fail (printf "%s does not serve the api %s; leave that out" $type $choice) }}
 {{- end }}
 {{- $name := $entry.name | default $needs.name | default "" | toString }}
-{{- if and (has "dra" $apis) (not $name) }}
+{{- if and (or (has "dra" $apis) $needs.labelsNode) (not $name) }}
   {{- fail (printf "the chart cannot tell the name of %s; give it as 'name' in the config" $type) }}
 {{- end }}
 {{- $_ := set $needs "name" $name }}

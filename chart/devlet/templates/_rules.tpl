@@ -4,6 +4,7 @@
 {{- $both := false }}
 {{- $labels := false }}
 {{- $attaches := false }}
+{{- $labelsNode := false }}
 {{- $asked := list }}
 {{- $names := list }}
 {{- range include "devlet.drivers" . | fromJsonArray }}
@@ -14,6 +15,7 @@
   {{- $both = or $both (and (has "dra" .apis) (has "device-plugin" .apis)) }}
   {{- $labels = or $labels .nodeLabels }}
   {{- $attaches = or $attaches .attaches }}
+  {{- $labelsNode = or $labelsNode .labelsNode }}
   {{- $asked = concat $asked (.rules | default list) }}
 {{- end }}
 {{- $rules := list }}
@@ -26,6 +28,7 @@
   (list $dra "resource.k8s.io" "resourceclaims/driver" "associated-node:patch")
   (list $dra "resource.k8s.io" "resourceclaims/status" "patch")
   (list $dra "resource.k8s.io" "resourceslices" "list watch create update delete")
+  (list $labelsNode "" "nodes" "patch")
 }}
   {{- if first . }}
     {{- $rule := dict "apiGroups" (list (index . 1)) "resources" (list (index . 2)) "verbs" (splitList " " (last .)) }}

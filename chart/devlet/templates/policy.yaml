@@ -44,7 +44,11 @@ spec:
 
 {{- $names := list }}
 {{- $domains := list }}
+{{- $labelling := list }}
 {{- range include "devlet.drivers" . | fromJsonArray }}
+  {{- if .labelsNode }}
+    {{- $labelling = append $labelling .name }}
+  {{- end }}
   {{- if has "dra" .apis }}
     {{- $names = append $names .name }}
     {{- if has "device-plugin" .apis }}
@@ -100,4 +104,20 @@ spec:
       message: devlet may change nothing of its node but status.allocatable
     - expression: {{ include "devlet.sameExcept" (list "status.allocatable" $ours) | quote }}
       message: devlet may change only the counts of its own resources; {{ $again }}
+{{- end }}
+
+{{- if $labelling }}
+{{- $metadata := include "devlet.sameExcept" (list "metadata" `k in ["managedFields", "labels"]`) }}
+{{- $ours := printf `k.contains("/") && k.split("/")[0] in %s` (uniq $labelling | sortAlpha | toJson) }}
+---
+{{ include "devlet.policy" (dict
+  "root" . "topic" "labels" "group" "" "resource" "nodes" "operations" (list "UPDATE")
+  "variables" (dict "after" "dyn(object)" "before" "dyn(oldObject)")
+) }}
+    - expression: object.metadata.name == variables.node
+      message: devlet may label its own node only
+    - expression: {{ printf "%s && variables.after.?spec == variables.before.?spec" $metadata | quote }}
+      message: devlet may change nothing of its node but labels
+    - expression: {{ include "devlet.sameExcept" (list "metadata.labels" $ours) | quote }}
+      message: devlet may change only the labels of its own drivers; {{ $again }}
 {{- end }}

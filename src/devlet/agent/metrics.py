@@ -1,24 +1,27 @@
 """The Prometheus metrics. Their names and labels are public, and no label takes its value from a pod or a claim."""
 
 import contextlib
+import logging
 import time
 from collections import Counter as Tally
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from devlet.agent.status import STATES, devices_status
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
-from devlet.model.errors import NotYet, Rejected
+from devlet.model.errors import NotYet, Rejected, explain
 from devlet.system.logcontext import subject
 from devlet.system.meters import Meters, Outcome
 
 if TYPE_CHECKING:
     from devlet.agent.agent import Agent
+
+log = logging.getLogger(__name__)
 
 # Each volume is a resource, and each name that is ever used is a series for Prometheus to keep.
 RESOURCE_LABELS_LIMIT = 64
@@ -63,6 +66,33 @@ class _State(Collector):
         )
 
 
+class _WithDrivers(Collector):
+    """devlet's own, and what drivers have put in the library's default registry. A name counts once."""
+
+    def __init__(self, own: Collector) -> None:
+        self._own = own
+
+    def collect(self) -> list[Metric]:
+        families = {family.name: family for family in self._own.collect()}
+        try:
+            for family in REGISTRY.collect():
+                if family.samples and not family.name.startswith(("python_gc_", "python_info")):  # the library's
+                    families.setdefault(family.name, family)
+        except Exception as error:  # a driver's own code
+            log.warning("a driver's metrics cannot be collected: %s", explain(error))
+        return list(families.values())
+
+
+def page_of(own: Collector) -> bytes:
+    # The library adds a series with the time of creation beside each counter, which nothing here needs.
+    lines = generate_latest(_WithDrivers(own)).splitlines(keepends=True)
+    return b"".join(line for line in lines if b"_created{" not in line and b"_created " not in line)
+
+
+def programs_page() -> bytes:
+    return page_of(ProcessCollector(registry=None))
+
+
 class Metrics(Meters):
     def __init__(self, agent: "Agent") -> None:
         registry = self._registry = CollectorRegistry()
@@ -84,9 +114,7 @@ class Metrics(Meters):
         self._slice_writes = counter("slice_writes_total", "Writes of ResourceSlices.", "verb", "result")
 
     def page(self) -> bytes:
-        # The library adds a series with the time of creation beside each counter, which nothing here needs.
-        lines = generate_latest(self._registry).splitlines(keepends=True)
-        return b"".join(line for line in lines if b"_created{" not in line and b"_created " not in line)
+        return page_of(self._registry)
 
     @contextlib.contextmanager
     def call(self, method: str, outcome: Outcome) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
@@ -37,25 +37,36 @@ async def serve_probes(options: Options, agent: "Agent") -> AsyncIterator[None]:
     health = Health(agent)
     async with contextlib.AsyncExitStack() as stack:
         if options.listen:
-            await stack.enter_async_context(_serve_http(_listen(*options.listen), agent, health))
+            from devlet.agent.metrics import Metrics
+
+            meters.set(metrics := Metrics(agent))  # the drivers' tasks inherit it
+            await stack.enter_async_context(_serve_http(_listen(*options.listen), metrics.page, health))
         if options.listen_grpc:
             await stack.enter_async_context(serve_tcp(_listen(*options.listen_grpc), health.routes()))
         yield
 
 
-@contextlib.asynccontextmanager
-async def _serve_http(listener: socket.socket, agent: "Agent", health: Health) -> AsyncIterator[None]:
-    from devlet.agent.metrics import Metrics
+def serve_programs_probes(options: Options) -> contextlib.AbstractAsyncContextManager[None]:
+    """A program that fails ends the process, so an answer from its event loop is all that shows it to be alive."""
+    if not options.listen:
+        return contextlib.nullcontext()
+    from devlet.agent.metrics import programs_page
 
-    meters.set(metrics := Metrics(agent))  # the drivers' tasks inherit it
+    return _serve_http(_listen(*options.listen), programs_page, None)
+
+
+@contextlib.asynccontextmanager
+async def _serve_http(
+    listener: socket.socket, metrics: Callable[[], bytes], health: Health | None
+) -> AsyncIterator[None]:
     calls: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
 
     async def page(path: bytes) -> tuple[HTTPStatus, bytes]:
         if path == b"/metrics":
-            return HTTPStatus.OK, metrics.page()
+            return HTTPStatus.OK, metrics()
         if path not in (b"/healthz", b"/readyz", b"/health"):  # the last is generic-device-plugin's
             return HTTPStatus.NOT_FOUND, b"try /healthz, /readyz or /metrics\n"
-        if problems := await (health.unready() if path == b"/readyz" else health.dead()):
+        if health and (problems := await (health.unready() if path == b"/readyz" else health.dead())):
             return HTTPStatus.SERVICE_UNAVAILABLE, "".join(f"{printable(line)}\n" for line in problems).encode()
         return HTTPStatus.OK, b"ok\n"
 

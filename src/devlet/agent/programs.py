@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from devlet.agent.binding import make_driver
 from devlet.agent.host import NodeHost
 from devlet.agent.options import Options
+from devlet.agent.probes import serve_programs_probes
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
 from devlet.kube.access import Access
@@ -45,7 +46,11 @@ class Programs:
 
     async def run(self, stopping: asyncio.Event) -> None:
         """Until `stopping` is set, all have returned, or one fails."""
-        async with contextlib.aclosing(Access(self._options.kubeconfig, self._options.node_name)) as access:
+        options = self._options
+        async with (
+            serve_programs_probes(options),
+            contextlib.aclosing(Access(options.kubeconfig, options.node_name)) as access,
+        ):
             tasks = [asyncio.create_task(self._run_one(entry, access)) for entry in self._entries.values()]
             ended = asyncio.create_task(asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))
             stopped = asyncio.create_task(stopping.wait())

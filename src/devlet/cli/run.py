@@ -93,6 +93,6 @@ def run(
         return
     from devlet.agent.programs import Programs
 
-    if options.listen or options.listen_grpc:
-        raise ConfigError("a program serves no probes; leave out --listen and --listen-grpc")
+    if options.listen_grpc:
+        raise ConfigError("a program serves no gRPC probes; use --listen in place of --listen-grpc")
     asyncio.run(run_until_signalled(Programs(program, source.load(), options).run))

@@ -11,6 +11,7 @@ from typing import Any
 
 import devlet
 from devlet.drivers.computedomain.leader import Election
+from devlet.drivers.computedomain.metrics import export
 from devlet.drivers.computedomain.names import DAEMON, DOMAIN, MEMBER, Domain, Names, Object
 from devlet.drivers.computedomain.status import status_of
 from devlet.drivers.computedomain.wanted import RESOURCE_APIS, TEMPLATE, Wanted
@@ -68,6 +69,7 @@ class Controller:
         }
         pod_watches: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(export(names.driver, self._seen))
             for kind, (version, namespace, labels) in watched.items():
                 tasks.create_task(self._follow(self._seen, kind, version, kind, namespace, labels=labels))
             again = False

@@ -8,7 +8,12 @@ from devlet.drivers.computedomain.names import DAEMON, DRIVER_VARIABLE, Names, O
 
 _RBAC = "rbac.authorization.k8s.io"
 _READ = ("list", "watch")
-_TOKENS_NODE = 'request.userInfo.extra[?"authentication.kubernetes.io/node-name"][0].orValue("")'
+_PORT = 8080
+
+
+def _in_token(key: str) -> str:
+    """CEL. Only a token that is bound to a pod has these."""
+    return f'request.userInfo.extra[?"authentication.kubernetes.io/{key}"][0].orValue("")'
 
 
 def _rule(group: str, resource: str, *verbs: str) -> Object:
@@ -69,7 +74,13 @@ def _controller(names: Names) -> Iterator[Object]:
     ]
     yield from _account(name, everywhere=everywhere, at_home=at_home)
     nobody = {"runAsUser": 65534, "runAsGroup": 65534, "runAsNonRoot": True, "readOnlyRootFilesystem": True}
-    pod = _pod(names, "controller", nobody, priorityClassName="system-cluster-critical")
+    linux = {"kubernetes.io/os": "linux"}
+    pod = _pod(names, "controller", nobody, priorityClassName="system-cluster-critical", nodeSelector=linux)
+    container = pod["spec"]["containers"][0]
+    container["args"].append(f"--listen=:{_PORT}")
+    container["ports"] = [{"name": "http", "containerPort": _PORT}]
+    probe = {"httpGet": {"path": "/healthz", "port": "http"}, "periodSeconds": 20, "timeoutSeconds": 10}
+    container["livenessProbe"] = {**probe, "initialDelaySeconds": 20, "failureThreshold": 3}
     spec = {"replicas": 1, "selector": {"matchLabels": pod["metadata"]["labels"]}, "template": pod}
     yield _object("apps/v1", "Deployment", name, spec=spec)
 
@@ -91,12 +102,21 @@ def _daemon(names: Names) -> Iterator[Object]:
         "operations": ["CREATE", "UPDATE"],
         "resources": ["computedomainmembers"],
     }
-    own_node = f"[object, oldObject].all(each, each == null || each.spec.nodeName == {_TOKENS_NODE})"
+    both, uid = "[object, oldObject].all(each, each == null || ", f'dyn(each).metadata.labels["{names.domain_label}"]'
+    # A DaemonSet's pods are named after it.
+    own_domain = f'{_in_token("pod-name")}.startsWith("{names.daemon("")}" + {uid} + "-")'
+    checks = {
+        f"{both}each.spec.nodeName == {_in_token('node-name')})": "only the node that it runs on",
+        f"{both}{own_domain} && each.metadata.name.startsWith({uid}))": "only in its own domain",
+        f"object.spec.podUID == {_in_token('pod-uid')}": "only its own pod",
+    }
     policy = {
         "failurePolicy": "Fail",
         "matchConstraints": {"resourceRules": [match]},
         "matchConditions": [{"name": "daemon", "expression": f'request.userInfo.username.endsWith(":{name}")'}],
-        "validations": [{"expression": own_node, "message": "a daemon may register only the node that it runs on"}],
+        "validations": [
+            {"expression": cel, "message": f"a daemon may register {what}"} for cel, what in checks.items()
+        ],
     }
     admission = "admissionregistration.k8s.io/v1"
     yield _object(admission, "ValidatingAdmissionPolicy", name, spec=policy)
