@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from devlet.drivers.mock import MockSettings
 
 
-def check_built_in(settings: Any) -> None:
+def check_built_in(name: str, settings: Any) -> None:
     # By name, so that a driver is imported only where it is used.
     match f"{type(settings).__module__}.{type(settings).__name__}":
         case "devlet.drivers.mock.settings.MockSettings":
@@ -24,6 +24,14 @@ def check_built_in(settings: Any) -> None:
             _check_mock(settings)
         case "devlet.drivers.host.settings.HostSettings":
             _check_names(settings.resources)
+        case "devlet.drivers.computedomain.settings.Settings":
+            _check_group(name)
+
+
+def _check_group(name: str) -> None:
+    if "." not in name or f".{name}".endswith((".k8s.io", ".kubernetes.io")):
+        fix = "use a name with a dot in it, outside k8s.io and kubernetes.io, such as 'domain.example.com'"
+        raise Invalid(("name",), f"{name!r} cannot be the API group of this driver's ComputeDomains; {fix}")
 
 
 def _check_names(resources: Iterable[str]) -> None:

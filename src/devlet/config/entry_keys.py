@@ -68,7 +68,7 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
         raise Invalid(("name" if own.domain is None else "domain",), f"{domain!r:.80} cannot be a domain; {problem}")
     if shape and settings is None:
         settings = decode(shape, theirs)
-    check_built_in(settings)
+    check_built_in(name, settings)
     globs = (own.when.names,) if isinstance(own.when.names, str) else own.when.names
     when = When(globs, own.when.labels)
     return Entry(

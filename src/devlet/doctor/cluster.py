@@ -55,9 +55,10 @@ class Cluster:
         self._answers: dict[tuple[str, str], Object | None] = {}
         self._offered: list[Offered] | None = None
 
-    def _path(self, resource: str, namespace: str | None) -> str:
+    def _path(self, resource: str, namespace: str | None, api_version: str = "") -> str:
         core = resource in ("pods", "nodes", "events")
         base = "/api/v1" if core or self.dra is None else f"/apis/{GROUP}/{self.dra.version}"
+        base = f"/apis/{api_version}" if api_version else base
         return base + (f"/namespaces/{segment(namespace)}" if namespace else "") + f"/{resource}"
 
     async def _fetch(self, path: str, fields: str = "") -> Object | None:
@@ -74,8 +75,10 @@ class Cluster:
     async def get(self, resource: str, name: str, namespace: str | None = None) -> Object | None:
         return await self._fetch(f"{self._path(resource, namespace)}/{segment(name)}")
 
-    async def find(self, resource: str, namespace: str | None = None, fields: str = "") -> list[Object]:
-        return (await self._fetch(self._path(resource, namespace), fields) or {}).get("items") or []
+    async def find(
+        self, resource: str, namespace: str | None = None, fields: str = "", *, api_version: str = ""
+    ) -> list[Object]:
+        return (await self._fetch(self._path(resource, namespace, api_version), fields) or {}).get("items") or []
 
     async def nodes_for(self, pod: Object) -> list[Object]:
         """Those that its nodeName and nodeSelector allow. Affinity and taints are left to the scheduler."""

@@ -13,6 +13,7 @@ from devlet.doctor import gates, injection, sandboxes
 from devlet.doctor.agents import check_agents, local_agents
 from devlet.doctor.folders import check_folders
 from devlet.doctor.inotify import check_inotify
+from devlet.doctor.objects import check_objects
 from devlet.doctor.permissions import check_permissions, own_needs, server_release
 from devlet.doctor.processes import Process, all_processes, named
 from devlet.doctor.results import Result, Unseen, finding, not_checked, some
@@ -129,6 +130,7 @@ async def examine_node(options: Options, configured: Sequence[Entry] | None, acc
     ]
     if cluster.reached:
         results += await check_permissions(access, own, list(entries.values()))
+        results += await check_objects(access, list(entries.values()))
     elif own:
         results.append(not_checked("permissions", unreached))
 

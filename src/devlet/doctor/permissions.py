@@ -48,7 +48,10 @@ def own_needs(
 def _driver_needs(entry: Entry) -> Iterator[Need]:
     driver, purpose = entry.driver(), f"the driver {entry.name} asks for"
     driver.name, driver.settings = entry.name, entry.settings
-    for rule in driver.manifests().rules:
+    asked = driver.manifests()
+    if asked.labels_node:
+        yield Need({"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]}, f"{purpose}, to label its node")
+    for rule in asked.rules:
         verbs = list(rule["verbs"])
         names = [{"resourceNames": [name]} for name in rule.get("resourceNames", ())] or [{}]
         for group, resource, name in itertools.product(rule.get("apiGroups", ()), rule.get("resources", ()), names):

@@ -9,6 +9,7 @@ from devlet.doctor.agents import local_agents
 from devlet.doctor.attaches import held_containers, late_attaches, waits_in_a_hook
 from devlet.doctor.claims import Requests
 from devlet.doctor.cluster import Cluster, limits_of, results_of
+from devlet.doctor.domains import awaited_domains
 from devlet.doctor.faults import Faults
 from devlet.doctor.gates import TURN_ON_DRA
 from devlet.doctor.limits import explain_limit
@@ -161,9 +162,9 @@ async def examine_pod(options: Options, namespace: str, name: str, access: Acces
     cluster = Cluster(client, await ResourceApi.discover(client))
     agents = await local_agents(HostRoot(options.host_root.resolve()), options.kubelet_dir)
     faults = Faults(cluster, options.node_name, agents)
-    requests, results = Requests(cluster, faults, pod), []
+    requests, results = Requests(cluster, faults, pod), await awaited_domains(cluster, client, pod)
     if pod["spec"].get("nodeName"):
-        return _unused_claims(pod) + await _seen("prepare", _on_its_node(cluster, requests, pod))
+        return _unused_claims(pod) + results + await _seen("prepare", _on_its_node(cluster, requests, pod))
     for resource, count in limits.items():
         results += await _seen("resource", _limit(cluster, faults, requests, pod, resource, count))
     for listed in claims:
