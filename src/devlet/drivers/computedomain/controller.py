@@ -10,6 +10,7 @@ from collections import defaultdict
 from typing import Any
 
 import devlet
+from devlet.drivers.computedomain.failure import first_failure
 from devlet.drivers.computedomain.leader import Election
 from devlet.drivers.computedomain.metrics import export
 from devlet.drivers.computedomain.names import DAEMON, DOMAIN, MEMBER, Domain, Names, Object
@@ -23,6 +24,10 @@ _RETRY_SECONDS = 5
 _PAUSE_SECONDS, _PAUSE_PER_NODE_SECONDS = 0.05, 0.003
 # A pod on a node that is down never ends.
 _TEARDOWN_SECONDS = 60
+
+
+def _name(found: Object) -> str:
+    return str(found["metadata"]["name"])
 
 
 class Controller:
@@ -101,10 +106,10 @@ class Controller:
             for uid in remembered.keys() - domains.keys():
                 del remembered[uid]
         failed = False
-        for uid in [*domains, *owned.keys() - domains.keys()]:
+        for uid in [*owned.keys() - domains.keys(), *domains]:  # an orphan may have a name that a new domain wants
             try:
                 if uid not in domains:  # its finalizer was taken off, or a daemon registered at the last moment
-                    await self._delete(*owned[uid]["DaemonSet"], *owned[uid][TEMPLATE], *owned[uid][MEMBER])
+                    await self._sweep(owned[uid])
                 elif domains[uid]["metadata"].get("deletionTimestamp"):
                     await self._tear_down(domains[uid], owned[uid])
                 else:
@@ -119,6 +124,9 @@ class Controller:
         for found in objects:
             if not (metadata := found["metadata"]).get("deletionTimestamp"):
                 await self._kube.delete(found["apiVersion"], found["kind"], metadata["name"], metadata["namespace"])
+
+    async def _sweep(self, owned: dict[str, list[Object]]) -> None:
+        await self._delete(*owned["DaemonSet"], *owned[TEMPLATE], *owned[MEMBER])
 
     async def _patch(self, domain: Object, subresource: str | None = None, **fields: Any) -> Object:
         """Only if it is still as it was seen, so that not even two leaders can give out an index twice."""
@@ -143,14 +151,16 @@ class Controller:
             self._problems[metadata["uid"]] = problem, retry_at
         label = self._names.node_label(metadata["uid"])
         nodes = [node for node in self._seen["Node"] if label in node["metadata"]["labels"]]
+        # All daemons share an account, so one could register twice, or under the name that another node needs.
+        rightful = {(self._names.member(metadata["uid"], name), name) for name in map(_name, nodes)}
+        members = {_name(each): each for each in owned[MEMBER] if (_name(each), each["spec"]["nodeName"]) in rightful}
         if (pods := self._workloads.get(metadata["namespace"])) is not None:
             status = status_of(
-                domain, nodes=nodes, members=owned[MEMBER], daemons=owned["Pod"], pods=pods, problem=problem
+                domain, nodes=nodes, members=list(members.values()), daemons=owned["Pod"], pods=pods, problem=problem
             )
             if status != domain.get("status"):
                 await self._patch(domain, "status", status=status)
-        staying = {node["metadata"]["name"] for node in nodes}
-        await self._delete(*(member for member in owned[MEMBER] if member["spec"]["nodeName"] not in staying))
+        await self._delete(*(member for member in owned[MEMBER] if _name(member) not in members))
 
     async def _made(self, wanted: Object, seen: list[Object]) -> Object:
         """The object of that name, whoever made it."""
@@ -186,6 +196,7 @@ class Controller:
         metadata, finalizer = domain["metadata"], self._names.domain_label
         if finalizer not in metadata.get("finalizers", ()):
             self._ending_since.pop(metadata["uid"], None)
+            await self._sweep(owned)  # another's finalizer may keep it for long
             return
         since = self._ending_since.setdefault(metadata["uid"], time.monotonic())
         daemons = [each for each in owned[TEMPLATE] if each["metadata"]["name"] == self._names.daemon(metadata["uid"])]
@@ -206,6 +217,7 @@ async def run_controller(driver: devlet.Driver[Any]) -> None:
         raise devlet.Rejected("the controller needs the API server; pass --kubeconfig, or run it in a pod with a token")
     # A container that is started again in the same pod need not wait for its own lease to run out.
     identity = os.environ.get("POD_UID") or f"{socket.gethostname()}-{os.getpid()}"
-    await Election(kube, names.program("controller"), identity).lead(
-        lambda: Controller(names, kube, driver.settings.image).run()
-    )
+    with first_failure():
+        await Election(kube, names.program("controller"), identity).lead(
+            lambda: Controller(names, kube, driver.settings.image).run()
+        )

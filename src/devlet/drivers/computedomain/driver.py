@@ -14,6 +14,7 @@ import devlet
 from devlet.drivers.computedomain import imex
 from devlet.drivers.computedomain.controller import run_controller
 from devlet.drivers.computedomain.daemon import run_daemon
+from devlet.drivers.computedomain.failure import first_failure
 from devlet.drivers.computedomain.folder import INSIDE, PUBLIC, Folder
 from devlet.drivers.computedomain.manifests import manifests
 from devlet.drivers.computedomain.names import CHANNEL, DAEMON, Domain, Names, Object, absentees, nodes_of
@@ -56,7 +57,8 @@ class ComputeDomains(devlet.Driver[Params]):
         self._remove_unused_folders()
 
     async def monitor(self) -> None:
-        await self._presence.run()
+        with first_failure():
+            await self._presence.run()
 
     def _held(self, *resources: str) -> set[Domain]:
         """From the state and never from the parameters: only a domain that has been checked is in the state."""
@@ -102,13 +104,13 @@ class ComputeDomains(devlet.Driver[Params]):
         if self._is_imex and (clique := await imex.clique(self._kube, self.host.name)):
             env["CLIQUE"], every = clique, found["spec"]["channel"].get("allocationMode") == "All"
             nodes = imex.channels(self.host, every) if resource == CHANNEL else [imex.management(self.host)]
-        mount = (
-            devlet.Mount(f"{path}/{PUBLIC}", INSIDE, read_only=True)
-            if resource == CHANNEL
-            else devlet.Mount(path, INSIDE)
-        )
+        public = f"{path}/{PUBLIC}"
+        if resource == CHANNEL:
+            mounts = [devlet.Mount(public, INSIDE, read_only=True)]
+        else:  # a mount point cannot be swapped for a link, which a workload's mount would follow on the host
+            mounts = [devlet.Mount(path, INSIDE), devlet.Mount(public, f"{INSIDE}/{PUBLIC}")]
         variables = {f"COMPUTE_DOMAIN_{name}": value for name, value in env.items()}
-        return devlet.Edits(env=variables, device_nodes=nodes, mounts=[mount])
+        return devlet.Edits(env=variables, device_nodes=nodes, mounts=mounts)
 
     def _rank_once_ready(self, found: Object, folder: Folder) -> int:
         nodes = nodes_of(found)

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,6 +23,11 @@ def replace_text(path: Path, text: str) -> bool:
     temporary.chmod(0o644)
     temporary.replace(path)
     return True
+
+
+def _untrusting(path: str, flags: int) -> int:
+    """What a daemon leaves must not lead the agent to a host's file, or block it."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
 class Folder:
@@ -45,11 +51,12 @@ class Folder:
         replace_text(self.path / "waiting", waiting_for or "")
 
     def waiting_for(self) -> str | None:
-        with contextlib.suppress(FileNotFoundError), (self.path / "alive").open() as file:
+        with contextlib.suppress(OSError), open(self.path / "alive", "rb", opener=_untrusting) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                return (self.path / "waiting").read_text()[:500] or None
+                with open(self.path / "waiting", "rb", opener=_untrusting) as said:
+                    return os.read(said.fileno(), 500).decode(errors="replace") or None
         return "its daemon on this node has not started"
 
     def write_lists(self, nodes: Sequence[Object]) -> bool:

@@ -75,11 +75,13 @@ class Member:
             self._names.api_version, DOMAIN, domain.namespace, fields=f"metadata.name={domain.name}"
         ):
             self._found = next(filter(domain.is_live, found), None)
-            if self._found and self._own():
-                nodes = nodes_of(self._found)
+            # Once begun it follows whatever comes: an address that stayed listed could pass to another domain.
+            if self._own() or not is_first:
+                nodes = nodes_of(self._found or {})
+                expected = self._found["spec"].get("numNodes", 0) if self._found else 0
                 changed, is_first = self._folder.write_lists(nodes) or is_first, False
                 for fabric in fabrics:
-                    fabric.follow(nodes, self._found["spec"].get("numNodes", 0), changed)
+                    fabric.follow(nodes, expected, changed)
             self._wake.set()
 
     async def _register(self, ready: bool) -> None:

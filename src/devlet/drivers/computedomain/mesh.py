@@ -60,7 +60,7 @@ class Mesh:
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._strangers += 1
-        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
+        with contextlib.suppress(OSError, asyncio.IncompleteReadError):
             try:
                 async with asyncio.timeout(_HANDSHAKE_SECONDS if self._strangers <= _STRANGERS_LIMIT else 0):
                     writer.write(ours := secrets.token_bytes(_NONCE_BYTES))
@@ -72,7 +72,8 @@ class Mesh:
                 writer.write(self._proof("listener", self._node, nonces))
                 await _until_closed(reader, writer)
 
-    async def _visit(self, name: str, address: str) -> None:
+    async def _visit(self, name: str, address: str) -> bool:
+        """Whether it was the peer."""
         async with contextlib.AsyncExitStack() as stack:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 reader, writer = await asyncio.open_connection(address, self._port)
@@ -83,19 +84,21 @@ class Mesh:
                 if not hmac.compare_digest(
                     await reader.readexactly(_PROOF_BYTES), self._proof("listener", name, nonces)
                 ):
-                    return
+                    return False
             stack.callback(self._changed)
             stack.callback(self._reached.discard, (name, address))
             self._reached.add((name, address))
             self._changed()
             await _until_closed(reader, writer)
             log.info("lost the connection to %s", name)
+        return True
 
     async def _keep_visiting(self, name: str, address: str) -> None:
         pause = _FIRST_RETRY_SECONDS
         while True:
             with contextlib.suppress(OSError, asyncio.IncompleteReadError):
-                await self._visit(name, address)
+                if await self._visit(name, address):
+                    pause = _FIRST_RETRY_SECONDS
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, _SLOWEST_RETRY_SECONDS)
 
@@ -104,9 +107,14 @@ class Mesh:
         async with asyncio.TaskGroup() as tasks:
 
             def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-                tasks.create_task(self._answer(reader, writer))
+                if server.is_serving():
+                    tasks.create_task(self._answer(reader, writer)).add_done_callback(lambda _: writer.close())
+                else:  # it came in as the daemon stopped
+                    writer.close()
 
-            with contextlib.closing(await asyncio.start_server(accept, self._address, self._port, backlog=1024)):
+            server = await asyncio.start_server(accept, self._address, self._port, backlog=1024, start_serving=False)
+            with contextlib.closing(server):
+                await server.start_serving()
                 self._is_listening = True
                 self._changed()
                 while True:

@@ -1,10 +1,15 @@
 """A domain's status, as a function of what its nodes, members and pods show. It is also the record of the indices."""
 
+import ipaddress
 import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
 
 from devlet.drivers.computedomain.names import Object, absentees, nodes_of
+
+# Between two API servers.
+_CLOCKS_DIFFER = timedelta(seconds=5)
 
 
 def _is_up(node: Object) -> bool:
@@ -27,17 +32,31 @@ def _indices(before: Sequence[Object], names: Iterable[str]) -> dict[str, int]:
     return kept | dict(zip(sorted(present - kept.keys()), free, strict=False))
 
 
+def _is_truthful(spec: Object, pod: Object) -> bool:
+    """A pod's status lags, so one with no address yet is taken at its daemon's word."""
+    try:
+        ipaddress.ip_address(spec["ipAddress"])
+    except ValueError:  # every other daemon would look it up as a name
+        return False
+    address = _address({**pod, "status": {"podIP": spec["ipAddress"], **pod.get("status", {})}})
+    return bool(address == spec["ipAddress"] and pod["spec"].get("nodeName") == spec["nodeName"])
+
+
 def _daemon(member: Object | None, pods: Mapping[str, Object]) -> Object:
     spec = member["spec"] if member else {}
     pod = pods.get(spec.get("podUID", ""))
-    # A pod's status lags, so one with no address yet is taken at its daemon's word.
-    if (
-        not pod
-        or _address({**pod, "status": {"podIP": spec["ipAddress"], **pod.get("status", {})}}) != spec["ipAddress"]
-    ):
+    if not (pod and _is_truthful(spec, pod)):
         return {"status": "NotReady"}
     clique = {"cliqueID": spec["cliqueID"]} if spec.get("cliqueID") else {}
     return {"ipAddress": spec["ipAddress"], **clique, "status": "Ready" if spec.get("ready") else "NotReady"}
+
+
+def _predates(pod: Object, domain: Object) -> bool:
+    """No pod is scheduled before its template exists, so such a one has an earlier domain's, of the same name."""
+    made = datetime.fromisoformat(domain["metadata"]["creationTimestamp"])
+    conditions = (pod.get("status") or {}).get("conditions") or ()
+    times = (each.get("lastTransitionTime") for each in conditions if each["type"] == "PodScheduled")
+    return any(datetime.fromisoformat(each) < made - _CLOCKS_DIFFER for each in times if each)
 
 
 def _workloads(domain: Object, pods: Iterable[Object]) -> dict[str, list[Object]]:
@@ -45,7 +64,8 @@ def _workloads(domain: Object, pods: Iterable[Object]) -> dict[str, list[Object]
     by_node: dict[str, list[Object]] = {}
     for pod in pods:
         claims = pod["spec"].get("resourceClaims") or ()
-        if any(claim.get("resourceClaimTemplateName") == template for claim in claims) and (address := _address(pod)):
+        has_channel = any(claim.get("resourceClaimTemplateName") == template for claim in claims)
+        if has_channel and (address := _address(pod)) and not _predates(pod, domain):
             entry = {"name": pod["metadata"]["name"], "ipAddress": address}
             by_node.setdefault(pod["spec"].get("nodeName", ""), []).append(entry)
     return by_node

@@ -18,6 +18,8 @@ _FIRST_RETRY_SECONDS, _SLOWEST_RETRY_SECONDS = 0.2, 10
 _PROBE_SECONDS = 5
 _PAUSE_WHILE_UNREADY_SECONDS, _PAUSE_WHILE_READY_SECONDS = 0.5, 5
 _STOP_SECONDS = 5
+# By when a program is taken to handle its reload signal, if no probe has shown it.
+_STARTED_SECONDS = 2
 
 
 @contextlib.asynccontextmanager
@@ -85,17 +87,22 @@ class Supervisor:
     async def _attend(self, process: asyncio.subprocess.Process) -> None:
         ended = asyncio.ensure_future(process.wait())
         ended.add_done_callback(lambda _: self._wake.set())
+        listens_at = time.monotonic() + _STARTED_SECONDS
         try:
             while not (ended.done() or self._needs_restart):
                 self._wake.clear()
                 self._say(await self._probe())
-                # Not before it is ready: a signal that it has no handler for yet would end it.
-                if self._needs_reload and self._program.reload_signal and not self._problem:
+                if self._program.probe and not self._problem:
+                    listens_at = 0
+                # A signal that it has no handler for yet would end it. But it may need the new peers to be ready.
+                if self._needs_reload and self._program.reload_signal and time.monotonic() >= listens_at:
                     self._needs_reload = False
-                    process.send_signal(signal.Signals[self._program.reload_signal])
+                    with contextlib.suppress(ProcessLookupError):
+                        process.send_signal(signal.Signals[self._program.reload_signal])
+                is_settled = not (self._problem or self._needs_reload)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(
-                        _PAUSE_WHILE_UNREADY_SECONDS if self._problem else _PAUSE_WHILE_READY_SECONDS
+                        _PAUSE_WHILE_READY_SECONDS if is_settled else _PAUSE_WHILE_UNREADY_SECONDS
                     ):
                         await self._wake.wait()
         finally:
@@ -111,7 +118,7 @@ class Supervisor:
                     await self._attend(process)
                     self._say("is restarting" if self._needs_restart else f"has ended with status {process.returncode}")
             except OSError as error:
-                self._say(f"cannot be run: {error.strerror or 'it has ended'}")
+                self._say(f"cannot be run: {error.strerror}")
             if self._needs_restart or time.monotonic() - began > _SLOWEST_RETRY_SECONDS:
                 pause = _FIRST_RETRY_SECONDS
             await asyncio.sleep(pause)
