@@ -125,7 +125,8 @@ def agent_on(cluster, node):
 
 
 def controller(cluster):
-    return cluster.api.find("Pod", HOME, labels=f"app.kubernetes.io/name={CONTROLLER}")[0]
+    found = cluster.api.find("Pod", HOME, labels=f"app.kubernetes.io/name={CONTROLLER}")
+    return next(pod for pod in found if not pod["metadata"].get("deletionTimestamp"))
 
 
 def running_container(cluster, pod):
@@ -216,6 +217,10 @@ def test_two_jobs_on_the_same_nodes_each_get_a_fabric_of_their_own(cluster, name
     first.start("node-1", "node-2")
     first.wait("both pods to run", first.runs)
     print(f"from the domain's creation until both pods ran: {time.monotonic() - began:.1f} s")
+    # The second job is served by another leader.
+    leader = controller(cluster)["metadata"]
+    cluster.api.delete("Pod", leader["name"], HOME)
+    first.wait("the leader's end", lambda: not cluster.api.get("Pod", leader["name"], HOME))
     second = make_job("second")
     second.start("node-1", "node-2")
     first.wait_whole()
@@ -316,6 +321,11 @@ def test_claims_and_accounts_get_no_more_than_is_theirs(cluster, install, namesp
     stranger.delete("foreign")
     checks = doctor(cluster, f"--config={settings}", "--node-name=node-1")
     assert [each["result"] for each in checks if each["check"] in ("definitions", "controller")] == ["ok", "ok"]
+    in_pod = install.kubectl(
+        "exec", agent_on(cluster, "node-1")["metadata"]["name"], "--", "devlet", "doctor", "-ojson"
+    )
+    results = {each["check"]: each["result"] for each in json.loads(in_pod)["checks"]}
+    assert (results["permissions"], results["definitions"], results["controller"]) == ("ok", "ok", "not-checked")
 
     def account_of(pod):
         bound = ["--bound-object-kind=Pod", f"--bound-object-name={pod['metadata']['name']}"]
