@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import sys
 import time
 
@@ -11,11 +12,13 @@ import harness
 from devlet.drivers.computedomain.names import Names
 from devlet.drivers.computedomain.settings import Settings
 from harness.objects import IDLE
+from harness.setups import settings_of
 
+SETUPS_GATES = settings_of(os.environ.get("SETUP") or "1.34.3")["GATES"]
 # Or each further kill of a container would double the 10 s that the kubelet waits before it starts it again.
 pytestmark = pytest.mark.cluster(
     NODES="2",
-    GATES="KubeletCrashLoopBackOffMax=true",
+    GATES=f"KubeletCrashLoopBackOffMax=true,{SETUPS_GATES}".rstrip(","),
     KUBELET_CONFIG="crashLoopBackOff: {maxContainerRestartPeriod: 1s}",
 )
 
