@@ -12,7 +12,7 @@ from devlet.kubelet.proto import drahealth_pb2 as api
 from devlet.kubelet.server import RpcError
 from devlet.testing.machine import Machine
 from devlet.testing.release import HEALTH, Release
-from devlet.testing.waiting import Tasks
+from devlet.testing.waiting import Tasks, pause
 from devlet.testing.watcher import SCAN_SECONDS, Plugin, PluginWatcher
 
 # A real kubelet waits 5 s.
@@ -71,7 +71,7 @@ class HealthStreams:
             for plugin in self._watcher.plugins:
                 if plugin not in following:
                     following[plugin] = self._tasks.start(self._follow(plugin))
-            await asyncio.sleep(SCAN_SECONDS)
+            await pause(SCAN_SECONDS)
 
     async def _follow(self, plugin: Plugin) -> None:
         while service := self._release.health_service(plugin.versions):
@@ -82,7 +82,7 @@ class HealthStreams:
                     return
             finally:
                 self._latest.pop(plugin.driver, None)  # whichever of the driver's instances it came from
-            await asyncio.sleep(REOPEN_SECONDS)
+            await pause(REOPEN_SECONDS)
 
     async def _read(self, plugin: Plugin, service: str) -> None:
         with Client(self._machine.path(plugin.endpoint)) as client:

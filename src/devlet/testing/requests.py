@@ -1,10 +1,13 @@
 """Claims and their requests, as a test writes them."""
 
+import functools
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
+from devlet.doctor.results import Unseen
+from devlet.doctor.selectors import compile_selector
 from devlet.testing.release import ADMIN_ACCESS, CAPACITY, PRIORITIZED_LIST, TAINTS, Release
 from devlet.testing.web import Json
 
@@ -20,6 +23,8 @@ class Request:
     count: int = 1
     all: bool = False
     attributes: Mapping[str, str | int | bool] = field(default_factory=dict)
+    selector: str | None = None
+    """CEL."""
     devices: Sequence[str] = ()
     """Names in the slices. They are taken even if unpublished or in use, as by a scheduler that lags."""
     parameters: Any = None
@@ -45,6 +50,9 @@ class Request:
         exactly: Json = {"deviceClassName": self.driver, "allocationMode": "All" if self.all else "ExactCount"}
         if not self.all:
             exactly["count"] = len(self.devices) or self.count
+        if self.selector is not None:
+            compiled(self.selector)
+            exactly["selectors"] = [{"cel": {"expression": self.selector}}]
         if self.admin:
             if release.minor >= 32:
                 _require(ADMIN_ACCESS, release)
@@ -56,6 +64,14 @@ class Request:
             _require(TAINTS, release)
             exactly["tolerations"] = list(self.tolerations)
         return {"name": self.name, "exactly": exactly}
+
+
+@functools.lru_cache(maxsize=64)
+def compiled(selector: str) -> Callable[[str, Json], bool]:
+    try:
+        return compile_selector(selector)
+    except Unseen as error:
+        raise ValueError(str(error).replace("extra 'cel'", "extra 'testing'")) from None
 
 
 def _require(gate: str, release: Release) -> None:

@@ -3,24 +3,31 @@
 import uuid
 from collections.abc import Iterator, Sequence
 
+from devlet.doctor.selectors import SelectorError
 from devlet.testing.apiserver import ApiServer
 from devlet.testing.pools import Pool, granted, pools, untolerated
 from devlet.testing.quantity import canonical
 from devlet.testing.release import CAPACITY, TAINTS
-from devlet.testing.requests import Request, ResourceClaim, results_of
+from devlet.testing.requests import Request, ResourceClaim, compiled, results_of
 from devlet.testing.web import Json
 
 RESULTS_LIMIT = 32
 
 
 class Unschedulable(Exception):
-    """The published devices cannot meet a claim."""
+    """The node has too few free devices for a pod, which would stay Pending."""
 
 
 def _fits(device: Json, request: Request) -> bool:
     wanted = {**request.attributes, **({"resource": request.resource} if request.resource else {})}
     values = {name: next(iter(value.values())) for name, value in device.get("attributes", {}).items()}
-    return wanted.items() <= values.items() and granted(device, request.capacity) is not None
+    try:
+        selected = wanted.items() <= values.items() and (
+            request.selector is None or compiled(request.selector)(request.driver, device)
+        )
+    except SelectorError as error:
+        raise Unschedulable(str(error)) from None
+    return selected and granted(device, request.capacity) is not None
 
 
 class Scheduler:

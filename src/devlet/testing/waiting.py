@@ -1,6 +1,7 @@
 """Waiting for a condition, and for background tasks to end."""
 
 import asyncio
+import contextvars
 import inspect
 import time
 from collections.abc import Callable, Coroutine
@@ -13,6 +14,17 @@ POLL_SECONDS = 0.005
 # Only a failing test waits this long, so it can allow for a crowded machine.
 PATIENCE_SECONDS = 20
 
+polling = contextvars.ContextVar("polling", default=False)
+
+
+async def pause(seconds: float) -> None:
+    """The sleep between two looks of a poll. A clock that skips ahead need not stop for it."""
+    token = polling.set(True)
+    try:
+        await asyncio.sleep(seconds)
+    finally:
+        polling.reset(token)
+
 
 async def until(condition: Callable[[], T], timeout: float = PATIENCE_SECONDS) -> T:
     """The first true value of `condition`."""
@@ -20,7 +32,7 @@ async def until(condition: Callable[[], T], timeout: float = PATIENCE_SECONDS) -
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"still false after {timeout} s: {_source(condition)}")
-        await asyncio.sleep(POLL_SECONDS)
+        await pause(POLL_SECONDS)
     return value
 
 

@@ -13,7 +13,7 @@ from devlet.kubelet.server import RpcError
 from devlet.testing.machine import Machine
 from devlet.testing.release import Release
 from devlet.testing.slices import SliceStore
-from devlet.testing.waiting import Tasks
+from devlet.testing.waiting import Tasks, pause
 
 # A real kubelet looks every second, and backs off from half a second to two minutes.
 SCAN_SECONDS = 0.01
@@ -85,7 +85,7 @@ class PluginWatcher:
             for new in present:
                 if new not in seen:
                     seen[new] = self._tasks.start(self._register(new[0]))
-            await asyncio.sleep(SCAN_SECONDS)
+            await pause(SCAN_SECONDS)
 
     async def _register(self, path: Path) -> None:
         host_path = f"{self._machine.kubelet_dir}/plugins_registry/{path.relative_to(self.folder)}"

@@ -1,0 +1,337 @@
+"""The simulated node that a driver's tests hold: blocking calls over the simulator, which runs on its own thread."""
+
+import contextlib
+import copy
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from devlet.config import entry_for
+from devlet.config.entry import Entry
+from devlet.config.importing import import_driver
+from devlet.config.source import Source
+from devlet.core.timing import Timing
+from devlet.model.driver import Driver, attaches
+from devlet.model.schema import Invalid
+from devlet.testing.agents import RunningAgent
+from devlet.testing.kit import clock, refusals
+from devlet.testing.kit.leaks import MadeFiles
+from devlet.testing.kit.thread import SETTLE_SECONDS, NodeThread
+from devlet.testing.kit.workloads import SimulatedClaim, SimulatedPod, held
+from devlet.testing.node import Node
+from devlet.testing.pods import PodFailure
+from devlet.testing.release import Release
+from devlet.testing.requests import Request
+from devlet.testing.waiting import until
+
+T = TypeVar("T")
+
+# Time for the agent's slowest retry and its sweep.
+_LAST_RELEASE_SECONDS = 130
+# For so long a restarted kubelet lists no pods.
+_BLANK_SECONDS = 1
+
+
+class SimulatedNode:
+    """A Kubernetes node with its cluster, for a `with` block. Leaving the block raises AssertionError for a leak.
+
+    Every call returns when the node has come to rest. Waits in between are skipped, not slept through.
+    """
+
+    def __init__(
+        self,
+        release: str = "1.34.3",
+        *,
+        gates: Mapping[str, bool] | bool | None = None,
+        dra: bool = True,
+        nri: bool = False,
+        labels: Mapping[str, str] | None = None,
+        check_leaks: bool = True,
+    ) -> None:
+        Release.parse(release, gates)
+        self._make = partial(Node, version=release, gates=gates, dra=dra, nri=nri, labels=labels)
+        self._check_leaks = check_leaks
+        self._entries: list[Entry] = []
+        self._source: Source | None = None
+        self._pods: list[SimulatedPod] = []
+        self._stack = contextlib.ExitStack()
+        self._open: tuple[NodeThread, Node] | None = None
+
+    def __enter__(self) -> Self:
+        if self._open:
+            raise ValueError("a SimulatedNode starts once, and the fixture's has started already; make another")
+        clock.share_with_devlet()
+        with contextlib.ExitStack() as stack:
+            folder = Path(tempfile.mkdtemp(prefix="devlet-node-")).resolve()
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            self._files, node = MadeFiles(folder), self._make(folder)
+            node.sandboxes.gate_seconds = 0
+            thread = stack.enter_context(contextlib.closing(NodeThread(self._files)))
+            thread.run(node.__aenter__)
+            stack.callback(thread.run, node.__aexit__)
+            self._open, self._stack = (thread, node), stack.pop_all()
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        __tracebackhide__ = True
+        with self._stack:
+            if failure is None and (leaks := self._leaks()):
+                raise AssertionError(leaks)
+
+    def _close(self) -> None:
+        self._stack.close()
+
+    def _parts(self) -> tuple[NodeThread, Node]:
+        if not self._open:
+            raise ValueError("the node has not started; write `with SimulatedNode() as node:`")
+        return self._open
+
+    @property
+    def _thread(self) -> NodeThread:
+        return self._parts()[0]
+
+    @property
+    def _node(self) -> Node:
+        return self._parts()[1]
+
+    # The host
+
+    def path(self, host_path: str) -> Path:
+        """Where the test can open a path of the simulated host."""
+        return self._node.path(refusals.absolute(host_path))
+
+    def write(self, host_path: str, text: str = "") -> None:
+        """Make a file on the host, with its folders. An empty one stands in for a device node."""
+        self._node.machine.write(refusals.absolute(host_path), text)
+
+    def keep(self, pattern: str) -> None:
+        """The host paths that match this glob are meant to outlast their pods, and are no leak."""
+        self._files.kept.append(refusals.absolute(pattern).replace("/var/run/", "/run/", 1))
+
+    # The agent
+
+    def start(self, driver: type[Driver[Any]] | str, settings: Any = None) -> None:
+        """Run the agent with one driver, a class or a config's `type`, until it is ready.
+
+        `settings` is the driver's settings object, or a mapping of the keys of a config entry.
+        """
+        __tracebackhide__ = True
+        try:
+            found = import_driver(driver, Path()) if isinstance(driver, str) else refusals.driver_class(driver)
+        except Invalid as error:
+            raise ValueError(f"{driver}: {error}") from None
+        self._start([entry_for(found, settings=settings)], None)
+
+    def start_config(self, config: str | os.PathLike[str]) -> None:
+        """Run the agent with a config file, until it is ready. It follows edits of the file."""
+        __tracebackhide__ = True
+        source = Source(config=Path(config).absolute())
+        self._start(source.load(), source)
+
+    def _start(self, entries: list[Entry], source: Source | None) -> None:
+        __tracebackhide__ = True
+        if self._node.agents:
+            raise ValueError("the agent is running already; call stop_agent(), or list several drivers in one config")
+        for entry in entries:
+            refusals.check_servable(entry, self._node, attaches(entry.driver))
+        self._entries, self._source = entries, source
+        self._thread.act(self._run_agent)
+
+    async def _run_agent(self) -> None:
+        clock.share_with_devlet()  # a built-in driver may have been loaded since
+        options = self._node.options(timing=Timing())
+        self._node.agents.append(agent := RunningAgent(self._entries, options, self._source))
+        await self._node.settled(agent)
+
+    def start_agent(self) -> None:
+        """Run the agent again as it was last started, with a new instance of each driver."""
+        __tracebackhide__ = True
+        if not self._entries:
+            raise ValueError("no driver has been started yet; call start(YourDriver)")
+        self._start(self._source.load() if self._source else self._entries, self._source)
+
+    def stop_agent(self) -> None:
+        """As on SIGTERM. Pods keep running."""
+        self._require_agent()
+        self._thread.act(self._node.stop_agent)
+
+    def crash_agent(self) -> None:
+        """End the agent with no orderly stop, and no `stop` hook. Pods keep running."""
+        self._require_agent()
+        self._thread.act(self._crash)
+
+    async def _crash(self) -> None:
+        for driver in self._drivers():
+            vars(driver)["stop"] = lambda: None
+        while self._node.agents:
+            await self._node.agents.pop().kill()
+
+    def _require_agent(self) -> None:
+        if not self._node.agents:
+            raise ValueError(f"the agent is not running; call {'start_agent()' if self._entries else 'start()'}")
+
+    def _drivers(self) -> list[Driver[Any]]:
+        return [runner.owner._driver for agent in self._node.agents for runner in agent.agent.runners if runner.owner]
+
+    @property
+    def driver(self) -> Any:
+        """The running instance of the driver, or of a config's first."""
+        self._require_agent()
+        if not (drivers := self._thread.look(self._drivers)):
+            raise ValueError("no driver is running: it cannot start, or no entry's `when` fits this node")
+        return drivers[0]
+
+    # What the cluster sees
+
+    def healthy(self, resource: str) -> list[str]:
+        """The IDs that the kubelet counts as healthy for a Device Plugin resource, held ones included."""
+        return self._thread.look(lambda: self._node.healthy(refusals.registered(resource, self._node)))
+
+    def published(self, driver: str | None = None) -> dict[str, dict[str, Any]]:
+        """The devices in a driver's ResourceSlices by name, in the shape of `resource.k8s.io/v1`."""
+        name = refusals.dra_driver(driver, self._entries, self._node)
+        return self._thread.look(lambda: copy.deepcopy(self._node.published(name)))
+
+    # Claims and pods
+
+    def claim(
+        self,
+        resource: str | None = None,
+        *,
+        driver: str | None = None,
+        count: int = 1,
+        selector: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        class_parameters: Mapping[str, Any] | None = None,
+        capacity: Mapping[str, str | int] | None = None,
+        tolerations: Sequence[Mapping[str, Any]] = (),
+        admin: bool = False,
+    ) -> SimulatedClaim:
+        """Create a claim for devices of `resource`, or of any. Its first pod has it allocated. `selector` is CEL."""
+        __tracebackhide__ = True
+        request = Request(
+            refusals.dra_driver(driver, self._entries, self._node),
+            refusals.bare(resource),
+            count=refusals.count(count, "count"),
+            selector=selector,
+            parameters=refusals.json_object(parameters, "parameters"),
+            class_parameters=refusals.json_object(class_parameters, "class_parameters"),
+            capacity=dict(capacity or {}),
+            tolerations=[dict(toleration) for toleration in tolerations],
+            admin=admin,
+        )
+        return SimulatedClaim(self._thread, self._thread.look(lambda: self._node.claim(request)))
+
+    def create_pod(
+        self, *, limits: Mapping[str, int] | None = None, claims: Sequence[SimulatedClaim] = ()
+    ) -> SimulatedPod:
+        """Schedule a pod, and leave it for its `start`. Raises Unschedulable."""
+        __tracebackhide__ = True
+        if not isinstance(claims, Sequence) or not all(isinstance(claim, SimulatedClaim) for claim in claims):
+            raise ValueError("`claims` takes a list of claims, as in claims=[node.claim()]")
+        if any(claim._thread is not self._thread for claim in claims):
+            raise ValueError("a claim belongs to the node that made it; make one with this node's claim()")
+
+        def schedule() -> SimulatedPod:
+            refusals.check_limits(limits or {}, self._node, [pod._pod for pod in self._pods])
+            pod = self._node.create_pod(limits=dict(limits or {}), claims=[claim._claim for claim in claims])
+            self._pods.append(SimulatedPod(self._thread, self._node, self._files, pod))
+            return self._pods[-1]
+
+        return self._thread.look(schedule)
+
+    def run_pod(
+        self, *, limits: Mapping[str, int] | None = None, claims: Sequence[SimulatedClaim] = ()
+    ) -> SimulatedPod:
+        """Schedule a pod and start it. Raises Unschedulable or PodFailure."""
+        __tracebackhide__ = True
+        pod = self.create_pod(limits=limits, claims=claims)
+        pod.start()
+        return pod
+
+    # Outages and time
+
+    def restart_kubelet(self) -> None:
+        """It deletes the plugins' sockets and the node's slices. Returns once the agent has put them back."""
+
+        async def restart() -> None:
+            resources = {endpoint.resource for endpoint in self._node.device_plugins.endpoints}
+            drivers = {plugin.driver for plugin in self._node.watcher.plugins}
+            await self._node.restart_kubelet(_BLANK_SECONDS)
+            await until(lambda: all(map(self._node.device_plugins.endpoint, resources)))
+            await until(lambda: all(map(self._node.watcher.plugin, drivers)))
+            await self._thread.loop.advance(2 * _BLANK_SECONDS)
+
+        self._thread.act(restart)
+
+    def reboot(self) -> None:
+        """Cut the power and empty /run. What was running then starts again. Raises the first PodFailure."""
+        __tracebackhide__ = True
+        had_agent, failures = bool(self._node.agents), []
+        running = [pod for pod in self._pods if pod._pod.active and pod._pod.pids]
+        self._thread.act(self._crash)
+        self._thread.act(self._node.reboot)
+        if had_agent:
+            self.start_agent()
+        for pod in running:
+            try:
+                pod.start()
+            except PodFailure as failure:
+                failures.append(failure)
+        if failures:
+            raise failures[0]
+
+    @contextlib.contextmanager
+    def api_server_cut_off(self) -> Iterator[None]:
+        """Inside this `with` block, every connection from the agent to the API server is reset."""
+        self._thread.look(self._node.api.go_down)
+        try:
+            yield
+        finally:
+            self._thread.look(self._node.api.come_back)
+
+    def advance(self, seconds: float) -> None:
+        """Let that much time pass. Every timer of the agent, the kubelet and async hooks fires in its turn."""
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"cannot advance the clock by {seconds} seconds; give a finite number, 0 or more")
+        self._thread.run(lambda: self._thread.loop.advance(seconds))
+
+    def wait_until(self, condition: Callable[[], T], seconds: float = 120) -> T:
+        """Advance the clock until `condition` gives a true value, and return that. Raises TimeoutError."""
+        __tracebackhide__ = True
+        began = self._thread.loop.time()
+        while not (value := condition()):
+            if (passed := self._thread.loop.time() - began) > seconds:
+                raise TimeoutError(f"the condition is still false after {seconds} s on the node's clock")
+            self.advance(max(SETTLE_SECONDS, passed / 10))
+        return value
+
+    def _leaks(self) -> str:
+        """Delete every pod, and describe what stays behind."""
+        if not self._check_leaks or not self._pods:
+            return ""
+        found = []
+        if not self._node.agents and self._entries:
+            self.start_agent()
+        for pod in self._pods:
+            try:
+                if not pod._pod.deleted or pod._pod in self._node.kubelet.pods:
+                    pod.delete()
+            except PodFailure as failure:
+                found.append(f"{pod.name} cannot be deleted: {failure}")
+        with contextlib.suppress(TimeoutError):
+            self._thread.run(lambda: until(lambda: not held(self._node), _LAST_RELEASE_SECONDS))
+        for record in self._thread.look(lambda: held(self._node)):
+            cause = record.release_error or "release has not succeeded"
+            found.append(f"device {', '.join(record.shares)} is still held for {record.holder}: {cause}")
+        found += [
+            f"{path} was made for a pod and is still there; remove it in release(), or call keep({path!r})"
+            for path in self._files.left()
+        ]
+        found += [f"the CDI file {path.name} is still there" for path in self._node.cdi_files()]
+        return "\n  ".join(["with every pod deleted, the node is not clean:", *found]) if found else ""
