@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from devlet.cli.check import CheckCommand, check
 from devlet.cli.convert import convert
 from devlet.cli.devices import devices
 from devlet.cli.doctor import doctor
@@ -47,6 +48,7 @@ def demo() -> None:
 
 for command in (run, devices, convert, manifests, status, clear, mock, doctor, schema):
     app.command()(command)
+app.command(cls=CheckCommand)(check)
 
 
 def main() -> None:

@@ -1,0 +1,173 @@
+"""The Device Plugin API."""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from devlet.checker.bench import Bench
+from devlet.checker.verdicts import Failed, NotApplicable, Rule, some
+from devlet.kubelet import methods
+from devlet.kubelet.proto import deviceplugin_pb2 as dp
+from devlet.kubelet.server import RpcError
+from devlet.testing.pods import Container, Pod, PodFailure
+
+_UNKNOWN_ID = "devlet-check-unknown"
+_STAGES = ("UnexpectedAdmissionError", "CreateContainerConfigError", "CreateContainerError")
+
+
+async def _healthy(bench: Bench, resource: str) -> list[str]:
+    if not (ids := await bench.soon(lambda: bench.device_plugins.healthy(resource), min(bench.limit, 2))):
+        raise NotApplicable("it lists no healthy device")
+    return ids
+
+
+async def start_pod(bench: Bench, resource: str, judged: Sequence[str] = _STAGES, pod: Pod | None = None) -> Pod:
+    """A failure at a stage that is not `judged` is left to that stage's rule."""
+    await _healthy(bench, resource)
+    pod = pod or bench.pod({resource: 1})
+    try:
+        await asyncio.wait_for(bench.kubelet.sync(pod), bench.limit)
+    except TimeoutError:
+        raise Failed(f"a call had no answer after {bench.limit:g} s") from None
+    except PodFailure as failure:
+        if failure.reason in judged:
+            raise
+    return pod
+
+
+async def lists_devices(bench: Bench, resource: str) -> str:
+    plugins = bench.device_plugins
+    await bench.soon(lambda: resource in plugins.lists or not plugins.endpoint(resource))
+    if resource not in plugins.lists:
+        ended = "ListAndWatch ended with no list, or with one of over 4 MiB"
+        raise Failed(
+            f"ListAndWatch sent no readable list in {bench.limit:g} s" if plugins.endpoint(resource) else ended
+        )
+    return f"{len(plugins.lists[resource][-1].devices)} listed, {len(plugins.healthy(resource))} healthy"
+
+
+async def valid_list(bench: Bench, resource: str) -> str:
+    await lists_devices(bench, resource)
+    devices = bench.device_plugins.lists[resource][-1].devices
+    if twice := [repr(id) for id, count in Counter(device.ID for device in devices).items() if count > 1]:
+        raise Failed(f"it lists {some(twice)} more than once")
+    for device in devices:
+        if not device.ID:
+            raise Failed("a device has no ID")
+        if device.health not in ("Healthy", "Unhealthy"):
+            raise Failed(f"{device.ID} has the health {device.health!r:.80}, and not 'Healthy' or 'Unhealthy'")
+    return "each device has an ID of its own and a known health"
+
+
+async def list_stays_open(bench: Bench, resource: str) -> str:
+    endpoint = bench.device_plugins.endpoint(resource)
+    if await bench.soon(lambda: endpoint not in bench.device_plugins.endpoints, 0.3):
+        raise Failed("it ended ListAndWatch after its list")
+    return "ListAndWatch was still open after its list"
+
+
+async def valid_preference(bench: Bench, resource: str) -> str:
+    if not bench.device_plugins.options[resource].get_preferred_allocation_available:
+        raise NotApplicable("it does not offer GetPreferredAllocation")
+    ids = (await _healthy(bench, resource))[-8:]
+    question = dp.ContainerPreferredAllocationRequest(available_deviceIDs=ids, allocation_size=1)
+    request = dp.PreferredAllocationRequest(container_requests=[question])
+    reply = await bench.device_plugins.call(resource, methods.GET_PREFERRED, request, bench.limit)
+    if strangers := [id for advice in reply.container_responses for id in advice.deviceIDs if id not in ids]:
+        raise Failed(f"it prefers {some(strangers)}, which was not available")
+    return "it chose among the available devices"
+
+
+async def allocate_succeeds(bench: Bench, resource: str) -> str:
+    await start_pod(bench, resource, _STAGES[:1])
+    return "a pod with a limit of 1 was admitted"
+
+
+async def pre_start_succeeds(bench: Bench, resource: str) -> str:
+    if not bench.device_plugins.options[resource].pre_start_required:
+        raise NotApplicable("it does not ask for PreStartContainer")
+    pod = await start_pod(bench, resource, _STAGES[:2])
+    bench.kubelet.stop_containers(pod)
+    await start_pod(bench, resource, _STAGES[:2], pod)
+    return "PreStartContainer succeeded for a start and a restart"
+
+
+async def valid_allocation(bench: Bench, resource: str) -> str:
+    given = (await start_pod(bench, resource)).main
+    for path, node in given.device_nodes.items():
+        if not re.fullmatch("[rwm]+", node.permissions):
+            raise Failed(f"{path} has the permissions {node.permissions!r:.80}, and not letters from 'rwm'")
+    return f"the container got {some([*given.env, *given.device_nodes, *given.mounts]) or 'nothing'}"
+
+
+async def allocate_repeats(bench: Bench, resource: str) -> str:
+    pod = bench.pod({resource: 1})
+    pod.init_containers = [Container("init", {resource: 1})]
+    await start_pod(bench, resource, _STAGES[:1], pod)
+    return "an init container's device was allocated again for the main one"
+
+
+async def refuses_unknown_id(bench: Bench, resource: str) -> str:
+    try:
+        await asyncio.wait_for(bench.device_plugins.allocate(resource, [_UNKNOWN_ID]), bench.limit)
+    except TimeoutError:
+        raise Failed(f"Allocate had no answer after {bench.limit:g} s") from None
+    except RpcError as error:
+        return f"refused with: {error}"
+    raise Failed(f"Allocate succeeded for {_UNKNOWN_ID}, which it never listed")
+
+
+async def allocation_survives_reboot(bench: Bench, resource: str) -> str:
+    pod, problem = await start_pod(bench, resource), ""
+    await bench.crash(reboot=True)
+    for _ in range(20):  # the kubelet keeps trying to create the container
+        try:
+            await start_pod(bench, resource, pod=pod)
+            return "after a reboot, the container started from the old answer"
+        except PodFailure as error:
+            problem = str(error)
+            if not pod.active:
+                break
+            await asyncio.sleep(bench.limit / 100)
+    raise Failed(f"after a reboot, with no new Allocate: {problem}")
+
+
+_LISTS, _ADMITS = "lists-devices", "allocate-succeeds"
+RULES = [
+    Rule(_LISTS, "resource", lists_devices, "The node's capacity for the resource stays at 0."),
+    Rule("valid-list", "resource", valid_list, "The node has fewer usable devices than the plugin means.", _LISTS),
+    Rule(
+        "list-stays-open",
+        "resource",
+        list_stays_open,
+        "The kubelet marks every device unhealthy, and never calls again.",
+        _LISTS,
+    ),
+    Rule("valid-preference", "resource", valid_preference, "Its advice is lost, or an error fails the pod.", _LISTS),
+    Rule(
+        _ADMITS,
+        "resource",
+        allocate_succeeds,
+        "An error fails the pod for good, and a call that hangs keeps every new pod off the node.",
+        "list-stays-open",
+    ),
+    Rule("pre-start-succeeds", "resource", pre_start_succeeds, "Containers do not start, or do not restart.", _ADMITS),
+    Rule("valid-allocation", "resource", valid_allocation, "The runtime cannot create the container.", _ADMITS),
+    Rule("allocate-repeats", "resource", allocate_repeats, "A pod whose init container has a device fails.", _ADMITS),
+    Rule(
+        "refuses-unknown-id",
+        "resource",
+        refuses_unknown_id,
+        "A pod that is given a device just as it vanishes starts without it, or with the wrong one.",
+        _LISTS,
+    ),
+    Rule(
+        "allocation-survives-reboot",
+        "resource",
+        allocation_survives_reboot,
+        "The kubelet replays its stored answer after a reboot, so the node's pods do not come back.",
+        "valid-allocation",
+        once=True,
+    ),
+]

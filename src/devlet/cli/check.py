@@ -1,0 +1,120 @@
+"""`devlet check`."""
+
+import asyncio
+import enum
+import json
+import logging
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from devlet.model.errors import ConfigError
+
+_WARNING = "devlet: the plugin's code and hooks run for real, on this machine's devices; only the cluster is pretend"
+
+
+class Report(enum.StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    JUNIT = "junit"
+
+
+class CheckCommand(TyperCommand):
+    """The parser drops `--`, which is all that tells a command from a driver."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        ctx.meta["command"] = args[at + 1 :]
+        return super().parse_args(ctx, args[:at])
+
+
+def _parameters(text: str | None) -> Any:
+    try:
+        if text is None or isinstance(value := json.loads(text), dict):
+            return None if text is None else value
+    except (ValueError, RecursionError):
+        pass
+    raise ConfigError(f"--parameters {text!r:.80} is not a JSON object; write it like '{{\"sides\": 12}}'")
+
+
+def _variables(pairs: list[str]) -> dict[str, str]:
+    for pair in pairs:
+        if not pair.find("=") > 0:
+            raise ConfigError(f"--env {pair!r:.80} is not NAME=VALUE; write it like LOG_LEVEL=debug")
+    return dict(pair.partition("=")[::2] for pair in pairs)
+
+
+def check(
+    context: typer.Context,
+    driver: Annotated[
+        str | None, typer.Argument(metavar="[FILE.py:Class | module:Class | -- COMMAND...]", show_default=False)
+    ] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A config file.")] = None,
+    rule: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Try only this rule. Repeatable.")] = None,
+    skip: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave out this rule. Repeatable.")] = None,
+    kubernetes: Annotated[str, typer.Option(metavar="RELEASE", help="The release to play: 1.31 to 1.37.")] = "1.34.3",
+    parameters: Annotated[str | None, typer.Option(metavar="JSON", help="The opaque parameters of each claim.")] = None,
+    env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="For the plugin. Repeatable.")] = None,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The limit for each call and wait.")] = 45,
+    output: Annotated[Report, typer.Option("--output", "-o", help="The report's format.")] = Report.TEXT,
+) -> None:
+    """Play kubelet and API server to a plugin in any language, and say whether it would survive real ones.
+
+    Example: devlet check -- ./my-plugin --verbose
+    """
+    from devlet.checker import reports, rules, session
+    from devlet.checker.bench import Settings
+    from devlet.checker.verdicts import Verdict
+    from devlet.testing.release import Release
+
+    command = context.meta["command"]
+    if sum(map(bool, (driver, config, command))) != 1:
+        raise ConfigError("say what to check with one of FILE.py:Class, module:Class, --config FILE and -- COMMAND")
+    if not 0 < timeout <= 3600:
+        raise ConfigError(f"--timeout {timeout:g} cannot be used; give more than 0 and at most 3600 seconds")
+    release = f"{kubernetes}.1" if kubernetes.count(".") == 1 else kubernetes
+    try:
+        Release.parse(release)
+    except ValueError:
+        raise ConfigError(
+            f"--kubernetes {kubernetes!r:.80} cannot be played; give 1.31 to 1.37, as in 1.34.3"
+        ) from None
+    settings = Settings(
+        command=command,
+        driver=driver,
+        config=str(config) if config else None,
+        release=release,
+        parameters=_parameters(parameters),
+        env=_variables(env or []),
+        timeout=timeout,
+    )
+    chosen = rules.choose(rule or (), skip or ())
+
+    def show(verdict: Verdict) -> None:
+        if output is Report.TEXT:
+            print(reports.line(verdict), flush=True)
+
+    async def run() -> list[Verdict]:
+        task = asyncio.create_task(session.check(settings, chosen, show))
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        return await task
+
+    print(_WARNING, file=sys.stderr, flush=True)
+    logging.disable()  # the libraries would log a traceback for each piece of nonsense that the plugin sends
+    try:
+        verdicts = asyncio.run(run())
+    except asyncio.CancelledError:
+        raise typer.Exit(130) from None
+    finally:
+        logging.disable(logging.NOTSET)
+    if output is Report.TEXT:
+        print(reports.summary(verdicts))
+    else:
+        print(reports.as_json(verdicts, release) if output is Report.JSON else reports.as_junit(verdicts))
+    if any(verdict.outcome == "failed" for verdict in verdicts):
+        raise typer.Exit(1)
