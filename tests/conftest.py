@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from devlet.testing import Node
+from devlet.testing.node import Node
 
 
 @pytest.fixture

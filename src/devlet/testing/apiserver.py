@@ -109,7 +109,8 @@ class ApiServer:
         config = {
             "apiVersion": "v1",
             "kind": "Config",
-            "clusters": [{"name": "simulated", "cluster": {"server": self.url}}],
+            # There is no TLS. Saying so spares a client the loading of the system's certificates.
+            "clusters": [{"name": "simulated", "cluster": {"server": self.url, "insecure-skip-tls-verify": True}}],
             "users": [{"name": "agent", "user": {"tokenFile": str(self._token_file)}}],
             "contexts": [{"name": "simulated", "context": {"cluster": "simulated", "user": "agent"}}],
             "current-context": "simulated",

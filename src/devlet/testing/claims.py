@@ -11,6 +11,8 @@ from devlet.kubelet.client import Client
 from devlet.kubelet.methods import Method, Reply, Request
 from devlet.kubelet.proto import dra_pb2 as dra
 from devlet.kubelet.server import RpcError
+from devlet.model.allocation import Claim
+from devlet.testing.calls import Call, timed
 from devlet.testing.machine import Machine, replace_file
 from devlet.testing.pods import Container, Pod, PodFailure
 from devlet.testing.release import Release
@@ -49,7 +51,7 @@ def _device_entry(device: dra.Device) -> Json:
     }
 
 
-def _references(claims: Iterable[ResourceClaim]) -> list[dra.Claim]:
+def _references(claims: Iterable[ResourceClaim | Claim]) -> list[dra.Claim]:
     return [dra.Claim(namespace=claim.namespace, name=claim.name, uid=claim.uid) for claim in claims]
 
 
@@ -69,20 +71,23 @@ def _check(claims: Sequence[ResourceClaim], errors: Mapping[str, str]) -> None:
             raise RpcError("UNKNOWN", f"failed for claim {claim.namespace}/{claim.name}: {errors[claim.uid]}")
 
 
-class Claims:
+class DraCalls:
+    """Calls to whichever instance of a driver is registered, in the version that the release picks."""
+
     def __init__(self, machine: Machine, release: Release, watcher: PluginWatcher) -> None:
         self.deadline: float = 45
         """Seconds that each call gets."""
         self._machine, self._release, self._watcher = machine, release, watcher
-        self._known: dict[str, _Known] = {}
-        self._write_checkpoint(when_empty=None)
+        self.calls: list[Call] = []
 
-    async def prepare(self, driver: str, *claims: ResourceClaim) -> dict[str, dra.NodePrepareResourceResponse]:
+    async def prepare(self, driver: str, *claims: ResourceClaim | Claim) -> dict[str, dra.NodePrepareResourceResponse]:
         """The bare call, with the answers by claim UID. The kubelet keeps no record of it."""
         request = dra.NodePrepareResourcesRequest(claims=_references(claims))
         return dict((await self._call(driver, methods.PREPARE, request)).claims)
 
-    async def unprepare(self, driver: str, *claims: ResourceClaim) -> dict[str, dra.NodeUnprepareResourceResponse]:
+    async def unprepare(
+        self, driver: str, *claims: ResourceClaim | Claim
+    ) -> dict[str, dra.NodeUnprepareResourceResponse]:
         """The bare call, like `prepare`."""
         request = dra.NodeUnprepareResourcesRequest(claims=_references(claims))
         return dict((await self._call(driver, methods.UNPREPARE, request)).claims)
@@ -90,11 +95,19 @@ class Claims:
     async def _call(self, driver: str, versions: Mapping[str, Method[Request, Reply]], request: Request) -> Reply:
         if not (plugin := self._watcher.plugin(driver)):
             raise RpcError("UNAVAILABLE", f"DRA driver {driver} is not registered")
-        if not sockets.fits(plugin.endpoint):
-            raise RpcError("UNAVAILABLE", f"dial unix {plugin.endpoint}: the path is too long")
         authority = "localhost" if self._release.minor >= 34 else quote(plugin.endpoint, safe="")
-        with Client(self._machine.path(plugin.endpoint), authority) as client:
-            return await client.call(versions[plugin.service], request, self.deadline)
+        with timed(self.calls, driver, versions[plugin.service].name):
+            if not sockets.fits(plugin.endpoint):
+                raise RpcError("UNAVAILABLE", f"dial unix {plugin.endpoint}: the path is too long")
+            with Client(self._machine.path(plugin.endpoint), authority) as client:
+                return await client.call(versions[plugin.service], request, self.deadline)
+
+
+class Claims(DraCalls):
+    def __init__(self, machine: Machine, release: Release, watcher: PluginWatcher) -> None:
+        super().__init__(machine, release, watcher)
+        self._known: dict[str, _Known] = {}
+        self._write_checkpoint(when_empty=None)
 
     def forget_prepared(self) -> None:
         """The checkpoint does not say which claims are prepared, so a restarted kubelet asks again."""

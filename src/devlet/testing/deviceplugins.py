@@ -11,6 +11,7 @@ from devlet.kubelet.client import Client
 from devlet.kubelet.methods import Method, Reply, Request
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.server import RpcError, Server, unary
+from devlet.testing.calls import Call, timed
 from devlet.testing.machine import Machine
 from devlet.testing.release import Release
 from devlet.testing.validation import is_resource_name
@@ -40,6 +41,7 @@ class DevicePlugins:
         """Every list that has arrived, by resource."""
         self.registrations: list[dp.RegisterRequest] = []
         """Every Register call that has arrived, answered or not."""
+        self.calls: list[Call] = []
         self.answering = asyncio.Event()
         """Clear it to hold Register calls before the kubelet dials back."""
         self.answering.set()
@@ -82,7 +84,8 @@ class DevicePlugins:
     ) -> Reply:
         if not (endpoint := self.endpoint(resource)):
             raise RpcError("UNAVAILABLE", f"no plugin is connected for {resource}")
-        return await endpoint.client.call(method, request, timeout)
+        with timed(self.calls, resource, method.name):
+            return await endpoint.client.call(method, request, timeout)
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> dp.ContainerAllocateResponse:
         """The bare call: the kubelet keeps no record of it."""

@@ -10,6 +10,7 @@ from devlet.kubelet import methods
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import drahealth_pb2 as api
 from devlet.kubelet.server import RpcError
+from devlet.testing.calls import Call, timed
 from devlet.testing.machine import Machine
 from devlet.testing.release import HEALTH, Release
 from devlet.testing.waiting import Tasks, pause
@@ -38,6 +39,7 @@ class HealthStreams:
         """How long a device's health lasts, unless from 1.35 the driver says otherwise."""
         self.reports: list[Report] = []
         """Every message that has arrived."""
+        self.calls: list[Call] = []
         self._machine, self._release, self._watcher = machine, release, watcher
         self._latest: dict[str, dict[tuple[str, str], tuple[api.DeviceHealth, float]]] = {}
         self._tasks = Tasks()
@@ -85,8 +87,9 @@ class HealthStreams:
             await pause(REOPEN_SECONDS)
 
     async def _read(self, plugin: Plugin, service: str) -> None:
-        with Client(self._machine.path(plugin.endpoint)) as client:
-            stream = client.stream(methods.WATCH_RESOURCES[service], api.NodeWatchResourcesRequest())
+        method = methods.WATCH_RESOURCES[service]
+        with timed(self.calls, plugin.driver, method.name), Client(self._machine.path(plugin.endpoint)) as client:
+            stream = client.stream(method, api.NodeWatchResourcesRequest())
             async with contextlib.aclosing(stream):
                 async for response in stream:
                     now = time.monotonic()

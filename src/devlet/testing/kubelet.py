@@ -23,9 +23,8 @@ class Kubelet:
         self.pods: list[Pod] = []
         self.release, self._api = copy.copy(api.release), api
         self.device_plugins = DevicePlugins(machine, self.release)
-        self.watcher = PluginWatcher(
-            machine, self.release, api.slices, api.node["metadata"]["name"], bool(api.versions)
-        )
+        here = {"nodeName": api.node["metadata"]["name"]}
+        self.watcher = PluginWatcher(machine, self.release, lambda of: api.slices.wipe(here | of), bool(api.versions))
         self.dra = Claims(machine, self.release, self.watcher)
         self.health = HealthStreams(machine, self.release, self.watcher)
         self._admission = Admission(self.device_plugins)

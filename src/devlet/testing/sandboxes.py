@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import signal
+from collections.abc import Callable
 
 from devlet.testing.machine import Machine
 from devlet.testing.nri import Nri
@@ -19,6 +20,7 @@ class Sandboxes:
         self.nri = Nri(machine, lambda: self._all)
         self.gate_seconds: int | None = None
         """In place of the time for which devlet's own hook waits. With 0 it looks once."""
+        self.around_gate: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         self._machine = machine
         self._all: list[PodSandbox] = []
 
@@ -59,7 +61,8 @@ class Sandboxes:
             if hook["hookName"] == "createRuntime" and _GATE in hook.get("args", ()):
                 pod.held.add(name)
                 try:
-                    await self._run_gate(pod.sandbox, hook["path"], list(hook["args"]), hook["env"])
+                    with self.around_gate():
+                        await self._run_gate(pod.sandbox, hook["path"], list(hook["args"]), hook["env"])
                 finally:
                     pod.held.discard(name)
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -12,7 +14,6 @@ from devlet.kubelet.proto import registration_pb2 as registration
 from devlet.kubelet.server import RpcError
 from devlet.testing.machine import Machine
 from devlet.testing.release import Release
-from devlet.testing.slices import SliceStore
 from devlet.testing.waiting import Tasks, pause
 
 # A real kubelet looks every second, and backs off from half a second to two minutes.
@@ -37,7 +38,7 @@ class Plugin:
     """All that it advertised."""
 
 
-def _listening(path: Path) -> bool:
+def listening(path: Path) -> bool:
     try:
         sockets.connect(path).close()
     except OSError:
@@ -45,8 +46,16 @@ def _listening(path: Path) -> bool:
     return True
 
 
+def _sockets_in(folder: Path) -> Iterator[tuple[Path, sockets.Identity]]:
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names if not name.startswith(".")):
+            if identity := sockets.identity(path):
+                yield path, identity
+
+
 class PluginWatcher:
-    def __init__(self, machine: Machine, release: Release, slices: SliceStore, node_name: str, dra: bool) -> None:
+    def __init__(self, machine: Machine, release: Release, wipe: Callable[[dict[str, str]], object], dra: bool) -> None:
+        """`wipe` deletes those of the node's slices that have the given fields."""
         self.folder = machine.folder(f"{machine.kubelet_dir}/plugins_registry")
         self.plugins: list[Plugin] = []
         """Oldest first."""
@@ -55,13 +64,13 @@ class PluginWatcher:
         """How many of the next live sockets go unnoticed, each until it is made again."""
         self.wipe_seconds: float = 30 if release.minor >= 33 else 0
         """From a driver's last instance leaving until its slices are deleted."""
-        self._machine, self._release, self._slices, self._node_name = machine, release, slices, node_name
+        self._machine, self._release, self._wipe_slices = machine, release, wipe
         self.dra = dra
         self._wipes: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
 
     def start(self) -> None:
-        self._slices.wipe({"nodeName": self._node_name})
+        self._wipe_slices({})
         self._tasks.start(self._scan())
 
     async def stop(self) -> None:
@@ -72,13 +81,13 @@ class PluginWatcher:
         """The instance that calls go to: the newest, or from 1.34 the newest that can be reached."""
         instances = [plugin for plugin in self.plugins if plugin.driver == driver]
         if self._release.minor >= 34 and len(instances) > 1:
-            instances.sort(key=lambda plugin: _listening(self._machine.path(plugin.endpoint)))
+            instances.sort(key=lambda plugin: listening(self._machine.path(plugin.endpoint)))
         return instances[-1] if instances else None
 
     async def _scan(self) -> None:
         seen: dict[tuple[Path, sockets.Identity], asyncio.Task[None]] = {}
         while True:
-            present = [(path, identity) for path in self.folder.rglob("[!.]*") if (identity := sockets.identity(path))]
+            present = list(_sockets_in(self.folder))
             for gone in seen.keys() - present:
                 seen.pop(gone).cancel()
                 self._deregister(gone[0])
@@ -91,7 +100,7 @@ class PluginWatcher:
         host_path = f"{self._machine.kubelet_dir}/plugins_registry/{path.relative_to(self.folder)}"
         delay = FIRST_RETRY_SECONDS
         while True:
-            if self.to_ignore and _listening(path):
+            if self.to_ignore and listening(path):
                 self.to_ignore -= 1
                 return
             with contextlib.suppress(RpcError), Client(path, authority=quote(host_path, safe="")) as client:
@@ -139,4 +148,4 @@ class PluginWatcher:
 
     async def _wipe(self, driver: str) -> None:
         await asyncio.sleep(self.wipe_seconds)
-        self._slices.wipe({"nodeName": self._node_name, "driver": driver})
+        self._wipe_slices({"driver": driver})

@@ -15,11 +15,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from devlet.testing.waiting import POLL_SECONDS, polling
+from devlet.testing.waiting import PATIENCE_SECONDS, POLL_SECONDS, polling
 
 # After a timer or a message the steps start this small, so that polls see what it did before the next timer fires.
 _FIRST_STEP_SECONDS = 0.0125
-# `advance` takes work that has lasted this long for stuck on purpose.
+# `advance` takes a hook that has lasted this long for stuck on purpose.
 STUCK_SECONDS = 1
 # These make a future that a thread completes.
 _THREAD_STARTERS = ("in_thread", "wrap_future")
@@ -45,6 +45,7 @@ class SkippingLoop(asyncio.SelectorEventLoop):
         self._step = _FIRST_STEP_SECONDS
         self._timers: list[asyncio.TimerHandle] = []
         self._work: dict[object, float] = {}
+        """With the real time from which each counts towards being stuck."""
         self._patience: list[float] = []
         selector = _Selector()
         selector.loop = self
@@ -63,7 +64,7 @@ class SkippingLoop(asyncio.SelectorEventLoop):
         future = super().create_future()
         # A hook is counted as a whole, and a thread that it leaves behind may run for ever.
         if sys._getframe(1).f_code.co_name in _THREAD_STARTERS and not in_hook.get():
-            self._work[future] = time.monotonic()
+            self._work[future] = time.monotonic() + PATIENCE_SECONDS  # the agent's own work is slow at worst
             future.add_done_callback(self._work.pop)
         return future
 

@@ -70,8 +70,9 @@ class SimulatedNode:
             folder = Path(tempfile.mkdtemp(prefix="devlet-node-")).resolve()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self._files, node = MadeFiles(folder), self._make(folder)
-            node.sandboxes.gate_seconds = 0
             thread = stack.enter_context(contextlib.closing(NodeThread(self._files)))
+            # The gate is a process, and so waits in real time.
+            node.sandboxes.gate_seconds, node.sandboxes.around_gate = 1, thread.loop.working
             thread.run(node.__aenter__)
             stack.callback(thread.run, node.__aexit__)
             self._open, self._stack = (thread, node), stack.pop_all()
