@@ -159,6 +159,7 @@ def test_config_file_is_served_and_followed(devlet_node, tmp_path):
 
 class Attaching(Lamps):
     def attach(self, allocation, sandbox):
+        time.sleep(0.05)  # slower than the runtime, which has to be made to wait
         self.host.path("/run/attached").write_text(sandbox.pod_name)
 
     def detach(self, allocation, sandbox):
@@ -187,6 +188,7 @@ def test_impossible_set_ups_are_refused(devlet_node):
     refused(node.crash_agent, "not running")
     refused(lambda: node.start(Lamps()), "not an instance")
     refused(lambda: node.start(Attaching), "nri=True")
+    refused(lambda: node.start(Lamps, Params()), "give a Settings")
     node.start(Lamps)
     refused(lambda: node.start(Lamps), "running already")
     refused(lambda: node.run_pod(limits={"lamp": 1}), "the node has lamps.example.com/lamp")

@@ -36,6 +36,11 @@ class Request:
     first_available: Sequence["Request"] = ()
     """Alternatives, each with its own `name`. Of this request, only `name` and `parameters` then count."""
 
+    def __str__(self) -> str:
+        given = {name: getattr(self, name) for name in ("resource", "selector", "attributes", "capacity")}
+        terms = "".join(f", {name} {value!r}" for name, value in given.items() if value)
+        return f"request {self.name!r}: {'all' if self.all else self.count} of {self.driver}{terms}"
+
     @property
     def alternatives(self) -> list["Request"]:
         """Named as their results will be."""

@@ -13,6 +13,7 @@ import selectors
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import is_dataclass
 from typing import Any
 
 from devlet.testing.waiting import PATIENCE_SECONDS, POLL_SECONDS, polling
@@ -136,3 +137,8 @@ def share_with_devlet() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("devlet.") and name != __name__ and vars(module).get("time") is time:
             vars(module)["time"] = _LoopTime()
+            # A field with `default_factory=time.monotonic` took the function itself, at import.
+            for cls in (value for value in vars(module).values() if isinstance(value, type) and is_dataclass(value)):
+                for cell in getattr(vars(cls).get("__init__"), "__closure__", None) or ():
+                    if cell.cell_contents is time.monotonic:
+                        cell.cell_contents = _LoopTime.monotonic

@@ -37,6 +37,11 @@ _LAST_RELEASE_SECONDS = 130
 _BLANK_SECONDS = 1
 
 
+def _memory_folder() -> str | None:
+    """On a disk, the ledger's syncs would take much of a test's time."""
+    return "/dev/shm" if "TMPDIR" not in os.environ and os.access("/dev/shm", os.W_OK) else None
+
+
 class SimulatedNode:
     """A Kubernetes node with its cluster, for a `with` block. Leaving the block raises AssertionError for a leak.
 
@@ -67,7 +72,7 @@ class SimulatedNode:
             raise ValueError("a SimulatedNode starts once, and the fixture's has started already; make another")
         clock.share_with_devlet()
         with contextlib.ExitStack() as stack:
-            folder = Path(tempfile.mkdtemp(prefix="devlet-node-")).resolve()
+            folder = Path(tempfile.mkdtemp(prefix="devlet-node-", dir=_memory_folder())).resolve()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             self._files, node = MadeFiles(folder), self._make(folder)
             thread = stack.enter_context(contextlib.closing(NodeThread(self._files)))
@@ -126,7 +131,7 @@ class SimulatedNode:
             found = import_driver(driver, Path()) if isinstance(driver, str) else refusals.driver_class(driver)
         except Invalid as error:
             raise ValueError(f"{driver}: {error}") from None
-        self._start([entry_for(found, settings=settings)], None)
+        self._start([entry_for(found, settings=refusals.settings(found, settings))], None)
 
     def start_config(self, config: str | os.PathLike[str]) -> None:
         """Run the agent with a config file, until it is ready. It follows edits of the file."""
@@ -327,7 +332,7 @@ class SimulatedNode:
                 found.append(f"{pod.name} cannot be deleted: {failure}")
         with contextlib.suppress(TimeoutError):
             self._thread.run(lambda: until(lambda: not held(self._node), _LAST_RELEASE_SECONDS))
-        for record in self._thread.look(lambda: held(self._node)):
+        for record in held(self._node):
             cause = record.release_error or "release has not succeeded"
             found.append(f"device {', '.join(record.shares)} is still held for {record.holder}: {cause}")
         found += [

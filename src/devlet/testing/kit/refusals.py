@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from devlet.config.driver_class import settings_shape
 from devlet.config.entry import Entry
 from devlet.model.driver import Driver
 from devlet.testing.node import Node
@@ -21,6 +22,14 @@ def driver_class(driver: Any) -> type[Driver[Any]]:
     if not (isinstance(driver, type) and issubclass(driver, Driver)):
         raise ValueError(f"{driver!r} is not a driver's class; give the subclass of devlet.Driver, not an instance")
     return driver
+
+
+def settings(driver: type[Driver[Any]], given: Any) -> Any:
+    shape = settings_shape(driver)
+    if given is None or isinstance(given, Mapping) or (shape and isinstance(given, shape.type)):
+        return given
+    fix = f"a {shape.type.__name__}, or a dict of config keys" if shape else "a dict of config keys, such as 'api'"
+    raise ValueError(f"{given!r:.80} cannot be the settings of {driver.__name__}; give {fix}")
 
 
 def check_servable(entry: Entry, node: Node, attaches: bool) -> None:

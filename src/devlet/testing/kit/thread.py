@@ -57,7 +57,7 @@ class NodeThread:
             error = future.exception()
         finally:
             future.cancel()  # after Ctrl-C or a test's time limit
-        if isinstance(error, ValueError) or type(error).__module__.startswith("devlet."):
+        if isinstance(error, ValueError | TimeoutError) or type(error).__module__.startswith("devlet."):
             assert error
             raise error.with_traceback(None)  # the simulator's frames would only bury the message
         return future.result()

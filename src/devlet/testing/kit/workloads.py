@@ -19,7 +19,8 @@ RELEASE_SECONDS = 10
 
 def held(node: Node) -> list[Record]:
     owners = (runner.owner for agent in node.agents for runner in agent.agent.runners)
-    return [r for owner in owners if owner and owner.lifecycle for r in owner.lifecycle.ledger.records.values()]
+    ledgers = [owner.lifecycle.ledger for owner in owners if owner and owner.lifecycle]
+    return [record for ledger in ledgers for record in list(ledger.records.values())]
 
 
 class SimulatedClaim:
