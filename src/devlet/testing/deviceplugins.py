@@ -111,7 +111,11 @@ class DevicePlugins:
         with contextlib.ExitStack() as on_failure:
             client = on_failure.enter_context(Client(self.folder / request.endpoint.lstrip("/")))
             try:
-                options = await client.call(methods.GET_OPTIONS, dp.Empty(), DIAL_SECONDS)
+                # A real kubelet sends no deadline, and would wait for ever.
+                async with asyncio.timeout(DIAL_SECONDS):
+                    options = await client.call(methods.GET_OPTIONS, dp.Empty(), None)
+            except TimeoutError:
+                raise RpcError("UNKNOWN", f"failed to get device plugin options in {DIAL_SECONDS} s") from None
             except RpcError as error:
                 raise RpcError("UNKNOWN", f"failed to get device plugin options: {error}") from None
             on_failure.pop_all()
