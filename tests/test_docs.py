@@ -81,13 +81,3 @@ def test_every_commands_help_has_an_example():
 def test_shell_completes_commands():
     asking = {**os.environ, "_DEVLET_COMPLETE": "complete_bash", "COMP_WORDS": "devlet sta", "COMP_CWORD": "1"}
     assert subprocess.check_output([sys.executable, "-m", "devlet"], env=asking, text=True).split() == ["status"]
-
-
-def test_tutorials_dry_run_prints_what_it_shows(tmp_path):
-    page = (ROOT / "docs/tutorial.md").read_text()
-    (tmp_path / "radio.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    command, shown = re.search(r"```console\n\$ (.*?)\n(.*?)```", page, re.DOTALL).groups()
-    assert (
-        subprocess.check_output([sys.executable, "-m", *command.split()], cwd=tmp_path, text=True).strip()
-        == shown.strip()
-    )

@@ -1,31 +1,43 @@
-import re
-from pathlib import Path
+import shlex
+import sys
 
 import pytest
 import yaml
 
 import harness
-
-PAGE = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
+from devlet.cli.new import new
+from harness.versions import from_v1
+from tests import tutorial
 
 
 @pytest.mark.matrix
-def test_tutorials_driver_serves_its_two_pods_from_its_manifests(cluster, image, namespace, tmp_path):
-    (tmp_path / "radio.py").write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
-    objects = re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1].replace("busybox:1.37", harness.IMAGE)
-    by_limit, claim, by_claim = yaml.safe_load_all(objects)
-    install = harness.Install(cluster, "tutorial")
+def test_tutorials_commands_deploy_its_driver_and_serve_its_two_pods(cluster, image, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    new("radio")
+    tutorial.edit(project := tmp_path / "radio")
+    served = cluster.api.version_of("DeviceClass")
+    for name, text in zip(["air.yaml", "any.yaml"], tutorial.blocks("yaml"), strict=True):
+        objects = yaml.safe_load_all(text.replace("busybox:1.37", harness.IMAGE))
+        written = [from_v1(each, served) if each["kind"] == "ResourceClaim" else each for each in objects]
+        (project / name).write_text(yaml.safe_dump_all(written))
+    pods, install = harness.Namespace(cluster, "default"), harness.Namespace(cluster, "devlet-system")
+
+    def run(line):
+        line = line.replace("registry.example.com/devlet:0.1.0", harness.AGENT_IMAGE)
+        manifests = f"{shlex.quote(sys.executable)} -m devlet manifests --resource-api {served.partition('/')[2]}"
+        line = line.replace("devlet manifests", manifests)
+        return cluster.node.run("bash", "-ec", f"cd {shlex.quote(str(project))}; {line}", timeout=150)
+
+    lines = "".join(block for block in tutorial.blocks("sh") if "kubectl" in block).splitlines()
+    assert sum(" # " in line for line in lines) == 3
     try:
-        install.apply_manifests(f"{tmp_path}/radio.py:Radio")
-        agent = install.wait_ready()
-        cluster.wait_allocatable("radio.example.com/tuner", 2)
-
-        namespace.apply(claim)
-        namespace.run(by_limit, by_claim)
-
-        printed = {"any-radio": ["/dev/radio-r2", "fm"], "air-radio": ["/dev/radio-r1", "air"]}
-        namespace.wait_for("their output", lambda: {pod: namespace.logs(pod).split() for pod in printed} == printed)
-        namespace.delete(*printed)
-        namespace.wait_for("the release", lambda: "switching r1 off" in install.log(agent))
+        for line in lines:
+            if comment := line.partition(" # ")[2]:
+                shown = [part for part in comment.split(", ") if not part.startswith("if ")]
+                install.wait_for(line, lambda line=line, shown=shown: all(map(run(line).__contains__, shown)))
+            else:
+                run(line)
     finally:
-        install.remove()
+        print(pods.describe())
+        pods.delete("air-radio", "any-radio")
+        run("kubectl delete --ignore-not-found -f install.yaml")

@@ -1,6 +1,7 @@
 """devlet as its users get it: in an empty environment, far from the checkout. These tests download its dependencies."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -30,7 +31,7 @@ def assert_demo_runs_after_installing(requirement, folder):
     assert "Done in" in run(folder / "venv/bin/devlet", "demo", cwd=folder)
 
 
-def test_wheel_is_complete_and_runs_the_demo(tmp_path):
+def test_wheel_is_complete_and_runs_the_demo_and_a_new_project(tmp_path):
     # By way of the source archive, so that this is known to be complete too.
     run(sys.executable, "-m", "build", "--outdir", tmp_path, CHECKOUT, cwd=tmp_path)
     [wheel] = tmp_path.glob("devlet-*-py3-none-any.whl")
@@ -41,7 +42,21 @@ def test_wheel_is_complete_and_runs_the_demo(tmp_path):
     assert "devlet/py.typed" in names
     assert {name.partition("/")[0] for name in names} == {"devlet", licence.partition("/")[0]}
 
-    assert_demo_runs_after_installing(wheel, tmp_path)
+    assert_demo_runs_after_installing(f"{wheel}[testing]", tmp_path)
+
+    programs, project = tmp_path / "venv/bin", tmp_path / "radio"
+    run(programs / "devlet", "new", "radio", cwd=tmp_path)
+    assert "4 passed" in run(programs / "pytest", cwd=project)
+    run(programs / "devlet", "check", "--config", "devlet.yaml", cwd=project)
+
+    # As its Containerfile does: from these files alone, for a config that names the entry point.
+    [copied] = re.findall(r"^COPY (.*) /source/$", (project / "Containerfile").read_text(), re.MULTILINE)
+    (source := tmp_path / "source").mkdir()
+    for name in copied.split():
+        shutil.copy(project / name, source)
+    run(sys.executable, "-m", "pip", "--python", programs / "python", "install", source, cwd=tmp_path)
+    (tmp_path / "devlet.yaml").write_text("drivers: [{type: radio}]")
+    assert "radio.example.com/device: 2" in run(programs / "devlet", "devices", "--config", "devlet.yaml", cwd=tmp_path)
 
 
 @pytest.mark.skipif(not shutil.which("git") and os.environ.get("CI") != "true", reason="git is not installed")

@@ -11,6 +11,7 @@ from devlet.cli.devices import devices
 from devlet.cli.doctor import doctor
 from devlet.cli.manifests import manifests
 from devlet.cli.mock import mock
+from devlet.cli.new import new
 from devlet.cli.run import run
 from devlet.cli.schema import schema
 from devlet.cli.status import clear, status
@@ -46,7 +47,7 @@ def demo() -> None:
     demo()
 
 
-for command in (run, devices, convert, manifests, status, clear, mock, doctor, schema):
+for command in (new, run, devices, convert, manifests, status, clear, mock, doctor, schema):
     app.command()(command)
 app.command(cls=CheckCommand)(check)
 

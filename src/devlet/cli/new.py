@@ -1,0 +1,84 @@
+"""`devlet new`."""
+
+import re
+import shutil
+from pathlib import Path
+from string import Template
+from typing import Annotated
+
+import typer
+
+from devlet.model.errors import ConfigError, Failure
+from devlet.model.names import LABEL_LIMIT
+
+DOMAIN = "example.com"
+NAME_LIMIT = LABEL_LIMIT - len(f".{DOMAIN}")
+# From each template, less its suffix, to the file that it becomes.
+FILES = {
+    "driver.py": "$module.py",
+    "test_driver.py": "tests/test_driver.py",
+    "devlet.yaml": "devlet.yaml",
+    "pyproject.toml": "pyproject.toml",
+    "Containerfile": "Containerfile",
+    "README.md": "README.md",
+}
+
+
+def _check(name: str) -> None:
+    from devlet.config.importing import BUILT_IN
+
+    if len(name) > NAME_LIMIT or not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name):
+        raise ConfigError(
+            f"{name!r:.80} cannot name a driver; use up to {NAME_LIMIT} lower-case letters, digits and single '-' "
+            "between them, starting with a letter, such as 'usb-radio'. The project's folder is made in the current one"
+        )
+    if name in BUILT_IN:
+        raise ConfigError(f"'type: {name}' is a built-in driver; choose another name, such as 'my-{name}'")
+
+
+def _words(name: str) -> dict[str, str]:
+    """The suffixes keep a name such as `json` or `none` from hiding a module or being a keyword."""
+    parts = name.split("-")
+    return {
+        "name": name,
+        "driver": f"{name}.{DOMAIN}",
+        "module": "_".join([*parts, "driver"]),
+        "Class": "".join(part.capitalize() for part in [*parts, "driver"]),
+        "PREFIX": "_".join(parts).upper(),
+    }
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
+    folder.mkdir()
+    try:
+        for path, text in files.items():
+            (folder / path).parent.mkdir(exist_ok=True)
+            (folder / path).write_text(text, encoding="utf-8")
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def new(name: Annotated[str, typer.Argument(metavar="NAME", help="Names the folder and the driver.")]) -> None:
+    """Write a driver project, with tests, in a new folder.
+
+    Example: devlet new radio
+    """
+    from importlib.resources import files
+
+    _check(name)
+    words, templates = _words(name), files("devlet.cli") / "project"
+    rendered = {
+        Template(path).substitute(words): Template((templates / f"{source}.in").read_text("utf-8")).substitute(words)
+        for source, path in FILES.items()
+    }
+    try:
+        _write(Path(name), rendered)
+    except FileExistsError:
+        raise ConfigError(f"./{name} exists already, and was left as it is; move it, or choose another name") from None
+    except OSError as error:
+        raise Failure(
+            f"cannot write ./{name} ({error.strerror}); correct that, or run this in another folder"
+        ) from None
+    print(*(f"wrote {name}/{path}" for path in rendered), sep="\n")
+    print(f"next: cd {name} && pytest && devlet check --config devlet.yaml")
