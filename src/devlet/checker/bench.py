@@ -14,15 +14,15 @@ import msgspec
 
 from devlet.agent.options import CDI_DIR, KUBELET_DIR
 from devlet.checker import keeper
-from devlet.checker.cluster import LenientApi, PluginView
+from devlet.checker.cluster import LenientApi, OpenKubelet, PluginView
 from devlet.checker.inside import MODE_FILE, STATE_FILE, Inside, Launch
 from devlet.checker.process import NoNamespaces, Process, environment
 from devlet.checker.verdicts import Failed, some
+from devlet.kubelet.server import RpcError
 from devlet.model.errors import ConfigError
-from devlet.testing.kubelet import Kubelet
 from devlet.testing.machine import Machine, replace_file
 from devlet.testing.pods import Container, Pod
-from devlet.testing.release import Release
+from devlet.testing.release import HEALTH, Release
 from devlet.testing.requests import ResourceClaim
 from devlet.testing.runtime import Runtime
 from devlet.testing.scheduler import Scheduler
@@ -54,11 +54,12 @@ class Bench:
         for folder in (*keeper.PRIVATE, "/root", "/tmp", f"{KUBELET_DIR}/plugins", CDI_DIR):
             self.machine.folder(folder)
         self.release = Release.parse(settings.release)
+        self.release.gates -= {HEALTH}  # the rule for health opens a stream of its own
         labels = {"kubernetes.io/hostname": NODE_NAME}
         self.api = LenientApi(root / "etc/kubernetes", self.release, NODE_NAME, labels, True)
         self.scheduler = Scheduler(self.api, NODE_NAME)
         self.runtime = Runtime(PluginView(root, KUBELET_DIR), CDI_DIR)
-        self.kubelet = Kubelet(self.machine, self.api, self.runtime)
+        self.kubelet = OpenKubelet(self.machine, self.api, self.runtime)
         self.device_plugins, self.watcher = self.kubelet.device_plugins, self.kubelet.watcher
         self.process: Process | None = None
         self.should_run = False
@@ -66,8 +67,9 @@ class Bench:
         """The seconds that each wait and call of the current rule gets."""
         self.pods: list[Pod] = []
         self.numbers = itertools.count(1)
-        self._confined = True
+        self._confined, self._cut_off = True, False
         self._messages_before = 0
+        self._write_checkpoint, self.device_plugins.on_list = self.device_plugins.on_list, self._on_list
 
     async def open(self) -> None:
         self.set_mode("")
@@ -111,6 +113,9 @@ class Bench:
         if self.process:
             await self.process.kill()
 
+    async def ends_within(self, seconds: float) -> bool:
+        return await self.soon(lambda: self.process is not None and self.process.status is not None, seconds)
+
     @property
     def inside(self) -> Inside | None:
         """None unless the plugin is a devlet driver."""
@@ -125,7 +130,7 @@ class Bench:
         replace_file(self.root / MODE_FILE, mode)
 
     def resources(self) -> list[str]:
-        return sorted({endpoint.resource for endpoint in self.device_plugins.endpoints})
+        return sorted(self.device_plugins.options)
 
     def drivers(self) -> list[str]:
         return sorted({plugin.driver for plugin in self.watcher.plugins})
@@ -143,6 +148,20 @@ class Bench:
         requests = sum((call.resource, call.status) != ("resourceslices", 201) for call in self.api.calls)
         return requests + len(self.device_plugins.registrations) + sum(map(len, self.device_plugins.lists.values()))
 
+    def _is_flooded(self) -> bool:
+        size = sum(len(lists) * lists[-1].ByteSize() for lists in self.device_plugins.lists.values())
+        count = self.messages() - self._messages_before
+        return (
+            count > _MESSAGES_LIMIT or (count > 100 and size > _LIST_BYTES_LIMIT) or self.api.slices.revision > 20_000
+        )
+
+    def _on_list(self) -> None:
+        """Lists that have arrived are read with no pause, so a flood of them would hold off every time limit."""
+        if self._is_flooded():
+            self._cut_off = True
+            raise RpcError("RESOURCE_EXHAUSTED", "too many lists")
+        self._write_checkpoint()
+
     def require_sane(self) -> None:
         status, inside = self.process and self.process.status, self.inside
         if inside and inside.config_error:
@@ -151,9 +170,8 @@ class Bench:
             raise Failed(inside.broken)
         if self.should_run and status is not None:
             raise Failed(f"it exited with status {status}")
-        size = sum(len(lists) * lists[-1].ByteSize() for lists in self.device_plugins.lists.values())
-        count = self.messages() - self._messages_before
-        if count > _MESSAGES_LIMIT or (count > 100 and size > _LIST_BYTES_LIMIT) or self.api.slices.revision > 20_000:
+        if self._cut_off or self._is_flooded():
+            self.should_run = False
             raise Failed("it flooded the kubelet or the API server with messages")
 
     async def soon(self, condition: Callable[[], T], seconds: float | None = None) -> T:
@@ -184,6 +202,7 @@ class Bench:
     async def crash(self, *, reboot: bool = False) -> None:
         """Kill the plugin, start it again, and wait until it has registered all that it had."""
         resources, drivers = self.resources(), self.drivers()
+        limit, self.limit = self.limit, self.settings.timeout
         old = [*self.device_plugins.endpoints, *self.watcher.plugins]
         await self.kill_plugin()
         if reboot:
@@ -196,6 +215,7 @@ class Bench:
             await self.kubelet.start()
         await self.start_plugin()
         await self._until_back(resources, drivers, old, "a reboot" if reboot else "it was killed and started again")
+        self.limit = limit
 
     # Pods
 

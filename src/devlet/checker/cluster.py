@@ -1,15 +1,31 @@
 """The simulator's parts, as they must be for a plugin that is a stranger and sees the real machine."""
 
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from devlet.agent.options import DEVICE_PLUGIN_DIR
+from devlet.checker import protobuf
 from devlet.checker.process import is_private
+from devlet.kubelet import methods
+from devlet.kubelet.client import Client
+from devlet.kubelet.proto import deviceplugin_pb2 as dp
+from devlet.kubelet.proto import registration_pb2 as registration
 from devlet.testing.apiserver import ApiServer
+from devlet.testing.kubelet import Kubelet
 from devlet.testing.machine import Machine
 from devlet.testing.status import Refusal
-from devlet.testing.web import HttpRequest, Response
+from devlet.testing.watcher import CALL_SECONDS, PluginWatcher
+from devlet.testing.web import HttpRequest, Json, Response
+
+# Real fields that the simulator does not know. They are dropped, as a server does whose gate for them is off.
+_SPEC_FIELDS = ("nodeSelector", "allNodes", "perDeviceNodeSelection", "skipNodeOperations", "partitionTypeAttribute")
+_DEVICE_FIELDS = (
+    *("nodeName", "nodeSelector", "allNodes", "bindsToNode", "bindingConditions", "bindingFailureConditions"),
+    *("nodeAllocatableResourceMappings", "nodeAllocatableResources"),
+)
 
 
 class PluginView(Machine):
@@ -17,9 +33,43 @@ class PluginView(Machine):
 
     def path(self, host_path: str) -> Path:
         pretend = self.root.resolve(host_path)
-        if is_private(pretend) and (not pretend.startswith("/run/udev/")):
+        if is_private(pretend) and not Path(pretend).is_relative_to("/run/udev"):
             return super().path(pretend)
         return Path(os.path.realpath(pretend))
+
+
+class _Watcher(PluginWatcher):
+    """A device plugin too may register through plugins_registry."""
+
+    async def _greet(self, client: Client, path: Path, host_path: str) -> bool:
+        info = await client.call(methods.GET_INFO, registration.InfoRequest(), CALL_SECONDS)
+        if info.type != "DevicePlugin":
+            return await super()._greet(client, path, host_path)
+        folder = self._machine.path(DEVICE_PLUGIN_DIR)
+        request = dp.RegisterRequest(
+            version="v1beta1" if "v1beta1" in info.supported_versions else ",".join(info.supported_versions),
+            endpoint=os.path.relpath(self._machine.path(info.endpoint or host_path), folder),
+            resource_name=info.name,
+        )
+        with Client(folder / "kubelet.sock") as kubelet:
+            await kubelet.call(methods.REGISTER, request, None)
+        status = registration.RegistrationStatus(plugin_registered=True)
+        await client.call(methods.NOTIFY_REGISTRATION, status, CALL_SECONDS)
+        return True
+
+
+class OpenKubelet(Kubelet):
+    Watcher = _Watcher
+
+
+def _simplified(sent: Json) -> Json:
+    spec = sent.get("spec", {})
+    for field in _SPEC_FIELDS:
+        spec.pop(field, None)
+    for device in spec.get("devices") or ():
+        for field in _DEVICE_FIELDS:
+            (device.get("basic") or device).pop(field, None)
+    return sent
 
 
 class LenientApi(ApiServer):
@@ -29,21 +79,31 @@ class LenientApi(ApiServer):
         self.unserved: dict[str, None] = {}
         """The requests that only a real API server could have answered."""
 
-    def _answer(self, request: HttpRequest) -> Response:
+    def _plain(self, request: HttpRequest) -> HttpRequest:
+        body = request.body
+        if body.startswith(protobuf.MAGIC):
+            if (sent := protobuf.decoded(body)) is None:
+                raise Refusal(415, "UnsupportedMediaType", "this kind is read only as JSON")
+            body = json.dumps(sent).encode()
+        if body and "/resourceslices" in request.path and request.method in ("POST", "PUT"):
+            body = json.dumps(_simplified(json.loads(body))).encode()
         # client-go sends no token over plain HTTP.
-        request = replace(request, headers=request.headers | {"authorization": f"Bearer {self.token}"})
+        return replace(request, body=body, headers=request.headers | {"authorization": f"Bearer {self.token}"})
+
+    def _answer(self, request: HttpRequest) -> Response:
         try:
-            code, body = super()._answer(request)
+            code, body = super()._answer(self._plain(request))
+        except Refusal as refusal:
+            code, body = refusal.code, refusal.status
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            code, body = 400, Refusal(400, "BadRequest", f"the object is malformed: {error!r}").status
+            code, body = 400, Refusal(400, "BadRequest", f"the object is malformed: {error}").status
         if isinstance(body, dict) and code >= 400:
             message, what = body.get("message", ""), f"{request.method} {request.path}"
-            is_json = "json" in request.headers.get("content-type", "json")
-            if code in (405, 415) or not is_json or "could not find the requested" in message:
+            if code in (405, 415) or "could not find the requested" in message:
                 if request.path.count("/") > 3:  # asking which versions exist is no sign of trouble
                     self.unserved[what] = None
             elif "spec.nodeName: Invalid value: None" in message:
                 self.unserved[f"{what} for a slice with no nodeName"] = None
             elif code in (400, 422) and "/resourceslices" in request.path and "dryRun" not in request.query:
-                self.invalid_slices.append(message)
+                self.invalid_slices[1:] = [message]
         return code, body

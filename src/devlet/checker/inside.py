@@ -22,4 +22,5 @@ class Inside(msgspec.Struct):
     ids: dict[str, list[str]] = {}
     hooks: list[str] = []
     broken: str = ""
+    """Why the driver cannot pass, whatever is being tried."""
     config_error: str = ""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from devlet.model.errors import ConfigError, NotYet, Rejected, explain
 _TIMING = Timing(kubelet_settle=0.4, start_grace=0.3, holder_poll=0.05, health_resend=0.3)
 # devlet retries a hook that raises, so one error is not yet a verdict.
 _ERRORS_IN_A_ROW = 4
+_DISCOVER_SECONDS = 5
 
 
 class Probe:
@@ -73,11 +75,17 @@ class Probe:
                 return first
 
     async def follow(self, agent: Agent) -> None:
+        sound_at = time.monotonic()
         while True:
             cycles = {r.entry.name: r.owner.lifecycle for r in agent.runners if r.owner and r.owner.lifecycle}
             self.inside.unready = agent.unready()
             self.inside.held = sum(len(cycle.ledger.records) for cycle in cycles.values())
             self.inside.ids = {name: sorted(cycle.inventory.snapshot.devices) for name, cycle in cycles.items()}
+            errors = [r.owner.inventory.error for r in agent.runners if r.owner and r.owner.inventory.error]
+            if not errors:
+                sound_at = time.monotonic()
+            elif time.monotonic() - sound_at > _DISCOVER_SECONDS:
+                self.inside.broken = f"its discover keeps failing: {errors[0]}"
             self.write()
             await asyncio.sleep(0.03)
 

@@ -69,7 +69,7 @@ class Session:
                 with contextlib.suppress(Exception):
                     await _guarded(bench, bench.delete_pods(), bench.limit)
                 bench.process.terminate()
-                await bench.soon(lambda: bench.process and bench.process.status is not None)
+                await bench.ends_within(bench.limit if bench.inside else min(bench.limit, 2))
         finally:
             await bench.close()
 
@@ -111,6 +111,8 @@ class Session:
             except NotApplicable as reason:
                 reasons.setdefault(str(reason), []).append(subject)
             except (Failed, RpcError, PodFailure) as error:
+                if bench.should_run and "cannot call" in str(error) and await bench.ends_within(1):
+                    bench.require_sane()  # a lost connection is noticed before the exit that caused it
                 raise Failed(f"{about}{error}") from None
             if bench.pods:
                 try:  # how it gives devices back is another rule's concern

@@ -54,6 +54,8 @@ class ContainerEdits(_Strict):
     mounts: tuple[Mount, ...] = ()
     hooks: tuple[Hook, ...] = ()
     additional_gids: tuple[int, ...] = ()
+    intel_rdt: dict[str, object] | None = None
+    net_devices: tuple[dict[str, str], ...] = ()
 
 
 class Device(_Strict):
@@ -76,7 +78,9 @@ class Unresolvable(Exception):
 
 def _minimum_version(spec: Spec) -> str:
     edits = [spec.container_edits or ContainerEdits(), *(device.container_edits for device in spec.devices)]
-    if any(part.additional_gids for part in edits):
+    if any(part.net_devices for part in edits):
+        return "1.1.0"
+    if any(part.additional_gids or part.intel_rdt is not None for part in edits):
         return "0.7.0"
     if spec.annotations or any(device.annotations for device in spec.devices) or "." in spec.kind.split("/")[1]:
         return "0.6.0"

@@ -18,13 +18,15 @@ from devlet.testing.watcher import PluginWatcher
 
 
 class Kubelet:
+    Watcher = PluginWatcher
+
     def __init__(self, machine: Machine, api: ApiServer, runtime: Runtime) -> None:
         self.running = False
         self.pods: list[Pod] = []
         self.release, self._api = copy.copy(api.release), api
         self.device_plugins = DevicePlugins(machine, self.release)
         here = {"nodeName": api.node["metadata"]["name"]}
-        self.watcher = PluginWatcher(machine, self.release, lambda of: api.slices.wipe(here | of), bool(api.versions))
+        self.watcher = self.Watcher(machine, self.release, lambda of: api.slices.wipe(here | of), bool(api.versions))
         self.dra = Claims(machine, self.release, self.watcher)
         self.health = HealthStreams(machine, self.release, self.watcher)
         self._admission = Admission(self.device_plugins)

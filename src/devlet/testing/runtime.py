@@ -72,6 +72,8 @@ class Runtime:
                 given.device_nodes[node.path] = GivenNode(self._device_file(node.host_path or node.path), permissions)
         for mount in edits.mounts:
             if not {"bind", "rbind"} & {*mount.options, mount.type}:
+                if mount.type not in ("", "none"):  # a file system of its own, such as tmpfs, has no path on the host
+                    continue
                 raise CreateError(f"mount of {mount.host_path} has no bind option: no such device")
             given.mounts[mount.container_path] = GivenMount(self._existing(mount.host_path), "ro" in mount.options)
         given.hooks += map(msgspec.to_builtins, edits.hooks)

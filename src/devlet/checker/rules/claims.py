@@ -179,7 +179,7 @@ async def refuses_replaced_claim(bench: Bench, driver: str) -> str:
 async def refuses_unknown_device(bench: Bench, driver: str) -> str:
     claim = await new_claim(bench, driver)
     claim.results[0]["device"] = "devlet-check-unknown"
-    bench.kubelet.dra.deadline = min(bench.limit, 3)  # it may rightly wait for the device to appear
+    bench.kubelet.dra.deadline = min(bench.limit, 2)  # it may rightly wait for the device to appear
     return await _refused(bench, driver, claim, "devlet-check-unknown, which it never published")
 
 

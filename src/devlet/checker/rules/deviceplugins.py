@@ -133,24 +133,24 @@ async def allocation_survives_reboot(bench: Bench, resource: str) -> str:
     raise Failed(f"after a reboot, with no new Allocate: {problem}")
 
 
-_LISTS, _ADMITS = "lists-devices", "allocate-succeeds"
+_LISTS, _OPEN, _ADMITS = "lists-devices", "list-stays-open", "allocate-succeeds"
 RULES = [
     Rule(_LISTS, "resource", lists_devices, "The node's capacity for the resource stays at 0."),
     Rule("valid-list", "resource", valid_list, "The node has fewer usable devices than the plugin means.", _LISTS),
     Rule(
-        "list-stays-open",
+        _OPEN,
         "resource",
         list_stays_open,
         "The kubelet marks every device unhealthy, and never calls again.",
         _LISTS,
     ),
-    Rule("valid-preference", "resource", valid_preference, "Its advice is lost, or an error fails the pod.", _LISTS),
+    Rule("valid-preference", "resource", valid_preference, "Its advice is lost, or an error fails the pod.", _OPEN),
     Rule(
         _ADMITS,
         "resource",
         allocate_succeeds,
         "An error fails the pod for good, and a call that hangs keeps every new pod off the node.",
-        "list-stays-open",
+        _OPEN,
     ),
     Rule("pre-start-succeeds", "resource", pre_start_succeeds, "Containers do not start, or do not restart.", _ADMITS),
     Rule("valid-allocation", "resource", valid_allocation, "The runtime cannot create the container.", _ADMITS),
@@ -160,7 +160,7 @@ RULES = [
         "resource",
         refuses_unknown_id,
         "A pod that is given a device just as it vanishes starts without it, or with the wrong one.",
-        _LISTS,
+        _OPEN,
     ),
     Rule(
         "allocation-survives-reboot",

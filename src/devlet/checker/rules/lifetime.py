@@ -46,7 +46,7 @@ async def stops_on_sigterm(bench: Bench, _: str) -> str:
     assert process is not None
     bench.should_run = False
     process.terminate()
-    if not await bench.soon(lambda: process.status is not None, seconds):
+    if not await bench.ends_within(seconds):
         raise Failed(f"it was still running {seconds:g} s after SIGTERM")
     return f"it exited with status {process.status}"
 

@@ -14,7 +14,8 @@ def is_published(bench: Bench, driver: str) -> bool:
 
 
 async def valid_slices(bench: Bench, driver: str) -> str:
-    await bench.soon(lambda: is_published(bench, driver) or bench.api.invalid_slices)
+    await bench.soon(lambda: bench.api.slices.select({"driver": driver}) or bench.api.invalid_slices)
+    await bench.soon(lambda: is_published(bench, driver) or bench.api.invalid_slices, min(bench.limit, 2))
     if bench.api.invalid_slices:
         raise Failed(f"the API server refused a slice: {bench.api.invalid_slices[0]}")
     if not (slices := bench.api.slices.select({"driver": driver})):
