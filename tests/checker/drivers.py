@@ -1,5 +1,6 @@
 """devlet drivers that each break one rule."""
 
+import time
 import uuid
 
 import devlet
@@ -36,6 +37,11 @@ class RemovesFolder(Sound):
 class Buggy(Sound):
     def prepare(self, allocation):
         return allocation.no_such_field
+
+
+class Stuck(Sound):
+    def prepare(self, allocation):
+        time.sleep(600)
 
 
 class Blind(Sound):

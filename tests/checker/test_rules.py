@@ -48,6 +48,7 @@ FLAWS = [
     ("unknown-unprepare-succeeds", "dra memory-only", "cannot unprepare"),
     ("prepare-succeeds", "dra refuses", "busy"),
     ("prepare-succeeds", "Buggy", "no_such_field"),
+    ("prepare-succeeds", "Stuck", "FailedPrepareDynamicResources"),
     ("unprepare-succeeds", "dra keeps-claims", "cannot unprepare"),
     ("valid-prepare-answer", "dra wrong-request", "['wrong']"),
     ("valid-cdi", "dra old-cdi", "at least 0.5.0"),
@@ -96,6 +97,8 @@ async def test_flaw_fails_its_rule_and_leaves_no_process(name, flaw, saw):
         settings = Settings(driver=f"{HERE}/drivers.py:{flaw}", timeout=30)
     if WAITED_OUT & set(flaw.split()):
         chosen[-1] = dataclasses.replace(chosen[-1], patience=0.02)
+    if flaw == "Stuck":  # the hook must have time to begin
+        chosen[-1] = dataclasses.replace(chosen[-1], patience=0.15)
 
     verdicts = await check(settings, chosen)
 

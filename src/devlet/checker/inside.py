@@ -19,6 +19,8 @@ class Inside(msgspec.Struct):
     unready: list[str] = msgspec.field(default_factory=lambda: ["the agent is starting"])
     held: int = 0
     """How many allocations are not yet released."""
+    at_work: int = 0
+    """How many calls of prepare and release have not returned."""
     ids: dict[str, list[str]] = {}
     hooks: list[str] = []
     broken: str = ""

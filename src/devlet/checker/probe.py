@@ -49,6 +49,7 @@ class Probe:
             mode = (self._root / MODE_FILE).read_text()
             if (mode, name) == ("release-alone", "prepare"):
                 return None
+            self.inside.at_work += 1
             try:
                 result = await Hooks().call(hook, *arguments)
                 if mode == f"{name}-twice":
@@ -58,6 +59,8 @@ class Probe:
                 if errors >= _ERRORS_IN_A_ROW or (name == "release" and isinstance(error, Rejected)):
                     self.inside.broken = f"its {name} hook keeps raising {explain(error)}"
                 raise
+            finally:
+                self.inside.at_work -= 1
             errors = 0
             return result
 

@@ -111,7 +111,9 @@ async def prepare_succeeds(bench: Bench, driver: str) -> str:
     try:
         claim, _ = await prepared(bench, driver)
     except PodFailure as failure:
-        if _REFUSED in str(failure) and bench.settings.parameters is None:
+        # The agent answers in time even for a hook that hangs, and that is no refusal.
+        hangs = not await bench.soon(lambda: not (bench.inside and bench.inside.at_work), min(bench.limit, 1))
+        if _REFUSED in str(failure) and not hangs and bench.settings.parameters is None:
             reason = str(failure).partition(_REFUSED)[2].partition(": ")[2]
             raise NotApplicable(f"it refuses a claim with no --parameters: {reason}") from None
         raise
