@@ -8,7 +8,7 @@ WORKERS ?= 4
 ON_CLUSTERS = --numprocesses=$(WORKERS) --dist=loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: help demo test test-node test-matrix soak soak-network lint proto
+.PHONY: help demo test test-node test-matrix soak soak-network bench lint proto
 # Two installs into one environment would trip over each other.
 .NOTPARALLEL:
 
@@ -19,6 +19,7 @@ help:
 	@echo "make test-matrix  some of those on each Kubernetes release (SETUPS=1.34.3-alpha for one)"
 	@echo "make soak       500 pods and 100 faults on a real kubelet (needs root; ARGS=--help for more)"
 	@echo "make soak-network  100 pods on a claimed network, with the agent and containerd killed (the same)"
+	@echo "make bench      speed and memory on a real kubelet (needs root; see docs/performance.md)"
 	@echo "make lint       style, types and layers"
 	@echo "make proto      generate the message modules from the .proto files"
 
@@ -41,10 +42,13 @@ soak: $(VENV)/.installed
 soak-network: $(VENV)/.installed
 	$(BIN)/python -m soak.network $(ARGS)
 
+bench: $(VENV)/.installed-dev
+	@$(BIN)/python -m bench $(ARGS)
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy src harness soak
+	$(BIN)/mypy src harness soak bench
 	$(BIN)/lint-imports
 
 proto: $(VENV)/.installed-dev

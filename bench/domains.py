@@ -1,11 +1,13 @@
-"""How long a compute domain takes to form, and how many writes: `python -m bench.domains [MEMBERS ...]`."""
+"""How long a compute domain takes to form, and how many writes. Its cluster is in memory."""
 
-import argparse
 import asyncio
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
+from bench.report import table
+from bench.rig import Rig
 from devlet.drivers.computedomain.names import MEMBER
 from devlet.testing import until
 from tests.drivers.computedomain.cluster import Cluster
@@ -13,7 +15,7 @@ from tests.drivers.computedomain.cluster import Cluster
 REQUEST_SECONDS, CONNECT_SECONDS = 0.01, 0.1
 # Pods land over this long, as a scheduler binds about 100 in a second.
 SECONDS_PER_POD = 0.01
-AIM_SECONDS = 30
+PATIENCE_SECONDS = 300
 
 
 async def form(size: int, folder: Path) -> tuple[float, int, int]:
@@ -26,7 +28,7 @@ async def form(size: int, folder: Path) -> tuple[float, int, int]:
         for number in range(size):
             await asyncio.sleep(began + number * SECONDS_PER_POD - time.monotonic())
             cluster.label(domain, f"node-{number}")
-        await until(lambda: cluster.is_ready(domain, size), timeout=10 * AIM_SECONDS)
+        await until(lambda: cluster.is_ready(domain, size), timeout=PATIENCE_SECONDS)
         seconds = time.monotonic() - began
     finally:
         await cluster.tasks.stop()
@@ -35,20 +37,10 @@ async def form(size: int, folder: Path) -> tuple[float, int, int]:
     return seconds, by_members, len(writes) - by_members
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m bench.domains", description=__doc__)
-    parser.add_argument("members", nargs="*", type=int, default=[16, 64, 256])
-    sizes, slowest = parser.parse_args().members, 0.0
-    if min(sizes) < 1:
-        parser.error("a domain has at least 1 member")
-    print("members  seconds  members' writes  controller's writes")
-    for size in sizes:
+def measure(_: Rig) -> Iterator[str]:
+    rows = []
+    for size in (16, 64, 256):
         with tempfile.TemporaryDirectory() as folder:
             seconds, by_members, by_controller = asyncio.run(form(size, Path(folder)))
-        print(f"{size:7}  {seconds:7.1f}  {by_members:15}  {by_controller:19}")
-        slowest = max(slowest, seconds)
-    return int(slowest > AIM_SECONDS)
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())
+        rows.append([str(size), f"{seconds:.1f} s", str(by_members), str(by_controller)])
+    yield table(["Members of a domain", "Until all are ready", "Members' writes", "Controller's writes"], rows)

@@ -1,0 +1,33 @@
+"""Memory and CPU at rest."""
+
+import time
+from collections.abc import Iterator
+
+from bench import deviceplugin, dra
+from bench.claims import Claims
+from bench.report import Row
+from bench.rig import DEVLET, Rig
+
+# Long enough to take in one of each of the agent's periodic sweeps.
+_SECONDS = 60
+
+
+def idle(rig: Rig) -> Iterator[Row]:
+    name, claims = rig.driver_name(), Claims(rig)
+    entry = {"type": "host", "name": name, "resources": {"tun": {"path": "/dev/null", "shares": 1000}}}
+    with deviceplugin.serving(rig) as alone, dra.serving(rig) as both, rig.devlet(name, [entry], "both") as slots:
+        slots.wait_ready()
+        slots.scrape()
+        for plugin, caller in both.items():  # so that each has loaded all that it needs
+            made = claims.make(plugin.name, list(rig.cluster.devices(plugin.name))[:1])
+            caller.prepare(made)
+            caller.unprepare(made)
+        time.sleep(1)
+        seconds, before = rig.rounds(_SECONDS), {plugin: plugin.cpu_seconds() for plugin in (*alone, *both)}
+        time.sleep(seconds)
+        used = {plugin: 1000 * (plugin.cpu_seconds() - before[plugin]) / seconds for plugin in before}
+        yield Row("Memory (RSS), DP only", "MiB", {plugin.label: [plugin.mebibytes()] for plugin in alone}, 35)
+        yield Row("Memory (RSS), both APIs", "MiB", {plugin.label: [plugin.mebibytes()] for plugin in both}, 50)
+        yield Row("Peak memory, 1,000 slots, scraped", "MiB", {DEVLET: [slots.mebibytes(peak=True)]}, 64)
+        yield Row("Idle CPU, DP only", "ms/s", {plugin.label: [used[plugin]] for plugin in alone}, 0.3)
+        yield Row("Idle CPU, both APIs", "ms/s", {plugin.label: [used[plugin]] for plugin in both}, 0.3)
