@@ -1,6 +1,5 @@
-"""The commands together, and the exit status: 0 fine, 1 a finding or failure, 2 bad usage or config."""
+"""The commands together."""
 
-import sys
 from typing import Annotated
 
 import typer
@@ -15,8 +14,6 @@ from devlet.cli.new import new
 from devlet.cli.run import run
 from devlet.cli.schema import schema
 from devlet.cli.status import clear, status
-from devlet.model.errors import ConfigError, Failure
-from devlet.model.names import printable
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -50,11 +47,3 @@ def demo() -> None:
 for command in (new, run, devices, convert, manifests, status, clear, mock, doctor, schema):
     app.command()(command)
 app.command(cls=CheckCommand)(check)
-
-
-def main() -> None:
-    try:
-        app(prog_name="devlet")
-    except Failure as error:
-        print(f"devlet: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from devlet.agent.options import KUBELET_DIR
-from devlet.cli import flags
+from devlet.cli import flags, values
 from devlet.config import Entry
 from devlet.model.names import printable
 from devlet.system.root import HostRoot
@@ -93,7 +93,7 @@ def devices(
     """
     from devlet.agent.dryrun import DryHost, dry_run
 
-    node, root = flags.node_name(node_name), HostRoot(host_root.resolve())
+    node, root = values.node_name(node_name), HostRoot(host_root.resolve())
     if not (driver or config or device_rules or domain):
         _survey(DryHost(node, root, "/"), output)
         return

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET, Options
-from devlet.cli import flags
-from devlet.cli.run import Api
+from devlet.cli import flags, values
+from devlet.cli.start import Api
 from devlet.config.entry import ApiChoice, Entry
 from devlet.model.errors import ConfigError
 from devlet.model.names import is_dns_label, is_dns_subdomain, printable
@@ -89,9 +89,9 @@ def doctor(
     """
     options = Options(
         # A workstation's host name need not be fit for a node.
-        node_name=(node_name or os.uname().nodename.lower()) if pod else flags.node_name(node_name),
+        node_name=(node_name or os.uname().nodename.lower()) if pod else values.node_name(node_name),
         api=cast("ApiChoice | None", api and api.value),
-        kubeconfig=flags.kubeconfig_path(kubeconfig),
+        kubeconfig=values.kubeconfig_path(kubeconfig),
         kubelet_dir=kubelet_dir,
         device_plugin_dir=device_plugin_dir,
         cdi_dir=cdi_dir,

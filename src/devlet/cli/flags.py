@@ -1,17 +1,13 @@
-"""The options that several commands share, and their checks."""
+"""The options that several commands share."""
 
 import enum
-import os
 import posixpath
-import socket
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from devlet.config.source import Source
-from devlet.model.errors import ConfigError
-from devlet.model.names import is_dns_subdomain
 
 
 class Output(enum.StrEnum):
@@ -74,29 +70,3 @@ OutputFormat = Annotated[Output, typer.Option("--output", "-o", help="The report
 
 def source(driver: str | None, config: Path | None, devices: list[str] | None, domain: str | None) -> Source:
     return Source(driver, config, tuple(devices or ()), domain)
-
-
-def node_name(given: str | None) -> str:
-    name = given or socket.gethostname().lower()
-    if not is_dns_subdomain(name):
-        raise ConfigError(f"{name!r:.80} cannot be a node's name; pass --node-name as 'kubectl get nodes' shows it")
-    return name
-
-
-def kubeconfig_path(given: str | None) -> str | None:
-    """Of a list, as $KUBECONFIG may be, the first file that exists."""
-    if not given:
-        return None
-    for path in given.split(os.pathsep):
-        if os.path.isfile(path):
-            return path
-    raise ConfigError(f"{given}: no such file; correct --kubeconfig or $KUBECONFIG")
-
-
-def listen_address(given: str | None, flag: str = "--listen") -> tuple[str, int] | None:
-    if not given:
-        return None
-    host, colon, port = given.rpartition(":")
-    if not (colon and port.isascii() and port.isdecimal() and len(port) <= 5 and 0 < int(port) < 2**16):
-        raise ConfigError(f"{flag} {given!r:.80} is not HOST:PORT; write it like 127.0.0.1:8080, or :8080 for all")
-    return host.strip("[]"), int(port)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from devlet.cli import flags
-from devlet.cli.run import Api
+from devlet.cli.start import Api
 from devlet.deploy.presets import PRESETS, Preset
 from devlet.model.errors import ConfigError
 from devlet.model.names import is_dns_label, printable

@@ -1,38 +1,13 @@
-"""`devlet run`."""
+"""`devlet run`, as Typer knows it. `shortcut` has the same options, and a test keeps the two alike."""
 
-import asyncio
-import enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import Annotated
 
 import typer
 
-from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET, Options
+from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET
 from devlet.cli import flags
-from devlet.model.errors import ConfigError
-
-if TYPE_CHECKING:
-    from devlet.config.entry import ApiChoice
-
-
-class Api(enum.StrEnum):
-    DEVICE_PLUGIN = "device-plugin"
-    DRA = "dra"
-    BOTH = "both"
-
-
-class Level(enum.StrEnum):
-    DEBUG = "debug"
-    INFO = "info"
-    WARNING = "warning"
-    ERROR = "error"
-    # generic-device-plugin's other words.
-    ALL = "all"
-    WARN = "warn"
-    NONE = "none"
-
-
-_PYTHON_LEVELS = {Level.ALL: "debug", Level.WARN: "warning", Level.NONE: "critical"}
+from devlet.cli.start import Api, Arguments, Level, start
 
 
 def run(
@@ -71,28 +46,24 @@ def run(
 
     Example: devlet run --config devlet.yaml
     """
-    from devlet.agent import logs
-    from devlet.agent.agent import Agent, run_until_signalled
-
-    source = flags.source(driver, config, devices, domain)
-    options = Options(
-        node_name=flags.node_name(node_name),
-        api=cast("ApiChoice | None", api and api.value),
-        kubeconfig=flags.kubeconfig_path(kubeconfig),
-        kubelet_dir=kubelet_dir,
-        device_plugin_dir=device_plugin_dir,
-        cdi_dir=cdi_dir,
-        nri_socket=nri_socket,
-        host_root=host_root,
-        listen=flags.listen_address(listen),
-        listen_grpc=flags.listen_address(listen_grpc, "--listen-grpc"),
+    start(
+        Arguments(
+            driver=driver,
+            config=config,
+            devices=tuple(devices or ()),
+            domain=domain,
+            api=api,
+            node_name=node_name,
+            kubeconfig=kubeconfig,
+            kubelet_dir=kubelet_dir,
+            device_plugin_dir=device_plugin_dir,
+            cdi_dir=cdi_dir,
+            nri_socket=nri_socket,
+            host_root=host_root,
+            listen=listen,
+            listen_grpc=listen_grpc,
+            program=program,
+            log_level=log_level,
+            log_format=log_format,
+        )
     )
-    logs.configure(_PYTHON_LEVELS.get(log_level, log_level), as_json=log_format is flags.Output.JSON)
-    if program is None:
-        asyncio.run(run_until_signalled(Agent(source.load(), options, source).run))
-        return
-    from devlet.agent.programs import Programs
-
-    if options.listen_grpc:
-        raise ConfigError("a program serves no gRPC probes; use --listen in place of --listen-grpc")
-    asyncio.run(run_until_signalled(Programs(program, source.load(), options).run))
