@@ -19,7 +19,7 @@ from harness.objects import IDLE
 DEVICES = 100
 _WARM_UP = 5
 # The kubelet's calls do not come back to back. This also keeps one plugin's aftermath out of the next one's time.
-_PAUSE_SECONDS = 0.005
+_PAUSE_SECONDS = 0.02
 _BETWEEN_WIPES_SECONDS = 1
 
 
@@ -49,7 +49,7 @@ def _devices(rig: Rig, plugin: Plugin) -> list[str]:
 
 
 def prepare(rig: Rig) -> Iterator[Row]:
-    claims, rounds = Claims(rig), _WARM_UP + rig.rounds(200)
+    claims, rounds = Claims(rig), _WARM_UP + rig.rounds(150)
     samples, syncs = defaultdict(list), []
     with serving(rig) as callers, rig.cluster.node.path(f"{KUBELET}/plugins/sync").open("wb", buffering=0) as file:
         made = {plugin: claims.make(plugin.name, _devices(rig, plugin)[:1] * rounds) for plugin in callers}
@@ -57,6 +57,7 @@ def prepare(rig: Rig) -> Iterator[Row]:
             for plugin, caller in callers.items():
                 time.sleep(_PAUSE_SECONDS)
                 samples[plugin.label].append(caller.prepare([made[plugin][number]]))
+                time.sleep(_PAUSE_SECONDS)
                 caller.unprepare([made[plugin][number]])
             time.sleep(_PAUSE_SECONDS)
             began = time.perf_counter()
@@ -95,7 +96,7 @@ def pods(rig: Rig) -> Iterator[Row]:
                 held[plugin] = wire.Claim(namespace=namespace.name, name=name, uid=uid)
                 by_claim[plugin.label].append(_start_pod(rig, namespace, name, claims=[name]))
             by_limit.append(_start_pod(rig, namespace, rig.fresh_name(), limits={resource: 1}))
-        for _ in range(rig.rounds(200)):
+        for _ in range(rig.rounds(150)):
             for plugin, caller in callers.items():
                 time.sleep(_PAUSE_SECONDS)
                 repeats[plugin.label].append(caller.prepare([held[plugin]]))

@@ -64,7 +64,9 @@ class Holdings:
         found = self._inventory.snapshot.devices
         versions: dict[str, list[Device]] = {id: [] for id in self._ledger.quarantined}
         for record in records:
-            for id in record.shares:
+            for id in () if record.admin else dict.fromkeys(record.slots.values()):
+                if id not in versions and not _draws_counters(record, found.get(id)):
+                    continue
                 versions.setdefault(id, []).extend(old for old in record.devices if old.id == id and old.consumes)
         drawn = ((id, draws(*olds, *([found[id]] if id in found else []))) for id, olds in versions.items())
         return {id: amounts for id, amounts in drawn if amounts}
@@ -72,13 +74,11 @@ class Holdings:
     def withheld(self) -> Mapping[str, int]:
         """For each device, how many of its free-looking shares DP must not offer. Faults come on top."""
         records = [*self._ledger.records.values(), *self.reserved.values()]
-        counts: Counter[str] = Counter()
-        for record in records:
-            if record.api == DRA:
-                counts.update(record.shares)
+        counts = Counter(id for r in records if r.api == DRA and not r.admin for id in r.slots.values())
         snapshot = self._inventory.snapshot
         for id in {id for record in records if record.consumed for id in record.shares if id in snapshot.devices}:
-            device, holders = snapshot.devices[id], [record for record in records if id in record.shares]
+            device, waiting = snapshot.devices[id], (r for r in self.reserved.values() if id in r.shares)
+            holders = [*self._ledger.holders(id), *waiting]
             used = total(capacity_of(record, device) for record in holders)
             even = {name: share for name, share in even_share(device).items() if share}
             room = [(quantity(device.capacity[name]) - used[name]) // share for name, share in even.items()]
@@ -200,6 +200,10 @@ class Holdings:
         if record.releasing:  # it may come before a holder whose record was lost is adopted
             devices = [device for device in devices if device.shares == 1 or not self._ledger.is_in_doubt(device.id)]
         return tuple(device for device in devices if not any(map(counts, self._ledger.holders(device.id))))
+
+
+def _draws_counters(record: Record, found: Device | None) -> bool:
+    return bool(found and found.consumes) or any(old.consumes for old in record.devices)
 
 
 def unsafe_to_open(device: Device) -> bool:

@@ -68,6 +68,7 @@ class Ledger:
         self._doubted: set[str] = set()
         self._leaves_state = leaves_state
         self._by_device: dict[str, dict[str, Record]] = {}
+        self._by_claim: dict[str, dict[str, Record]] = {}
         self._erasures: dict[Record, Written] = {}
         # Whoever encodes a record first must also queue it first.
         self._order = threading.RLock()
@@ -147,9 +148,14 @@ class Ledger:
     def held_devices(self) -> Iterable[str]:
         return self._by_device.keys()
 
+    def of_claim(self, uid: str) -> list[Record]:
+        return list(self._by_claim.get(uid, {}).values())
+
     def add(self, new: Record) -> None:
         """In memory alone: from here on no other allocation can take these shares."""
         self.records[new.id] = new
+        if new.claim:
+            self._by_claim.setdefault(new.claim.uid, {})[new.id] = new
         for device in new.shares:
             self._by_device.setdefault(device, {})[new.id] = new
 
@@ -158,6 +164,10 @@ class Ledger:
         with self._order:
             del self.records[old.id]
             self._erasures.pop(old, None)
+        if old.claim:
+            del self._by_claim[old.claim.uid][old.id]
+            if not self._by_claim[old.claim.uid]:
+                del self._by_claim[old.claim.uid]
         for device in old.shares:
             del self._by_device[device][old.id]
             if not self._by_device[device]:

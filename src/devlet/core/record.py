@@ -103,14 +103,19 @@ class Record:
         return dataclasses.replace(self, slots=slots, devices=tuple(d for d in self.devices if d.id != device))
 
 
+_STORED = {
+    kind: [each.name for each in dataclasses.fields(kind) if each.name != "foreign"]
+    for kind in (Record, Device, Edits, DeviceNode, Mount, OciHook, Claim, Version, Counter, Attachment)
+}
+
+
 def _plain(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
     # Not by the value's own class: a driver's subclass may have fields that are not JSON.
-    for kind in (Record, Device, Edits, DeviceNode, Mount, OciHook, Claim, Version, Counter, Attachment):
+    for kind, names in _STORED.items():
         if isinstance(value, kind):
-            plain = {each.name: getattr(value, each.name) for each in dataclasses.fields(kind)}
-            plain.pop("foreign", None)
+            plain = {name: getattr(value, name) for name in names}
             if kind is Device:  # a JSON key can only be text
                 plain["consumes"] = list(plain["consumes"].items())
             return plain

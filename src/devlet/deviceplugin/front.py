@@ -151,9 +151,10 @@ class DevicePluginFront:
         try:
             with folders.subscribe([self._folder], wake_endpoints):
                 while True:
-                    seen = self._lifecycle.changed.count
+                    seen, found = self._lifecycle.changed.count, self._lifecycle.inventory.changed.count
                     await self._sync()
                     await self._lifecycle.changed.wait(seen, self._timing.departure if self._departed else None)
+                    await self._lifecycle.inventory.changed.wait(found, self._timing.answer_first)
         finally:
             # No empty list here: a successor is likely to take over, and the closed stream says enough.
             await cancel([*(task for _, task in self._endpoints.values()), *self._service.tasks()])

@@ -40,7 +40,15 @@ class Stock:
     """The same for those that a claim is waiting for."""
 
 
+def _is_plain_claim(record: Record) -> bool:
+    unshared = all(old.shares == 1 for old in record.devices)
+    return record.api == DRA and unshared and not any(map(share_in, record.slots))
+
+
 def _use(device: Device, holders: Sequence[Record], waiting: Sequence[Record]) -> Use:
+    if device.shares == 1 and not waiting and all(map(_is_plain_claim, holders)):
+        return UNUSED  # as below, but this runs for each held device at each change
+
     def slots(record: Record) -> list[str]:
         return [slot for slot, id in record.slots.items() if id == device.id]
 
@@ -86,7 +94,7 @@ def take_stock(lifecycle: Lifecycle) -> Stock:
     devices = list(filter(None, map(holdings.device, {*ledger.held_devices(), *waiting})))
     uses = {device.id: _use(device, ledger.holders(device.id), waiting.get(device.id, ())) for device in devices}
     return Stock(
-        uses={id: use for id, use in uses.items() if use != UNUSED},
+        uses={id: use for id, use in uses.items() if use is not UNUSED and use != UNUSED},
         unserviceable=frozenset(holdings.unserviceable()),
         lost=lost_devices(lifecycle),
         occupied=holdings.occupied(ledger.records.values()),

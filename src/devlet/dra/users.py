@@ -51,7 +51,7 @@ class Users:
         """None while DRA is not served."""
 
     def records(self, claim: Claim) -> list[Record]:
-        return [record for record in self._ledger.records.values() if record.claim and record.claim.uid == claim.uid]
+        return self._ledger.of_claim(claim.uid)
 
     def of_pod(self, uid: str) -> list[Record]:
         claims = [(record, record.claim.uid) for record in self._ledger.records.values() if record.claim]

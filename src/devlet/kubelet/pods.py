@@ -12,7 +12,6 @@ import struct
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from devlet.kubelet import methods, sockets
@@ -57,8 +56,8 @@ class ListedPod:
 
 def _read(path: str) -> str:
     try:
-        with open(path, errors="replace") as file:
-            return file.read()
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
     except OSError:  # the process has ended
         return ""
 
@@ -85,6 +84,9 @@ class Pods:
         self.socket = root.path(f"{kubelet_dir}/pod-resources/kubelet.sock")
         self._client = Client(self.socket)
         self._shares_pids = False
+        self._scanning = asyncio.Lock()
+        self._scans_begun = 0
+        self._last_scan: tuple[int, set[str]] = 0, set()
 
     def close(self) -> None:
         self._client.close()
@@ -155,7 +157,7 @@ class Pods:
             self._shares_pids = pid != 0
         return self._shares_pids
 
-    def _scan(self, uids: Collection[str]) -> set[str]:
+    def _scan(self) -> set[str]:
         proc = self._root.path("/proc")
         processes = [f"{proc}/{name}" for name in os.listdir(proc) if name.isdecimal()]
         # Without per-pod cgroups, a container is known by the files that the kubelet mounts into each one.
@@ -163,11 +165,22 @@ class Pods:
             if found := [
                 (p, uid.replace("_", "-")) for p in processes for uid in pattern.findall(_read(f"{p}/{file}"))
             ]:
-                return {uid for process, uid in found if uid in uids and not _is_stillborn(process)}
+                running: set[str] = set()
+                for process, uid in found:
+                    if uid not in running and not _is_stillborn(process):
+                        running.add(uid)
+                return running
         return set()
 
     async def running(self, uids: Collection[str]) -> set[str] | None:
         """Those of `uids` that have a process, or None if the host's processes cannot be seen."""
         if not self.sees_processes():
             return None
-        return await in_thread(partial(self._scan, uids)) if uids else set()
+        if not uids:
+            return set()
+        needed = self._scans_begun + 1
+        async with self._scanning:  # callers share a scan, but only one that began after they asked
+            if self._last_scan[0] < needed:
+                self._scans_begun += 1
+                self._last_scan = self._scans_begun, await in_thread(self._scan)
+            return self._last_scan[1].intersection(uids)

@@ -45,6 +45,8 @@ class Signal:
                 return
 
     async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        if condition():  # the usual case, which needs no timer
+            return True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not condition():
