@@ -359,3 +359,20 @@ async def test_driver_without_sandbox_hooks_never_connects(node):
     pod = await node.run_pod(claims=[node.claim(request("b0"))])
     assert (node.nri.connections, pod.main.hooks) == (0, [])
     assert not node.path(f"{FOLDER}/attached").exists()
+
+
+async def test_claim_stays_usable_when_an_upgrade_takes_the_drivers_sandbox_hooks_away(node, links):
+    await start(node, links)
+    claim = node.claim(request())
+    first = node.create_pod(claims=[claim])
+    await insist(node, first)
+    await node.stop_agent()
+    links.traits = {"apis": ["dra"]}
+
+    await node.start_agent(links.entry())
+
+    await node.restart_container(first)
+    second = await node.run_pod(claims=[claim])  # the kubelet gives it the CDI IDs that it kept
+    for pod in (first, second):
+        await node.delete_pod(pod)
+    assert (node.cdi_files(), list(node.path(f"{FOLDER}/attached").iterdir())) == ([], [])

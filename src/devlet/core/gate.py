@@ -46,6 +46,10 @@ class Gate:
         argv = [SHELL, "-c", _SCRIPT, "devlet-wait-for-attach", *arguments]
         return OciHook("createRuntime", argv, env={"PATH": SEARCH_PATH})
 
+    def stand_in(self, record: Record) -> OciHook | None:
+        """For a driver that no longer attaches: a hook that holds nothing up, if the claim was given the real one."""
+        return OciHook("createRuntime", [SHELL, "-c", ":"]) if (self._folder / record.id).is_dir() else None
+
     def open(self, record: Record, sandbox: str) -> None:
         (self._folder / record.id).mkdir(0o700, parents=True, exist_ok=True)
         (self._folder / record.id / sandbox).touch(0o600)

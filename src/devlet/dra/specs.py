@@ -48,6 +48,16 @@ class Specs:
     def _path(self, claim: Claim) -> Path:
         return self._folder / f"{self._prefix}{dns_label(claim.uid)}.json"
 
+    def _request_parts(self, record: Record) -> dict[str, Edits]:
+        """What comes once with a request. The kubelet keeps these names for as long as the claim is prepared."""
+        parts = {record.id: record.edits or NO_EDITS}
+        gated = attaches(self._lifecycle.driver) and not record.admin
+        if hook := self._gate.hook(record) if gated else self._gate.stand_in(record):
+            parts[f"{record.id}.gate"] = Edits(oci_hooks=[hook])
+        if record.has_metadata:
+            parts[f"{record.id}.metadata"] = Edits(mounts=[self._metadata.mount(record)])
+        return parts
+
     def write(self, claim: Claim, records: Sequence[Record]) -> dict[tuple[str, str], list[str]]:
         """Bring the file up to date, and return the CDI IDs for each request and slot.
 
@@ -61,11 +71,7 @@ class Specs:
                 # The device's own ID comes first, as pod status names a device by it.
                 parts = {f"{record.id}_{slot}": current[id].edits}
                 if slot == next(iter(record.slots)):
-                    parts[record.id] = record.edits or NO_EDITS
-                    if attaches(self._lifecycle.driver) and not record.admin:
-                        parts[f"{record.id}.gate"] = Edits(oci_hooks=[self._gate.hook(record)])
-                    if record.has_metadata:
-                        parts[f"{record.id}.metadata"] = Edits(mounts=[self._metadata.mount(record)])
+                    parts |= self._request_parts(record)
                 rendered = {name: cdi.container_edits(edits, self._root) for name, edits in parts.items()}
                 ids[record.request, slot] = [f"{self._kind}={name}" for name, edits in rendered.items() if edits]
                 if not unsafe_to_open(current[id]):
