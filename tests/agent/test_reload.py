@@ -1,10 +1,9 @@
 import itertools
-from dataclasses import replace
 
 import pytest
 import yaml
 
-from devlet.testing import SHORT_TIMING, Request
+from devlet.testing import Request
 
 NAME = "gpu.example.com"
 GPU = f"{NAME}/gpu"
@@ -144,7 +143,7 @@ async def test_driver_that_acts_on_its_settings_at_start_is_started_again(node, 
 
 
 async def test_api_that_a_holder_needs_is_served_until_it_has_gone(node, config):
-    running = await node.start_agent_from(config.write(mock()), timing=replace(SHORT_TIMING, sweep=0.1))
+    running = await node.start_agent_from(config.write(mock()))
     pod = await node.run_pod(claims=[node.claim(Request(NAME), name="job")])
 
     config.write(mock(api="device-plugin"))

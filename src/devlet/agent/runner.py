@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from devlet.agent.owner import Owner, Surroundings
+from devlet.agent.reload import HeldUp
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
 from devlet.core.record import Record
@@ -15,7 +16,7 @@ from devlet.kube.access import NO_CREDENTIALS
 from devlet.kubelet.server import Server
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.driver import has_hook
-from devlet.model.errors import ConfigError, Failure, explain
+from devlet.model.errors import Failure, explain
 from devlet.system.lock import FileLock
 from devlet.system.logcontext import about
 from devlet.system.signal import Signal
@@ -71,14 +72,20 @@ class Runner:
 
     def check_change(self, new: "Runner") -> None:
         """Refuse what would leave a holder with nobody to answer for it."""
-        for record in self._holders():
-            moved = record.api == DEVICE_PLUGIN and new.entry.domain != self.entry.domain
-            if record.api in self.apis and (record.api not in new.apis or moved):
-                key = "domain" if moved else "api"
-                raise ConfigError(
-                    f"{new.entry.place}: {key} cannot change while {record.holder} has a device of {self.entry.name}; "
-                    "the edit applies once such holders are gone"
-                )
+        key_by_api = {api: "api" for api in self.apis if api not in new.apis}
+        if DEVICE_PLUGIN in self.apis and new.entry.domain != self.entry.domain:
+            key_by_api[DEVICE_PLUGIN] = "domain"
+
+        def stranded() -> Record | None:
+            return next((record for record in self._holders() if record.api in key_by_api), None)
+
+        if (record := stranded()) and self.owner and self.owner.lifecycle:
+            raise HeldUp(
+                f"{new.entry.place}: {key_by_api[record.api]} cannot change while {record.holder} has a device of "
+                f"{self.entry.name}; the edit applies once such holders are gone",
+                self.owner.lifecycle.changed,
+                has_passed=lambda: not stranded(),
+            )
 
     def change_in_place(self, new: "Runner") -> bool:
         """Take on the new config with no gap in service, if the driver can."""
