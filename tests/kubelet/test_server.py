@@ -108,3 +108,10 @@ async def test_peer_that_hangs_up_at_once_is_unavailable(tmp_path, monkeypatch):
         with pytest.raises(RpcError) as failure:
             await client.call(methods.GET_INFO, methods.GET_INFO.request(), 30)
     assert failure.value.code == "UNAVAILABLE"
+
+
+async def test_unknown_method_is_unimplemented_to_a_client_that_checks_the_content_type(tmp_path):
+    async with Server(tmp_path / "s.sock", ROUTES) as server:
+        with Client(server.path) as client, pytest.raises(RpcError) as error:
+            await client.call(methods.PRE_START, dp.PreStartContainerRequest(), 20)
+    assert error.value.code == "UNIMPLEMENTED"

@@ -77,11 +77,23 @@ def streaming(method: Method[Request, Reply], handler: Callable[[Request], Async
     return Route(method, Cardinality.UNARY_STREAM, answer)
 
 
+async def _unimplemented(_: Stream) -> None:
+    raise GRPCError(Status.UNIMPLEMENTED, "unknown method")
+
+
+class _Handlers(dict[str, Handler]):
+    """grpclib's own refusal of an unknown method has no content type, and Go's gRPC then reports another code."""
+
+    def get(self, path: str, _: object = None) -> Handler:
+        return super().get(path, Handler(_unimplemented, Cardinality.UNARY_UNARY, object, object))
+
+
 class _Server(grpclib.server.Server):
     """grpclib leaves connections open at close, and the kubelet learns that a plugin has gone only from those."""
 
     def __init__(self, service: Any, limit: int | None) -> None:
         super().__init__([service])
+        self._mapping = _Handlers(self._mapping)
         self._limit = limit
         self.connections: list[Any] = []
 
