@@ -1,5 +1,6 @@
 import pytest
 
+from devlet.agent.status import devices_status
 from devlet.testing import Container, Request
 from tests.boards import NAME, RESOURCE, Boards, board, by_id, free, partitions, request, run_claim
 
@@ -60,3 +61,33 @@ async def test_admin_claim_that_tolerates_the_taint_can_look_at_a_faulty_device(
     pod = await run_claim(node, request(admin=True, tolerations=[{"operator": "Exists"}]))
     assert (pod.main.env, boards.calls) == ({"HAS_b0": "1"}, [])
     await node.until(lambda: node.health(pod) == {"b0": ("Unhealthy", "too hot")})
+
+
+async def test_group_that_a_claim_is_reserved_for_is_not_shown_as_its_pod(node):
+    running = await node.start_agent(Boards([board("b0")]).entry())
+    claim = node.allocate(node.claim(request()))
+    claim.status["reservedFor"] = [{"apiGroup": "scheduling.k8s.io", "resource": "podgroups", "name": "g", "uid": "1"}]
+
+    await node.dra.prepare(NAME, claim)
+
+    [device] = devices_status(running.agent.runners[0].owner.lifecycle)
+    assert [(holder["state"], holder["pod"], holder["podUids"]) for holder in device["holders"]] == [
+        ("prepared", None, [])
+    ]
+
+
+async def test_admin_claim_that_is_adopted_holds_nothing_and_resets_nothing(node):
+    boards = Boards([board("b0"), board("b1")])
+    await node.start_agent(boards.entry())
+    admin = await node.run_pod(claims=[node.claim(request(all=True, admin=True))])
+    await node.stop_agent()
+    for path in node.path(f"/var/lib/kubelet/plugins/{NAME}").glob("ledger.db*"):
+        path.unlink()
+
+    await node.start_agent(boards.entry())
+
+    await node.until(lambda: len(node.healthy(RESOURCE)) == 2)
+    await run_claim(node, by_id("b1"))
+    await node.restart_container(admin)
+    await node.delete_pod(admin)
+    assert boards.history() == ["prepare b1"]

@@ -28,9 +28,9 @@ def allocated(claim: Claim, found: Object | None) -> Object:
     return allocation.get("devices") or {}
 
 
-def pod_uids(found: Object) -> tuple[str, ...]:
-    users = (found.get("status") or {}).get("reservedFor") or ()
-    return tuple(user["uid"] for user in users if user.get("resource") == "pods")
+def _pods(found: Object) -> list[Object]:
+    """From 1.36 a claim may be reserved for a PodGroup instead."""
+    return [user for user in found["status"].get("reservedFor") or () if user.get("resource") == "pods"]
 
 
 def _parameters(devices: Object, driver: str, source: str, request: str) -> Iterator[object]:
@@ -60,6 +60,7 @@ def wanted_by(
     """One record for each request that has devices of ours."""
     devices = allocated(claim, found)
     assert found is not None
+    pods = _pods(found)
     records: dict[str, Record] = {}
     for result in devices.get("results") or ():
         if result["driver"] != driver:
@@ -82,10 +83,9 @@ def wanted_by(
                 pod_claim=_pod_claim(found),
                 params=params.merge(from_class, from_claim),
                 set_by_claim=params.names_in(from_claim),
-                pod_uids=pod_uids(found),
+                pod=f"{claim.namespace}/{pods[0]['name']}" if pods else "",
+                pod_uids=tuple(pod["uid"] for pod in pods),
             )
-            users = found["status"].get("reservedFor") or ()
-            records[request].pod = next((f"{claim.namespace}/{user['name']}" for user in users), "")
         slot = slot_key(result["device"], result.get("shareID"))
         records[request].slots[slot] = device_id(result["device"])
         if granted := _granted(result):

@@ -24,6 +24,11 @@ from devlet.system.tasks import Backoff
 log = logging.getLogger(__name__)
 
 
+def _is_guessed(record: Record) -> bool:
+    adopted = bool(record.prepared_boot) and record.edits is None
+    return (adopted and not record.admin) or UNKNOWN_SHARE in map(share_in, record.slots)
+
+
 class Preparer:
     def __init__(
         self, driver: str, node: str, api: ResourceApi, lifecycle: Lifecycle, specs: Specs, users: Users, timing: Timing
@@ -74,13 +79,10 @@ class Preparer:
         )
 
     async def complete_adopted(self) -> None:
-        """Read the amounts of adopted claims. The kubelet will not ask for them, and an even share is only a guess."""
+        """Read the adopted claims. The kubelet will not ask for them, and a hold on even shares is only a guess."""
         lifecycle = self._lifecycle
         await lifecycle.changed.until(lambda: lifecycle.is_open)
-        guessed = (
-            record for record in lifecycle.ledger.records.values() if UNKNOWN_SHARE in map(share_in, record.slots)
-        )
-        for claim in by_claim(guessed):
+        for claim in by_claim(filter(_is_guessed, lifecycle.ledger.records.values())):
             try:
                 found = await self._fetch(claim, math.inf)
                 known = self._users.records(claim)

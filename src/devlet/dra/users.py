@@ -69,14 +69,18 @@ class Users:
         return self._names[1][name]
 
     def complete_adopted(self, known: Sequence[Record], wanted: Sequence[Record]) -> None:
-        """Give adopted records the share IDs and amounts that only their claim has."""
+        """Give adopted records what only their claim says: share IDs, amounts, and whether it is admin access."""
         by_id = {record.id: record for record in wanted}
         for record in known:
-            asked = by_id.get(record.id)
-            adopted = UNKNOWN_SHARE in map(share_in, record.slots) and self._ledger.is_kept(record)
-            if adopted and asked and {*map(name_in, record.slots)} == {*map(name_in, asked.slots)}:
+            if not (asked := by_id.get(record.id)) or not self._ledger.is_kept(record):
+                continue
+            same_devices = {*map(name_in, record.slots)} == {*map(name_in, asked.slots)}
+            knows_shares = same_devices and UNKNOWN_SHARE in map(share_in, record.slots)
+            if knows_shares or (asked.admin and not record.admin):
                 self._ledger.drop(record)
-                record.slots, record.consumed = asked.slots, asked.consumed
+                record.admin = asked.admin
+                if knows_shares:
+                    record.slots, record.consumed = asked.slots, asked.consumed
                 self._ledger.add(record)
                 self._ledger.save(record, sync=False)  # if this is lost, the claim is only read again
                 self._lifecycle.changed.notify()
