@@ -1,6 +1,9 @@
 import asyncio
 import contextlib
 import json
+import socket
+import ssl
+import subprocess
 import sys
 
 import pytest
@@ -18,7 +21,7 @@ async def serve(tmp_path):
     """`reply` gets each request's head, and returns the bytes to send, or None to hang up."""
     async with contextlib.AsyncExitStack() as stack:
 
-        async def start(reply, user=None, prefix=""):
+        async def start(reply, user=None, prefix="", host="127.0.0.1", tls=None, cluster=None):
             heads, connections = [], []
 
             async def talk(reader, writer):
@@ -30,12 +33,12 @@ async def serve(tmp_path):
                             return
                         writer.write(sent)
 
-            server = await stack.enter_async_context(await asyncio.start_server(talk, "127.0.0.1", 0))
-            address = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}{prefix}"
+            server = await stack.enter_async_context(await asyncio.start_server(talk, "127.0.0.1", 0, ssl=tls))
+            address = f"http{'s' if tls else ''}://{host}:{server.sockets[0].getsockname()[1]}{prefix}"
             config = {
                 "current-context": "c",
                 "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": "home"}}],
-                "clusters": [{"name": "c", "cluster": {"server": address}}],
+                "clusters": [{"name": "c", "cluster": {"server": address, **(cluster or {})}}],
                 "users": [{"name": "u", "user": user or {}}],
             }
             (tmp_path / "config").write_text(json.dumps(config))
@@ -119,3 +122,50 @@ async def test_bad_kubeconfig_is_a_config_error_that_names_it(tmp_path, text):
     (tmp_path / "config").write_text(text)
     with pytest.raises(ConfigError, match=r"config: cannot load credentials"):
         await Access(str(tmp_path / "config"), "node").client()
+
+
+async def test_password_in_the_servers_address_is_sent_and_never_shown(serve):
+    client, heads, _ = await serve(lambda _: None, host="me:secret@127.0.0.1")
+    with pytest.raises(ApiError, match=r"at http://127\.0\.0\.1:"):
+        await client.request("GET", "/")
+    assert "Authorization: Basic bWU6c2VjcmV0\r\n" in heads[0]
+
+
+async def test_address_that_does_not_answer_makes_way_for_the_names_next_one(serve, monkeypatch):
+    client, _, _ = await serve(lambda _: answer(200), host="api.invalid")
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full, socket.create_connection(full.getsockname()):
+
+        async def addresses(_, port, **__):
+            both = full.getsockname(), ("127.0.0.1", port)
+            return [(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, "", address) for address in both]
+
+        monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", addresses)
+        assert await client.request("GET", "/") == {}
+
+
+async def test_both_ends_prove_themselves_under_an_intermediate_authority(serve, tmp_path):
+    def issue(name, extension, signer=None):
+        """Certificate and key in one file, as the kubelet keeps its own."""
+        request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout - -out -"
+        command = [*request.split(), "-subj", f"/CN={name}", "-addext", extension, *(["-CA", signer] if signer else [])]
+        (tmp_path / name).write_bytes(subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout)
+
+    issue("root", "keyUsage=keyCertSign")
+    issue("middle", "keyUsage=keyCertSign", "root")
+    issue("server", "subjectAltName=DNS:api.invalid", "middle")
+    issue("client", "extendedKeyUsage=clientAuth", "root")
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "server")
+    tls.load_verify_locations(tmp_path / "root")
+    tls.verify_mode = ssl.CERT_REQUIRED
+    user = {"client-certificate": "client", "client-key": "client"}
+
+    async def ask(authority, name):
+        cluster = {"certificate-authority": authority, "tls-server-name": name}
+        client, _, _ = await serve(lambda _: answer(200), user, tls=tls, cluster=cluster)
+        return await client.request("GET", "/")
+
+    assert await ask("middle", "api.invalid") == {}
+    for authority, name in [("client", "api.invalid"), ("middle", "other.invalid")]:
+        with pytest.raises(ApiError, match="certificate verify failed"):
+            await ask(authority, name)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ipaddress
 import socket
 from collections.abc import AsyncIterator, Mapping
 
@@ -10,6 +11,7 @@ import h11
 from devlet.kube.credentials import Credentials
 
 _IDLE_SECONDS = 30
+_NEXT_ADDRESS_SECONDS = 0.25
 _READ_BYTES = 2**16
 # The kernel finds a dead peer under a quiet watch within 10 s, at no cost to the API server's own work.
 _KEEPALIVE = [
@@ -18,6 +20,15 @@ _KEEPALIVE = [
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4),
 ]
+
+
+def _next_address_after(host: str) -> float | None:
+    """A name may stand for several servers, and one that is down must not use up the request's time."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return _NEXT_ADDRESS_SECONDS
+    return None
 
 
 class Connection:
@@ -89,7 +100,9 @@ class Connections:
                 return connection
             connection.close()
         to = self._to
-        reader, writer = await asyncio.open_connection(to.host, to.port, ssl=to.tls, server_hostname=to.tls_name)
+        reader, writer = await asyncio.open_connection(
+            to.host, to.port, ssl=to.tls, server_hostname=to.tls_name, happy_eyeballs_delay=_next_address_after(to.host)
+        )
         connection = Connection(reader, writer)
         if connection.is_open:
             for option in _KEEPALIVE:

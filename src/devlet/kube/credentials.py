@@ -8,7 +8,7 @@ import ssl
 import time
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import yaml
 
@@ -49,12 +49,14 @@ class Credentials:
             path = Path(kubeconfig).expanduser() if kubeconfig else None
             self._folder = path.parent if path else POD_ACCOUNT
             cluster, self._user, self.namespace = _in_file(path) if path else _in_pod()
-            self.server: str = cluster["server"]
-            url = urlsplit(self.server)
+            url = urlsplit(cluster["server"])
+            self.authority, self.prefix = url.netloc.rpartition("@")[2], url.path.rstrip("/")
+            self.server: str = url._replace(netloc=self.authority).geturl()  # errors show it, so with no password
+            if url.username and url.password:
+                self._user = {"username": unquote(url.username), "password": unquote(url.password), **self._user}
             if url.scheme not in ("http", "https") or not url.hostname:
                 raise ValueError(f"the server {self.server!r:.80} is no https address")
             self.host, self.port = url.hostname, url.port or (443 if url.scheme == "https" else 80)
-            self.authority, self.prefix = url.netloc.rpartition("@")[2], url.path.rstrip("/")
             self.tls = self._tls(cluster) if url.scheme == "https" else None
             self.tls_name: str | None = (cluster.get("tls-server-name") or None) if self.tls else None
         except Exception as error:  # a malformed file can cause nearly anything
@@ -70,6 +72,7 @@ class Credentials:
 
     def _tls(self, cluster: Object) -> ssl.SSLContext:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as for kubectl, the authority need not be a root
         if authority := self._pem(cluster, "certificate-authority"):
             tls.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
         elif cluster.get("insecure-skip-tls-verify") is True:
