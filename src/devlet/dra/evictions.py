@@ -1,11 +1,12 @@
 """Which devices have been faulty for long enough that their holders are evicted."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from devlet.core.lifecycle import Lifecycle
 from devlet.dra.slots import single_name, slot_names
 from devlet.dra.stock import lost_devices
+from devlet.kube.access import Object
 from devlet.model.device import Device
 
 
@@ -28,8 +29,9 @@ class Evictions:
         faulty = self._faulty() if self.wanted else []
         self._due_at = {device.id: self._due_at.get(device.id, due_at) for device in faulty}
 
-    def resume(self, names: Collection[str]) -> None:
-        """These are published as evicting. To lift that at a restart would stop the clocks of pods that tolerate it."""
+    def resume(self, published: Iterable[Object]) -> None:
+        """To lift an eviction at a restart would stop the clocks of the pods that tolerate it for a while."""
+        names = {each["name"] for each in published for t in each.get("taints") or () if t["effect"] == "NoExecute"}
         for device in self._faulty() if names and self.wanted else ():
             if any(name in names for name in (single_name(device), *slot_names(device))):
                 self._due_at[device.id] = 0

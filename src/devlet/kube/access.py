@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 Object = dict[str, Any]
 
 POD_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+# The range of a watch's length, so that nodes do not renew theirs in step.
+WATCH_SECONDS = (300, 600)
 NO_CREDENTIALS = "there are no credentials for the API server; pass --kubeconfig, or run in a pod with a token"
 
 

@@ -8,10 +8,9 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-from devlet.kube.access import Access, ApiError, Object, segment
+from devlet.kube.access import WATCH_SECONDS, Access, ApiError, Object, segment
 from devlet.system.tasks import Backoff
 
-_WATCH_SECONDS = (300, 600)
 _SLOWEST_RETRY_SECONDS = 8
 
 
@@ -109,7 +108,7 @@ class Objects:
                 items, version = await self._list(api_version, kind, path, query)
                 known = {_key(item): item for item in items}
                 yield items
-                client, seconds = await self._access.client(), random.randint(*_WATCH_SECONDS)
+                client, seconds = await self._access.client(), random.randint(*WATCH_SECONDS)
                 events = client.watch(path, {**query, "resourceVersion": version}, seconds)
                 async with contextlib.aclosing(events):
                     async for event in events:
