@@ -4,11 +4,11 @@ from unittest import mock
 
 from devlet.core.attaching import Attaching
 from devlet.core.attempts import Attempts
-from devlet.core.holdings import Holdings
+from devlet.core.room import Room
 
 
 def no_exclusivity_check():
-    return mock.patch.object(Holdings, "_no_room", lambda *_: None)
+    return mock.patch.object(Room, "_no_room", lambda *_: None)
 
 
 def no_gate_restored():

@@ -1,8 +1,8 @@
-"""Who may have what: the decisions, as functions of the inventory and the ledger. Nothing here waits or writes."""
+"""Who has what, and what that keeps off the offers: the inventory and the ledger read together."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from devlet.core.amounts import Draws, capacity_of, draws, even_share, short_counter, total
 from devlet.core.inventory import Inventory
@@ -13,13 +13,6 @@ from devlet.model.device import Device
 from devlet.model.quantity import quantity
 
 MISSING = "it is no longer found on the node"
-
-
-@dataclass(frozen=True)
-class Obstacle:
-    reason: str
-    passing: bool = False
-    """Whether it goes with no pod ending and no device mending."""
 
 
 class Holdings:
@@ -93,94 +86,9 @@ class Holdings:
                         counts[device.id] = device.shares
         return counts
 
-    def fit_together(self, ids: Collection[str]) -> bool:
-        """Whether the counters have room for all of these besides what is held."""
-        if not self._inventory.snapshot.partitions:
-            return True
-        devices = [device for id in ids if (device := self.device(id)) and device.consumes]
-        return not self._overlap(devices, self._ledger.records.values())
-
     def unserviceable(self) -> set[str]:
         failing = (record for record in self._ledger.records.values() if record.release_error)
         return {*self._ledger.quarantined, *(id for record in failing for id in record.shares)}
-
-    def obstacle(self, wanted: Sequence[Record]) -> Obstacle | None:
-        """What keeps `wanted` from being held and prepared now, all together."""
-        needed: dict[str, list[tuple[Record, list[str]]]] = {}
-        for record in wanted:
-            known = self._ledger.records.get(record.id)
-            if known and known.releasing:
-                reason = known.release_error or "its release is still running"
-                return Obstacle(f"an earlier use by {known.holder} is not released yet: {reason}", passing=True)
-            more: dict[str, list[str]] = {}
-            for slot, id in record.slots.items():
-                if not known or slot not in known.slots:
-                    more.setdefault(id, []).append(slot)
-            # A prepare that has begun may itself hide the device for a while, as a reset does.
-            begun = known is not None and known.begun_boot == self._ledger.boot
-            for id in more if begun else record.slots.values():
-                device = self.device(id)
-                if device is None or (device.fault and not (record.admin and device.fault != MISSING)):
-                    return Obstacle(f"device {id} is unusable: {device.fault if device else MISSING}")
-            for id, slots in () if record.admin else more.items():
-                needed.setdefault(id, []).append((record, slots))
-        devices = [self._inventory.snapshot.devices[id] for id in needed]
-        waiting = [] if not wanted or wanted[0].api == DRA else list(self.reserved.values())
-        obstacles = [self._no_room(device, needed[device.id], waiting) for device in devices]
-        obstacles.append(self._no_counters([device for device in devices if device.consumes], waiting))
-        return min(filter(None, obstacles), key=lambda obstacle: obstacle.passing, default=None)
-
-    def _no_room(
-        self, device: Device, needed: Sequence[tuple[Record, list[str]]], reserved: Sequence[Record]
-    ) -> Obstacle | None:
-        id = device.id
-        if reason := self.out_of_service(id):
-            return Obstacle(f"device {id} is out of service: {reason}")
-
-        def lacking(others: Sequence[Record]) -> str | None:
-            if sum(other.shares[id] for other in others) + sum(len(slots) for _, slots in needed) > device.shares:
-                return f"device {id}"
-            if not any(record.consumed for record in (*others, *(record for record, _ in needed))):
-                return None  # even shares always fit
-            held = (capacity_of(other, device) for other in others)
-            used = total([*held, *(capacity_of(record, device, slots) for record, slots in needed)])
-            over = (name for name, amount in used.items() if amount > quantity(device.capacity[name]))
-            return next((f"too much of the {name} of device {id}" for name in over), None)
-
-        holders = self._ledger.holders(id)
-        waiting = [record for record in reserved if id in record.shares]
-        if not (what := lacking([*holders, *waiting])):
-            return None
-        staying = [record for record in holders if not record.releasing]
-        if held := lacking(staying):
-            return Obstacle(f"{held} is held by {_names(staying) or 'another request of this claim'}")
-        if awaited := lacking([*staying, *waiting]):
-            return Obstacle(f"{awaited} is reserved for {_names(waiting)}")
-        return Obstacle(f"{what} is still being released from {_names(holders)}", passing=True)
-
-    def _overlap(self, devices: Sequence[Device], records: Iterable[Record]) -> tuple[Device, list[str]] | None:
-        """One of `devices` that the counters have no room for, and the partitions that are in its way."""
-        occupied = self.occupied(records) if devices else {}
-        taken = total(occupied.values())
-        for device in devices:
-            if device.id in occupied:
-                continue
-            if counter := short_counter(device, taken):
-                return device, [id for id, drawn in occupied.items() if drawn.get((counter.group, counter.name))]
-            occupied[device.id] = draws(device)
-            taken = total([taken, occupied[device.id]])
-        return None
-
-    def _no_counters(self, devices: Sequence[Device], reserved: Sequence[Record]) -> Obstacle | None:
-        records = [*self._ledger.records.values(), *reserved] if devices else []
-        staying = (record for record in records if record.release_error or not record.releasing)
-        if not (any_overlap := self._overlap(devices, records)):
-            return None
-        lasting = self._overlap(devices, staying)
-        device, others = lasting or any_overlap
-        holders = [record for record in records if not record.shares.keys().isdisjoint(others)]
-        whose = f"which {_names(holders)} has" if holders else "which is quarantined, or asked for with it"
-        return Obstacle(f"device {device.id} overlaps {', '.join(others[:3])}, {whose}", passing=not lasting)
 
     def exclusive(self, record: Record, devices: Sequence[Device]) -> tuple[Device, ...]:
         """The devices that a hook for `record` may reset.
@@ -209,8 +117,3 @@ def _draws_counters(record: Record, found: Device | None) -> bool:
 def unsafe_to_open(device: Device) -> bool:
     """A faulty device's paths may by now lead to another one, as the kernel reuses names."""
     return bool(device.fault and (device.edits.device_nodes or device.edits.mounts))
-
-
-def _names(records: Sequence[Record]) -> str:
-    names = [record.holder for record in records[:3]]
-    return ", ".join(names) + (f" and {len(records) - 3} more" if len(records) > 3 else "")

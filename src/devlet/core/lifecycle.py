@@ -19,6 +19,7 @@ from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
+from devlet.core.room import Room
 from devlet.core.timing import Timing
 from devlet.model.driver import Driver
 from devlet.model.errors import Failure, NotYet, Rejected, explain
@@ -56,6 +57,7 @@ class Lifecycle:
         self.inventory = inventory
         self.ledger = ledger
         self.holdings = Holdings(inventory, ledger)
+        self.room = Room(inventory, ledger, self.holdings)
         self.attempts = Attempts(driver, hooks, ledger, self.holdings)
         self.changed = Signal()
         """Notified whenever what can be offered, or who holds it, may have changed."""
@@ -124,7 +126,7 @@ class Lifecycle:
 
     async def _wait_for_room(self, wanted: Sequence[Record], deadline: float, patient: bool) -> None:
         reported = None
-        while obstacle := self.holdings.obstacle(wanted):
+        while obstacle := self.room.obstacle(wanted):
             if time.monotonic() >= deadline or not (patient or obstacle.passing):
                 raise Failure(obstacle.reason)
             if obstacle.reason != reported:

@@ -113,7 +113,7 @@ class Service:
                 held=held,
                 advice=advice,
                 pack=self._driver.share_policy == "pack",
-                fit_together=self._lifecycle.holdings.fit_together,
+                fit_together=self._lifecycle.room.fit_together,
             )
             reply.container_responses.add(deviceIDs=chosen)
         return reply
