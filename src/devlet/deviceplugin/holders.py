@@ -6,11 +6,12 @@ import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.core.timing import Timing
-from devlet.deviceplugin.verdict import Signs, has_stopped
+from devlet.deviceplugin.verdict import Signs, has_stopped, is_in_doubt
 from devlet.kubelet import sockets
 from devlet.kubelet.checkpoints import Checkpoint, DeviceEntry
 from devlet.kubelet.pods import Folder, ListedPod, Pods
@@ -33,6 +34,18 @@ _PAUSE_SECONDS = 0.05
 
 def new_record(resource: str, slots: dict[str, str], params: dict[str, object]) -> Record:
     return Record(id=f"dp-{secrets.token_hex(8)}", api=DEVICE_PLUGIN, resource=resource, slots=slots, params=params)
+
+
+@dataclass(frozen=True)
+class _Word:
+    """What the kubelet lists."""
+
+    kubelet: sockets.Identity | None
+    pods: Listing
+    from_it: bool
+    """False if that kubelet was replaced during the call."""
+    settled: bool
+    """Whether a pod's absence from the list means anything."""
 
 
 class Holders:
@@ -98,45 +111,53 @@ class Holders:
             self._kubelet = identity, now - max(0, time.time() - identity[1] / 1e9)
         return identity is not None and now - self._kubelet[1] >= self._timing.kubelet_settle
 
+    async def _ask_kubelet(self) -> _Word:
+        settled, kubelet = self._is_settled(), self._kubelet[0]
+        listing = await self.pods.listed()
+        same = sockets.identity(self.pods.socket) == kubelet
+        return _Word(kubelet, listing or {}, from_it=same, settled=settled and same and listing is not None)
+
+    def _last_answer(self, record: Record) -> float:
+        return self._answered.get(record.id, self._began)
+
     async def _signs(self, records: Sequence[Record], superseded: bool) -> dict[Record, Signs]:
         """For the records that the kubelet has not asked about in the meantime."""
-        answered = {record: self._answered.get(record.id, self._began) for record in records}
-        settled, kubelet = self._is_settled(), self._kubelet
-        listing = await self.pods.listed()
-        same = sockets.identity(self.pods.socket) == kubelet[0]
-        settled = settled and same and listing is not None
-        entries = self.identify(records, listing)
-        pods = listing or {}
-        slots = {slot for pod in pods.values() for slot in pod.slots}
-        listed = {record for record in records if any((record.resource, slot) in slots for slot in record.slots)}
-        folders = {record: self.folder(record) for record in records}
-        doubtful = [
-            r for r in records if superseded or (r not in listed and settled and not _is_init_only(r, entries, pods))
-        ]
-        doubtful += [r for r in records if r not in listed and folders[r] in (Folder.ABSENT, Folder.UNMOUNTED)]
-        running = await self.pods.running({uid for record in doubtful for uid in record.pod_uids})
-        signs = {}
-        for record in records:
-            if same and record.pod in pods:
-                self._listed_by[record] = kubelet[0]
-            known = record in self._listed_by and self._listed_by[record] == kubelet[0]
-            ask = (running is None or not known) and record in doubtful and record.pod and record.pod not in pods
-            signs[record] = Signs(
+        answered = {record: self._last_answer(record) for record in records}
+        word = await self._ask_kubelet()
+        entries = self.identify(records, word.pods)
+        self._listed_by.update({record: word.kubelet for record in records if word.from_it and record.pod in word.pods})
+        slots = {slot for pod in word.pods.values() for slot in pod.slots}
+        signs = {
+            record: Signs(
                 superseded=superseded,
-                kubelet_settled=settled,
-                slots_listed=record in listed,
-                pod_listed=_is_init_only(record, entries, pods) if record.pod else None,
-                once_listed=known,
-                finished=bool(ask and settled and await self.pods.has_finished(record.pod)),
-                folder=folders[record],
-                running=None if running is None else not running.isdisjoint(record.pod_uids),
+                kubelet_settled=word.settled,
+                slots_listed=any((record.resource, slot) in slots for slot in record.slots),
+                pod_listed=_is_init_only(record, entries, word.pods) if record.pod else None,
+                once_listed=record in self._listed_by and self._listed_by[record] == word.kubelet,
+                folder=self.folder(record),
                 started=record.started and record.prepared_boot == self._ledger.boot,
                 recent=time.monotonic() - answered[record] < self._timing.start_grace,
+                finished=False,
+                running=None,
             )
-        unasked = (
-            r for r in records if r.id not in self.in_call and answered[r] == self._answered.get(r.id, self._began)
-        )
+            for record in records
+        }
+        await self._look_closer(signs, word)
+        unasked = (r for r in records if r.id not in self.in_call and answered[r] == self._last_answer(r))
         return {record: signs[record] for record in unasked}
+
+    async def _look_closer(self, signs: dict[Record, Signs], word: _Word) -> None:
+        """Fill in `running` and `finished`. They cost a scan and a call, so only a pod in doubt is looked for."""
+        doubtful = {record for record, seen in signs.items() if is_in_doubt(seen)}
+        running = await self.pods.running({uid for record in doubtful for uid in record.pod_uids})
+        for record, seen in signs.items():
+            unlisted = record in doubtful and word.settled and record.pod and record.pod not in word.pods
+            worth_asking = unlisted and (running is None or not seen.once_listed)
+            signs[record] = replace(
+                seen,
+                finished=bool(worth_asking and await self.pods.has_finished(record.pod)),
+                running=None if running is None else not running.isdisjoint(record.pod_uids),
+            )
 
     async def evict(self, records: Sequence[Record], deadline: float) -> None:
         """Release the earlier holders of slots that the kubelet is allocating again, once their pods have stopped."""

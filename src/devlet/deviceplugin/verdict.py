@@ -27,6 +27,13 @@ class Signs:
     """The kubelet was answered so lately that the other signs may not show it yet."""
 
 
+def is_in_doubt(signs: Signs) -> bool:
+    """Whether the pod may have stopped, going by all but `running` and `finished`."""
+    unlisted = signs.kubelet_settled and not signs.pod_listed
+    taken_down = signs.folder in (Folder.ABSENT, Folder.UNMOUNTED)
+    return signs.superseded or (not signs.slots_listed and (unlisted or taken_down))
+
+
 def has_stopped(signs: Signs) -> bool:
     """False on any doubt."""
     if signs.running or (not signs.superseded and (signs.slots_listed or not signs.kubelet_settled)):
