@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 import typer
+import yaml
+from typer.testing import CliRunner
 
 import devlet
 from devlet.cli.app import app
@@ -60,10 +62,40 @@ def test_every_command_and_option_is_in_the_reference():
             assert f"`{option}" in manual
 
 
+def anchors(page):
+    """As GitHub makes them of headings."""
+    headings = re.findall(r"^#+ (.+)", re.sub("```.*?```", "", page.read_text(), flags=re.DOTALL), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in PAGES[0].read_text()] == []
+
+
+@pytest.mark.parametrize("name", ["host.md", "network.md", "volumes.md"])
+def test_classes_that_a_page_claims_from_are_in_the_manifests_of_its_config(name, tmp_path):
+    text = (ROOT / "docs" / name).read_text()
+    (config := tmp_path / "devlet.yaml").write_text(re.search("```yaml\n(.*?)```", text, re.DOTALL)[1])
+    printed = CliRunner().invoke(app, ["manifests", "--config", str(config), "--image", "devlet"]).stdout
+    made = {each["metadata"]["name"] for each in yaml.safe_load_all(printed) if each["kind"] == "DeviceClass"}
+    claimed = set(re.findall(r"(?:deviceClassName: |DeviceClass `)([\w.-]+)", text))
+    assert claimed
+    assert claimed <= made
+
+
+def test_dry_run_of_compute_domains_does_not_ask_for_an_option_that_it_lacks(tmp_path):
+    command = ["devices", "--config", ROOT / "examples/compute-domain.yaml", "--host-root", tmp_path]
+    done = subprocess.run([sys.executable, "-m", "devlet", *command], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "only 'devlet run' has" in done.stdout + done.stderr
 
 
 def test_tests_that_the_manual_names_exist():

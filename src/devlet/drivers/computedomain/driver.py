@@ -48,7 +48,7 @@ class ComputeDomains(devlet.Driver[Params]):
     async def start(self) -> None:
         if self.kube is None:
             raise devlet.Rejected(
-                "compute domains need the API server; pass --kubeconfig, or run in a pod with a token"
+                "compute domains need the API server, which only 'devlet run' has, with --kubeconfig or a pod's token"
             )
         self._kube = self.kube
         self._presence = Presence(
