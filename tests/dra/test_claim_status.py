@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from devlet.kube.access import ApiError
+from devlet.kube.resource import ResourceApi
 from tests.boards import NAME, SHORT_DEADLINE, Boards, board, request, run_by, run_claim
 
 STATUS = "resourceclaims/status"
@@ -170,3 +172,21 @@ async def test_metadata_file_of_a_templates_claim_is_under_the_pods_name_for_it(
         paths += (await node.run_pod(claims=[claim])).main.mounts
     assert paths[0] == f"{FOLDER}/resourceclaimtemplates/gpu/device/{NAME}-metadata.json"
     assert all(path.startswith(FOLDER) and "/../" not in path for path in paths)
+
+
+async def test_claim_whose_status_the_server_fails_on_holds_up_no_other(node, monkeypatch):
+    await node.start_agent(Boards(on_prepare=report).entry())
+    apply = ResourceApi.apply_device_status
+
+    async def fail_for_one(api, claim, *arguments):
+        if claim.name == "unlucky":
+            raise ApiError(500, "failed calling webhook")
+        return await apply(api, claim, *arguments)
+
+    unlucky, other = node.claim(request(), name="unlucky"), node.claim(request())
+    with monkeypatch.context() as patch:
+        patch.setattr(ResourceApi, "apply_device_status", fail_for_one)
+        for claim in (unlucky, other):
+            await node.run_pod(claims=[claim])
+        await node.until(lambda: entries(other))
+    await node.until(lambda: entries(unlucky))

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from devlet.core.lifecycle import REASON_LIMIT, Lifecycle
 from devlet.core.record import Record
@@ -21,6 +22,12 @@ from devlet.system.tasks import Backoff, from_any_thread
 log = logging.getLogger(__name__)
 
 _NO_STATUS = "the cluster keeps no device status (DRAResourceClaimDeviceStatus), so reports are not shown"
+
+
+@dataclass
+class _Refusal:
+    backoff: Backoff
+    until: float = 0
 
 
 def _ready(fault: str | None, before: Object | None) -> Object:
@@ -42,7 +49,7 @@ class Reporter:
         self._specs = specs
         self._timing = timing
         self._wake = Signal()
-        self._refused: dict[Claim, float] = {}
+        self._refused: dict[Claim, _Refusal] = {}
         self._said: str | None = None
 
     def _entries(self, record: Record) -> list[Object]:
@@ -67,7 +74,7 @@ class Reporter:
             self._said = problem
             log.warning("%s", problem)
 
-    def _refusal(self, claim: Claim, error: ApiError) -> str:
+    def _problem(self, claim: Claim, error: ApiError) -> str:
         # A missing right on resourceclaims/driver is found in validation, and so comes as a 422.
         if error.status != 403 and "resourceclaims/driver" not in str(error):
             return f"cannot write the status of claim {claim}: {error}"
@@ -75,6 +82,9 @@ class Reporter:
             f"cannot write the status of claims, whose devices stay prepared; in the group {GROUP}, allow 'patch' on "
             f"resourceclaims/status, and 'associated-node:patch' on resourceclaims/driver named {self._driver}"
         )
+
+    def _backoff(self) -> Backoff:
+        return Backoff(self._timing.first_retry, self._timing.slowest_retry)
 
     async def _write(self, claim: Claim, records: Sequence[Record]) -> None:
         if not all(map(self._lifecycle.holdings.is_ready, records)):
@@ -86,7 +96,7 @@ class Reporter:
             self._specs.write_metadata(records)
         except Failure as error:
             self._say(str(error))
-        if time.monotonic() < self._refused.get(claim, 0):
+        if claim in self._refused and time.monotonic() < self._refused[claim].until:
             return
         try:
             devices = [entry for own in entries.values() for entry in own]
@@ -95,10 +105,13 @@ class Reporter:
         except ApiError as error:
             # The server takes a claim's devices away, or deletes it, while its pod's last detach reports.
             if error.status != 404 and "must be an allocated device" not in str(error):
-                self._say(self._refusal(claim, error))
-            if error.transient:
+                self._say(self._problem(claim, error))
+            # A 500 may be about this claim alone, as when its namespace's webhook is down.
+            if error.transient and error.status != 500:
                 raise
-            self._refused[claim] = time.monotonic() + self._timing.slowest_retry
+            refusal = self._refused.setdefault(claim, _Refusal(self._backoff()))
+            pause = refusal.backoff.next() if error.transient else self._timing.slowest_retry
+            refusal.until = time.monotonic() + max(pause, error.retry_after)
             return
         self._refused.pop(claim, None)
         for record, own in entries.items():
@@ -107,11 +120,11 @@ class Reporter:
                 self._lifecycle.ledger.save(record, sync=False)  # if this is lost, the write is only repeated
 
     async def run(self) -> None:
-        loop, backoff = asyncio.get_running_loop(), Backoff(self._timing.first_retry, self._timing.slowest_retry)
+        loop, backoff = asyncio.get_running_loop(), self._backoff()
         self._lifecycle.attempts.on_report = lambda: from_any_thread(loop, self._wake.notify)
         with self._lifecycle.changed.calling(self._wake.notify):
             while True:
-                seen = self._wake.count
+                seen, began = self._wake.count, time.monotonic()
                 claims = by_claim(record for record in self._lifecycle.ledger.records.values() if record.reports)
                 try:
                     for claim, records in claims.items():
@@ -120,5 +133,6 @@ class Reporter:
                     await asyncio.sleep(error.retry_after + backoff.next())
                     continue
                 backoff.reset()
-                self._refused = {claim: at for claim, at in self._refused.items() if claim in claims}
-                await self._wake.wait(seen, self._timing.slowest_retry if self._refused else None)
+                self._refused = {claim: refusal for claim, refusal in self._refused.items() if claim in claims}
+                waits = (each.until - time.monotonic() for each in self._refused.values() if each.until > began)
+                await self._wake.wait(seen, min(waits, default=None))
