@@ -13,6 +13,16 @@ CDI_DIR = "/var/run/cdi"
 NRI_SOCKET = "/var/run/nri/nri.sock"
 
 
+def driver_dir(kubelet_dir: str, driver: str) -> str:
+    """The host path of all that devlet keeps for a driver."""
+    return f"{kubelet_dir}/plugins/{driver}"
+
+
+def data_dir(kubelet_dir: str, driver: str) -> str:
+    """The part of that which is the driver's own."""
+    return f"{driver_dir(kubelet_dir, driver)}/data"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The folders and the socket are host paths, as the kubelet knows them, found under `host_root`."""

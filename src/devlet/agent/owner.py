@@ -12,7 +12,7 @@ from devlet.agent.binding import Link, make_driver
 from devlet.agent.control import SOCKET_NAME, serve_control
 from devlet.agent.events import Events
 from devlet.agent.host import NodeHost, boot_id
-from devlet.agent.options import Options
+from devlet.agent.options import Options, data_dir, driver_dir
 from devlet.agent.status import devices_status
 from devlet.agent.triggers import follow_hardware
 from devlet.config.entry import Entry
@@ -71,8 +71,8 @@ class Owner:
         self._timing = around.options.timing
         self._hooks = hooks
         self._dra = dra
-        self._directory = f"{self._options.kubelet_dir}/plugins/{entry.name}"
-        host = NodeHost(self._options.node_name, around.root, f"{self._directory}/data")
+        self._directory = driver_dir(self._options.kubelet_dir, entry.name)
+        host = NodeHost(self._options.node_name, around.root, data_dir(self._options.kubelet_dir, entry.name))
         self._driver = make_driver(entry, host, around.access)
         self.inventory = Inventory(self._driver, hooks, self._timing)
         self._runtime: RuntimeLink | None = None

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from devlet.config.entry import ApiChoice, Entry
-from devlet.kube.access import NO_CREDENTIALS, Access, ApiError
+from devlet.kube.access import NO_CREDENTIALS, SLOWEST_RETRY_SECONDS, Access, ApiError
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.errors import ConfigError
 from devlet.system.tasks import Backoff
@@ -61,7 +61,7 @@ def needs_labels(entries: Sequence[Entry], access: Access) -> bool:
 
 
 async def node_labels(access: Access) -> Mapping[str, str]:
-    backoff, reported = Backoff(0.1, 8), None
+    backoff, reported = Backoff(0.1, SLOWEST_RETRY_SECONDS), None
     while True:
         try:
             return (await access.node())["metadata"].get("labels") or {}

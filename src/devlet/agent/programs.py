@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from devlet.agent.binding import make_driver
 from devlet.agent.host import NodeHost
-from devlet.agent.options import Options
+from devlet.agent.options import Options, data_dir
 from devlet.agent.probes import serve_programs_probes
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
@@ -35,7 +35,7 @@ class Programs:
 
     async def _run_one(self, entry: Entry, access: Access) -> None:
         options = self._options
-        directory = f"{options.kubelet_dir}/plugins/{entry.name}/data"
+        directory = data_dir(options.kubelet_dir, entry.name)
         with about(driver=entry.name):
             try:
                 driver = make_driver(entry, NodeHost(options.node_name, HostRoot(options.host_root), directory), access)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from devlet.agent.options import driver_dir
 from devlet.agent.owner import Owner, Surroundings
 from devlet.agent.reload import HeldUp
 from devlet.config.entry import Entry
@@ -160,7 +161,7 @@ class Runner:
             self._dra.service.waiting_for = reason
 
     async def _own(self) -> None:
-        folder = self._around.root.path(f"{self._around.options.kubelet_dir}/plugins/{self.entry.name}")
+        folder = self._around.root.path(driver_dir(self._around.options.kubelet_dir, self.entry.name))
         hooks = Hooks()
         try:
             try:

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from devlet.core.attempts import Attempts, written
 from devlet.core.gate import Gate
 from devlet.core.hooks import Hooks
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Attachment, Record
 from devlet.core.state import durable_state
+from devlet.core.writer import written
 from devlet.model.allocation import Allocation, Sandbox
 from devlet.model.driver import has_hook
 from devlet.model.errors import NotYet
@@ -25,7 +25,7 @@ class Attaching:
         self._driver = lifecycle.driver
         self._ledger = lifecycle.ledger
         self._holdings = lifecycle.holdings
-        self._attempts: Attempts = lifecycle.attempts
+        self._attempts = lifecycle.attempts
         self._hooks = hooks
         self._root = root
         self._gate = gate

@@ -14,7 +14,7 @@ from devlet.core.ledger import Ledger
 from devlet.core.params import ParamsSchema
 from devlet.core.record import Record
 from devlet.core.state import durable_state
-from devlet.core.writer import Written
+from devlet.core.writer import written
 from devlet.model.allocation import Allocation, Api
 from devlet.model.checks import edits_problems
 from devlet.model.device import Device
@@ -24,10 +24,6 @@ from devlet.model.errors import Rejected
 from devlet.system.signal import Signal
 
 log = logging.getLogger(__name__)
-
-
-async def written(write: Written) -> None:
-    await asyncio.wrap_future(write)
 
 
 class Attempts:

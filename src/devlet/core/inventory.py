@@ -188,10 +188,8 @@ class Inventory:
             for earlier in self._earlier:
                 if earlier.allocations is None:
                     earlier.allocations = set(self.allocations)
-            if [snapshot, *earlier_snapshots] != [
-                self.snapshot,
-                *(e.snapshot for e in self._earlier),
-            ] or not self.known:
+            before = [self.snapshot, *(earlier.snapshot for earlier in self._earlier)]
+            if not self.known or [snapshot, *earlier_snapshots] != before:
                 self._report(snapshot)
                 self.snapshot, self.known = snapshot, True
                 for earlier, found in zip(self._earlier, earlier_snapshots, strict=True):

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from devlet.core.attempts import Attempts, written
+from devlet.core.attempts import Attempts
 from devlet.core.database import LedgerError
 from devlet.core.holdings import Holdings
 from devlet.core.hooks import Hooks
@@ -21,6 +21,7 @@ from devlet.core.ledger import Ledger
 from devlet.core.record import Record
 from devlet.core.room import Room
 from devlet.core.timing import Timing
+from devlet.core.writer import written
 from devlet.model.driver import Driver
 from devlet.model.errors import Failure, NotYet, Rejected, explain
 from devlet.model.names import printable
@@ -31,7 +32,7 @@ from devlet.system.tasks import Backoff, cancel, unexpected
 log = logging.getLogger(__name__)
 
 # A reason travels in gRPC trailers and pod events, and both have limits.
-REASON_LIMIT = 800
+_REASON_LIMIT = 800
 
 
 @dataclass(eq=False)
@@ -43,6 +44,10 @@ class _Job:
     done: bool = False
     progress: Signal = field(default_factory=Signal)
     wake: Signal = field(default_factory=Signal)
+
+
+def as_reason(text: str) -> str:
+    return printable(text)[:_REASON_LIMIT]
 
 
 def describe(record: Record) -> dict[str, object]:
@@ -244,7 +249,7 @@ class Lifecycle:
             self.changed.notify()
 
     def _note(self, job: _Job, hook: str, error: Exception) -> None:
-        reason = printable(explain(error))[:REASON_LIMIT]
+        reason = as_reason(explain(error))
         if reason != job.error and isinstance(error, NotYet):
             log.info("%s is waiting: %s", hook, reason)
         elif reason != job.error:

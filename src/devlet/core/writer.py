@@ -1,5 +1,6 @@
 """Writing the ledger off the event loop."""
 
+import asyncio
 import concurrent.futures
 import queue
 import threading
@@ -9,6 +10,10 @@ from dataclasses import dataclass, field
 from devlet.core.database import Database, LedgerError, Statement
 
 Written = concurrent.futures.Future[None]
+
+
+async def written(write: Written) -> None:
+    await asyncio.wrap_future(write)
 
 
 @dataclass

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from devlet.core.attempts import written
 from devlet.core.holdings import unsafe_to_open
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
+from devlet.core.writer import written
 from devlet.deviceplugin.answers import Links, difference, edits_for, moved_by_prepare
 from devlet.deviceplugin.holders import Holders, new_record
 from devlet.kubelet.pods import Folder

@@ -129,16 +129,12 @@ class DevicePluginFront:
                 endpoint.offer(self._with_departed(endpoint, slots, now))
                 if before and _healthy(before) != _healthy(endpoint.slots):
                     self._on_healthy_count(resource, _healthy(endpoint.slots))
-        for resource in [
-            resource
-            for resource, (endpoint, _) in self._endpoints.items()
-            if not endpoint.slots and resource not in plan
-        ]:
-            endpoint, task = self._endpoints[resource]
-            await endpoint.flush()
-            await cancel([task])
-            del self._endpoints[resource]
-            log.info("%s has no devices left, and is no longer served", resource)
+        for resource, (endpoint, task) in list(self._endpoints.items()):
+            if not endpoint.slots and resource not in plan:
+                await endpoint.flush()
+                await cancel([task])
+                del self._endpoints[resource]
+                log.info("%s has no devices left, and is no longer served", resource)
 
     async def run(self, folders: FolderEvents) -> None:
         sockets.remove_dead(self._folder, f"{socket_prefix(self._name)}*.sock")

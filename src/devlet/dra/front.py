@@ -19,7 +19,7 @@ from devlet.dra.runtime_link import RuntimeLink, check_attachable
 from devlet.dra.service import Service
 from devlet.dra.specs import Specs
 from devlet.dra.users import Standing, Users
-from devlet.kube.access import Access, ApiError
+from devlet.kube.access import SLOWEST_RETRY_SECONDS, Access, ApiError
 from devlet.kube.resource import GROUP, ResourceApi
 from devlet.model.allocation import Claim
 from devlet.system.folders import FolderEvents
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 
 NO_DRA = f"the cluster does not serve {GROUP}; it needs Kubernetes 1.34, or the DynamicResourceAllocation gate"
 _LOOK_AGAIN_SECONDS = 300
-_SLOWEST_RETRY_SECONDS = 8
 # Earlier kubelets drop a driver's registration when either of two instances leaves.
 _FIRST_WITH_TWO_INSTANCES = (1, 33)
 
@@ -84,10 +83,10 @@ class DraFront:
     async def caught_up(self) -> None:
         """Wait until the slices show the devices as they are now. Raises `Failure` if that takes long."""
         if self._publisher:
-            await self._publisher.caught_up(_SLOWEST_RETRY_SECONDS)
+            await self._publisher.caught_up(SLOWEST_RETRY_SECONDS)
 
     async def _connect(self) -> ResourceApi:
-        backoff = Backoff(self._timing.first_retry, _SLOWEST_RETRY_SECONDS)
+        backoff = Backoff(self._timing.first_retry, SLOWEST_RETRY_SECONDS)
         while True:
             try:
                 api = await ResourceApi.discover(await self._access.client())

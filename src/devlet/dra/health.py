@@ -4,13 +4,12 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator, Iterator
 
-from devlet.core.lifecycle import REASON_LIMIT, Lifecycle
+from devlet.core.lifecycle import Lifecycle, as_reason
 from devlet.core.timing import Timing
 from devlet.dra.slots import name_in
 from devlet.kubelet import methods
 from devlet.kubelet.proto import drahealth_pb2 as wire
 from devlet.kubelet.server import Route, streaming
-from devlet.model.names import printable
 from devlet.system.signal import Signal
 
 _Verdict = tuple["wire.DeviceHealth.HealthStatus", str]
@@ -67,7 +66,7 @@ class Health:
                     device=wire.DeviceIdentifier(pool_name=self._node, device_name=name),
                     health=status,
                     last_updated_time=int(time.time()),
-                    message=printable(reason)[:REASON_LIMIT],
+                    message=as_reason(reason),
                 )
                 for name, (status, reason) in verdicts.items()
             ]

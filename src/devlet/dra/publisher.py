@@ -15,7 +15,7 @@ from devlet.dra.offers import NO_TAINTS, needs_features, offer
 from devlet.dra.published import Published
 from devlet.dra.slices import Pool, plan_slices
 from devlet.dra.stock import Stock, take_stock
-from devlet.kube.access import Access, ApiError
+from devlet.kube.access import SLOWEST_RETRY_SECONDS, Access, ApiError
 from devlet.kube.resource import ResourceApi
 from devlet.model.errors import Failure
 from devlet.system.signal import Signal
@@ -23,8 +23,6 @@ from devlet.system.tasks import Backoff
 
 log = logging.getLogger(__name__)
 
-# Slices are due back within 10 s of the API server's return.
-_SLOWEST_RETRY_SECONDS = 8
 _PROBE_INDEX = 9999
 
 
@@ -64,7 +62,7 @@ class Publisher:
             raise Failure(f"the slices do not show the change yet: {self.problem or 'the API server is slow'}")
 
     async def run(self) -> None:
-        backoff = Backoff(self._timing.first_retry, _SLOWEST_RETRY_SECONDS)
+        backoff = Backoff(self._timing.first_retry, SLOWEST_RETRY_SECONDS)
         self._evictions.update()
         inventory = self._lifecycle.inventory
         with self._lifecycle.changed.calling(self._wake.notify), inventory.changed.calling(self._evictions.update):
@@ -77,7 +75,7 @@ class Publisher:
                     if error.status not in (404, 409) and self.problem != (problem := f"cannot publish: {error}"):
                         self.problem = problem
                         log.warning("%s", problem)
-                if time.monotonic() - began > _SLOWEST_RETRY_SECONDS:
+                if time.monotonic() - began > SLOWEST_RETRY_SECONDS:
                     backoff.reset()
                     # Every node's watch ends at the same moment when an API server stops.
                     await asyncio.sleep(max(pause, random.uniform(0, self._timing.first_retry)))

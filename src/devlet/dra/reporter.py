@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from devlet.core.lifecycle import REASON_LIMIT, Lifecycle
+from devlet.core.lifecycle import Lifecycle, as_reason
 from devlet.core.record import Record
 from devlet.core.timing import Timing
 from devlet.dra.slots import name_in, share_in
@@ -15,7 +15,6 @@ from devlet.kube.access import ApiError, Object
 from devlet.kube.resource import GROUP, ResourceApi
 from devlet.model.allocation import Claim
 from devlet.model.errors import Failure
-from devlet.model.names import printable
 from devlet.system.signal import Signal
 from devlet.system.tasks import Backoff, from_any_thread
 
@@ -34,7 +33,7 @@ def _ready(fault: str | None, before: Object | None) -> Object:
     status = "False" if fault else "True"
     old = before["conditions"][0] if before else {}
     since = old["lastTransitionTime"] if old.get("status") == status else time.strftime("%FT%TZ", time.gmtime())
-    reason, message = ("Faulty", printable(fault)[:REASON_LIMIT]) if fault else ("Prepared", "")
+    reason, message = ("Faulty", as_reason(fault)) if fault else ("Prepared", "")
     return {"type": "Ready", "status": status, "reason": reason, "message": message, "lastTransitionTime": since}
 
 

@@ -15,12 +15,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from devlet.core.attaching import Attaching
-from devlet.core.lifecycle import REASON_LIMIT, Lifecycle, describe
+from devlet.core.lifecycle import Lifecycle, as_reason, describe
 from devlet.core.record import Attachment, Record
 from devlet.core.timing import Timing
 from devlet.dra.users import Users
 from devlet.model.errors import Failure, NotYet, Rejected, explain
-from devlet.model.names import printable
 from devlet.runtime.nri import PodSandbox
 from devlet.system.logcontext import about
 from devlet.system.signal import Signal
@@ -49,7 +48,7 @@ class _Step:
 
 
 def _reason(error: Exception) -> str:
-    return printable(explain(error))[:REASON_LIMIT]
+    return as_reason(explain(error))
 
 
 def _is_attached(record: Record, sandbox: PodSandbox) -> bool:

@@ -19,6 +19,8 @@ Object = dict[str, Any]
 POD_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 # The range of a watch's length, so that nodes do not renew theirs in step.
 WATCH_SECONDS = (300, 600)
+# What the API server has lost or missed is due within 10 s of its return.
+SLOWEST_RETRY_SECONDS = 8
 NO_CREDENTIALS = "there are no credentials for the API server; pass --kubeconfig, or run in a pod with a token"
 
 

@@ -8,10 +8,8 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-from devlet.kube.access import WATCH_SECONDS, Access, ApiError, Object, segment
+from devlet.kube.access import SLOWEST_RETRY_SECONDS, WATCH_SECONDS, Access, ApiError, Object, segment
 from devlet.system.tasks import Backoff
-
-_SLOWEST_RETRY_SECONDS = 8
 
 
 def _selectors(labels: str, fields: str) -> dict[str, str]:
@@ -100,7 +98,7 @@ class Objects:
     async def watch(
         self, api_version: str, kind: str, namespace: str | None = None, *, labels: str = "", fields: str = ""
     ) -> AsyncIterator[builtins.list[Object]]:
-        backoff, query = Backoff(0.1, _SLOWEST_RETRY_SECONDS), _selectors(labels, fields)
+        backoff, query = Backoff(0.1, SLOWEST_RETRY_SECONDS), _selectors(labels, fields)
         while True:
             began, pause = time.monotonic(), 0.0
             try:
@@ -123,6 +121,6 @@ class Objects:
                 if not error.transient and error.status != 410:
                     raise
                 pause = error.retry_after
-            if time.monotonic() - began > _SLOWEST_RETRY_SECONDS:
+            if time.monotonic() - began > SLOWEST_RETRY_SECONDS:
                 backoff.reset()
             await asyncio.sleep(max(pause, backoff.next()))

@@ -1,1 +1,1 @@
-"""What the container runtime reads."""
+"""The container runtime: the CDI files that it reads, and its NRI protocol."""
