@@ -271,3 +271,23 @@ async def test_events_show_a_wait_in_the_hook_and_a_late_attach(node, boards, wh
     assert [each.check for each in having(await why(), "not-checked")] == ["pod"]
     tell("AttachedLate")
     assert "too late" in only(await why(), "attach")
+
+
+@pytest.mark.parametrize("by_claim", [False, True])
+async def test_fault_is_found_while_its_device_is_published_with_a_taint(make_node, why, by_claim):
+    node = await make_node("1.36.1")
+    (await serve(node)).change("b0", fault="too hot")
+    await node.until(lambda: node.api.events and node.published(NAME).get("b0", {}).get("taints"))
+    await node.until(lambda: node.healthy(RESOURCE) == ["b1"])
+    node.report_status()
+    add_claiming_pod(node, count=2) if by_claim else add_pod(node, limits={RESOURCE: 2})
+    assert f"device b0 of {NAME} on node-1 is unusable: too hot" in only(await why(node), "fault")
+
+
+async def test_late_attach_is_no_fault_and_hides_none(node, boards, why):
+    boards.change("b0", fault="too hot")
+    await node.until(lambda: node.api.events and list(node.published(NAME)) == ["b1"])
+    late = {"reason": "AttachedLate", "message": f"device b0 of {NAME} on node-1 is attached late: it started first"}
+    node.api.events.append(node.api.events[0] | late)
+    add_claiming_pod(node, count=2)
+    assert "too hot" in only(await why(), "fault")

@@ -2,7 +2,7 @@
 
 import re
 
-from devlet.doctor.cluster import Cluster
+from devlet.doctor.cluster import Cluster, container_states
 from devlet.doctor.results import Result, finding
 from devlet.kube.access import Object
 
@@ -10,33 +10,24 @@ from devlet.kube.access import Object
 _HELD = re.compile(r"claim \S+ is not attached (yet|to this pod)\b.*")
 
 
-def _containers(pod: Object) -> list[Object]:
-    return [*(pod["status"].get("initContainerStatuses") or ()), *(pod["status"].get("containerStatuses") or ())]
-
-
 def held_containers(pod: Object) -> list[Result]:
     results = []
-    for container in _containers(pod):
-        for kind, state in (container.get("state") or {}).items():
-            if held := _HELD.search(state.get("message", "")):
-                final = kind == "terminated" and pod["spec"].get("restartPolicy") == "Never"
-                then = "then replace the pod" if final else "the kubelet tries again by itself"
-                fix = f"fix what 'devlet status' on {pod['spec']['nodeName']} reports, or start its agent; {then}"
-                results.append(finding("attach", f"container {container['name']} is held: {held[0]}", fix))
+    for name, kind, state in container_states(pod):
+        if held := _HELD.search(state.get("message", "")):
+            final = kind == "terminated" and pod["spec"].get("restartPolicy") == "Never"
+            then = "then replace the pod" if final else "the kubelet tries again by itself"
+            fix = f"fix what 'devlet status' on {pod['spec']['nodeName']} reports, or start its agent; {then}"
+            results.append(finding("attach", f"container {name} is held: {held[0]}", fix))
     return results
-
-
-async def _events(cluster: Cluster, pod: Object) -> list[Object]:
-    return await cluster.find("events", pod["metadata"]["namespace"], f"involvedObject.uid={pod['metadata']['uid']}")
 
 
 async def late_attaches(cluster: Cluster, pod: Object) -> list[Result]:
     fix = "restart the container if it reads its interfaces only once; list the claim in each container that needs it"
-    late = {event["message"] for event in await _events(cluster, pod) if event.get("reason") == "AttachedLate"}
+    late = {event["message"] for event in await cluster.events_of(pod) if event.get("reason") == "AttachedLate"}
     return [finding("attach", message, fix) for message in sorted(late)]
 
 
 async def waits_in_a_hook(cluster: Cluster, pod: Object) -> bool:
     """While the hook waits, the only sign is a container that has been created and not started."""
-    steps = [(e.get("reason"), e["involvedObject"].get("fieldPath")) for e in await _events(cluster, pod)]
+    steps = [(e.get("reason"), e["involvedObject"].get("fieldPath")) for e in await cluster.events_of(pod)]
     return any(reason == "Created" and ("Started", container) not in steps for reason, container in steps)

@@ -94,11 +94,16 @@ class Requests:
     ) -> list[Result]:
         claimed = {} if request.get("adminAccess") else await self._cluster.claimed()
         taken = [each for each in devices if each.key in claimed and not each.device.get("allowMultipleAllocations")]
+        tainted = [] if request.get("tolerations") else [each for each in devices if each.is_tainted]
         keys, everything = {each.key for each in taken}, request.get("allocationMode") == "All"
-        spoilt = {each.node for each in taken} if everything else set()
-        if _most_on_a_node([each for each in devices if each.key not in keys and each.node not in spoilt]) >= count:
+        barred = keys | {each.key for each in tainted}
+        spoilt = {each.node for each in (*taken, *tainted)} if everything else set()
+        if _most_on_a_node([each for each in devices if each.key not in barred and each.node not in spoilt]) >= count:
             return [ok("claim", f"{about} matches enough free devices")]
         results = await self._withdrawn({each.driver for each in devices}, texts)
+        if tainted and _most_on_a_node(devices) >= count and all(each.check != "fault" for each in results):
+            problem = f"{about} matches devices that have a taint: {some(each.device['name'] for each in tainted)}"
+            results.append(finding("fault", problem, f"tolerate the taint, or {SEE_AGENT}"))
         if taken and (results or _most_on_a_node(devices) >= count):
             holders, wanted = some(claimed[key] for key in keys), "all" if everything else count
             problem = f"{about} needs {wanted} of the matching devices on one node, and they are held by {holders}"
@@ -107,7 +112,7 @@ class Requests:
         return results or [finding("resource", few, "ask for fewer, or widen the selectors")]
 
     async def _withdrawn(self, drivers: Collection[str], texts: list[str]) -> list[Result]:
-        """An agent takes a device out of its slices while it is faulty, or held through the Device Plugin API."""
+        """An agent withdraws or taints a device while it is faulty, or held through the Device Plugin API."""
         resources = set(_RESOURCE.findall(" ".join(texts)))
 
         def is_wanted(driver: str, resource: str | None) -> bool:

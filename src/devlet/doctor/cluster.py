@@ -24,9 +24,31 @@ class Offered:
     def key(self) -> tuple[str, str, str]:
         return self.driver, self.pool, self.device["name"]
 
+    @property
+    def is_tainted(self) -> bool:
+        return any(taint.get("effect") in ("NoSchedule", "NoExecute") for taint in self.device.get("taints") or ())
+
 
 def name_of(found: Object) -> str:
     return f"{found['metadata']['namespace']}/{found['metadata']['name']}"
+
+
+def claim_name(pod: Object, listed: Object) -> str | None:
+    """For an item of its resourceClaims. None until the claim has been made from its template."""
+    made = {each["name"]: each.get("resourceClaimName") for each in pod["status"].get("resourceClaimStatuses") or ()}
+    return listed.get("resourceClaimName") or made.get(listed["name"])
+
+
+def container_states(pod: Object) -> list[tuple[str, str, Object]]:
+    """Each container's name, the kind of its state, and that state."""
+    containers = [*(pod["status"].get("initContainerStatuses") or ()), *(pod["status"].get("containerStatuses") or ())]
+    return [(each["name"], kind, state) for each in containers for kind, state in (each.get("state") or {}).items()]
+
+
+def awaits_its_sandbox(pod: Object) -> bool:
+    """That is made only once the pod's claims are prepared."""
+    conditions = {each["type"]: each.get("status") for each in pod["status"].get("conditions") or ()}
+    return pod["status"]["phase"] == "Pending" and conditions.get("PodReadyToStartContainers") != "True"
 
 
 def _asked(container: Object) -> Counter[str]:
@@ -79,6 +101,9 @@ class Cluster:
         self, resource: str, namespace: str | None = None, fields: str = "", *, api_version: str = ""
     ) -> list[Object]:
         return (await self._fetch(self._path(resource, namespace, api_version), fields) or {}).get("items") or []
+
+    async def events_of(self, pod: Object) -> list[Object]:
+        return await self.find("events", pod["metadata"]["namespace"], f"involvedObject.uid={pod['metadata']['uid']}")
 
     async def nodes_for(self, pod: Object) -> list[Object]:
         """Those that its nodeName and nodeSelector allow. Affinity and taints are left to the scheduler."""

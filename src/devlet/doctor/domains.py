@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from devlet.doctor.cluster import Cluster, name_of, results_of
+from devlet.doctor.cluster import Cluster, awaits_its_sandbox, claim_name, name_of, results_of
 from devlet.doctor.objects import check_controller
 from devlet.doctor.results import Result, Unseen, finding, not_checked, ok
 from devlet.drivers.computedomain.names import CHANNEL, Domain, Names, nodes_of
@@ -64,8 +64,7 @@ async def _explain(client: Client, names: Names, found: Object, node: str | None
 
 async def _named(cluster: Cluster, pod: Object, listed: Object) -> list[tuple[str, Object | Result]]:
     namespace, template = pod["metadata"]["namespace"], listed.get("resourceClaimTemplateName")
-    made = {each["name"]: each.get("resourceClaimName") for each in pod["status"].get("resourceClaimStatuses") or ()}
-    if name := listed.get("resourceClaimName") or made.get(listed["name"]):
+    if name := claim_name(pod, listed):
         claim = await cluster.get("resourceclaims", name, namespace)
         return [each async for each in _of_claim(cluster, claim)] if claim else []
     if template and await cluster.get("resourceclaimtemplates", template, namespace) is None:
@@ -74,9 +73,7 @@ async def _named(cluster: Cluster, pod: Object, listed: Object) -> list[tuple[st
 
 
 async def awaited_domains(cluster: Cluster, client: Client, pod: Object) -> list[Result]:
-    """Nothing once the pod has its sandbox, which is made after its claims are prepared."""
-    conditions = {each["type"]: each.get("status") for each in pod["status"].get("conditions") or ()}
-    if not cluster.dra or pod["status"]["phase"] != "Pending" or conditions.get("PodReadyToStartContainers") == "True":
+    if not (cluster.dra and awaits_its_sandbox(pod)):
         return []
     results = []
     for listed in pod["spec"].get("resourceClaims") or ():

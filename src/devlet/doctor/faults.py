@@ -9,6 +9,7 @@ from devlet.doctor.results import Result, Unseen, finding
 from devlet.kube.access import Object
 
 _EVENT = re.compile(r"device (.+?) of (\S+) on (\S+) (is .*)")
+_ABOUT_FAULTS = ("DeviceFailed", "DeviceQuarantined", "DeviceRecovered", "ReleaseFailed")
 _SHOWN = 8
 
 
@@ -36,14 +37,15 @@ async def _from_events(cluster: Cluster) -> list[Fault]:
         events = await cluster.find("events", "default", "source=devlet")
     latest: dict[tuple[str, str, str], Fault | None] = {}
     for event in sorted(events, key=_age):
-        if match := _EVENT.fullmatch(event.get("message", "")):
+        if event.get("reason") in _ABOUT_FAULTS and (match := _EVENT.fullmatch(event.get("message", ""))):
             id, driver, node, why = match.groups()
             fault = Fault(node, driver, id, None, why, event.get("reason") != "DeviceFailed")
             latest[node, driver, id] = None if event.get("reason") == "DeviceRecovered" else fault
     # An agent that has started again since then sends no word of a recovery.
     for each in await cluster.offered() if latest else ():
         id = (each.device.get("attributes") or {}).get("id", {}).get("string", "")
-        latest.pop((each.node or "", each.driver, id), None)
+        if not each.is_tainted:
+            latest.pop((each.node or "", each.driver, id), None)
     return list(filter(None, latest.values()))
 
 

@@ -8,7 +8,7 @@ from devlet.agent.options import Options
 from devlet.doctor.agents import local_agents
 from devlet.doctor.attaches import held_containers, late_attaches, waits_in_a_hook
 from devlet.doctor.claims import Requests
-from devlet.doctor.cluster import Cluster, limits_of, results_of
+from devlet.doctor.cluster import Cluster, awaits_its_sandbox, claim_name, container_states, limits_of, results_of
 from devlet.doctor.domains import awaited_domains
 from devlet.doctor.faults import Faults
 from devlet.doctor.gates import TURN_ON_DRA
@@ -48,8 +48,7 @@ async def _claim(cluster: Cluster, requests: Requests, pod: Object, listed: Obje
     if cluster.dra is None:
         return [finding("dra", "the pod has a claim, and the cluster has no DRA", TURN_ON_DRA)]
     namespace, template = pod["metadata"]["namespace"], listed.get("resourceClaimTemplateName")
-    made = {each["name"]: each.get("resourceClaimName") for each in pod["status"].get("resourceClaimStatuses") or ()}
-    name = listed.get("resourceClaimName") or made.get(listed["name"])
+    name = claim_name(pod, listed)
     create = f"create it in the namespace {namespace}, or correct its name in the pod"
     if not name and template and await cluster.get("resourceclaimtemplates", template, namespace) is None:
         return [finding("claim", f"there is no ResourceClaimTemplate {namespace}/{template}", create)]
@@ -97,20 +96,15 @@ async def _limit(
 
 
 async def _start_failures(cluster: Cluster, pod: Object) -> list[Result]:
-    status, metadata = pod["status"], pod["metadata"]
     fix = f"act on that reason; 'devlet doctor' and 'devlet status' on {pod['spec']['nodeName']} say more"
-    containers = [*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ())]
-    states = [(each["name"], kind, state) for each in containers for kind, state in (each.get("state") or {}).items()]
     results = [
         finding("prepare", f"container {name} cannot start: {state['message']}", fix)
-        for name, _, state in states
+        for name, _, state in container_states(pod)
         if state.get("reason") in _START_ERRORS and _ABOUT_DEVICES.search(state.get("message", ""))
     ]
-    # An event outlasts its cause, and the pod's sandbox is made only once its claims are prepared.
-    sandbox = {each["type"]: each["status"] for each in status.get("conditions") or ()}.get("PodReadyToStartContainers")
-    if results or status["phase"] != "Pending" or sandbox == "True":
+    if results or not awaits_its_sandbox(pod):  # an event outlasts its cause
         return results
-    events = await cluster.find("events", metadata["namespace"], f"involvedObject.uid={metadata['uid']}")
+    events = await cluster.events_of(pod)
     failed = [event for event in events if event.get("reason") == "FailedPrepareDynamicResources"]
     latest = sorted(failed, key=lambda event: event.get("lastTimestamp") or "")[-1:]
     return [finding("prepare", event["message"], f"{fix}. The kubelet tries again within 90 s") for event in latest]
