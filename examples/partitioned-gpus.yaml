@@ -12,7 +12,7 @@ drivers:
           serial: "{node}-{index}"
         capacity:
           memory: 80Gi
-        numaNodes: [0, 1]       # four GPUs on each
+        numaNode: [0, 1]        # four GPUs on each
         partitions:
           half: 2               # the resource gpu-half: gpu-0-half-0 and so on, with 40Gi each
           quarter: 4            # the resource gpu-quarter, with 20Gi each

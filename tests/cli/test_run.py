@@ -109,3 +109,9 @@ async def test_program_runs_in_place_of_the_agent(devlet, tmp_path, program, sta
     finished = await devlet("run", f"{tmp_path}/a.py:A", f"--program={program}", f"--host-root={tmp_path}")
     assert (finished.status, message in finished.out + finished.err) == (status, True)
     assert not (tmp_path / "var").exists()
+
+
+async def test_nri_socket_must_be_an_absolute_path(devlet):
+    done = await devlet("run", "mock", "--nri-socket", "nri.sock")
+    assert done.status == 2
+    assert "absolute" in done.err

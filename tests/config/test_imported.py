@@ -130,5 +130,5 @@ def test_flags_are_refused_beside_other_config(write):
 
 def test_own_format_does_not_import_these(write):
     file = write("devlet.yaml", "drivers: [{type: mock, name: a.b, resources: {x: {}}}]")
-    code = f"import sys, devlet.cli; devlet.config.load_config('{file}'); print(*sys.modules)"
+    code = f"import sys, devlet.cli.app, devlet.config; devlet.config.load_config('{file}'); print(*sys.modules)"
     assert "compatible" not in subprocess.check_output([sys.executable, "-c", code], text=True)

@@ -415,7 +415,7 @@ async def test_full_disk_refuses_a_pod_before_any_hook_and_serves_the_next_when_
     with pytest.raises(PodFailure, match=FULL) as failure:
         await run_by(node, api)
     assert (boards.history(), node.cdi_files()) == ([], [])
-    await node.delete_pod(failure.value.pod)
+    await node.delete_pod(failure.value._pod)
 
     disk.full = False
     await node.until(lambda: all(is_offered(node)))
@@ -439,7 +439,7 @@ async def test_disk_that_fills_during_prepare_is_no_success_and_the_device_is_re
 
     disk.full = False
     await node.until(lambda: api == "dra" or boards.allocations("release"))
-    await node.delete_pod(failure.value.pod)
+    await node.delete_pod(failure.value._pod)
     await node.until(lambda: boards.history() == ["prepare b0", "release b0"] and all(is_offered(node)))
 
 

@@ -102,7 +102,7 @@ async def test_hooks_fail_as_configured_and_prepare_shows_grants_and_reports(con
         ("    a: {count: 5000, shares: 20}", "5: .* this makes 100000 shares"),
         ("    a:\n      partitions: {'b c': 2}", "6: resources.a.partitions.b c cannot be published"),
         ("    a:\n      partitions: {b: 0}", "6: resources.a.partitions.b is '0'"),
-        ("    a:\n      numaNode: 0\n      numaNodes: [1]", "7: .* keep one of them"),
+        ("    a:\n      numaNode: []", "6: resources.a.numaNode"),
         ("    a:\n      count: 300\n      report: {ips: ['10.0.0.{index}']}", "7: resources.a.report cannot be"),
         ("    a:\n  faults:\n    a-1: hot", "7: faults.a-1: there is no such device; ids are like 'a-0'"),
         ("    a:\n  sharePolicy: tight", "6: sharePolicy is 'tight'; use 'spread' or 'pack'"),

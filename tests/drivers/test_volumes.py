@@ -191,7 +191,7 @@ async def test_link_to_another_volumes_disk_is_refused_by_both_names_until_it_is
 
     with refusal(node, f"{A} leads to vdb, whose serial is '{B}'") as refused:
         await node.run_pod(**asking(A))
-    await node.delete_pod(refused.value.pod)
+    await node.delete_pod(refused.value._pod)
     await node.until(lambda: not node.healthy(f"{NAME}/{A}") and A not in node.published(NAME))
 
     attached.volume("vdc", A)

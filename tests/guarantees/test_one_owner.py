@@ -72,7 +72,7 @@ async def test_reservation_ends_with_its_claim(node, boards):
     with pytest.raises(PodFailure) as failure:
         await run_by(node, "dra", "b0")
 
-    await node.delete_pod(failure.value.pod)
+    await node.delete_pod(failure.value._pod)
     await node.delete_pod(holder)
 
     await node.until(lambda: is_offered(node) == (True, True))

@@ -60,7 +60,7 @@ async def test_advice_is_followed_only_where_it_is_possible(node, device_plugin)
     assert (await node.run_pod(limits={THING: 2})).main.device_ids == {THING: ["c", "a"]}
     with pytest.raises(PodFailure, match="Requested: 2, Available: 1") as failure:
         await node.run_pod(limits={THING: 2})
-    assert failure.value.pod.phase == "Failed"
+    assert failure.value._pod.phase == "Failed"
 
 
 async def test_first_answer_is_replayed_after_a_restart_and_a_reboot(node, device_plugin):

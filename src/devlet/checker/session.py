@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -157,21 +157,16 @@ class Session:
         return self._verdicts[rule.name]
 
 
-@contextlib.asynccontextmanager
-async def _session(settings: Settings) -> AsyncIterator[Session]:
-    with tempfile.TemporaryDirectory(prefix="devlet-", ignore_cleanup_errors=True) as folder:
-        async with contextlib.AsyncExitStack() as stack:
-            session = Session(Path(folder).resolve(), settings)
-            stack.push_async_callback(session.close)
-            yield session
-
-
 async def check(
     settings: Settings, rules: Sequence[Rule], on_verdict: Callable[[Verdict], None] = lambda verdict: None
 ) -> list[Verdict]:
     verdicts = []
-    async with _session(settings) as session:
-        for rule in rules:
-            verdicts.append(await session.judge(rule))
-            on_verdict(verdicts[-1])
+    with tempfile.TemporaryDirectory(prefix="devlet-", ignore_cleanup_errors=True) as folder:
+        session = Session(Path(folder).resolve(), settings)
+        try:
+            for rule in rules:
+                verdicts.append(await session.judge(rule))
+                on_verdict(verdicts[-1])
+        finally:
+            await session.close()
     return verdicts

@@ -1,6 +1,7 @@
 """`devlet check`."""
 
 import asyncio
+import contextlib
 import enum
 import json
 import logging
@@ -33,11 +34,11 @@ class CheckCommand(TyperCommand):
 
 
 def _parameters(text: str | None) -> Any:
-    try:
-        if text is None or isinstance(value := json.loads(text), dict):
-            return None if text is None else value
-    except (ValueError, RecursionError):
-        pass
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
     raise ConfigError(f"--parameters {text!r:.80} is not a JSON object; write it like '{{\"sides\": 12}}'")
 
 

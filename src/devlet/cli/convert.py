@@ -20,13 +20,13 @@ def convert(
 
     Example: devlet convert --config config.yaml > devlet.yaml
     """
+    from devlet.agent.binding import make_driver
     from devlet.agent.host import NodeHost
     from devlet.config import conversion
     from devlet.system.root import HostRoot
 
     def discover(entry: Entry) -> list[Device]:
-        driver: Any = entry.driver()
-        driver.settings, driver.host = entry.settings, NodeHost("", HostRoot(host_root.resolve()), "")
+        driver: Any = make_driver(entry, NodeHost("", HostRoot(host_root.resolve()), ""))
         try:
             return [found for found in driver.discover() if isinstance(found, Device)]
         except OSError as error:

@@ -6,14 +6,14 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET, Options
 from devlet.cli import flags, values
-from devlet.cli.start import Api
-from devlet.config.entry import ApiChoice, Entry
+from devlet.cli.start import Api, api_choice
+from devlet.config.entry import Entry
 from devlet.model.errors import ConfigError
 from devlet.model.names import is_dns_label, is_dns_subdomain, printable
 
@@ -90,7 +90,7 @@ def doctor(
     options = Options(
         # A workstation's host name need not be fit for a node.
         node_name=(node_name or os.uname().nodename.lower()) if pod else values.node_name(node_name),
-        api=cast("ApiChoice | None", api and api.value),
+        api=api_choice(api),
         kubeconfig=values.kubeconfig_path(kubeconfig),
         kubelet_dir=kubelet_dir,
         device_plugin_dir=device_plugin_dir,

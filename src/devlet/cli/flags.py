@@ -15,9 +15,9 @@ class Output(enum.StrEnum):
     JSON = "json"
 
 
-def _host_path(path: str) -> str:
+def host_path(path: str) -> str:
     if not path.startswith("/"):
-        raise typer.BadParameter("give an absolute path, as the kubelet knows it")
+        raise typer.BadParameter("give an absolute path, as the host knows it")
     return posixpath.normpath(path)
 
 
@@ -36,7 +36,7 @@ NodeName = Annotated[
     typer.Option(envvar=["DEVLET_NODE_NAME", "NODE_NAME"], metavar="NAME", help="Default: the host name."),
 ]
 KubeletDir = Annotated[
-    str, typer.Option(envvar="DEVLET_KUBELET_DIR", metavar="DIR", callback=_host_path, help="The kubelet's --root-dir.")
+    str, typer.Option(envvar="DEVLET_KUBELET_DIR", metavar="DIR", callback=host_path, help="The kubelet's --root-dir.")
 ]
 DevicePluginDir = Annotated[
     str,
@@ -45,15 +45,18 @@ DevicePluginDir = Annotated[
         "--plugin-directory",  # generic-device-plugin's name for it
         envvar="DEVLET_DEVICE_PLUGIN_DIR",
         metavar="DIR",
-        callback=_host_path,
+        callback=host_path,
         help="Holds kubelet.sock.",
     ),
 ]
 CdiDir = Annotated[
-    str, typer.Option(envvar="DEVLET_CDI_DIR", metavar="DIR", callback=_host_path, help="Where the runtime reads CDI.")
+    str, typer.Option(envvar="DEVLET_CDI_DIR", metavar="DIR", callback=host_path, help="Where the runtime reads CDI.")
 ]
 NriSocket = Annotated[
-    str, typer.Option(envvar="DEVLET_NRI_SOCKET", metavar="PATH", help="The runtime's, for sandbox hooks.")
+    str,
+    typer.Option(
+        envvar="DEVLET_NRI_SOCKET", metavar="PATH", callback=host_path, help="The runtime's, for sandbox hooks."
+    ),
 ]
 HostRootDir = Annotated[
     Path,

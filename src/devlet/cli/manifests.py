@@ -4,18 +4,15 @@ import contextlib
 import re
 import sys
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import Annotated, Any
 
 import typer
 
 from devlet.cli import flags
-from devlet.cli.start import Api
+from devlet.cli.start import Api, api_choice
 from devlet.deploy.presets import PRESETS, Preset
 from devlet.model.errors import ConfigError
 from devlet.model.names import is_dns_label, printable
-
-if TYPE_CHECKING:
-    from devlet.config.entry import ApiChoice
 
 RESOURCE_APIS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
 
@@ -39,7 +36,7 @@ def _resource_api(version: str) -> str:
 
 
 def _folder(path: str | None) -> str | None:
-    return None if path is None else flags._host_path(re.sub("^/+", "/", path))
+    return None if path is None else flags.host_path(re.sub("^/+", "/", path))
 
 
 def _folder_option(help: str) -> Any:
@@ -90,7 +87,7 @@ def manifests(
 
     if not samples and not re.fullmatch(r"[A-Za-z0-9\[][!-~]*", image or ""):
         raise ConfigError("say which image has devlet, like --image example.com/devlet:1")
-    source, choice = flags.source(driver, config, None, None), cast("ApiChoice | None", api and api.value)
+    source, choice = flags.source(driver, config, None, None), api_choice(api)
     # What a driver prints must not get among the objects.
     with contextlib.redirect_stdout(sys.stderr):
         drivers = [needs_of(entry, choice) for entry in source.load()]

@@ -55,7 +55,7 @@ OPTIONS = {
         ["--device-plugin-dir", "--plugin-directory"], ["DEVLET_DEVICE_PLUGIN_DIR"], _host_path
     ),
     "cdi_dir": Option(["--cdi-dir"], ["DEVLET_CDI_DIR"], _host_path),
-    "nri_socket": Option(["--nri-socket"], ["DEVLET_NRI_SOCKET"]),
+    "nri_socket": Option(["--nri-socket"], ["DEVLET_NRI_SOCKET"], _host_path),
     "host_root": Option(["--host-root"], ["DEVLET_HOST_ROOT"], _folder),
     "listen": Option(["--listen"], ["DEVLET_LISTEN"]),
     "listen_grpc": Option(["--listen-grpc"], ["DEVLET_LISTEN_GRPC"]),

@@ -5,21 +5,22 @@ import enum
 import gc
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
 
 from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET, Options
 from devlet.cli import values
+from devlet.config.entry import ApiChoice
 from devlet.config.source import Source
 from devlet.model.errors import ConfigError
-
-if TYPE_CHECKING:
-    from devlet.config.entry import ApiChoice
 
 
 class Api(enum.StrEnum):
     DEVICE_PLUGIN = "device-plugin"
     DRA = "dra"
     BOTH = "both"
+
+
+def api_choice(api: Api | None) -> ApiChoice | None:
+    return None if api is None else api.value
 
 
 class Level(enum.StrEnum):
@@ -65,7 +66,7 @@ def start(given: Arguments) -> None:
     source = Source(given.driver, given.config, given.devices, given.domain)
     options = Options(
         node_name=values.node_name(given.node_name),
-        api=cast("ApiChoice | None", given.api and given.api.value),
+        api=api_choice(given.api),
         kubeconfig=values.kubeconfig_path(given.kubeconfig),
         kubelet_dir=given.kubelet_dir,
         device_plugin_dir=given.device_plugin_dir,

@@ -75,12 +75,12 @@ def read_document(file: Path) -> Document:
 def parse_document(file: Path, content: bytes) -> Document:
     """`file` only names the place in messages."""
     try:
-        return Document(file, *_parse(_text(content)))
+        return Document(file, *_parse(text_of(content)))
     except _Mistake as mistake:
         raise ConfigError(printable(f"{file}:{mistake.line}: {mistake}")) from None
 
 
-def _text(content: bytes) -> str:
+def text_of(content: bytes) -> str:
     if len(content) > BYTES_LIMIT:
         raise _Mistake(1, "the file is over 1 MiB; check that it is the config file, or shorten it")
     encoding = json.detect_encoding(content)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from devlet.model.driver import Driver
+from devlet.model.names import dns_label, driver_name_problem
 
 ApiChoice = Literal["device-plugin", "dra", "both"]
 
@@ -33,3 +34,15 @@ class Entry:
     """Where it was written, as FILE:LINE, for messages."""
     warnings: tuple[str, ...] = ()
     """What the agent logs about it at start."""
+
+    def unbound_driver(self) -> Driver[Any]:
+        """With no node, but all that `manifests()` and `fixed_resources` may use."""
+        driver = self.driver()
+        driver.name, driver.settings = self.name, self.settings
+        return driver
+
+
+def name_for_one_resource(resource: str, domain: str) -> str:
+    """Copies of another plugin commonly share a node and a domain, so the ledger and its lock go with the resource."""
+    name = f"{resource}.{domain}"
+    return dns_label(f"{domain}/{resource}") if driver_name_problem(name) else name

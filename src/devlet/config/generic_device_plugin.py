@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from devlet.config.document import Document, parse_document
-from devlet.config.entry import Entry
+from devlet.config.entry import Entry, name_for_one_resource
 from devlet.config.lenient import decode_leniently, known_keys
 from devlet.drivers.compatible.generic import GenericDevicePlugin
 from devlet.drivers.compatible.generic_settings import GenericSettings, Resource
@@ -64,7 +64,7 @@ def entries(document: Document | None, devices: Sequence[str] = (), domain: str 
     return [
         Entry(
             driver=GenericDevicePlugin,
-            name=_driver_name(resource.name, domain),
+            name=name_for_one_resource(resource.name, domain),
             domain=domain,
             api="device-plugin",
             settings=GenericSettings(resource, None if index else tuple(resources[1:])),
@@ -73,12 +73,6 @@ def entries(document: Document | None, devices: Sequence[str] = (), domain: str 
         )
         for index, (resource, place) in enumerate(found.values())
     ]
-
-
-def _driver_name(resource: str, domain: str) -> str:
-    """Copies of that program commonly share a node and a domain, so the ledger and its lock go with the resource."""
-    name = f"{resource}.{domain}"
-    return names.dns_label(f"{domain}/{resource}") if names.driver_name_problem(name) else name
 
 
 def _flag(number: int, text: str) -> Document:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from devlet.config.document import Document
-from devlet.config.entry import Entry
+from devlet.config.entry import Entry, name_for_one_resource
 from devlet.model import names
 from devlet.model.schema import Invalid, decode, fields_of, shape_of
 
@@ -26,13 +26,9 @@ def entries(document: Document) -> list[Entry]:
     for key, field in fields_of(SimpleSettings).items():
         if key.endswith("Prefix") and not re.fullmatch(r"[^\0=]{0,253}", prefix := getattr(settings, field.name)):
             raise Invalid((key,), f"{key} is {prefix!r:.80}; use at most 253 characters, without '='")
-    # Several copies of that program may share a domain, and each needs a ledger of its own.
-    name = f"{resource}.{domain}"
-    if names.driver_name_problem(name):
-        name = names.dns_label(settings.resource_name)
     entry = Entry(
         driver=SimpleDevicePlugin,
-        name=name,
+        name=name_for_one_resource(resource, domain),
         domain=domain,
         api="device-plugin",
         settings=settings,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from devlet.config.document import _text, read_document
+from devlet.config.document import read_document, text_of
 from devlet.config.source import Source
 from devlet.model.errors import ConfigError
 from devlet.model.names import printable
@@ -24,7 +24,7 @@ _USE_AN_IMAGE = "install the driver in the image, and name it as module:Class"
 def bundle(source: Source) -> dict[str, str]:
     """By ConfigMap key, for a `source` that has loaded. In the pod they all lie in one folder."""
     if source.config:
-        text, folder = _text(source.config.read_bytes()), source.config.parent
+        text, folder = text_of(source.config.read_bytes()), source.config.parent
         references = _types(source.config)
     else:
         text, folder = f"drivers:\n  - type: {json.dumps(source.driver)}\n", Path()

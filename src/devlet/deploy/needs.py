@@ -32,8 +32,7 @@ def needs_of(entry: Entry, api: ApiChoice | None) -> Needs:
     apis, cls = apis_for(entry, api), entry.driver
     hook = "__init__"
     try:
-        driver = cls()
-        driver.name, driver.settings = entry.name, entry.settings
+        driver = entry.unbound_driver()
         hook = "fixed_resources"
         resources = driver.fixed_resources
         hook = "manifests"

@@ -14,6 +14,7 @@ _ON_THIS_NODE = (
     "size(variables.terms) == 1 && variables.terms[0].?matchFields.orValue([]).exists(f, "
     'f.key == "metadata.name" && f.operator == "In" && f.values == [variables.node])'
 )
+_STATES = {"after": "dyn(object)", "before": "dyn(oldObject)"}
 _APPLY_AGAIN = "after a change of drivers, apply its manifests again"
 
 
@@ -47,8 +48,7 @@ def policies(install: Install) -> Iterator[Object]:
             "claims",
             _matching("resource.k8s.io", "resourceclaims/status", "UPDATE"),
             {
-                "after": "dyn(object)",
-                "before": "dyn(oldObject)",
+                **_STATES,
                 "others": (
                     "[variables.after, variables.before].map(c, "
                     f"c.?status.?devices.orValue([]).filter(d, !(d.driver in {names})))"
@@ -57,9 +57,7 @@ def policies(install: Install) -> Iterator[Object]:
             },
             {
                 _ON_THIS_NODE: "devlet may write the status only of claims that are allocated on its own node",
-                f"{_same_except('metadata', _is('managedFields'))} && {_same_except('status', _is('devices'))}": (
-                    "devlet may change nothing of a claim but status.devices"
-                ),
+                _only_status("devices"): "devlet may change nothing of a claim but status.devices",
                 "variables.others.all(a, variables.others.all(b, a.all(d, d in b)))": (
                     f"devlet may write only the entries of its own drivers; {_APPLY_AGAIN}"
                 ),
@@ -71,13 +69,11 @@ def policies(install: Install) -> Iterator[Object]:
             install,
             "node",
             _matching("", "nodes/status", "UPDATE"),
-            {"after": "dyn(object)", "before": "dyn(oldObject)"},
+            _STATES,
             {
                 "object.metadata.name == variables.node": "devlet may write the status of its own node only",
                 # A write of the status can change labels too.
-                f"{_same_except('metadata', _is('managedFields'))} && {_same_except('status', _is('allocatable'))}": (
-                    "devlet may change nothing of its node but status.allocatable"
-                ),
+                _only_status("allocatable"): "devlet may change nothing of its node but status.allocatable",
                 _same_except("status.allocatable", f'k.contains("/") && k.split("/")[0] in {domains}'): (
                     f"devlet may change only the counts of its own resources; {_APPLY_AGAIN}"
                 ),
@@ -90,7 +86,7 @@ def policies(install: Install) -> Iterator[Object]:
             install,
             "labels",
             _matching("", "nodes", "UPDATE"),
-            {"after": "dyn(object)", "before": "dyn(oldObject)"},
+            _STATES,
             {
                 "object.metadata.name == variables.node": "devlet may label its own node only",
                 f"{unchanged} && variables.after.?spec == variables.before.?spec": (
@@ -103,8 +99,8 @@ def policies(install: Install) -> Iterator[Object]:
         )
 
 
-def _is(key: str) -> str:
-    return f'k == "{key}"'
+def _only_status(key: str) -> str:
+    return " && ".join([_same_except("metadata", 'k == "managedFields"'), _same_except("status", f'k == "{key}"')])
 
 
 def _same_except(field: str, exception: str) -> str:

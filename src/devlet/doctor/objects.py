@@ -54,9 +54,7 @@ async def check_objects(access: Access, entries: Sequence[Entry]) -> list[Result
     for entry in entries:
         # The driver's own code and data. The check of permissions reports a manifests() that fails.
         with contextlib.suppress(Exception):
-            driver = entry.driver()
-            driver.name, driver.settings = entry.name, entry.settings
-            objects = list(driver.manifests().objects)
+            objects = list(entry.unbound_driver().manifests().objects)
             if specs := [each["spec"] for each in objects if each["kind"] == "CustomResourceDefinition"]:
                 results.append(await _definitions(client, entry.name, specs))
             for each in objects:

@@ -46,9 +46,7 @@ def own_needs(
 
 
 def _driver_needs(entry: Entry) -> Iterator[Need]:
-    driver, purpose = entry.driver(), f"the driver {entry.name} asks for"
-    driver.name, driver.settings = entry.name, entry.settings
-    asked = driver.manifests()
+    asked, purpose = entry.unbound_driver().manifests(), f"the driver {entry.name} asks for"
     if asked.labels_node:
         yield Need({"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]}, f"{purpose}, to label its node")
     for rule in asked.rules:

@@ -117,5 +117,5 @@ class PodFailure(Exception):
 
     def __init__(self, pod: Pod, reason: str, message: str) -> None:
         super().__init__(f"{reason}: {message}")
-        self.pod = pod
+        self._pod = pod
         self.reason = reason

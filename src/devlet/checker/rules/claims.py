@@ -6,70 +6,14 @@ import uuid
 
 from devlet.agent.options import CDI_DIR
 from devlet.checker.bench import Bench
+from devlet.checker.claiming import cdi_ids, container, new_claim, prepare, prepared, unprepare
 from devlet.checker.verdicts import Failed, NotApplicable, Rule, some
-from devlet.kubelet.proto import dra_pb2 as dra
 from devlet.kubelet.server import RpcError
 from devlet.testing import cdi
-from devlet.testing.pods import Given, Pod, PodFailure
+from devlet.testing.pods import PodFailure
 from devlet.testing.requests import Request, ResourceClaim
-from devlet.testing.runtime import CreateError
-from devlet.testing.scheduler import Unschedulable
 
 _REFUSED = "failed for claim"
-
-
-async def new_claim(bench: Bench, driver: str) -> ResourceClaim:
-    """Allocated, and reserved for a pod."""
-    request = Request(driver, parameters=bench.settings.parameters)
-    claim = ResourceClaim(f"claim-{next(bench.numbers)}", "default", [request])
-    bench.scheduler.create(claim)
-
-    def allocated() -> bool:
-        with contextlib.suppress(Unschedulable):
-            bench.scheduler.allocate(claim)
-        return bool(claim.results)
-
-    await bench.soon(lambda: bench.scheduler.pools(driver), bench.settings.timeout * 2)
-    if not await bench.soon(allocated, min(bench.settings.timeout, 2)):
-        raise NotApplicable("it publishes no device that can be claimed")
-    bench.pod(claims=[claim])
-    return claim
-
-
-def pod_of(bench: Bench, claim: ResourceClaim) -> Pod:
-    return next(pod for pod in bench.pods if claim in pod.claims)
-
-
-async def prepared(bench: Bench, driver: str) -> tuple[ResourceClaim, list[dra.Device]]:
-    claim = await new_claim(bench, driver)
-    pod = pod_of(bench, claim)
-    await bench.kubelet.dra.prepare_pod(pod)
-    return claim, [device for _, device in bench.kubelet.dra.devices(pod.containers[0])]
-
-
-async def prepare(bench: Bench, driver: str, claim: ResourceClaim) -> list[dra.Device]:
-    """The bare call. Any refusal is an `RpcError`."""
-    answer = (await bench.kubelet.dra.prepare(driver, claim)).get(claim.uid)
-    if answer is None or answer.error:
-        raise RpcError("UNKNOWN", answer.error if answer else "the answer has no entry for the claim")
-    return list(answer.devices)
-
-
-async def unprepare(bench: Bench, driver: str, claim: ResourceClaim) -> None:
-    answer = (await bench.kubelet.dra.unprepare(driver, claim)).get(claim.uid)
-    if answer is None or answer.error:
-        raise Failed(f"unprepare failed: {answer.error if answer else 'the answer has no entry for the claim'}")
-
-
-def cdi_ids(devices: list[dra.Device]) -> list[str]:
-    return sorted(id for device in devices for id in device.cdi_device_ids)
-
-
-def container(bench: Bench, devices: list[dra.Device]) -> Given:
-    try:
-        return bench.runtime.create([], cdi_ids(devices))
-    except CreateError as error:
-        raise Failed(str(error)) from None
 
 
 async def _refused(bench: Bench, driver: str, claim: ResourceClaim, wrong: str) -> str:

@@ -1,8 +1,9 @@
 """What devlet asks of its own drivers."""
 
 from devlet.checker.bench import Bench
+from devlet.checker.claiming import prepared
 from devlet.checker.inside import Inside
-from devlet.checker.rules import claims, deviceplugins, startup
+from devlet.checker.rules import deviceplugins, startup
 from devlet.checker.verdicts import Failed, NotApplicable, Rule, some
 from devlet.testing.pods import PodFailure
 
@@ -24,7 +25,7 @@ async def _use(bench: Bench, hook: str, mode: str) -> None:
     try:
         for name in (*drivers, *resources[:3]):
             try:
-                await (claims.prepared(bench, name) if name in drivers else deviceplugins.start_pod(bench, name))
+                await (prepared(bench, name) if name in drivers else deviceplugins.start_pod(bench, name))
                 used = True
             except (NotApplicable, PodFailure) as error:
                 reason = f"no pod could have a device: {error}"

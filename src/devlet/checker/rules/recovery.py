@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 
 from devlet.checker.bench import Bench
-from devlet.checker.rules.claims import UNPREPARES, cdi_ids, container, prepare, prepared
+from devlet.checker.claiming import cdi_ids, container, prepare, prepared
+from devlet.checker.rules.claims import UNPREPARES
 from devlet.checker.verdicts import Failed, NotApplicable, Rule
 from devlet.kubelet import methods
 from devlet.kubelet.client import Client

@@ -20,10 +20,9 @@ async def valid_slices(bench: Bench, driver: str) -> str:
         raise Failed(f"the API server refused a slice: {bench.api.invalid_slices[0]}")
     if not (slices := bench.api.slices.select({"driver": driver})):
         # A controller may publish for a driver.
-        unserved = f"; the pretend API server does not serve {some(list(bench.api.unserved))}" * bool(
-            bench.api.unserved
-        )
-        raise NotApplicable(f"it published no slice in {bench.limit:g} s{unserved}")
+        unserved = some(list(bench.api.unserved))
+        hint = f"; the pretend API server does not serve {unserved}" if unserved else ""
+        raise NotApplicable(f"it published no slice in {bench.limit:g} s{hint}")
     return f"the API server accepted {len(slices)} slice{'s' * (len(slices) != 1)}"
 
 

@@ -31,9 +31,8 @@ class Election:
         lease = {"apiVersion": _KIND[0], "kind": _KIND[1], "metadata": metadata, "spec": spec}
         if self._version:
             metadata["resourceVersion"] = self._version
-        self._version = (await (self._kube.patch if self._version else self._kube.create)(lease))["metadata"][
-            "resourceVersion"
-        ]
+        write = self._kube.patch if self._version else self._kube.create
+        self._version = (await write(lease))["metadata"]["resourceVersion"]
 
     async def _take(self) -> bool:
         try:

@@ -81,9 +81,8 @@ class Mesh:
                 ours = secrets.token_bytes(_NONCE_BYTES)
                 nonces = await reader.readexactly(_NONCE_BYTES) + ours
                 writer.write(ours + self._proof("dialer", name, nonces))
-                if not hmac.compare_digest(
-                    await reader.readexactly(_PROOF_BYTES), self._proof("listener", name, nonces)
-                ):
+                proof = await reader.readexactly(_PROOF_BYTES)
+                if not hmac.compare_digest(proof, self._proof("listener", name, nonces)):
                     return False
             stack.callback(self._changed)
             stack.callback(self._reached.discard, (name, address))

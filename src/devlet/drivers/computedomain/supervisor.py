@@ -79,10 +79,9 @@ class Supervisor:
                 output = (await probe.communicate())[0].decode(errors="replace").strip()
         except OSError as error:
             return f"cannot be probed: {error.strerror or 'the probe took too long'}"
-        passed = probe.returncode == 0 and self._program.probe_output in (None, output)
-        return (
-            None if passed else f"is not ready: its probe ended with status {probe.returncode} and said {output!r:.100}"
-        )
+        if probe.returncode == 0 and self._program.probe_output in (None, output):
+            return None
+        return f"is not ready: its probe ended with status {probe.returncode} and said {output!r:.100}"
 
     async def _attend(self, process: asyncio.subprocess.Process) -> None:
         ended = asyncio.ensure_future(process.wait())

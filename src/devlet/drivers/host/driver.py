@@ -49,7 +49,7 @@ class HostDevices(devlet.Driver[None]):
         scan = Scan(self.host)
         self._identities.observe(scan.usb)
         held = self._held(scan)
-        found = list(self._matches(self.settings, scan))
+        found = list(self._matches(scan))
         outcome = settle(held, [item for item in found if isinstance(item, Offer)])
         for warning in outcome.warnings:
             if warning not in self._warnings:
@@ -60,8 +60,8 @@ class HostDevices(devlet.Driver[None]):
         yield from outcome.devices
         yield from dict.fromkeys([*(item for item in found if isinstance(item, devlet.Skipped)), *outcome.skipped])
 
-    def _matches(self, settings: HostSettings, scan: Scan) -> Iterator[Offer | devlet.Skipped]:
-        for resource, rules in settings.resources.items():
+    def _matches(self, scan: Scan) -> Iterator[Offer | devlet.Skipped]:
+        for resource, rules in self.settings.resources.items():
             for rule in listed(rules):
                 if rule.usb or rule.pci:
                     found = match_bus(resource, rule, listed(rules), scan, self._identities)
@@ -69,7 +69,7 @@ class HostDevices(devlet.Driver[None]):
                     found = match_paths(resource, rule, scan, self._identities)
                 for item in found:
                     if isinstance(item, Offer) and rule.shares > 1:
-                        data = {**item.device.data, "neighbours": list(settings.resources)}
+                        data = {**item.device.data, "neighbours": list(self.settings.resources)}
                         item = replace(item, device=replace(item.device, data=data))
                     yield item
 

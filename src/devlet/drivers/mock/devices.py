@@ -27,14 +27,14 @@ def _edits(id: str) -> devlet.Edits:
 
 def family(name: str, resource: MockResource, node: str, index: int) -> Iterator[devlet.Device]:
     """One device, then its parts."""
-    id, numa = f"{name}-{index}", resource.numa_nodes
+    id = f"{name}-{index}"
     whole = devlet.Device(
         id=id,
         resource=name,
         attributes=filled_in(resource.attributes, node, index),
         capacity=resource.capacity,
         shares=resource.shares,
-        numa_node=numa[index * len(numa) // resource.count] if numa else resource.numa_node,
+        numa_node=resource.numa_node_of(index),
         edits=_edits(id),
         data=resource.report and {"report": filled_in(asdict(resource.report), node, index)},
     )

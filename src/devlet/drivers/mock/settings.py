@@ -18,6 +18,7 @@ WHOLE = "whole"
 Count = Annotated[int, Meta(ge=0, le=DEVICES_LIMIT)]
 NumaNode = Annotated[int, Meta(ge=0, le=1023)]
 Attributes = Mapping[str, str | int | bool]
+Partitions = Annotated[Mapping[str, Annotated[int, Meta(ge=1, le=32)]], Meta(max_length=8)]
 Reason = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
@@ -61,22 +62,21 @@ class MockResource:
     attributes: Attributes = field(default_factory=dict)
     capacity: Mapping[str, str | int] = field(default_factory=dict)
     shares: Annotated[int, Meta(ge=1, le=DEVICES_LIMIT)] = 1
-    partitions: Annotated[Mapping[str, Annotated[int, Meta(ge=1, le=32)]], Meta(max_length=8)] = field(
-        default_factory=dict
-    )
-    numa_node: NumaNode | None = None
-    numa_nodes: Sequence[NumaNode] = ()
+    partitions: Partitions = field(default_factory=dict)
+    numa_node: NumaNode | Annotated[tuple[NumaNode, ...], Meta(min_length=1)] | None = None
     prepare: Conduct = Conduct()
     release: Conduct = Conduct()
     report: Report | None = None
 
     def __post_init__(self) -> None:
-        if self.numa_nodes and self.numa_node is not None:
-            raise ValueError("numaNodes: numaNode is given too; keep one of them")
         if self.partitions and WHOLE in self.attributes:
             raise ValueError(f"attributes.{WHOLE}: with partitions, the mock sets this one; choose another name")
         if (shares := self.count * max(self.partitions.values(), default=1) * self.shares) > SHARES_LIMIT:
             raise ValueError(f"shares: this makes {shares} shares of one resource; keep to {SHARES_LIMIT}")
+
+    def numa_node_of(self, index: int) -> int | None:
+        nodes = self.numa_node
+        return nodes[index * len(nodes) // self.count] if isinstance(nodes, tuple) else nodes
 
     def resources(self, name: str) -> list[str]:
         return [name, *(f"{name}-{kind}" for kind in self.partitions)]

@@ -11,7 +11,7 @@ from devlet.drivers.network.chains import Json, chain_of, programs_of
 from devlet.drivers.network.cni import Cni
 from devlet.drivers.network.interfaces import MOVED, HostInterfaces, is_interface
 from devlet.drivers.network.joining import Joining
-from devlet.drivers.network.naming import Names, lock_of
+from devlet.drivers.network.naming import InterfaceNames, lock_of
 from devlet.drivers.network.plans import Allocation, NetworkParams, plans_for
 from devlet.drivers.network.settings import INLINE, NetworkSettings
 
@@ -87,7 +87,7 @@ class Networks(devlet.Driver[NetworkParams]):
         allocation.state[_PLANS] = plans
 
     def _joining(self, allocation: Allocation, sandbox: devlet.Sandbox) -> Joining:
-        return Joining(self._cni(), Names(self.host, f"{self.name}/{allocation.id}", sandbox), sandbox)
+        return Joining(self._cni(), InterfaceNames(self.host, f"{self.name}/{allocation.id}", sandbox), sandbox)
 
     def attach(self, allocation: Allocation, sandbox: devlet.Sandbox) -> None:
         params = allocation.params

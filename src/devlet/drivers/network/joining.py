@@ -12,7 +12,7 @@ import devlet
 from devlet.drivers.network import netlink
 from devlet.drivers.network.chains import Json, has_check, without_ipam
 from devlet.drivers.network.cni import Call, Cni, PluginError
-from devlet.drivers.network.naming import Names
+from devlet.drivers.network.naming import InterfaceNames
 from devlet.drivers.network.plans import HOST_DEVICE
 from devlet.drivers.network.results import ignored
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Joining:
-    def __init__(self, cni: Cni, names: Names, sandbox: devlet.Sandbox) -> None:
+    def __init__(self, cni: Cni, names: InterfaceNames, sandbox: devlet.Sandbox) -> None:
         self._cni = cni
         self._names = names
         self._sandbox = sandbox

@@ -26,7 +26,7 @@ def lock_of(sandbox: devlet.Sandbox) -> threading.Lock:
         return _locks.setdefault(sandbox.id, threading.Lock())
 
 
-class Names:
+class InterfaceNames:
     """For one allocation in one sandbox."""
 
     def __init__(self, host: devlet.Host, owner: str, sandbox: devlet.Sandbox) -> None:

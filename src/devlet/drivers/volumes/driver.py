@@ -64,7 +64,7 @@ class Volumes(devlet.Driver[None]):
         return devlet.Manifests.to_see("/dev", "/sys", "/run/udev/data", f"{self.settings.directory}/*")
 
     def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
-        volumes = yield from self._volumes(self.settings)
+        volumes = yield from self._volumes()
         held = {device.id: device.data for allocation in self.allocations for device in allocation.devices}
         usage = Usage(self.host)
         owners: dict[str, str] = {}
@@ -87,9 +87,9 @@ class Volumes(devlet.Driver[None]):
         """The data stays as it is. But whatever still uses the disk is no longer its holder."""
         self.changed()
 
-    def _volumes(self, settings: VolumeSettings) -> Generator[devlet.Skipped, None, list[Volume]]:
+    def _volumes(self) -> Generator[devlet.Skipped, None, list[Volume]]:
         by_id: dict[str, list[Volume]] = defaultdict(list)
-        for link, id in (yield from self._links(settings)).items():
+        for link, id in (yield from self._links()).items():
             try:
                 if not _RESOURCE_NAME.fullmatch(id):
                     rule = "1 to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -108,18 +108,18 @@ class Volumes(devlet.Driver[None]):
                 volumes.append(min(found, key=lambda volume: (volume.genuine is not False, len(volume.link))))
         return volumes
 
-    def _links(self, settings: VolumeSettings) -> Generator[devlet.Skipped, None, dict[str, str]]:
+    def _links(self) -> Generator[devlet.Skipped, None, dict[str, str]]:
         """The matched text of each link."""
-        folder = posixpath.normpath(settings.directory)
+        folder, match = posixpath.normpath(self.settings.directory), self.settings.match
         try:
             names = sorted(os.listdir(self.host.path(folder)))
         except OSError as error:  # udev removes the folder with its last link
             yield devlet.Skipped(folder, f"it cannot be read: {error.strerror}")
             return {}
-        links = {posixpath.join(folder, name): found[0] for name in names if (found := re.search(settings.match, name))}
+        links = {posixpath.join(folder, name): found[0] for name in names if (found := re.search(match, name))}
         if not links:
             present = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-            yield devlet.Skipped(folder, f"no link matches '{settings.match}'; it has {present or 'none'}")
+            yield devlet.Skipped(folder, f"no link matches '{match}'; it has {present or 'none'}")
         return links
 
 
