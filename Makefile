@@ -8,7 +8,7 @@ WORKERS ?= 4
 ON_CLUSTERS = --numprocesses=$(WORKERS) --dist=loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: help demo test test-node test-matrix soak soak-network bench lint proto
+.PHONY: help demo test test-node test-matrix soak soak-network bench lint proto surface
 # Two installs into one environment would trip over each other.
 .NOTPARALLEL:
 
@@ -22,6 +22,7 @@ help:
 	@echo "make bench      speed and memory on a real kubelet (needs root; see docs/performance.md)"
 	@echo "make lint       style, types and layers"
 	@echo "make proto      generate the message modules from the .proto files"
+	@echo "make surface    add what has become public to surface/surface.txt"
 
 demo: $(VENV)/.installed
 	$(BIN)/devlet demo
@@ -48,11 +49,14 @@ bench: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy src harness soak bench
+	$(BIN)/mypy src harness soak bench surface
 	$(BIN)/lint-imports
 
 proto: $(VENV)/.installed-dev
 	$(BIN)/python scripts/generate_proto.py
+
+surface: $(VENV)/.installed-dev
+	$(BIN)/python -m surface
 
 $(VENV)/.installed: pyproject.toml $(BIN)/pip | $(BIN)/python
 	$(INSTALL) .

@@ -18,7 +18,7 @@ from devlet.config import load_driver
 from devlet.testing import Request
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 DRIVERS = [
     pytest.param(code, found[1], id=f"{page.stem}-{found[1]}")
     for page in PAGES
