@@ -56,10 +56,11 @@ class Holdings:
         """What each partition draws that one of `records` has. One in quarantine may be dirty, so it counts too."""
         found = self._inventory.snapshot.devices
         versions: dict[str, list[Device]] = {id: [] for id in self._ledger.quarantined}
+        partitioned = self._inventory.snapshot.partitions
         for record in records:
-            for id in () if record.admin else dict.fromkeys(record.slots.values()):
-                if id not in versions and not _draws_counters(record, found.get(id)):
-                    continue
+            if not partitioned and not any(old.consumes for old in record.devices):
+                continue
+            for id in record.shares:
                 versions.setdefault(id, []).extend(old for old in record.devices if old.id == id and old.consumes)
         drawn = ((id, draws(*olds, *([found[id]] if id in found else []))) for id, olds in versions.items())
         return {id: amounts for id, amounts in drawn if amounts}
@@ -108,10 +109,6 @@ class Holdings:
         if record.releasing:  # it may come before a holder whose record was lost is adopted
             devices = [device for device in devices if device.shares == 1 or not self._ledger.is_in_doubt(device.id)]
         return tuple(device for device in devices if not any(map(counts, self._ledger.holders(device.id))))
-
-
-def _draws_counters(record: Record, found: Device | None) -> bool:
-    return bool(found and found.consumes) or any(old.consumes for old in record.devices)
 
 
 def unsafe_to_open(device: Device) -> bool:

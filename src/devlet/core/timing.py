@@ -27,7 +27,7 @@ class Timing:
     settle: float = 0.02
     # The same for the writes that make up one edit of the config.
     config_settle: float = 0.1
-    # After a change of holders, the call that made it is answered before the kubelet's lists are worked out again.
+    # After a change of holders, the call that made it is answered before what is offered is worked out again.
     answer_first: float = 0.01
     # A vanished device is listed as unhealthy for this long: some kubelets crash if it goes during its Allocate.
     departure: float = 0.25

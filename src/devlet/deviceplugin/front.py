@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
@@ -21,6 +22,12 @@ from devlet.system.folders import FolderEvents
 from devlet.system.tasks import cancel, keep_running
 
 log = logging.getLogger(__name__)
+
+
+class _Plan(NamedTuple):
+    inputs: object
+    withheld: dict[str, int]
+    slots: dict[str, dict[str, Slot]]
 
 
 class DevicePluginFront:
@@ -46,7 +53,7 @@ class DevicePluginFront:
         self._on_healthy_count = on_healthy_count
         self._endpoints: dict[str, tuple[Endpoint, asyncio.Task[None]]] = {}
         self._departed: dict[tuple[str, str], float] = {}
-        self._planned: tuple[object, dict[str, dict[str, Slot]]] | None = None
+        self._planned: _Plan | None = None
 
     def unready(self) -> list[str]:
         if self._planned is None:
@@ -70,27 +77,34 @@ class DevicePluginFront:
         withheld, unusable, missing = holdings.withheld(), holdings.unserviceable(), holdings.missing()
         records = self._holders.records()
         outdated = self._outdated(records)
-        withheld = Counter(withheld) + Counter(outdated.values())
+        withheld = dict(Counter(outdated.values()) + Counter(withheld))
         held = {(record.resource, slot) for record in records for slot, id in record.slots.items() if id in withheld}
         lingering = {(r.resource, slot) for r in self._holders.lingering if not r.releasing for slot in r.slots}
-        inputs = (self._lifecycle.inventory.changed.count, withheld, unusable, missing, held, lingering, outdated)
-        if self._planned is None or inputs != self._planned[0]:
-            by_resource: dict[str, list[Device]] = defaultdict(list)
-            for resource in self._lifecycle.inventory.snapshot.fixed_resources:
-                by_resource[f"{self._domain}/{resource}"] = []
-            for device in holdings.devices():
-                by_resource[f"{self._domain}/{device.resource}"].append(device)
-            plan = {
-                resource: offer(devices, {slot for name, slot in held if name == resource}, withheld, unusable)
-                for resource, devices in by_resource.items()
-            }
-            for (resource, slot), id in outdated.items():
-                plan.setdefault(resource, {}).setdefault(slot, Slot(id, False, None))
-            for resource, slot in lingering:
-                if slot in plan.get(resource, ()):
-                    plan[resource][slot] = plan[resource][slot]._replace(healthy=False)
-            self._planned = inputs, plan
-        return self._planned[1]
+        inputs = (self._lifecycle.inventory.changed.count, unusable, missing, held, lingering, outdated)
+        # If only claims have come or gone, the other devices' slots stay as they are.
+        earlier = self._planned if self._planned and self._planned.inputs == inputs else None
+        if earlier and earlier.withheld == withheld:
+            return earlier.slots
+        plan: dict[str, dict[str, Slot]]
+        if earlier:
+            changed = {id for id, _ in earlier.withheld.items() ^ withheld.items()}
+            plan, devices = dict(earlier.slots), list(filter(None, map(holdings.device, changed)))
+        else:
+            fixed = self._lifecycle.inventory.snapshot.fixed_resources
+            plan, devices = {f"{self._domain}/{resource}": {} for resource in fixed}, holdings.devices()
+        by_resource: dict[str, list[Device]] = defaultdict(list)
+        for device in devices:
+            by_resource[f"{self._domain}/{device.resource}"].append(device)
+        for resource, own in by_resource.items():
+            offered = offer(own, {slot for name, slot in held if name == resource}, withheld, unusable)
+            plan[resource] = plan.get(resource, {}) | offered
+        for (resource, slot), id in outdated.items():
+            plan.setdefault(resource, {}).setdefault(slot, Slot(id, False, None))
+        for resource, slot in lingering:
+            if slot in plan.get(resource, ()):
+                plan[resource][slot] = plan[resource][slot]._replace(healthy=False)
+        self._planned = _Plan(inputs, withheld, plan)
+        return plan
 
     def _outdated(self, records: Sequence[Record]) -> dict[tuple[str, str], str]:
         """Held slots that their device no longer has, as its shares or resource have changed. They still take a
@@ -127,8 +141,8 @@ class DevicePluginFront:
             if endpoint.slots is not (slots := plan.get(resource, {})):
                 before = endpoint.slots
                 endpoint.offer(self._with_departed(endpoint, slots, now))
-                if before and _healthy(before) != _healthy(endpoint.slots):
-                    self._on_healthy_count(resource, _healthy(endpoint.slots))
+                if before and _healthy(before) != (healthy := _healthy(endpoint.slots)):
+                    self._on_healthy_count(resource, healthy)
         for resource, (endpoint, task) in list(self._endpoints.items()):
             if not endpoint.slots and resource not in plan:
                 await endpoint.flush()

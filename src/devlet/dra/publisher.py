@@ -23,6 +23,8 @@ from devlet.system.tasks import Backoff
 
 log = logging.getLogger(__name__)
 
+# From here on, taking stock takes long enough to hold up the call that caused it.
+_MANY_HOLDERS = 100
 _PROBE_INDEX = 9999
 
 
@@ -120,6 +122,8 @@ class Publisher:
                         return
                 due = min(self._evictions.next_at(inputs.evicting), check_at if wary else math.inf)
                 await self._wake.wait(seen, None if due == math.inf else due - time.monotonic())
+                if len(self._lifecycle.ledger.records) >= _MANY_HOLDERS:
+                    await asyncio.sleep(self._timing.answer_first)
 
     def _inputs(self) -> _Inputs:
         return _Inputs(self._lifecycle.inventory.changed.count, take_stock(self._lifecycle), self._evictions.due())
