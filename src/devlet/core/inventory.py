@@ -138,6 +138,8 @@ class Inventory:
         """Notify this to have `discover` run again."""
         self.changed = Signal()
         self.ran = Signal()
+        self._uses = 0
+        """How many of the notifications of `stale` came from `before_use`."""
         self.begun = 0
         """How many runs have begun. `ran.count` says how many have ended."""
         self.running_since: float | None = None
@@ -161,6 +163,7 @@ class Inventory:
         if not self._driver.discover_before_use:
             return
         needed = self.begun + 1
+        self._uses += 1
         self.stale.notify()
         if not await self.ran.until(lambda: self.ran.count >= needed, deadline - time.monotonic()) or self.error:
             raise Failure(f"cannot check the devices: {self.error or 'discover is still running'}")
@@ -217,9 +220,10 @@ class Inventory:
     async def run(self) -> None:
         backoff = Backoff(self._timing.first_retry, self._driver.rescan_seconds)
         while True:
-            seen = self.stale.count
+            seen, uses = self.stale.count, self._uses
             await self.refresh()
             if not self.error:
                 backoff.reset()
-            if await self.stale.wait(seen, backoff.next() if self.error else self._driver.rescan_seconds):
+            await self.stale.wait(seen, backoff.next() if self.error else self._driver.rescan_seconds)
+            if self.stale.count - seen > self._uses - uses:  # with no hardware event, a pod need not wait for more
                 await self.stale.quiet(self._timing.settle)
