@@ -91,6 +91,15 @@ def test_classes_that_a_page_claims_from_are_in_the_manifests_of_its_config(name
     assert claimed <= made
 
 
+def test_status_in_the_migration_guides_pod_looks_under_the_agents_host_root():
+    spec = yaml.safe_load(re.search("```yaml\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)[1])
+    [container] = spec["containers"]
+    options = typer.main.get_command(app).commands["status"].params
+    [variable] = (option.envvar for option in options if "--host-root" in option.opts)
+    [root] = (each["value"] for each in container["env"] if each["name"] == variable)
+    assert f"{root}/var/lib/kubelet" in (mount["mountPath"] for mount in container["volumeMounts"])
+
+
 def test_dry_run_of_compute_domains_does_not_ask_for_an_option_that_it_lacks(tmp_path):
     command = ["devices", "--config", ROOT / "examples/compute-domain.yaml", "--host-root", tmp_path]
     done = subprocess.run([sys.executable, "-m", "devlet", *command], capture_output=True, text=True)
