@@ -77,7 +77,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in PAGES[0].read_text()] == []
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"](docs/{page.name}) |" not in readme] == []
 
 
 @pytest.mark.parametrize("name", ["host.md", "network.md", "volumes.md"])
