@@ -20,7 +20,7 @@ DEVICES = 100
 _WARM_UP = 5
 # The kubelet's calls do not come back to back. This also keeps one plugin's aftermath out of the next one's time.
 _PAUSE_SECONDS = 0.02
-_BETWEEN_WIPES_SECONDS = 1
+_BEFORE_A_WIPE_SECONDS = 1
 
 
 def _publish(rig: Rig, driver: str) -> None:
@@ -125,10 +125,13 @@ def burst(rig: Rig) -> Iterator[Row]:
 
 def wipe(rig: Rig) -> Iterator[Row]:
     cluster, samples = rig.cluster, defaultdict(list)
-    with serving(rig) as callers:
-        publishing = [plugin for plugin in callers if plugin.label != FLOOR]
-        for plugin in publishing * rig.rounds(7):
-            time.sleep(_BETWEEN_WIPES_SECONDS)
+    # A new process each time: devlet takes wipes in quick succession for a fight with another writer, and slows down.
+    for plugin in [rig.mock("both", count=DEVICES), *rig.peers(rig.dra_peers)] * rig.rounds(5):
+        with plugin:
+            if plugin.port:
+                plugin.wait_ready()
+            _devices(rig, plugin)
+            time.sleep(_BEFORE_A_WIPE_SECONDS)
             count, began = len(cluster.devices(plugin.name)), time.perf_counter()
             selector = f"spec.driver={plugin.name}"
             cluster.api.request("DELETE", "/apis/resource.k8s.io/v1/resourceslices", fieldSelector=selector)
