@@ -2,10 +2,16 @@ import asyncio
 import contextlib
 import inspect
 import itertools
+import sys
 
 import pytest
 
 from devlet.testing.node import Node
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cel") and sys.version_info >= (3, 15):
+        pytest.importorskip("cel_expr_python")
 
 
 @pytest.fixture

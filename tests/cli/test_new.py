@@ -22,6 +22,7 @@ def run(*argv, cwd):
     return done.stdout
 
 
+@pytest.mark.cel
 def test_tutorials_edits_apply_and_its_commands_print_what_it_shows(tmp_path):
     run("devlet", "new", "radio", cwd=tmp_path)
     project = tmp_path / "radio"

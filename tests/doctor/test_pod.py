@@ -94,6 +94,7 @@ async def test_pod_that_asks_for_what_is_not_there(node, boards, why, spec, chec
     assert text in only(await why(), check)
 
 
+@pytest.mark.cel
 async def test_limit_that_a_class_serves_is_no_fault_unless_a_node_still_has_the_name(node, boards, why):
     node.api.objects["deviceclasses"].append(harness.device_class(NAME, extendedResourceName="b.io/old"))
     add_pod(node, limits={"b.io/old": 1})
@@ -113,6 +114,7 @@ async def test_limit_that_a_class_serves_is_no_fault_unless_a_node_still_has_the
         ({"cel": f"{ATTRIBUTES}.model == 'x1'", "count": 2}, "resource", "no node has more than 1"),
     ],
 )
+@pytest.mark.cel
 async def test_claim_that_cannot_be_met(make_node, why, version, claim, check, text):
     node = await make_node(version)
     await serve(node)
@@ -140,6 +142,7 @@ async def test_pod_that_bypasses_the_scheduler_is_found(node, boards, why):
 
 
 @pytest.mark.parametrize("by_claim", [False, True])
+@pytest.mark.cel
 async def test_holders_are_named_whichever_api_they_came_through(node, boards, why, by_claim):
     await hold(node, "first", "dra")
     await node.until(lambda: is_offered(node, "b0") == (False, True))
@@ -157,6 +160,7 @@ async def test_holders_are_named_whichever_api_they_came_through(node, boards, w
 
 @pytest.mark.parametrize("by_claim", [False, True])
 @pytest.mark.parametrize("local", [False, True])
+@pytest.mark.cel
 async def test_fault_comes_from_the_local_agent_or_else_the_latest_events(node, boards, why, by_claim, local):
     boards.become(board("b0", fault="too hot"), board("b1", fault="unplugged"))
     await node.until(lambda: len(node.api.events) == 2)
@@ -169,6 +173,7 @@ async def test_fault_comes_from_the_local_agent_or_else_the_latest_events(node, 
     assert f"device b0 of {NAME} on node-1 is unusable: too hot" in only(await why(local=local), "fault")
 
 
+@pytest.mark.cel
 async def test_selector_for_a_resource_that_is_all_faulty_is_not_blamed(node, boards, why):
     boards.become(board("b0"), board("c0", resource="cable", fault="cut"))
     await node.until(lambda: node.api.events and list(node.published(NAME)) == ["b0"])
@@ -274,6 +279,7 @@ async def test_events_show_a_wait_in_the_hook_and_a_late_attach(node, boards, wh
 
 
 @pytest.mark.parametrize("by_claim", [False, True])
+@pytest.mark.cel
 async def test_fault_is_found_while_its_device_is_published_with_a_taint(make_node, why, by_claim):
     node = await make_node("1.36.1")
     (await serve(node)).change("b0", fault="too hot")
@@ -284,6 +290,7 @@ async def test_fault_is_found_while_its_device_is_published_with_a_taint(make_no
     assert f"device b0 of {NAME} on node-1 is unusable: too hot" in only(await why(node), "fault")
 
 
+@pytest.mark.cel
 async def test_late_attach_is_no_fault_and_hides_none(node, boards, why):
     boards.change("b0", fault="too hot")
     await node.until(lambda: node.api.events and list(node.published(NAME)) == ["b1"])

@@ -27,15 +27,18 @@ DEVICE = {
         ("device.attributes['d.io'].firmware.minor() == 10", True),
     ],
 )
+@pytest.mark.cel
 def test_selector_is_evaluated_as_the_scheduler_would(expression, expected):
     assert compile_selector(expression)("d.io", DEVICE) is expected
 
 
+@pytest.mark.cel
 def test_missing_attribute_is_an_error_of_the_selector():
     with pytest.raises(SelectorError, match="model"):
         compile_selector("device.attributes['d.io'].model == 'x'")("d.io", DEVICE)
 
 
+@pytest.mark.cel
 def test_function_that_only_the_scheduler_has_is_no_fault_of_the_selector():
     with pytest.raises(Unseen, match="cannot be evaluated here"):
         compile_selector("isURL(device.driver)")

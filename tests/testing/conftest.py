@@ -88,7 +88,8 @@ class DraPlugin:
 
     async def unprepare(self, request, _):
         self.calls.append("unprepare")
-        return dra.NodeUnprepareResourcesResponse(claims={claim.uid: {"error": self.error} for claim in request.claims})
+        answer = dra.NodeUnprepareResourceResponse(error=self.error)
+        return dra.NodeUnprepareResourcesResponse(claims={claim.uid: answer for claim in request.claims})
 
 
 @pytest.fixture

@@ -45,7 +45,8 @@ def dra_plugin(root, versions, socket="a.sock", health="HEALTHY"):
         streaming(methods.WATCH_RESOURCES["v1alpha1.DRAResourceHealth"], once(report)),
     ]
     for version in versions:
-        reply = dra_pb2.NodePrepareResourcesResponse(claims={"u": {"devices": [{"device_name": version}]}})
+        answer = dra_pb2.NodePrepareResourceResponse(devices=[dra_pb2.Device(device_name=version)])
+        reply = dra_pb2.NodePrepareResourcesResponse(claims={"u": answer})
         routes.append(unary(methods.PREPARE[version], always(reply)))
         routes.append(unary(methods.UNPREPARE[version], lambda *_: asyncio.Future()))
     return Server(root / KUBELET / "plugins_registry" / socket, routes)

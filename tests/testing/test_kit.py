@@ -68,6 +68,7 @@ def test_pod_by_limit_gets_its_device_and_gives_it_back(devlet_node):
     assert not devlet_node.path("/run/green").exists()
 
 
+@pytest.mark.cel
 async def test_pod_by_claim_in_an_async_test(devlet_node):
     devlet_node.start(Lamps)
     claim = devlet_node.claim(selector='device.attributes["lamps.example.com"].color == "red"', parameters={"watts": 9})
@@ -174,6 +175,7 @@ def test_driver_attaches_through_nri(devlet_node):
     assert devlet_node.path("/run/attached").read_text() == pod.name
 
 
+@pytest.mark.cel
 def test_impossible_set_ups_are_refused(devlet_node):
     node = devlet_node
 

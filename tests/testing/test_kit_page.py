@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import devlet.testing
 from devlet.testing import clients
 
@@ -32,6 +34,7 @@ def test_every_export_member_and_argument_is_on_the_page_and_shows_no_wire_type(
         assert not re.search("_pb2|grpc", f"{signatures} {inspect.get_annotations(value)}")
 
 
+@pytest.mark.cel
 def test_examples_pass(tmp_path):
     (tmp_path / "dice.py").write_text((ROOT / "examples/dice.py").read_text())
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)):

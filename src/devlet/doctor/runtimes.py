@@ -140,7 +140,7 @@ def find_runtime(processes: list[Process], reported: str, endpoint: str | None) 
     major = min(release[0], 2) if (release := release_of(reported)) else None
     try:
         found = [_crio(each) if each.name == "crio" else _containerd(each, major) for each in named(processes, *names)]
-    except (OSError, ValueError, AttributeError, IndexError) as error:
+    except (OSError, ValueError, AttributeError, IndexError, msgspec.MsgspecError) as error:
         raise Unseen(f"the runtime's config cannot be read: {error}") from None
     # Docker and Talos each run a containerd that is not the kubelet's.
     found = [runtime for runtime in found if runtime.socket]

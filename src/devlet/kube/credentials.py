@@ -5,6 +5,7 @@ import base64
 import json
 import os
 import ssl
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from devlet.model.errors import ConfigError, explain
 # The kubelet replaces a pod's token minutes before it expires.
 _TOKEN_FILE_SECONDS = 60
 _PLUGIN_SECONDS = 30
+_MEMORY = "/dev/shm"
 
 
 def _named(config: Object, kind: str, name: object) -> Object:
@@ -80,8 +82,8 @@ class Credentials:
         else:
             tls.load_default_certs()
         if certificate := self._pem(self._user, "client-certificate"):
-            # ssl takes only a path, and the key must not be written to a disk.
-            with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
+            # ssl takes only a path. This file has no name, and is in memory where that can be had.
+            with tempfile.TemporaryFile(buffering=0, dir=_MEMORY if os.access(_MEMORY, os.W_OK) else None) as file:
                 file.write(certificate + b"\n" + self._pem(self._user, "client-key"))
                 tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return tls

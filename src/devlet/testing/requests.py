@@ -76,7 +76,7 @@ def compiled(selector: str) -> Callable[[str, Json], bool]:
     try:
         return compile_selector(selector)
     except Unseen as error:
-        raise ValueError(str(error).replace("extra 'cel'", "extra 'testing'")) from None
+        raise ValueError(str(error)) from None
 
 
 def _require(gate: str, release: Release) -> None:
