@@ -62,8 +62,10 @@ def _with_counters_of(device: Device, totals: Mapping[str, dict[str, Fraction]])
     return groups
 
 
-def examine(found: Iterable[object], fixed_resources: Iterable[str] = ()) -> Snapshot:
-    """Keep what is sound, and name the rest."""
+def examine(
+    found: Iterable[object], fixed_resources: Iterable[str] = (), known: Mapping[str, Device] | None = None
+) -> Snapshot:
+    """Keep what is sound, and name the rest. A device that equals a `known` one has been checked already."""
     devices: dict[str, Device] = {}
     skipped: list[Skipped] = []
     warnings: list[str] = []
@@ -72,7 +74,9 @@ def examine(found: Iterable[object], fixed_resources: Iterable[str] = ()) -> Sna
     totals: dict[str, dict[str, Fraction]] = {}
 
     def accept(device: Device) -> None:
-        for problem in device_problems(device):
+        same = known.get(device.id) if known and isinstance(device.id, str) else None
+        same = same if same == device else None
+        for problem in () if same else device_problems(device):
             raise ValueError(problem)
         names = {(device.resource, slot) for slot in slot_ids(device)}
         size = list_bytes.get(device.resource, 0) + sum(len(slot.encode()) + _ENTRY_BYTES for _, slot in names)
@@ -82,7 +86,7 @@ def examine(found: Iterable[object], fixed_resources: Iterable[str] = ()) -> Sna
         if size > _LIST_BYTES_LIMIT:
             raise ValueError(f"resource {device.resource} is over the kubelet's 4 MiB; use fewer shares or shorter ids")
         groups = _with_counters_of(device, totals)
-        devices[device.id], left_out = publishable(device)
+        devices[device.id], left_out = (same, []) if same else publishable(device)
         totals.update(groups)
         warnings.extend(f"device {device.id}: {problem}" for problem in left_out)
         taken.update(names)
@@ -106,11 +110,11 @@ def examine(found: Iterable[object], fixed_resources: Iterable[str] = ()) -> Sna
     return Snapshot(ordered, tuple(skipped), tuple(warnings), tuple(name for name in problems if not problems[name]))
 
 
-async def discover(driver: Driver[Any], hooks: Hooks) -> Snapshot:
+async def discover(driver: Driver[Any], hooks: Hooks, known: Mapping[str, Device] | None = None) -> Snapshot:
     found = await hooks.call(driver.discover)
     if not isinstance(found, Iterable):
         raise TypeError(f"discover must yield its devices or return a list of them, not {found!r:.60}")
-    return await in_thread(lambda: examine(found, driver.fixed_resources))
+    return await in_thread(lambda: examine(found, driver.fixed_resources, known))
 
 
 @dataclass(eq=False)
@@ -180,7 +184,7 @@ class Inventory:
                 earlier.allocations = {id for id in earlier.allocations if id in self.allocations}
         self._earlier = [earlier for earlier in self._earlier if earlier.allocations != set()]
         try:
-            snapshot = Snapshot() if self._retired else await discover(self._driver, self._hooks)
+            snapshot = Snapshot() if self._retired else await discover(self._driver, self._hooks, self.snapshot.devices)
             earlier_snapshots = [await discover(earlier.driver, self._hooks) for earlier in self._earlier]
         except Exception as error:
             if explain(error) != self.error:
