@@ -9,7 +9,9 @@ import pytest
 
 import devlet
 from devlet.agent.control import SOCKET_NAME, ask
+from devlet.core.attaching import Attaching
 from devlet.core.gate import Gate
+from devlet.dra.sandboxes import Sandboxes
 from devlet.testing import Container, PodFailure
 from tests.boards import NAME, SHORT_DEADLINE, Boards, board, ids, request
 
@@ -319,8 +321,29 @@ async def test_successor_takes_over_the_connection_and_the_attachments(node, lin
     assert_nothing_is_left(node, links)
 
 
+@pytest.fixture
+def container_asked_for_just_before_the_gate(monkeypatch):
+    mark, create = Attaching._mark, Sandboxes.creating_container
+    recorded, asked = asyncio.Event(), asyncio.Event()
+
+    async def slow_mark(*arguments):
+        await mark(*arguments)
+        recorded.set()
+        await asked.wait()
+
+    async def late_create(*arguments):
+        await recorded.wait()
+        asked.set()
+        await create(*arguments)
+
+    monkeypatch.setattr(Attaching, "_mark", slow_mark)
+    monkeypatch.setattr(Sandboxes, "creating_container", late_create)
+
+
+@pytest.mark.usefixtures("container_asked_for_just_before_the_gate")
 async def test_gate_that_cannot_be_opened_is_tried_again(node, links):
     await start(node, links)
+    node.sandboxes.gate_seconds = 0
     pod = node.create_pod("web", claims=[node.claim(request("b0"))])
     full = OSError(errno.ENOSPC, "No space left on device")
     with mock.patch.object(Gate, "open", side_effect=full), pytest.raises(PodFailure, match="No space left"):

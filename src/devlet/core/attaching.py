@@ -29,6 +29,12 @@ class Attaching:
         self._hooks = hooks
         self._root = root
         self._gate = gate
+        self._finishing: set[tuple[str, str]] = set()
+
+    def is_attached(self, record: Record, sandbox_id: str) -> bool:
+        """Not while it is being recorded and its gate opened, as either may yet fail."""
+        attachment = record.attachments.get(sandbox_id)
+        return bool(attachment and attachment.stage == "attached" and (record.id, sandbox_id) not in self._finishing)
 
     def inode(self, netns: str) -> int | None:
         """0 if the namespace has gone, and None if the agent cannot see the place where it would be."""
@@ -80,13 +86,19 @@ class Attaching:
             if not sandbox.netns:
                 raise NotYet(_GONE)
             await self._hooks.call(self._driver.attach, self._attempts.allocation(record), sandbox, on_device=True)
-            await self._mark(record, attachment, "attached")
-            try:
-                self._gate.open(record, attachment.sandbox)
-            except OSError:
-                attachment.stage = "attaching"  # else nothing would try again, and the containers would wait in vain
-                raise
+            await self._finish(record, attachment)
         log.info("attached")
+
+    async def _finish(self, record: Record, attachment: Attachment) -> None:
+        self._finishing.add((record.id, attachment.sandbox))
+        try:
+            await self._mark(record, attachment, "attached")
+            self._gate.open(record, attachment.sandbox)
+        except OSError:
+            attachment.stage = "attaching"  # else nothing would try again, and the containers would wait in vain
+            raise
+        finally:
+            self._finishing.remove((record.id, attachment.sandbox))
 
     async def _mark(self, record: Record, attachment: Attachment, stage: str) -> None:
         """Not synced: a power cut takes the sandbox too, and any attachment of an earlier boot is detached."""

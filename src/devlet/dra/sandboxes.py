@@ -51,10 +51,6 @@ def _reason(error: Exception) -> str:
     return as_reason(explain(error))
 
 
-def _is_attached(record: Record, sandbox: PodSandbox) -> bool:
-    return sandbox.id in record.attachments and record.attachments[sandbox.id].stage == "attached"
-
-
 class Sandboxes:
     def __init__(
         self,
@@ -118,7 +114,7 @@ class Sandboxes:
             self._job(uid)
         for sandbox in self._live.values():
             for record in self._records(sandbox.uid) if sandbox.id in with_running_containers else ():
-                if not _is_attached(record, sandbox):
+                if not self._attaching.is_attached(record, sandbox.id):
                     self._on_slipped(sandbox, record)
 
     def _follow(self, sandbox: PodSandbox) -> bool:
@@ -148,7 +144,7 @@ class Sandboxes:
             return
 
         def waiting() -> list[Record]:
-            return [record for record in self._records(sandbox.uid) if not _is_attached(record, sandbox)]
+            return [r for r in self._records(sandbox.uid) if not self._attaching.is_attached(r, sandbox.id)]
 
         if not waiting() or not (job := self._job(sandbox.uid)):
             return
@@ -177,7 +173,7 @@ class Sandboxes:
         if due := [(r, old) for r, old in own if not live or old.sandbox != live.id or old.stage == "detaching"]:
             return [_Step("detach", r, partial(self._attaching.detach, r, old.sandbox)) for r, old in due]
         for record in (records := self._records(uid)):
-            if live and not _is_attached(record, live):
+            if live and not self._attaching.is_attached(record, live.id):
                 return [_Step("attach", record, partial(self._attach, record, live, records))]
         return []
 
