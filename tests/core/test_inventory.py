@@ -1,10 +1,12 @@
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 import devlet
-from devlet.core.inventory import examine
+from devlet.core.hooks import Hooks
+from devlet.core.inventory import discover, examine
 from devlet.testing import PodFailure
 from tests.boards import APIS, NAME, RESOURCE, SHORT_DEADLINE, board, run_by
 
@@ -32,6 +34,29 @@ def test_bad_attribute_is_left_out_and_its_device_stays():
     snapshot = examine([board("b0", attributes={"model": "a", "bad-name": 1})])
     assert snapshot.devices["b0"].attributes == {"model": "a"}
     assert "device b0: attribute 'bad-name' is left out" in snapshot.warnings[0]
+
+
+B0, B1 = board("b0"), board("b1")
+RESCANS = {
+    "two": ([B0, B1], ()),
+    "reordered": ([B1, B0], ()),
+    "one": ([B0], ()),
+    "twice": ([B0, B1, B1], ()),
+    "faulty": ([B0, board("b1", fault="hot")], ()),
+    "skipped": ([B0, B1, devlet.Skipped("b2", "in use")], ()),
+    "nonsense": ([B0, B1, "b2", board(["b3"])], ()),
+    "left out": ([B0, board("b1", attributes={"bad-name": 1})], ()),
+    "fixed": ([B0, B1], ("spare",)),
+    "badly fixed": ([B0, B1], ("no/slash",)),
+}
+
+
+@pytest.mark.parametrize("now", RESCANS)
+async def test_rescan_finds_what_a_first_scan_would_whatever_came_before(now):
+    found, fixed = RESCANS[now]
+    driver = SimpleNamespace(discover=lambda: found, fixed_resources=fixed)
+    for before in RESCANS.values():
+        assert await discover(driver, Hooks(), examine(*before)) == examine(found, fixed)
 
 
 async def test_last_good_inventory_stays_while_discover_fails(node, caplog):

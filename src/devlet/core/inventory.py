@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
@@ -110,11 +110,27 @@ def examine(
     return Snapshot(ordered, tuple(skipped), tuple(warnings), tuple(name for name in problems if not problems[name]))
 
 
-async def discover(driver: Driver[Any], hooks: Hooks, known: Mapping[str, Device] | None = None) -> Snapshot:
+def _is_unchanged(found: Sequence[object], fixed_resources: Sequence[str], known: Snapshot) -> bool:
+    """What nearly every rescan comes to. Without warnings nothing was refused, so the order cannot matter."""
+    devices = {item.id: item for item in found if isinstance(item, Device) and isinstance(item.id, str)}
+    skipped = tuple(item for item in found if isinstance(item, Skipped))
+    if known.warnings or len(devices) + len(skipped) != len(found):
+        return False
+    return (devices, skipped, tuple(fixed_resources)) == (known.devices, known.skipped, known.fixed_resources)
+
+
+async def discover(driver: Driver[Any], hooks: Hooks, known: Snapshot | None = None) -> Snapshot:
     found = await hooks.call(driver.discover)
     if not isinstance(found, Iterable):
         raise TypeError(f"discover must yield its devices or return a list of them, not {found!r:.60}")
-    return await in_thread(lambda: examine(found, driver.fixed_resources, known))
+
+    def check() -> Snapshot:
+        items, fixed_resources = list(found), list(driver.fixed_resources)
+        if known and _is_unchanged(items, fixed_resources, known):
+            return known
+        return examine(items, fixed_resources, known.devices if known else None)
+
+    return await in_thread(check)
 
 
 @dataclass(eq=False)
@@ -184,7 +200,7 @@ class Inventory:
                 earlier.allocations = {id for id in earlier.allocations if id in self.allocations}
         self._earlier = [earlier for earlier in self._earlier if earlier.allocations != set()]
         try:
-            snapshot = Snapshot() if self._retired else await discover(self._driver, self._hooks, self.snapshot.devices)
+            snapshot = Snapshot() if self._retired else await discover(self._driver, self._hooks, self.snapshot)
             earlier_snapshots = [await discover(earlier.driver, self._hooks) for earlier in self._earlier]
         except Exception as error:
             if explain(error) != self.error:
