@@ -1,15 +1,23 @@
 """Memory and CPU at rest."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from bench import deviceplugin, dra
 from bench.claims import Claims
+from bench.plugin import Plugin
 from bench.report import Row
 from bench.rig import DEVLET, Rig
+from devlet.core.timing import Timing
 
 # Long enough to take in one of each of the agent's periodic sweeps.
 _SECONDS = 60
+
+
+def _cpu(plugins: Iterable[Plugin], seconds: float) -> dict[Plugin, float]:
+    before = {plugin: plugin.cpu_seconds() for plugin in plugins}
+    time.sleep(seconds)
+    return {plugin: 1000 * (plugin.cpu_seconds() - before[plugin]) / seconds for plugin in before}
 
 
 def idle(rig: Rig) -> Iterator[Row]:
@@ -23,11 +31,16 @@ def idle(rig: Rig) -> Iterator[Row]:
             caller.prepare(made)
             caller.unprepare(made)
         time.sleep(1)
-        seconds, before = rig.rounds(_SECONDS), {plugin: plugin.cpu_seconds() for plugin in (*alone, *both)}
-        time.sleep(seconds)
-        used = {plugin: 1000 * (plugin.cpu_seconds() - before[plugin]) / seconds for plugin in before}
+        wary_until = time.monotonic() + Timing().wipe_window
+        early = _cpu(both, rig.rounds(_SECONDS))
+        time.sleep(max(0, wary_until - time.monotonic()))
+        settled = _cpu([*alone, *both], rig.rounds(_SECONDS))
         yield Row("Memory (RSS), DP only", "MiB", {plugin.label: [plugin.mebibytes()] for plugin in alone}, 35)
         yield Row("Memory (RSS), both APIs", "MiB", {plugin.label: [plugin.mebibytes()] for plugin in both}, 50)
         yield Row("Peak memory, 1,000 slots, scraped", "MiB", {DEVLET: [slots.mebibytes(peak=True)]}, 64)
-        yield Row("Idle CPU, DP only", "ms/s", {plugin.label: [used[plugin]] for plugin in alone}, 0.3)
-        yield Row("Idle CPU, both APIs", "ms/s", {plugin.label: [used[plugin]] for plugin in both}, 0.3)
+        for name, used, plugins in [
+            ("DP only", settled, list(alone)),
+            ("both APIs", settled, list(both)),
+            ("both APIs, just after registering", early, list(both)),
+        ]:
+            yield Row(f"Idle CPU, {name}", "ms/s", {plugin.label: [used[plugin]] for plugin in plugins}, 0.3)
