@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import statistics
 import time
 from collections import defaultdict
@@ -83,27 +84,30 @@ def _start_pod(rig: Rig, namespace: harness.Namespace, name: str, **needs: objec
 def pods(rig: Rig) -> Iterator[Row]:
     """The repeated prepare is here, as it needs a claim that a running pod has."""
     namespace = harness.Namespace(rig.cluster, rig.fresh_name())
-    bare, by_limit, by_claim, repeats, held = [], [], defaultdict(list), defaultdict(list), {}
+    starts, repeats, held = defaultdict(list), defaultdict(list), {}
     with serving(rig) as callers:
         resource = f"{next(iter(callers)).name}/card"
         namespace.apply(*(harness.device_class(plugin.name) for plugin in callers))
         rig.cluster.wait_allocatable(resource, DEVICES)
-        for _ in range(1 + rig.rounds(9)):
-            bare.append(_start_pod(rig, namespace, rig.fresh_name()))
-            for plugin in callers:
+        kinds: list[Plugin | str] = ["no device", "limit", *callers]
+        for number in range(1 + rig.rounds(30)):
+            namespace.delete(*namespace.pods())  # a node with more pods starts them more slowly
+            # Each start is slowed by the aftermath of the one before, so none keeps its place.
+            for kind in random.Random(number).sample(kinds, len(kinds)):
                 name = rig.fresh_name()
-                uid = rig.cluster.api.apply(harness.claim(name, plugin.name), namespace.name)["metadata"]["uid"]
-                held[plugin] = wire.Claim(namespace=namespace.name, name=name, uid=uid)
-                by_claim[plugin.label].append(_start_pod(rig, namespace, name, claims=[name]))
-            by_limit.append(_start_pod(rig, namespace, rig.fresh_name(), limits={resource: 1}))
+                needs: dict[str, object] = {"limits": {resource: 1}} if kind == "limit" else {}
+                if isinstance(kind, Plugin):
+                    uid = rig.cluster.api.apply(harness.claim(name, kind.name), namespace.name)["metadata"]["uid"]
+                    held[kind], needs = wire.Claim(namespace=namespace.name, name=name, uid=uid), {"claims": [name]}
+                starts[kind].append(_start_pod(rig, namespace, name, **needs))
         for _ in range(rig.rounds(150)):
             for plugin, caller in callers.items():
                 time.sleep(_PAUSE_SECONDS)
                 repeats[plugin.label].append(caller.prepare([held[plugin]]))
         namespace.delete(*namespace.pods())
     yield Row("Repeated prepare", "ms", repeats, 0.5 * statistics.median(repeats[FLOOR]), "0.5 x floor")
-    for api, samples in [("DP", {DEVLET: by_limit}), ("DRA", by_claim)]:
-        warm = {label: each[1:] for label, each in {**samples, "no device": bare}.items()}
+    for api, samples in [("DP", {DEVLET: starts["limit"]}), ("DRA", {each.label: starts[each] for each in callers})]:
+        warm = {label: each[1:] for label, each in {**samples, "no device": starts["no device"]}.items()}
         limit = 1.1 * statistics.median(warm["no device"])
         yield Row(f"Pod start with a device, {api}", "ms", warm, limit, "1.1 x no device")
 
