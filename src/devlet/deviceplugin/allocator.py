@@ -93,7 +93,7 @@ class Allocator:
             [record] = await self._lifecycle.prepare([wanted], deadline, patient=True)
             await self._wait_until_safe(record, deadline)
             self._refresh(record, slots)
-            self._holders.identify([record])
+            self._refuse_if_given_twice(record, slots)
             if not record.started:
                 record.started = True
                 try:
@@ -101,6 +101,14 @@ class Allocator:
                 except Failure:
                     record.started = False
                     raise
+
+    def _refuse_if_given_twice(self, record: Record, slots: Mapping[str, str]) -> None:
+        """The call does not say which of the two pods it is for, so neither may start."""
+        entries = self._holders.identify([record])[record]
+        uids = {entry.pod_uid for entry in entries if not entry.slots.isdisjoint(slots)}
+        live = sorted(uid for uid in uids if self._holders.pods.state(uid) not in (Folder.ABSENT, Folder.UNMOUNTED))
+        if len(live) > 1:
+            raise Failure(f"the kubelet has given these devices to the pods with UIDs {', '.join(live)}; keep only one")
 
     async def _wait_until_safe(self, record: Record, deadline: float) -> None:
         def unsafe() -> list[str]:

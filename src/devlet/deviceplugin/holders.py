@@ -74,6 +74,16 @@ class Holders:
         candidates = dict.fromkeys(record for id in set(slots.values()) for record in self._ledger.holders(id))
         return [record for record in candidates if record.resource == resource and record.slots.keys() & slots.keys()]
 
+    def perhaps_live(self, resource: str) -> set[str]:
+        """Held slots that the kubelet's checkpoint still gives to a pod.
+
+        If pod resources are listed during an Allocate, just as another pod ends, the kubelet takes that call's slots
+        for free ones until the next pod ends. Its checkpoint has them all the same.
+        """
+        noted = {slot for entry in self.checkpoint.read() or () if entry.resource == resource for slot in entry.slots}
+        staying = (record for record in self.records() if record.resource == resource and not record.releasing)
+        return noted.intersection(slot for record in staying for slot in record.slots)
+
     def answered(self, record_id: str) -> None:
         self._answered[record_id] = time.monotonic()
         self._wake.notify()

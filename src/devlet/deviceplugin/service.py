@@ -105,16 +105,20 @@ class Service:
             available, required = set(each.available_deviceIDs), list(each.must_include_deviceIDs)
             advice = await self._advice(endpoint, available, required, each.allocation_size)
             held = {slot for r in self._holders.records() if r.resource == endpoint.resource for slot in r.slots}
-            chosen = choose(
-                endpoint.slots,
-                available,
-                required,
-                each.allocation_size,
-                held=held,
-                advice=advice,
-                pack=self._driver.share_policy == "pack",
-                fit_together=self._lifecycle.room.fit_together,
-            )
+            chosen = required
+            for candidates in (available - self._holders.perhaps_live(endpoint.resource), available):
+                chosen = choose(
+                    endpoint.slots,
+                    candidates,
+                    chosen,
+                    each.allocation_size,
+                    held=held,
+                    advice=advice,
+                    pack=self._driver.share_policy == "pack",
+                    fit_together=self._lifecycle.room.fit_together,
+                )
+                if len(chosen) >= each.allocation_size:
+                    break
             reply.container_responses.add(deviceIDs=chosen)
         return reply
 

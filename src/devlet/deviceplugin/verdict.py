@@ -8,7 +8,7 @@ from devlet.kubelet.pods import Folder
 @dataclass(frozen=True, kw_only=True)
 class Signs:
     superseded: bool
-    """The kubelet is giving the same slots to another pod, so it takes this one for ended."""
+    """The kubelet is giving the same slots to another pod, so it takes this one for ended, or has forgotten it."""
     kubelet_settled: bool
     """It answers, and has been up for long enough that it is not in the middle of filling its list."""
     slots_listed: bool
@@ -36,7 +36,7 @@ def is_in_doubt(signs: Signs) -> bool:
 
 def has_stopped(signs: Signs) -> bool:
     """False on any doubt."""
-    if signs.running or (not signs.superseded and (signs.slots_listed or not signs.kubelet_settled)):
+    if signs.running or signs.slots_listed or not (signs.superseded or signs.kubelet_settled):
         return False
     if signs.started and signs.folder in (Folder.ABSENT, Folder.UNMOUNTED):
         return True
