@@ -76,6 +76,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_readme_starts_with_make_demo_and_make_test():
+    first_block = re.search("```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert [line.partition("#")[0].strip() for line in first_block.splitlines()] == ["make demo", "make test"]
+
+
 def test_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in ROOT.glob("docs/*.md") if f"](docs/{page.name}) |" not in readme] == []

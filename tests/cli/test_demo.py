@@ -1,6 +1,8 @@
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +35,13 @@ def test_demo_shows_the_life_cycle_quickly_and_leaves_nothing_behind(tmp_path):
     assert "fpga0: blank, fpga1: blank, fpga2: blank" in release
     assert "1 before, 0 now" in release
     assert not list(tmp_path.iterdir())
+
+
+def test_readme_quotes_whole_steps_of_the_demos_output(capsys):
+    [quoted] = re.findall(r"```text\n(.*?)\n```", (Path(__file__).parents[2] / "README.md").read_text(), re.DOTALL)
+    demo.demo()
+    quoted_steps = quoted.split("\n\n")
+    assert [step for step in capsys.readouterr().out.split("\n\n") if step in quoted_steps] == quoted_steps
 
 
 def test_demo_shows_what_the_driver_really_did(monkeypatch, capsys):
