@@ -102,3 +102,49 @@ def test_pods_get_the_networks_and_interfaces_that_they_claim(cluster, node, nam
     assert list(node.path(leases).glob("*/10.*")) == []
     assert list(node.path("/run/devlet/network").iterdir()) == []
     assert offered("spare") == {f"link-{spare}"}
+
+
+def test_names_and_altnames_that_clash_neither_stop_a_move_nor_keep_the_pod(
+    cluster, node, namespace, driver, config, request
+):
+    nics = {pod: pod + os.urandom(3).hex() for pod in ("alt", "taken")}
+    for name in nics.values():
+        node.run("ip", "link", "add", name, "type", "veth", "peer", "name", f"x{name}")
+        request.addfinalizer(lambda name=name: node.run("sh", "-c", f"ip link del x{name} || true"))
+    # The pod wants this interface to be called "wanted", and its other interface "first".
+    altnames = ["wanted", "first", "harmless"]
+    for altname in altnames:
+        node.run("ip", "link", "property", "add", "dev", nics["alt"], "altname", altname)
+    macvlan = {"cniVersion": "1.0.0", "name": "lab", "type": "macvlan", "master": f"x{nics['alt']}", "ipam": {}}
+    entry = {
+        "type": "network",
+        "name": driver,
+        "cniPath": [cni_folder(node)],
+        "networks": {"lab": {"config": macvlan, "parent": ""}},
+        "interfaces": {pod: {"names": [name]} for pod, name in nics.items()},
+    }
+    node.run("ip", "link", "set", f"x{nics['alt']}", "up")
+    cluster.start_agent("--config", config(entry))
+
+    def wanting(resource):
+        return harness.request(resource, driver, cel=f"device.attributes['{driver}'].resource == '{resource}'")
+
+    both = harness.claim("alt", driver, requests=[wanting("lab"), wanting("alt")])
+    both["spec"]["devices"]["config"] = [
+        {"requests": [each], "opaque": {"driver": driver, "parameters": {"interface": name}}}
+        for each, name in {"lab": "first", "alt": "wanted"}.items()
+    ]
+    namespace.apply(both, harness.claim("taken", driver, requests=[wanting("taken")]))
+    namespace.run(*(harness.pod(pod, claims=[pod]) for pod in nics))
+    assert set(namespace.exec("alt", "ls /sys/class/net").split()) >= {"first", "wanted"}
+
+    def on_node(name):
+        return json.loads(node.run("ip", "-j", "link", "show", "dev", name))[0]
+
+    node.run("ip", "link", "add", nics["taken"], "type", "bridge")
+    request.addfinalizer(lambda: node.run("ip", "link", "del", nics["taken"]))
+    newcomer = on_node(nics["taken"])
+    namespace.delete(*nics)
+
+    assert sorted(on_node(nics["alt"])["altnames"]) == sorted(altnames)
+    assert on_node(nics["taken"]) == newcomer

@@ -23,7 +23,7 @@ def kernel(monkeypatch):
     monkeypatch.setattr(netlink, "addresses", dict)
     monkeypatch.setattr(netlink, "default_routes", set)
     monkeypatch.setattr(netlink, "rename", kernel.rename)
-    monkeypatch.setattr(netlink, "names_in", lambda namespace: set(kernel.in_pods))
+    monkeypatch.setattr(netlink, "links_in", lambda namespace: [netlink.Link(index=0, name=n) for n in kernel.in_pods])
     return kernel
 
 

@@ -10,6 +10,7 @@ import pytest
 import devlet
 from devlet.agent.host import NodeHost
 from devlet.drivers.network import Networks
+from devlet.drivers.network.netlink import Link
 from devlet.drivers.network.plans import NetworkParams
 from devlet.system.root import HostRoot
 from tests.drivers.network.pretend import NAME, chain, entry
@@ -181,7 +182,8 @@ def test_del_never_gets_the_name_of_somebody_elses_interface(prepared, plugins, 
 def test_host_interface_comes_back_from_an_add_whose_ipam_is_wrong(prepared, plugins, kernel, monkeypatch):
     kernel.add("spare0")
     pod = prepared(settings={"interfaces": {"spare": {"names": ["spare0"], "ipam": {"type": "leases"}}}})
-    monkeypatch.setattr("devlet.drivers.network.netlink.names_in", lambda _: {"net1"} if plugins.calls else set())
+    moved = [Link(index=2, name="net1")]
+    monkeypatch.setattr("devlet.drivers.network.netlink.links_in", lambda _: moved if plugins.calls else [])
     for plugin, command in (("host-device", "ADD"), ("host-device", "DEL"), ("leases", "DEL")):
         plugins.on(plugin, command, 'case $config in *leases*) echo "no ranges"; exit 1; esac')
 

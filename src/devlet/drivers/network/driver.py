@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 import devlet
-from devlet.drivers.network import netlink, results
+from devlet.drivers.network import moving, netlink, results
 from devlet.drivers.network.chains import Json, chain_of, programs_of
 from devlet.drivers.network.cni import Cni
 from devlet.drivers.network.interfaces import MOVED, HostInterfaces, is_interface
@@ -45,7 +45,7 @@ class Networks(devlet.Driver[NetworkParams]):
 
     def _scan(self) -> Iterator[devlet.Device | devlet.Skipped]:
         settings = self.settings
-        links = {link.name: link for link in netlink.links()}
+        links = {name: link for link in netlink.links() for name in link.names}
         for name, network in settings.networks.items():
             attributes = {"plugin": chain_of(network.config)["plugins"][0]["type"][:64]}
             if parent := network.needs:
@@ -86,8 +86,11 @@ class Networks(devlet.Driver[NetworkParams]):
                     raise devlet.Rejected(f"{id} needs a CNI plugin: {cni.missing(program)}")
         allocation.state[_PLANS] = plans
 
+    def _names(self, allocation: Allocation, sandbox: devlet.Sandbox) -> InterfaceNames:
+        return InterfaceNames(self.host, f"{self.name}/{allocation.id}", sandbox)
+
     def _joining(self, allocation: Allocation, sandbox: devlet.Sandbox) -> Joining:
-        return Joining(self._cni(), InterfaceNames(self.host, f"{self.name}/{allocation.id}", sandbox), sandbox)
+        return Joining(self._cni(), self._names(allocation, sandbox), sandbox)
 
     def attach(self, allocation: Allocation, sandbox: devlet.Sandbox) -> None:
         params = allocation.params
@@ -101,23 +104,26 @@ class Networks(devlet.Driver[NetworkParams]):
                     continue
                 joining.remove(device.id)
                 plan = allocation.state[_PLANS][device.id]
-                if is_interface(device):
-                    plan = self._for_link(plan, device)
+                link = self._movable_link(allocation, device) if is_interface(device) else None
                 name = joining.reserve(params.interface)
-                if is_interface(device):
+                if link:
                     allocation.state[MOVED] = {**allocation.state.get(MOVED, {}), device.id: name}
+                    moving.remove_clashing_altnames(allocation, device, link, self._names(allocation, sandbox).needed())
+                    plan = _for_link(plan, link)
                 joining.add(device.id, name, plan)
         results.show(allocation, sandbox, sandbox.state)
 
-    def _for_link(self, plan: Json, device: devlet.Device) -> Json:
+    def _movable_link(self, allocation: Allocation, device: devlet.Device) -> netlink.Link:
         """The node may have renamed it, or put it to use, since it was offered."""
+        if device.id in allocation.state.get(MOVED, ()):
+            # It may have an earlier sandbox's name for it, and host-device would bring it back under that name.
+            moving.take_back(self.host, self.settings, allocation, device)
         node = HostInterfaces(self.host, self.settings)
         if (link := node.find(device)) is None:
             raise devlet.NotYet(f"the interface {device.data['name']} is not on the node")
         if use := node.use_of(link):
             raise devlet.NotYet(f"the interface {link.name} stays on the node: {use}")
-        [plugin] = plan["chain"]["plugins"]
-        return {**plan, "chain": {**plan["chain"], "plugins": [{**plugin, "device": link.name}]}}
+        return link
 
     def detach(self, allocation: Allocation, sandbox: devlet.Sandbox) -> None:
         with lock_of(sandbox):
@@ -128,8 +134,13 @@ class Networks(devlet.Driver[NetworkParams]):
         moved = allocation.state.get(MOVED, {})
         for device in allocation.devices:
             if device.id in moved:
-                HostInterfaces(self.host, self.settings).take_back(device, moved[device.id])
+                moving.take_back(self.host, self.settings, allocation, device)
                 self.changed()
+
+
+def _for_link(plan: Json, link: netlink.Link) -> Json:
+    [plugin] = plan["chain"]["plugins"]
+    return {**plan, "chain": {**plan["chain"], "plugins": [{**plugin, "device": link.name}]}}
 
 
 def _parent_fault(name: str, link: netlink.Link | None) -> str | None:

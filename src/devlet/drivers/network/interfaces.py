@@ -1,7 +1,5 @@
-"""The node's own interfaces: which may be offered, and getting them back as they were."""
+"""The node's own interfaces: which may be offered, and which the node cannot do without."""
 
-import logging
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -12,8 +10,6 @@ from devlet.drivers.network import netlink
 from devlet.drivers.network.hardware import Hardware, hardware_of, has_functions, is_bound, uppers_of
 from devlet.drivers.network.netlink import Link
 from devlet.drivers.network.settings import Interfaces, NetworkSettings
-
-log = logging.getLogger(__name__)
 
 MOVED = "moved"
 """In an allocation's state: by device id, the name that it last had in a pod."""
@@ -71,7 +67,7 @@ class HostInterfaces:
         for upper in uppers_of(self._host, link):
             return f"{upper} depends on it"
         for name, network in self._settings.networks.items():
-            if network.needs == link.name:
+            if network.needs in link.names:
                 return f"it is the parent of the network {name}"
         if has_functions(self._host, self._links[link]):  # also those that are in pods
             return "its virtual functions depend on it"
@@ -83,10 +79,11 @@ class HostInterfaces:
             for device in filter(is_interface, allocation.devices):
                 if link := self.find(device):
                     yield replace(device, fault=self.use_of(link))
-                elif device.id in allocation.state.get(MOVED, ()) and self._exists(device) is not False:
+                elif device.id in allocation.state.get(MOVED, ()) and self.exists(device) is not False:
                     yield replace(device, fault=None)
 
-    def _exists(self, device: devlet.Device) -> bool | None:
+    def exists(self, device: devlet.Device) -> bool | None:
+        """Whether its hardware is on the node, wherever its interface is. None for a virtual interface."""
         return is_bound(self._host, device.data["folder"]) if device.data["folder"] else None
 
     def offers(self, allocations: Sequence[devlet.Allocation[Any]]) -> Iterator[devlet.Device | devlet.Skipped]:
@@ -107,15 +104,3 @@ class HostInterfaces:
                     yield devlet.Skipped(link.name, use)
                 else:
                     yield _device(resource, link, hardware)
-
-    def take_back(self, device: devlet.Device, name_in_pod: str) -> None:
-        """When a namespace ends, the kernel returns its hardware under the pod's name for it, or as devN."""
-        name = device.data["name"]
-        if (link := self.find(device)) is None:
-            if self._exists(device):
-                raise devlet.NotYet(f"{name} is not back from its pod; something keeps the pod's namespace alive")
-        elif link.name != name and (link.name == name_in_pod or re.fullmatch("dev[0-9]+", link.name)):
-            if any(other.name == name for other in self._links) or self.use_of(link):
-                log.warning("%s came back as %s, and stays so: it or its old name is in use", name, link.name)
-            else:
-                netlink.rename(link, name)

@@ -130,4 +130,4 @@ def _has_nothing_to_undo(step: Json, index: int, error: PluginError) -> bool:
     if _did_not_add(step, index) and (index > step["failure"]["index"] or error.said == step["failure"]["said"]):
         return True
     parent = step["parent"]
-    return bool(parent) and index == 0 and error.answered and all(link.name != parent for link in netlink.links())
+    return bool(parent) and index == 0 and error.answered and all(parent not in link.names for link in netlink.links())

@@ -35,25 +35,37 @@ class InterfaceNames:
         self._folder = host.path(FOLDER)
         self._owner = hashlib.sha256(owner.encode()).hexdigest()[:16]
 
-    def present(self) -> set[str]:
+    def _links(self) -> list[netlink.Link]:
         if not self._sandbox.netns:
-            return set()
+            return []
         # Not resolved: under /proc it is a link that only the kernel can follow.
         folder, name = posixpath.split(self._sandbox.netns)
-        try:
-            return netlink.names_in(self._host.path(folder) / name)
-        except PermissionError:
-            raise devlet.NotYet("the agent may not enter the pod's network namespace; run it privileged") from None
+        return netlink.links_in(self._host.path(folder) / name)
+
+    def present(self) -> set[str]:
+        return {link.name for link in self._links()}
+
+    def _occupied(self) -> set[str]:
+        """The names and altnames in the sandbox. The kernel lets no further interface have one of them."""
+        return {name for link in self._links() for name in link.names}
+
+    def _asked_for(self) -> set[str]:
+        return {other.params.interface for other in self._sandbox.allocations if other.params.interface}
+
+    def needed(self) -> set[str]:
+        """Every name that the sandbox's interfaces have, or are known to get."""
+        return {*self._occupied(), *self._reserved(own=True), *self._reserved(own=False), *self._asked_for()}
 
     def _reserved(self, *, own: bool) -> list[str]:
         files = (file.split(":") for file in (os.listdir(self._folder) if self._folder.is_dir() else ()))
         return [parts[1] for parts in files if parts[0] == self._sandbox.id and (parts[-1] == self._owner) == own]
 
     def reserve(self, wanted: str | None, in_use: set[str]) -> str:
-        taken = {*self.present(), *self._reserved(own=False), *in_use}
+        taken = {*self._occupied(), *self._reserved(own=False), *in_use}
         if wanted in taken:
-            raise devlet.Rejected(f"interface: the pod has an interface {wanted} already; choose another name")
-        taken.update(other.params.interface for other in self._sandbox.allocations)
+            problem = f"the pod has an interface {wanted} already, by name or altname"
+            raise devlet.Rejected(f"interface: {problem}; choose another name")
+        taken.update(self._asked_for())
         name = wanted or next(name for number in itertools.count(1) if (name := f"net{number}") not in taken)
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         (self._folder / f"{self._sandbox.id}:{name}:{self._owner}").touch()

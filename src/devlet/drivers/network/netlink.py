@@ -1,5 +1,10 @@
-"""The little of rtnetlink that the driver needs."""
+"""The little of rtnetlink that the driver needs.
 
+The kernel answers a failed request with a bare error number. This module turns it into a `NetlinkError` that says what
+was asked of which interface, and what to do about it.
+"""
+
+import contextlib
 import errno
 import ipaddress
 import os
@@ -10,7 +15,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import devlet
+
 _ERROR, _DONE, _GETLINK, _SETLINK, _GETADDR, _GETROUTE = 2, 3, 18, 19, 22, 26
+_ADD_PROPERTY, _DELETE_PROPERTY = 108, 109
+_PROPERTIES, _ALTNAME, _NESTED = 52, 53, 0x8000
 _REQUEST, _ACK, _INTERRUPTED, _DUMP = 0x1, 0x4, 0x10, 0x300
 _MAC, _NAME, _MTU, _LINK, _MASTER, _INFO, _LINK_NAMESPACE = 1, 3, 4, 5, 10, 18, 37
 _UP, _LOOPBACK, _CARRIER = 0x1, 0x8, 0x10000
@@ -19,11 +28,27 @@ _LINK_EVENTS, _ADDRESS_AND_ROUTE_EVENTS = 0x1, 0x10 | 0x40 | 0x100 | 0x400
 _NEW_NETWORK = 0x40000000
 _HEADER, _LINK_HEADER = struct.Struct("=IHHII"), struct.Struct("=BxHiII")
 
+_NEEDS_PRIVILEGE = "the agent lacks the privilege; run it privileged, on the host's network"
+_CAUSES: dict[int | None, str] = {
+    errno.EPERM: _NEEDS_PRIVILEGE,
+    errno.EACCES: _NEEDS_PRIVILEGE,
+    errno.EEXIST: "an interface has that name or altname; find it with 'ip link show', and free the name",
+    errno.EBUSY: "something keeps bringing the interface up; tell the node's network manager to leave it alone",
+    errno.ENODEV: "the interface has left the node; check that its device and driver are still there",
+    errno.EINTR: "the list kept changing while it was read; find what keeps changing it with 'ip monitor'",
+}
+
+
+class NetlinkError(devlet.NotYet):
+    """A request to the kernel has failed. The text is complete, and a hook that raises this is tried again."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Link:
     index: int
     name: str
+    altnames: tuple[str, ...] = ()
+    """Further names, which udev gives to most hardware."""
     kind: str = ""
     """Such as "veth". Empty for hardware."""
     mac: str = ""
@@ -35,18 +60,44 @@ class Link:
     lower: int = 0
     """The link in this namespace that it is built on."""
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The kernel finds the link by any of these, and lets no other link in the namespace have one of them."""
+        return (self.name, *self.altnames)
+
 
 def _open() -> socket.socket:
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
 
 
-def _attributes(data: bytes) -> dict[int, bytes]:
-    found, at = {}, 0
+@contextlib.contextmanager
+def _explaining(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        said = error.strerror or str(error)  # a timeout has no strerror
+        cause = _CAUSES.get(error.errno, "the node's kernel log ('dmesg') may say why")
+        raise NetlinkError(f"cannot {action} ({said}): {cause}") from None
+
+
+def _each_attribute(data: bytes) -> Iterator[tuple[int, bytes]]:
+    at = 0
     while at + 4 <= len(data):
         size, kind = struct.unpack_from("=HH", data, at)
-        found[kind & 0x3FFF] = data[at + 4 : at + size]
+        yield kind & 0x3FFF, data[at + 4 : at + size]
         at += max(4, (size + 3) & ~3)
-    return found
+
+
+def _attributes(data: bytes) -> dict[int, bytes]:
+    return dict(_each_attribute(data))
+
+
+def _packed(kind: int, data: bytes) -> bytes:
+    return struct.pack("=HH", 4 + len(data), kind) + data + bytes(-len(data) % 4)
+
+
+def _text(data: bytes) -> str:
+    return data.rstrip(b"\0").decode(errors="replace")
 
 
 def _number(data: bytes | None) -> int:
@@ -91,9 +142,11 @@ def _links(channel: socket.socket) -> Iterator[Link]:
         _, _, index, flags, _ = _LINK_HEADER.unpack_from(message)
         found = _attributes(message[_LINK_HEADER.size :])
         kind = _attributes(found.get(_INFO, b"")).get(1, b"").rstrip(b"\0").decode()
+        properties = _each_attribute(found.get(_PROPERTIES, b""))
         yield Link(
             index=index,
-            name=found[_NAME].rstrip(b"\0").decode(errors="replace"),
+            name=_text(found[_NAME]),
+            altnames=tuple(_text(value) for key, value in properties if key == _ALTNAME),
             kind=kind,
             mac=found.get(_MAC, b"").hex(":"),
             mtu=_number(found.get(_MTU)),
@@ -107,14 +160,14 @@ def _links(channel: socket.socket) -> Iterator[Link]:
 
 
 def links() -> list[Link]:
-    with _open() as channel:
+    with _explaining("list the node's interfaces"), _open() as channel:
         return list(_links(channel))
 
 
 def addresses() -> dict[int, str]:
     """By link, one of its addresses that is not link-local."""
     found: dict[int, str] = {}
-    with _open() as channel:
+    with _explaining("list the node's addresses"), _open() as channel:
         for message in _dump(channel, _GETADDR, 8):
             if message[0] in (socket.AF_INET, socket.AF_INET6):
                 attributes = _attributes(message[8:])
@@ -127,7 +180,7 @@ def addresses() -> dict[int, str]:
 def default_routes() -> set[int]:
     """The links that have one, in any table."""
     found = set()
-    with _open() as channel:
+    with _explaining("list the node's routes"), _open() as channel:
         for message in _dump(channel, _GETROUTE, 12, defaults_only=True):
             attributes = _attributes(message[12:])
             found.add(_number(attributes.get(_ROUTE_INTERFACE)))
@@ -139,24 +192,44 @@ def default_routes() -> set[int]:
     return found - {0}
 
 
-def rename(link: Link, name: str) -> None:
-    text = name.encode() + b"\0"
-    attribute = struct.pack("=HH", 4 + len(text), _NAME) + text + bytes(-len(text) % 4)
+def _change(link: Link, request: int, attributes: bytes = b"", *, clear_flags: int = 0) -> None:
+    """The link is given by its index, because udev may have changed its name by now."""
     with _open() as channel:
-        # Older kernels rename only a link that is down.
-        list(_ask(channel, _SETLINK, _ACK, _LINK_HEADER.pack(0, 0, link.index, 0, _UP)))
-        list(_ask(channel, _SETLINK, _ACK, _LINK_HEADER.pack(0, 0, link.index, 0, 0) + attribute))
+        list(_ask(channel, request, _ACK, _LINK_HEADER.pack(0, 0, link.index, 0, clear_flags) + attributes))
+
+
+def rename(link: Link, name: str) -> None:
+    """The kernel refuses a name that any link has as an altname, even this link."""
+    with _explaining(f"rename the interface {link.name} to {name}"):
+        _change(link, _SETLINK, clear_flags=_UP)  # older kernels rename only a link that is down
+        _change(link, _SETLINK, _packed(_NAME, name.encode() + b"\0"))
+
+
+def _altname_property(name: str) -> bytes:
+    return _packed(_PROPERTIES | _NESTED, _packed(_ALTNAME, name.encode() + b"\0"))
+
+
+def add_altname(link: Link, name: str) -> None:
+    with _explaining(f"give the interface {link.name} the altname {name}"):
+        _change(link, _ADD_PROPERTY, _altname_property(name))
+
+
+def remove_altname(link: Link, name: str) -> None:
+    """Succeeds if the link no longer has it."""
+    with _explaining(f"take the altname {name} from the interface {link.name}"), contextlib.suppress(FileNotFoundError):
+        _change(link, _DELETE_PROPERTY, _altname_property(name))
 
 
 def events(*, with_addresses: bool) -> socket.socket:
     """A socket that becomes readable at each change."""
-    channel = _open()
-    channel.bind((0, _LINK_EVENTS | (_ADDRESS_AND_ROUTE_EVENTS if with_addresses else 0)))
+    with _explaining("watch the node's interfaces"):
+        channel = _open()
+        channel.bind((0, _LINK_EVENTS | (_ADDRESS_AND_ROUTE_EVENTS if with_addresses else 0)))
     channel.setblocking(False)
     return channel
 
 
-def names_in(namespace: Path) -> set[str]:
+def links_in(namespace: Path) -> list[Link]:
     """The interfaces in a network namespace. A file that is no longer one has none."""
     import ctypes  # os.setns is new in Python 3.12
 
@@ -175,9 +248,10 @@ def names_in(namespace: Path) -> set[str]:
     thread = threading.Thread(target=enter, daemon=True)
     thread.start()
     thread.join()
-    if isinstance(channel := outcome[0], OSError):
-        if channel.errno in (errno.ENOENT, errno.EINVAL):
-            return set()
-        raise channel
-    with channel:
-        return {link.name for link in _links(channel)}
+    with _explaining("list the interfaces in the pod's network namespace"):
+        if isinstance(channel := outcome[0], OSError):
+            if channel.errno in (errno.ENOENT, errno.EINVAL):
+                return []
+            raise channel
+        with channel:
+            return list(_links(channel))
