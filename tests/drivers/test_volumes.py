@@ -212,6 +212,22 @@ async def test_serial_is_checked_again_before_each_container_start(node, attache
     assert opened(pod) == {f"{BY_ID}/virtio-{A}": "/dev/vdc"}
 
 
+async def test_container_names_its_detached_volume_and_starts_once_it_is_back(node, attached, asking):
+    await node.start_agent(Volumes)
+    pod = await node.run_pod(**asking(A))
+    attached.detach("vdb")
+    attached.volume("vdb", B)
+    await node.until(lambda: offered(node, B))
+
+    with refusal(node, f"device {A} is unusable"):
+        await node.restart_container(pod)
+
+    attached.volume("vdc", A)
+    await node.until(lambda: node.healthy(f"{NAME}/{A}") or A in node.published(NAME))
+    await node.sync_pod(pod)
+    assert opened(pod) == {f"{BY_ID}/virtio-{A}": "/dev/vdc"}
+
+
 async def test_holder_does_not_follow_its_link_to_a_disk_that_the_host_uses(node, attached):
     attached.attach("vda")
     attached.mount(attached.numbers["vda"], "/dev/vda")

@@ -5,6 +5,7 @@ import stat
 import pytest
 
 import harness
+from devlet.core.holdings import MISSING
 from tests.drivers.host.tree import Tree
 
 DIALOUT = 20
@@ -130,3 +131,42 @@ def test_restarted_container_opens_its_replugged_stick_at_the_same_path(
 
     namespace.wait_for("the containers to restart", restarted)
     assert [minor(namespace, pod) for pod in sticks] == [3, 7]
+
+
+def test_container_whose_claimed_stick_is_unplugged_says_so_and_starts_once_it_is_back(
+    cluster, namespace, driver, config, usb, cdi_files
+):
+    resources = {"zigbee": {"usb": {"vendor": "10c4"}, "ttyPath": "/dev/zigbee"}}
+    usb.plug("3-1", "10c4:ea60", "ttyUSB2", serial="A")
+    agent = cluster.start_agent("--config", config({"type": "host", "name": driver, "resources": resources}))
+    namespace.apply(harness.claim("stick", driver))
+    namespace.run(harness.pod("restarted", claims=["stick"], restartPolicy="Always"))
+
+    usb.unplug("3-1")
+    usb.plug("3-1", "0403:6001", "ttyUSB2")  # another device takes its port and its name
+    namespace.wait_for(
+        "the CDI file to follow", lambda: all("ttyUSB2" not in f.read_text() for f in cdi_files("stick"))
+    )
+    agent.kill()
+    cdi_files("stick")[0].unlink()
+    agent.start()
+    container = namespace.container("restarted")["containerID"].rpartition("/")[2]
+    cluster.node.run("ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", container)
+    # The kubelet does not prepare a claim again for its second pod. This one may not fail even once.
+    namespace.apply(harness.pod("once", claims=["stick"], restartPolicy="Never"))
+
+    def refusal(pod):
+        states = namespace.get("Pod", pod)["status"].get("containerStatuses", [])
+        waiting = states[0]["state"].get("waiting", {}) if states else {}
+        return waiting.get("reason") == "CreateContainerError" and waiting["message"]
+
+    pods = ("restarted", "once")
+    for pod in pods:
+        message = namespace.wait_for(f"the refusal of {pod}", lambda pod=pod: refusal(pod))
+        assert f"claim {namespace.name}/stick: device usb-10c4-A is unusable: {MISSING}" in message
+        assert message in namespace.wait_event(pod, "Failed")
+
+    usb.number = FULL
+    usb.plug("1-2", "10c4:ea60", "ttyUSB3", serial="A")
+    namespace.wait_for("the containers", lambda: all("running" in namespace.container(pod)["state"] for pod in pods))
+    assert [minor(namespace, pod) for pod in pods] == [7, 7]

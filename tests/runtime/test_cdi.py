@@ -1,8 +1,12 @@
 import json
+import posixpath
 from pathlib import Path
 
+import pytest
+import yaml
+
 import devlet
-from devlet.runtime.cdi import container_edits, spec
+from devlet.runtime.cdi import container_edits, refusal, spec
 from devlet.system.root import HostRoot
 
 ROOT = HostRoot(Path("/"))
@@ -35,3 +39,15 @@ def test_everything_that_edits_can_hold_is_rendered():
 def test_version_is_no_newer_than_the_fields_need():
     assert json.loads(spec("a.b/c", {"d": {"env": ["A=1"]}}))["cdiVersion"] == "0.5.0"
     assert json.loads(spec("a.b/c", {"d": {"additionalGids": [20]}}))["cdiVersion"] == "0.7.0"
+
+
+@pytest.mark.parametrize(
+    "reason", ["x/../../dev/null", "/../..", "a\0b\n\x1b[2J\x7f\x85\udc80", "é" * 5000, "\0" * 5000]
+)
+def test_refusal_leads_to_no_file_and_parses_whatever_its_reason(reason):
+    [device] = yaml.safe_load(spec("a.b/c", {"d": refusal(reason)}))["devices"]
+    [node] = device["containerEdits"]["deviceNodes"]
+    assert posixpath.normpath(node["hostPath"]).startswith("/proc/devlet: ")
+    assert node["hostPath"].isprintable()
+    assert len(node["hostPath"]) < 1000
+    assert not {"type", "major"} & node.keys()  # with those, a runtime would not look for the file

@@ -1,10 +1,15 @@
-"""Each prepared claim's CDI file."""
+"""Each prepared claim's CDI file.
+
+The kubelet asks for a claim's CDI IDs once, and the runtime looks them up each time that it creates a container. The
+agent is not asked then. So the file follows the devices, and it alone can stop a container whose device is unusable.
+"""
 
 import contextlib
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from devlet.core.gate import Gate
 from devlet.core.holdings import unsafe_to_open
@@ -12,6 +17,7 @@ from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.dra.metadata import MetadataFiles
 from devlet.model.allocation import Claim
+from devlet.model.device import Device
 from devlet.model.driver import attaches
 from devlet.model.edits import NO_EDITS, Edits
 from devlet.model.errors import Failure, explain
@@ -29,6 +35,16 @@ def by_claim(records: Iterable[Record]) -> dict[Claim, list[Record]]:
         if record.claim:
             claims[record.claim].append(record)
     return claims
+
+
+def _needs_cdi(device: Device) -> bool:
+    edits = device.edits
+    return any((edits.env, edits.device_nodes, edits.mounts, edits.oci_hooks, edits.groups))
+
+
+def _refusal(claim: Claim, device: Device) -> dict[str, Any]:
+    reason = device.fault or "its device nodes or other edits have gone"
+    return cdi.refusal(f"claim {claim}: device {device.id} is unusable: {reason}")
 
 
 class Specs:
@@ -61,21 +77,30 @@ class Specs:
     def write(self, claim: Claim, records: Sequence[Record]) -> dict[tuple[str, str], list[str]]:
         """Bring the file up to date, and return the CDI IDs for each request and slot.
 
-        A device that is unsafe to open is left out of the file, so that a container's start fails until it is back.
+        The IDs of a device that is unsafe to open lead to a refusal, so a container's creation fails with the device's
+        name and fault until it is back.
         """
-        devices, ids = {}, {}
+        devices: dict[str, dict[str, Any]] = {}
+        ids = {}
         self.write_metadata(records)
         for record in sorted(records, key=lambda record: record.id):
             current = {device.id: device for device in self._lifecycle.holdings.current(record)}
+            needed_cdi = {device.id for device in record.devices if _needs_cdi(device)}
             for slot, id in record.slots.items():
                 # The device's own ID comes first, as pod status names a device by it.
-                parts = {f"{record.id}_{slot}": current[id].edits}
+                device, own_name = current[id], f"{record.id}_{slot}"
+                parts = {own_name: device.edits}
                 if slot == next(iter(record.slots)):
                     parts |= self._request_parts(record)
-                rendered = {name: cdi.container_edits(edits, self._root) for name, edits in parts.items()}
+                if unsafe_to_open(device):
+                    rendered = dict.fromkeys(parts, _refusal(claim, device))
+                else:
+                    rendered = {name: cdi.container_edits(edits, self._root) for name, edits in parts.items()}
                 ids[record.request, slot] = [f"{self._kind}={name}" for name, edits in rendered.items() if edits]
-                if not unsafe_to_open(current[id]):
-                    devices.update({name: edits for name, edits in rendered.items() if edits})
+                devices.update({name: edits for name, edits in rendered.items() if edits})
+                if id in needed_cdi:
+                    # The kubelet may have this ID from a time when the device had something to give.
+                    devices.setdefault(own_name, _refusal(claim, device))
         try:
             if devices:
                 files.ensure_content(self._path(claim), cdi.spec(self._kind, devices))

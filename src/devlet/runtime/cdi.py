@@ -11,6 +11,11 @@ import msgspec
 from devlet.model.edits import DeviceNode, Edits, OciHook, path_inside
 from devlet.system.root import HostRoot
 
+# Nobody can make a file in /proc, not even root, so no path that starts like this can exist.
+_IMPOSSIBLE_PATH = "/proc/devlet: "
+# An event's message is cut at 1,024 bytes, and the runtime's own words come first.
+_REASON_LIMIT = 600
+
 
 def _assignments(env: Mapping[str, str]) -> list[str]:
     return [f"{name}={value}" for name, value in env.items()]
@@ -64,6 +69,20 @@ def container_edits(edits: Edits, root: HostRoot) -> dict[str, Any]:
         "additionalGids": list(edits.groups),
     }
     return {name: value for name, value in fields.items() if value}
+
+
+def refusal(reason: str) -> dict[str, Any]:
+    """Edits that no container can be created with, and that put `reason` in the pod's status.
+
+    CDI has no field for an error. But the runtime stats each device node as it creates a container, and its error
+    quotes the path, so the reason is written as a path. The kubelet retries that failure under any restartPolicy. A
+    failing hook would need a program on the host, and would end a pod that has `restartPolicy: Never`.
+    """
+    # Runtimes parse the file as YAML, which allows no control characters. They would reject the whole file.
+    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in reason[:_REASON_LIMIT])
+    # The reason may quote a device's own text. A runtime that tidies the path must not be led to a real device.
+    text = text.replace("/..", "/%2E%2E")
+    return {"deviceNodes": [{"path": "/dev/devlet-unusable", "hostPath": _IMPOSSIBLE_PATH + text[:_REASON_LIMIT]}]}
 
 
 def spec(kind: str, devices: Mapping[str, dict[str, Any]]) -> bytes:

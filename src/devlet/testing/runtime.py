@@ -1,5 +1,7 @@
 """The container runtime: turns the plugins' answers into what a container gets."""
 
+import json
+import os
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
@@ -9,6 +11,8 @@ from devlet.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse, Dev
 from devlet.testing import cdi
 from devlet.testing.machine import Machine
 from devlet.testing.pods import Given, GivenMount, GivenNode
+
+_INJECTION_FAILED = "CDI device injection failed"
 
 
 class CreateError(Exception):
@@ -30,7 +34,7 @@ class Runtime:
             for edits in cdi.resolve(self._machine, self._cdi_folders, given.cdi_ids):
                 self._apply_cdi(edits, given)
         except cdi.Unresolvable as error:
-            raise CreateError(f"CDI device injection failed: {error}") from None
+            raise CreateError(f"{_INJECTION_FAILED}: {error}") from None
         return given
 
     def _existing(self, host_path: str) -> str:
@@ -81,9 +85,13 @@ class Runtime:
 
     def _device_file(self, host_path: str) -> str:
         """CDI follows no link at the end of the path, and walks no folder."""
-        target = self._existing(host_path)
+        # Go quotes the path much as JSON does.
+        failed = f"{_INJECTION_FAILED}: failed to inject devices: failed to stat CDI host device"
+        failed += f" {json.dumps(host_path, ensure_ascii=False)}"
+        if not host_path.startswith("/") or not os.path.exists(self._machine.path(host_path)):
+            raise CreateError(f"{failed}: no such file or directory")
         whole = PurePosixPath(host_path)
         entry = self._machine.path(str(whole.parent)) / whole.name
         if entry.is_symlink() or entry.is_dir():
-            raise CreateError(f"failed to stat CDI host device {host_path}: not a device node")
-        return target
+            raise CreateError(f"{failed}: not a device node")
+        return self._machine.root.resolve(host_path)

@@ -152,7 +152,7 @@ async def test_holder_does_not_get_the_stick_that_took_its_port_and_name(node, t
 
     await offers("a", "usb-3-1/1.0/tty+")
     monkeypatch.setattr("devlet.testing.admission.PRE_START_SECONDS", 6)  # the agent waits for all but 5 s of it
-    with pytest.raises(PodFailure):
+    with pytest.raises(PodFailure, match=r"device usb-3-1/1\.0/tty is unusable"):
         await node.restart_container(pod)
 
 
