@@ -17,6 +17,13 @@ def tree(tmp_path):
 
 
 @pytest.fixture
+def recorded(tree):
+    """The same root, with the virtual machine's hardware in it. tests/recordings/README.md lists that."""
+    tree.unpack_recording()
+    return tree
+
+
+@pytest.fixture
 def host(tree):
     return NodeHost("node-1", HostRoot(tree.root), "/var/lib/driver")
 

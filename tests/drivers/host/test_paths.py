@@ -1,30 +1,30 @@
+import pytest
+
 import devlet
 
 VIDEO = "video: {group: [/dev/dri/card*, /dev/dri/renderD*]}"
 
 
-def test_each_match_is_a_device(tree, discover):
-    tree.add("/dev/ttyS1", "/dev/ttyAMA0", "/dev/fuse")
-    found = discover(
-        "serial: {path: [/dev/ttyS*, '/dev/ttyAMA[0-3]', /dev/cu.*]}", "fuse: {path: /dev/fuse, shares: 9}"
-    )
+def test_each_match_is_a_device(recorded, discover):
+    found = discover("a: {path: [/dev/video*, '/dev/ttyS[01]', /dev/cu.*]}", "fuse: {path: /dev/fuse, shares: 9}")
     assert {id: (device.resource, device.shares) for id, device in found.devices.items()} == {
-        "ttyS1": ("serial", 1),
-        "ttyAMA0": ("serial", 1),
+        "video0": ("a", 1),
+        "ttyS0": ("a", 1),
+        "ttyS1": ("a", 1),
         "fuse@fuse": ("fuse", 9),
     }
     assert found.reasons == ["nothing matches /dev/cu.*"]
 
 
-def test_container_gets_what_the_rule_says(tree, discover):
-    tree.add("/dev/radio0", "/opt/firmware/a.bin")
+def test_container_gets_what_the_rule_says(recorded, discover):
+    recorded.add("/opt/firmware/a.bin")
     mounts = "[{path: /opt/firmware, containerPath: /fw, readOnly: true}, {path: /opt/extra, optional: true}]"
     found = discover(
-        f"a: {{path: /dev/radio*, containerPath: /dev/r/, permissions: r, env: {{A: b}}, mounts: {mounts}}}"
+        f"a: {{path: /dev/video*, containerPath: /dev/r/, permissions: r, env: {{A: b}}, mounts: {mounts}}}"
     )
-    assert found.devices["radio0"].edits == devlet.Edits(
+    assert found.devices["video0"].edits == devlet.Edits(
         {"A": "b"},
-        [devlet.DeviceNode("/dev/radio0", "/dev/r/radio0", permissions="r")],
+        [devlet.DeviceNode("/dev/video0", "/dev/r/video0", permissions="r")],
         [devlet.Mount("/opt/firmware", "/fw", read_only=True)],
     )
 
@@ -45,7 +45,22 @@ def test_link_keeps_its_name_in_the_container_and_is_followed_as_the_host_would(
     assert discover("a: {path: /dev/ports/*}").nodes == {"ports/ttyS0": {"/dev/ports/ttyS0": "/dev/real/ttyS0"}}
 
 
-def test_path_to_usb_hardware_has_the_id_of_that_hardware(tree, discover):
+@pytest.mark.parametrize(
+    ("path", "nodes"),
+    [
+        ("/dev/ttyUSB*", {"usb-0403-A1/1.0/tty": "ttyUSB0", "usb-0403-00000417/1.0/tty": "ttyUSB1"}),
+        ("/dev/serial/by-*/*", {"usb-0403-A1/1.0/tty": "ttyUSB0", "usb-0403-00000417/1.0/tty": "ttyUSB1"}),
+        ("/dev/snd/by-id/*", {"usb-46f4-S1/1.0/controlC": "snd/controlC1"}),
+        ("/dev/dri/by-path/*-render", {"pci-0000:00:06.0/renderD": "dri/renderD128"}),
+        ("/dev/v4l/by-path/*", {"v4l/by-path/platform-vivid.0-video-index0": "video0"}),
+    ],
+)
+def test_path_or_udev_link_has_the_id_of_its_hardware(recorded, discover, path, nodes):
+    found = discover(f"a: {{path: {path}, containerPath: /dev/it}}")
+    assert found.nodes == {id: {"/dev/it": f"/dev/{node}"} for id, node in nodes.items()}
+
+
+def test_each_port_of_a_double_adapter_keeps_its_id_across_a_replug(tree, discover):
     tree.plug("3-1", "0403:6010", "ttyUSB9", "ttyUSB10", serial="A1")
     tree.plug("3-2", "1a86:7523", "ttyUSB0")
     before = discover("serial: {path: /dev/ttyUSB*, containerPath: /dev/port}").nodes
@@ -69,12 +84,15 @@ def test_group_pairs_by_position(tree, discover):
     assert found.reasons == ["/dev/in11 has no /dev/out* to go with it"]
 
 
-def test_group_never_pairs_one_cards_node_with_anothers(tree, discover):
-    tree.insert("0000:02:00.0", "1a03:2000", "dri/card0")
-    tree.insert("0000:03:00.0", "8086:56a0", "dri/card1", "dri/renderD128")
+def test_group_never_pairs_one_cards_node_with_anothers(recorded, discover):
+    recorded.insert("0000:08:00.0", "1a03:2000", "dri/card1")
+    recorded.insert("0000:09:00.0", "8086:56a0", "dri/card2", "dri/renderD129")
     found = discover(VIDEO)
-    assert [list(nodes) for nodes in found.nodes.values()] == [["/dev/dri/card1", "/dev/dri/renderD128"]]
-    assert found.reasons == ["/dev/dri/card0 has no /dev/dri/renderD* to go with it"]
+    assert [list(nodes) for nodes in found.nodes.values()] == [
+        ["/dev/dri/card0", "/dev/dri/renderD128"],
+        ["/dev/dri/card2", "/dev/dri/renderD129"],
+    ]
+    assert found.reasons == ["/dev/dri/card1 has no /dev/dri/renderD* to go with it"]
 
 
 def test_group_of_absent_optional_members_is_no_device(discover):
@@ -82,20 +100,16 @@ def test_group_of_absent_optional_members_is_no_device(discover):
     assert (found.devices, found.reasons) == ({}, ["/dev/a/b does not exist; there is no folder /dev/a"])
 
 
-def test_miss_names_what_is_there(tree, discover):
-    tree.add("/dev/ttyACM0")
-    tree.link("/dev/serial/by-id/stick", "../../ttyACM0")
-    tree.link("/dev/meter", "ttyUSB7")
-    assert discover("a: {path: [/dev/ttyUSB*, /dev/meter, /dev/serial/by-id]}").reasons == [
-        "nothing matches /dev/ttyUSB*; the nearest is /dev/ttyACM0",
+def test_miss_names_what_is_there(recorded, discover):
+    recorded.link("/dev/meter", "ttyUSB7")
+    assert discover("a: {path: [/dev/vidoe*, /dev/meter, /dev/serial/by-id]}").reasons == [
+        "nothing matches /dev/vidoe*; the nearest is /dev/video0",
         "/dev/meter is a link that leads nowhere",
         "/dev/serial/by-id is a folder with no device nodes in it; for links, write /dev/serial/by-id/*",
     ]
 
 
-def test_every_folder_that_a_match_depends_on_is_watched(tree, discover):
-    tree.add("/dev/dvb/adapter0/frontend0", "/dev/snd/by/pcm", "/dev/far/node")
-    tree.link("/dev/links/a", "/dev/far/node")
-    driver = discover("a: {path: [/dev/dvb/*/frontend*, /dev/snd, /dev/links/a, /dev/not/yet]}").driver
-    assert set(driver.watch_paths) >= {"/dev/dvb", "/dev/dvb/adapter0", "/dev/snd/by", "/dev/far", "/dev/not"}
+def test_every_folder_that_a_match_depends_on_is_watched(recorded, discover):
+    driver = discover("a: {path: [/dev/v4l/*/*index0, /dev/snd, /dev/dri/by-path/*-card, /dev/not/yet]}").driver
+    assert set(driver.watch_paths) >= {"/dev/v4l", "/dev/v4l/by-path", "/dev/snd/by-id", "/dev/dri", "/dev/not"}
     assert driver.fixed_resources == ("a",)

@@ -3,33 +3,49 @@ import json
 from devlet.drivers.host.survey import survey
 
 
-def test_suggested_config_offers_each_thing_once(tree, host, discover, caplog):
-    tree.plug("1-1", "1a40:0101", hub=True)
-    tree.plug("1-1.1", "10c4:ea60", "ttyUSB0", serial="0001", product="CP2102 \x1b[2J")
-    tree.plug("1-1.2", "10c4:ea60", "ttyUSB1", serial="0001", product="CP2102 \x1b[2J")
-    tree.plug("1-1.3", "10c4:ea60", "ttyUSB2", serial="0002", product="語")
-    tree.insert("0000:00:02.0", "8086:46d1", "dri/card0", "dri/renderD128", driver="i915")
-    tree.insert("0000:00:1f.6", "8086:15fa", class_="020000", driver="e1000e")
-    tree.add("/dev/fuse", "/dev/net/tun", "/dev/ttyS0", "/dev/ttyS1", "/sys/class/tty/ttyS1/type")
-    tree.path("/sys/class/tty/ttyS1/type").write_text("0\n")
-    before = set(tree.root.rglob("*"))
+def offered_nodes(discover, found):
+    """The nodes of each resource under the suggested config, less VFIO's control node, which no device owns."""
+    offered = discover(*(f"{each.resource}: {json.dumps(each.config)}" for each in found))
+    assert offered.reasons == []
+    return [
+        (device.resource, tuple(node for node in offered.nodes[id].values() if node != "/dev/vfio/vfio"))
+        for id, device in offered.devices.items()
+    ]
+
+
+def test_suggested_config_offers_each_thing_once(recorded, host, discover, caplog):
+    before = set(recorded.root.rglob("*"))
 
     found = survey(host)
 
-    assert [each.resource for each in found] == [
-        "cp2102-2j",
-        "cp2102-2j-2",
-        "usb-10c4-ea60",
-        "gpu",
-        "fuse",
-        "tun",
-        "serial",
-    ]
+    assert {each.resource: each.nodes[-1] for each in found} == {
+        "qemu-qemu-usb-serial": "/dev/ttyUSB0",
+        "qemu-qemu-usb-serial-2": "/dev/ttyUSB1",
+        "qemu-qemu-usb-keyboard": "/dev/hidraw0",
+        "qemu-qemu-usb-audio": "/dev/snd/pcmC1D0p",
+        "qemu-qemu-usb-harddrive": "/dev/bus/usb/002/002",
+        "gpu": "/dev/dri/renderD128",
+        "nic": "/dev/vfio/20",
+        "fuse": "/dev/fuse",
+        "tun": "/dev/net/tun",
+        "kvm": "/dev/kvm",
+        "serial": "/dev/ttyS0",  # There is no UART behind ttyS1 to ttyS3.
+        "video": "/dev/video0",
+    }
+    assert sorted(offered_nodes(discover, found)) == sorted((each.resource, each.nodes) for each in found)
+    assert (caplog.records, set(recorded.root.rglob("*"))) == ([], before)
+
+
+def test_twins_with_any_names_get_usable_config(recorded, host, discover):
+    for port in ("1-1", "1-2.1"):
+        recorded.rewrite(port, serial="0001", manufacturer="", product="CP2102 \x1b[2J")
+    recorded.rewrite("1-3", manufacturer="", product="語")
+
+    found = survey(host)
+
+    assert {"cp2102-2j", "cp2102-2j-2", "usb-46f4-0002"} <= {each.resource for each in found}
     assert all(each.description.isprintable() for each in found)
-    offered = discover(*(f"{each.resource}: {json.dumps(each.config)}" for each in found))
-    nodes = {device.resource: tuple(offered.nodes[id].values()) for id, device in offered.devices.items()}
-    assert nodes == {each.resource: each.nodes for each in found}
-    assert (offered.reasons, caplog.records, set(tree.root.rglob("*"))) == ([], [], before)
+    assert sorted(offered_nodes(discover, found)) == sorted((each.resource, each.nodes) for each in found)
 
 
 def test_machine_without_sys_or_dev_has_nothing(host):

@@ -1,16 +1,22 @@
-"""A pretend /sys and /dev, laid out as the kernel does it."""
+"""A host root for tests: a recording of a real kernel, or a hand-made /sys and /dev.
+
+Use the recording where its hardware will do. The hand-made tree is for hardware that QEMU lacks, and for devices that
+come and go. test_tree.py checks its layout against the recording.
+"""
 
 import itertools
 import os
 import shutil
 
-CONTROLLER = "sys/devices/pci0000:00/0000:00:14.0"
+from harness.recording import lab_recording
+
+CONTROLLER = "sys/devices/pci0000:00/0000:00:04.0"
 CLASS_FOLDERS = {
     "ttyUSB": "{name}/tty",
     "ttyACM": "tty",
     "video": "video4linux",
     "media": ".",
-    "hidraw": "0003:1234:5678.0001/hidraw",
+    "hidraw": "0003:0627:0001.0001/hidraw",
     "snd/": "sound/card1",
     "sd": "host0/target0:0:0/0:0:0:0/block",
     "dri/": "drm",
@@ -48,6 +54,9 @@ class Tree:
         link.unlink(missing_ok=True)
         link.symlink_to(target)
 
+    def _link_within_sysfs(self, link, host_path):
+        self._link(link, os.path.relpath(self.path(host_path), link.parent))
+
     def _write(self, folder, **files):
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
@@ -66,7 +75,7 @@ class Tree:
         self._plugged[folder.name] = link, folder, nodes
         self.add(*nodes)
 
-    def plug(self, port, ids, *nodes, serial=None, number=None, hub=False, product=None):
+    def plug(self, port, ids, *nodes, serial=None, number=None, hub=False, product=None, driver="cp210x"):
         """A USB device, such as `plug("3-1", "10c4:ea60", "ttyUSB0")`. Returns the path of its raw node."""
         bus, number = int(port.partition("-")[0]), number or next(self._numbers)
         hubs = list(itertools.accumulate(port.split("."), lambda above, step: f"{above}.{step}"))
@@ -74,7 +83,7 @@ class Tree:
         vendor, model = ids.split(":")
         self._write(folder, idVendor=vendor, idProduct=model, serial=serial, busnum=bus, devnum=number)
         self._write(folder, bDeviceClass="09" if hub else "00", product=product)
-        self._link(folder / f"{port}:1.0/driver", "../../../../../../bus/usb/drivers/cp210x")
+        self._link_within_sysfs(folder / f"{port}:1.0/driver", f"/sys/bus/usb/drivers/{driver}")
         for node in nodes:
             self._describe(folder / f"{port}:1.0", node)
         raw = f"/dev/bus/usb/{bus:03}/{number:03}"
@@ -101,9 +110,9 @@ class Tree:
         vendor, model = ids.split(":")
         self._write(folder, vendor=f"0x{vendor}", device=f"0x{model}", numa_node=numa_node, **{"class": f"0x{class_}"})
         if driver:
-            self._link(folder / "driver", f"../../../bus/pci/drivers/{driver}")
+            self._link_within_sysfs(folder / "driver", f"/sys/bus/pci/drivers/{driver}")
         if group:
-            self._link(folder / "iommu_group", f"../../../kernel/iommu_groups/{group}")
+            self._link_within_sysfs(folder / "iommu_group", f"/sys/kernel/iommu_groups/{group}")
         for node in nodes:
             self._describe(folder, node)
         vfio = ["/dev/vfio/vfio", f"/dev/vfio/{group}"] if driver == "vfio-pci" else []
@@ -116,4 +125,13 @@ class Tree:
         shutil.rmtree(folder)
 
     def sysfs(self, address):
-        return self._plugged[address][1]
+        """The folder of the device on a USB port, or at a PCI address."""
+        return self.path(f"/sys/bus/{'pci' if ':' in address else 'usb'}/devices/{address}").resolve()
+
+    def rewrite(self, address, **files):
+        """Make a device say something else of itself, as in `rewrite("1-1", serial="A")`."""
+        self._write(self.sysfs(address), **files)
+
+    def unpack_recording(self):
+        """Add all the hardware that tests/recordings/README.md lists."""
+        lab_recording().unpack(self.root)
