@@ -8,7 +8,7 @@ WORKERS ?= 4
 ON_CLUSTERS = --numprocesses=$(WORKERS) --dist=loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: help demo test test-node test-matrix soak soak-network bench lint proto surface
+.PHONY: help demo test test-node test-vm test-matrix soak soak-network bench lint proto record surface
 # Two installs into one environment would trip over each other.
 .NOTPARALLEL:
 
@@ -16,22 +16,27 @@ help:
 	@echo "make demo       the whole life cycle on a simulated node"
 	@echo "make test       the tests that need neither root nor a cluster"
 	@echo "make test-node  the tests on a real kubelet (needs root; see docs/testing.md)"
+	@echo "make test-vm    the tests on a real kernel, in a virtual machine (the same)"
 	@echo "make test-matrix  some of those on each Kubernetes release (SETUPS=1.34.3-alpha for one)"
 	@echo "make soak       500 pods and 100 faults on a real kubelet (needs root; ARGS=--help for more)"
 	@echo "make soak-network  100 pods on a claimed network, with the agent and containerd killed (the same)"
 	@echo "make bench      speed and memory on a real kubelet (needs root; see docs/performance.md)"
 	@echo "make lint       style, types and layers"
 	@echo "make proto      generate the message modules from the .proto files"
+	@echo "make record     record the virtual machine's /sys, /dev and udev database for the quick tests (needs root)"
 	@echo "make surface    add what has become public to surface/surface.txt"
 
 demo: $(VENV)/.installed
 	$(BIN)/devlet demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal -rfEs --ignore=tests/node $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal -rfEs --ignore=tests/node --ignore=tests/vm $(ARGS)
 
 test-node: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ON_CLUSTERS) -rfEs --durations=5 tests/node $(ARGS)
+
+test-vm: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -rfEs --durations=5 tests/vm $(ARGS)
 
 test-matrix: WORKERS = 3
 test-matrix: $(VENV)/.installed-dev
@@ -54,6 +59,9 @@ lint: $(VENV)/.installed-dev
 
 proto: $(VENV)/.installed-dev
 	$(BIN)/python scripts/generate_proto.py
+
+record: $(VENV)/.installed
+	$(BIN)/python -m harness.record
 
 surface: $(VENV)/.installed-dev
 	$(BIN)/python -m surface

@@ -1,8 +1,9 @@
-"""A real Kubernetes for tests, soaks and benchmarks. docs/testing.md shows how to use it."""
+"""A real Kubernetes and a real kernel for tests, soaks and benchmarks. docs/testing.md shows how to use it."""
 
 from harness.agent import Agent
 from harness.api import Api, ApiError
 from harness.cluster import Cluster, start_cluster
+from harness.guest import Guest, SerialAdapter, start_guest
 from harness.image import AGENT_IMAGE, load_image
 from harness.install import Install
 from harness.namespace import Namespace
@@ -18,9 +19,11 @@ __all__ = [
     "Api",
     "ApiError",
     "Cluster",
+    "Guest",
     "Install",
     "Namespace",
     "Node",
+    "SerialAdapter",
     "Unavailable",
     "claim",
     "claim_template",
@@ -30,6 +33,7 @@ __all__ = [
     "pod",
     "request",
     "start_cluster",
+    "start_guest",
     "tool",
     "wait_for",
 ]

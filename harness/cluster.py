@@ -7,7 +7,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,15 +14,18 @@ from pathlib import Path
 from harness.agent import Agent
 from harness.api import Api, Object
 from harness.node import Node
-from harness.script import REALNODE, Argument, realnode
+from harness.script import REALNODE, Argument, held
 from harness.setups import settings_of
-from harness.waiting import wait_for
+from harness.waiting import TIMEOUT_SECONDS, wait_for
 
 
 class Cluster:
     def __init__(self, nodes: list[Node], api: Api, logs: Path) -> None:
         self.nodes = nodes
         self.node = nodes[0]
+        # `start_guest` changes these two, as the pods then run on an emulated processor.
+        self.worker = self.node.name
+        self.timeout = TIMEOUT_SECONDS
         self.api = api
         self.logs = logs
         self.agents: list[Agent] = []
@@ -82,13 +84,14 @@ class Cluster:
         return {device["name"]: device for each in self.slices(driver) for device in each["spec"].get("devices") or ()}
 
     def allocatable(self, resource: str, node: Node | None = None) -> int:
-        found = self.api.get("Node", (node or self.node).name)
+        found = self.api.get("Node", node.name if node else self.worker)
         return int(found["status"]["allocatable"].get(resource, 0)) if found else 0
 
     def wait_allocatable(self, resource: str, count: int, node: Node | None = None) -> None:
         wait_for(
             f"{count} of {resource} to be allocatable",
             lambda: self.allocatable(resource, node) == count,
+            timeout=self.timeout,
             explain=lambda: f"the node has {self.allocatable(resource, node)}\n{self.describe_agents()}",
         )
 
@@ -100,31 +103,15 @@ def start_cluster(logs: Path, **settings: str) -> Iterator[Cluster]:
     SETUP in the environment stands for the first three, as `harness.setups` gives them.
 
     The agents log to `logs`, and the cluster's own logs are copied there at the end. Raises `Unavailable` on a machine
-    that cannot run it. The script takes the cluster down when its input closes, so even `kill -9` leaves nothing.
+    that cannot run it.
     """
     state = Path(tempfile.gettempdir(), f"realnode-{os.getpid()}-{os.urandom(4).hex()}")
     setup = settings_of(name) if (name := os.environ.get("SETUP")) else {}
     settings = {**setup, **settings, "REALNODE": str(state), "NODE": "node-1"}
-    realnode(["check"], settings)
-    logs.mkdir(parents=True, exist_ok=True)
-    environment = {**os.environ, **settings}
     with contextlib.ExitStack() as stack:
-        holder = stack.enter_context(
-            subprocess.Popen(
-                [REALNODE, "hold"],
-                env=environment,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=stack.enter_context((logs / "realnode.log").open("wb")),
-                start_new_session=True,
-            )
-        )
-        stack.callback(holder.communicate)
-        assert holder.stdout is not None
-        if holder.stdout.readline() != b"ready\n":
-            raise RuntimeError(f"the cluster did not start:\n{(logs / 'realnode.log').read_text()}")
+        stack.enter_context(held(REALNODE, settings, logs))
         nodes = []
-        for number in range(int(environment.get("NODES") or 1)):
+        for number in range(int({**os.environ, **settings}.get("NODES") or 1)):
             node = stack.enter_context(contextlib.closing(Node(f"node-{number + 1}", state)))
             stack.callback(shutil.copytree, node.logs, logs / node.name, dirs_exist_ok=True)
             nodes.append(node)

@@ -55,14 +55,15 @@ class Install:
         return self._cluster.api.find("Pod", self.name, labels=f"app.kubernetes.io/instance={self.name}")
 
     def wait_ready(self) -> Object:
-        """Until the first node has one agent pod, which is ready. Returns that pod."""
+        """Until the node that runs the pods has one agent pod, which is ready. Returns that pod."""
 
         def ready() -> Object | None:
-            pods = [pod for pod in self.pods() if pod["spec"].get("nodeName") == self._cluster.node.name]
+            pods = [pod for pod in self.pods() if pod["spec"].get("nodeName") == self._cluster.worker]
             conditions = [(each["type"], each["status"]) for pod in pods for each in pod["status"]["conditions"]]
             return pods[0] if len(pods) == 1 and ("Ready", "True") in conditions else None
 
-        return wait_for(f"the agent of {self.name} to be ready", ready, timeout=120, explain=self.describe)
+        timeout = self._cluster.timeout + 70
+        return wait_for(f"the agent of {self.name} to be ready", ready, timeout=timeout, explain=self.describe)
 
     def log(self, pod: Object) -> str:
         try:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from harness.api import Object
 from harness.cluster import Cluster
-from harness.waiting import TIMEOUT_SECONDS, wait_for
+from harness.waiting import wait_for
 
 T = TypeVar("T")
 
@@ -28,10 +28,10 @@ class Namespace:
         assert found, f"there is no {kind} {self.name}/{name}"
         return found
 
-    def wait_for(self, what: str, probe: Callable[[], T | None], timeout: float = TIMEOUT_SECONDS) -> T:
+    def wait_for(self, what: str, probe: Callable[[], T | None], timeout: float | None = None) -> T:
         """Like `harness.wait_for`, with the pods, their events and the agents' logs in the failure."""
         __tracebackhide__ = True
-        return wait_for(what, probe, timeout=timeout, explain=self.describe)
+        return wait_for(what, probe, timeout=timeout or self._cluster.timeout, explain=self.describe)
 
     def wait_phase(self, pod: str, phase: str) -> Object:
         def reached() -> Object | None:

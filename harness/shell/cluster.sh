@@ -1,8 +1,6 @@
 # shellcheck shell=bash
 # Brings a cluster up and takes it down, from outside. Other clusters may be running beside it.
 
-NAMESPACES=(--net --mount --uts --ipc --cgroup --pid --fork --kill-child --mount-proc)
-
 use_node() { # NAME: its own folder, its address, its pods' range and its way to the API server
   case $1 in
     node-1) OWN=$STATE ADDRESS=198.18.0.1 PODS=198.18.1.0/24 API=127.0.0.1 ;;

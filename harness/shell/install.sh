@@ -9,7 +9,7 @@ install_once() { # FOLDER INSTALLER ARGUMENT...: one at a time, and afresh if an
   (
     flock 9
     installed "$1" && exit
-    echo "realnode: installing into $1" >&2
+    echo "${SELF##*/}: installing into $1" >&2
     rm -rf "$1"
     "$2" "$1" "${@:3}" </dev/null >&2
     touch "$1/.installed"

@@ -2,6 +2,7 @@
 # What the machine must offer. Everything that is missing is named at once, each with its fix.
 
 KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
+NAMESPACES=(--net --mount --uts --ipc --cgroup --pid --fork --kill-child --mount-proc)
 
 has() { command -v "$1" >/dev/null; }
 
@@ -22,9 +23,12 @@ missing_programs() {
 missing_sources() { # Only a first start needs them.
   installed "$CACHE/$K8S" || has micromamba ||
     echo "the program micromamba, which installs Kubernetes $K8S: put it on PATH"
-  installed "$CACHE/$SUITE" && return
-  has apt-get || { echo "the program apt-get, which fetches containerd and etcd: use a Debian machine"; return; }
-  [ -n "$(debian_mirror)" ] || echo "a Debian source for apt, to fetch containerd and etcd: add one under /etc/apt"
+  installed "$CACHE/$SUITE" || missing_debian_source "containerd and etcd"
+}
+
+missing_debian_source() { # WHAT_IT_FETCHES
+  has apt-get || { echo "the program apt-get, which fetches $1: use a Debian machine"; return; }
+  [ -n "$(debian_mirror)" ] || echo "a Debian source for apt, to fetch $1: add one under /etc/apt"
   [ -f $KEYRING ] || echo "$KEYRING: install Debian's debian-archive-keyring"
 }
 
@@ -48,8 +52,11 @@ hidden_folders() {
   done
 }
 
+require() { # MISSING: one line for each thing that the machine lacks
+  [ -z "$1" ] || fail "cannot run here. Missing:"$'\n'"  - ${1//$'\n'/$'\n'  - }" 3
+}
+
 check_requirements() {
   [ "$(uname -s)" = Linux ] || fail "cannot run here: it needs Linux" 3
-  local missing; missing=$(missing_rights; missing_programs; missing_sources; hidden_folders)
-  [ -z "$missing" ] || fail "cannot run here. Missing:"$'\n'"  - ${missing//$'\n'/$'\n'  - }" 3
+  require "$(missing_rights; missing_programs; missing_sources; hidden_folders)"
 }

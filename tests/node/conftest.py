@@ -24,14 +24,19 @@ def pytest_collection_modifyitems(items):
 
 
 @contextlib.contextmanager
+def skipped_if_unavailable():
+    try:
+        yield
+    except harness.Unavailable as lack:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(lack))
+
+
+@contextlib.contextmanager
 def started(logs, **settings):
     # By default a change in devices takes up to 10 s to reach the Node, and nearly every test would wait for that.
     quick = {"KUBELET_CONFIG": "nodeStatusUpdateFrequency: 1s"}
-    try:
-        with harness.start_cluster(logs, **{**quick, **settings}) as cluster:
-            yield cluster
-    except harness.Unavailable as lack:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(lack))
+    with skipped_if_unavailable(), harness.start_cluster(logs, **{**quick, **settings}) as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="session")
@@ -54,7 +59,8 @@ def image(cluster, tmp_path_factory, worker_id):
     """Puts `harness.AGENT_IMAGE` on the nodes. The workers share one build."""
     own = tmp_path_factory.getbasetemp()
     run = own if worker_id == "master" else own.parent
-    harness.load_image(cluster.nodes, Path(os.environ.get("AGENT_ARCHIVE") or run / "agent.tar"))
+    with skipped_if_unavailable():
+        harness.load_image(cluster.nodes, Path(os.environ.get("AGENT_ARCHIVE") or run / "agent.tar"))
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ EXPECTED = [
     {"video": {"/dev/dri/card1", "/dev/dri/renderD129"}},
     {"rocm": {"/dev/dri/renderD129", "/dev/kfd"}},
     {"camera": {"/dev/video0"}},
+    {"camera": {"/dev/video0"}},
     {"webcam": {"/dev/bus/usb/001/003", "/dev/video2", "/dev/video3", *SOUND}},
     {"capture": {*SOUND, "/dev/snd/timer"}},
 ]
@@ -45,6 +46,8 @@ async def test_recipe_gives_a_pod_its_nodes(node, tree, entry, block, expected, 
     tree.add("/dev/fuse", "/dev/net/tun", "/dev/kvm", "/dev/kfd", "/dev/snd/timer", "/usr/share/alsa/alsa.conf")
     for index in (0, 1):
         tree.link(f"/dev/v4l/by-id/usb-046d_Logitech_BRIO-video-index{index}", f"../../video{index + 2}")
+    tree.add("/dev/video4")
+    tree.link("/dev/v4l/by-path/platform-vivid.0-video-index0", "../../video4")
     await node.start_agent(entry(block.rpartition("resources:\n")[2]), api=api)
 
     given = {}

@@ -1,0 +1,26 @@
+"""A driver that notes each call of its hooks, with the boot that it ran in. It travels to the guest in the ConfigMap."""
+
+import os
+
+import devlet
+
+
+class Journal(devlet.Driver):
+    name = "journal.example.com"
+    fixed_resources = ("limit", "claim")
+
+    def discover(self):
+        return [devlet.Device(resource, resource) for resource in self.fixed_resources]
+
+    def prepare(self, allocation):
+        allocation.state["prepares"] = allocation.state.get("prepares", 0) + 1
+        self._note("prepare", allocation)
+
+    def release(self, allocation):
+        self._note("release", allocation)
+
+    def _note(self, hook, allocation):
+        boot = self.host.path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        with self.host.path(f"{self.host.directory}/journal").open("a") as journal:
+            print(allocation.devices[0].id, hook, allocation.state["prepares"], boot, file=journal, flush=True)
+            os.fsync(journal.fileno())
