@@ -1,4 +1,4 @@
-"""A driver that notes each call of its hooks, with the boot that it ran in. It travels to the guest in the ConfigMap."""
+"""A driver that notes each call of its hooks, and the boot that it ran in. The guest gets it in the ConfigMap."""
 
 import os
 

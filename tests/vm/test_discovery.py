@@ -1,4 +1,4 @@
-"""`devlet devices` on a real kernel's /sys and /dev, with udev's own links. These tests need no kubelet in the guest."""
+"""`devlet devices` on a real kernel's /sys and /dev, with udev's own links. These tests need no kubelet."""
 
 import json
 import sys
