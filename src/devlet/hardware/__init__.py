@@ -1,0 +1,1 @@
+"""What sysfs and udev's database say about the node's hardware."""
