@@ -6,7 +6,7 @@ FASTER='mitigations=off norandmaps cryptomgr.notests apparmor=0 audit=0 fbcon=ma
 
 hardware() { # What is always there. Tests plug USB devices into "usb.0", and PCI devices into "spare1" to "spare4".
   echo "-device intel-iommu,intremap=on,caching-mode=on
-    -device virtio-blk-pci,drive=disk -drive if=none,id=disk,file=disk.img,format=raw,cache=unsafe
+    -device virtio-blk-pci,drive=guest-root -drive if=none,id=guest-root,file=disk.img,format=raw,cache=unsafe
     -device vhost-user-fs-pci,chardev=files,tag=machine -chardev socket,id=files,path=files.sock
     -device virtio-net-pci,netdev=tap,romfile= -netdev tap,id=tap,ifname=lab0,script=no,downscript=no
     -device qemu-xhci,id=usb
