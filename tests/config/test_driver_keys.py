@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 
 import pytest
 
@@ -10,7 +10,7 @@ from devlet.model.errors import ConfigError
 
 @dataclass
 class Settings:
-    metadata_file: str = ""
+    firmware: str = ""
 
 
 class Older(devlet.Driver):
@@ -24,13 +24,26 @@ class Older(devlet.Driver):
 
 def attributes(**keys):
     driver = make_driver(entry_for(Older, **keys), host=None)
-    return driver.share_policy, driver.evict_after_seconds, driver.metadata_file, driver.settings.metadata_file
+    return driver.share_policy, driver.evict_after_seconds, driver.metadata_file, driver.settings.firmware
 
 
-def test_keys_go_over_the_class_and_a_setting_of_the_same_name_keeps_its_key():
+def test_keys_go_over_the_class():
     assert attributes() == ("spread", 60, False, "")
-    assert attributes(sharePolicy="pack", evictAfterSeconds=0, metadataFile="/x") == ("pack", 0, False, "/x")
+    assert attributes(sharePolicy="pack", evictAfterSeconds=0, metadataFile=True, firmware="x") == (
+        "pack",
+        0,
+        True,
+        "x",
+    )
     assert attributes(sharePolicy=None, evictAfterSeconds=None) == ("spread", None, False, "")
+
+
+@pytest.mark.parametrize("name", ["domain", "metadata_file", "extended_resources", "allowed_namespaces", "sharePolicy"])
+def test_driver_whose_setting_has_the_name_of_an_entry_key_is_refused(name):
+    clashing = type("Clashing", (Older,), {"__annotations__": {"settings": make_dataclass("S", [(name, str, "")])}})
+
+    with pytest.raises(ConfigError, match="one of devlet's own keys"):
+        entry_for(clashing)
 
 
 def test_what_a_driver_computes_cannot_be_set():

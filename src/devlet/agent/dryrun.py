@@ -11,7 +11,7 @@ from devlet.agent.binding import make_driver
 from devlet.agent.host import NodeHost
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
-from devlet.core.inventory import Snapshot, discover
+from devlet.core.inventory import Snapshot, closed_devices, discover, on_offer
 from devlet.model.device import Device, Version
 from devlet.model.driver import has_hook
 from devlet.model.edits import path_inside
@@ -94,6 +94,11 @@ async def dry_run(entry: Entry, host: NodeHost) -> dict[str, Any]:
         error = explain(failure)
     finally:
         logging.getLogger().removeHandler(logged)
+    allowed = entry.allowed_namespaces
+    resources = {*snapshot.fixed_resources, *(device.resource for device in snapshot.devices.values())}
+    unmatched = [] if error else allowed.keys_matching_none_of(resources)
+    mistyped = [f"allowedNamespaces names {key!r}, which matches no resource on this node" for key in unmatched]
+    snapshot = on_offer(snapshot, allowed, closed_devices(snapshot, allowed))
     counts = dict.fromkeys(snapshot.fixed_resources, 0)
     for device in snapshot.devices.values():
         counts[device.resource] = counts.get(device.resource, 0) + (0 if device.fault else device.shares)
@@ -105,5 +110,5 @@ async def dry_run(entry: Entry, host: NodeHost) -> dict[str, Any]:
         "resources": counts,
         "devices": [_describe(device, host, entry.api != "dra") for device in snapshot.devices.values()],
         "skipped": [asdict(skipped) for skipped in snapshot.skipped],
-        "warnings": [*entry.warnings, *logged.messages, *snapshot.warnings],
+        "warnings": [*entry.warnings, *logged.messages, *snapshot.warnings, *mistyped],
     }

@@ -60,6 +60,11 @@ class Surroundings:
     config_problem: Callable[[], str | None]
 
 
+def _withhold_closed_devices(lifecycle: Lifecycle) -> None:
+    if lifecycle.is_open:
+        lifecycle.inventory.withhold_closed(is_held=lifecycle.ledger.holders)
+
+
 class Owner:
     def __init__(
         self, entry: Entry, apis: Sequence[Api], around: Surroundings, hooks: Hooks, dra: "DraFront | None"
@@ -75,6 +80,7 @@ class Owner:
         host = NodeHost(self._options.node_name, around.root, data_dir(self._options.kubelet_dir, entry.name))
         self._driver = make_driver(entry, host, around.access)
         self.inventory = Inventory(self._driver, hooks, self._timing)
+        self.inventory.restrict(entry.allowed_namespaces)
         self._runtime: RuntimeLink | None = None
         self.lifecycle: Lifecycle | None = None
         self.device_plugin: DevicePluginFront | None = None
@@ -156,6 +162,7 @@ class Owner:
         links.remove_strays(holders.records())
         specs.refresh()
         stack.enter_context(lifecycle.inventory.changed.calling(specs.refresh))
+        stack.enter_context(lifecycle.changed.calling(partial(_withhold_closed_devices, lifecycle)))
         await lifecycle.open()
         if self._around.access.has_credentials:
             await enter(self._supervised("reporting events", events.run))

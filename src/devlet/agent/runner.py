@@ -98,6 +98,10 @@ class Runner:
         if fixed != (old.driver, old.domain, old.attributes, self.apis) or (changed and stateful):
             return False
         self.entry = entry
+        if entry.allowed_namespaces != old.allowed_namespaces and self.owner:
+            with about(driver=entry.name):
+                log.info("its allowedNamespaces have changed")
+                self.owner.inventory.restrict(entry.allowed_namespaces)
         if changed or self._retired:
             with about(driver=entry.name):
                 log.info("its config has changed")

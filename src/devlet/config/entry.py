@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from devlet.model.driver import Driver
 from devlet.model.names import dns_label, driver_name_problem
+from devlet.model.namespaces import AllowedNamespaces
 
 ApiChoice = Literal["device-plugin", "dra", "both"]
 
@@ -29,6 +30,7 @@ class Entry:
     """What to set on the driver, over its class's values."""
     extended_resources: Mapping[str, str] = field(default_factory=dict)
     """By resource, the name in pods' limits that its DeviceClass answers to."""
+    allowed_namespaces: AllowedNamespaces = field(default_factory=AllowedNamespaces)
     when: When = field(default_factory=When)
     place: str = ""
     """Where it was written, as FILE:LINE, for messages."""

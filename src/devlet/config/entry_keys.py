@@ -1,9 +1,10 @@
 """From the keys of one entry, devlet's and the driver's, to an `Entry`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from devlet.config.allowed_namespaces import NamespaceKeys, allowed_namespaces_for, check_keys_match
 from devlet.config.built_in_limits import check_built_in
 from devlet.config.driver_class import check_class, class_error, settings_shape
 from devlet.config.driver_keys import DriverKeys, attributes_for
@@ -15,6 +16,8 @@ from devlet.model.driver import Driver
 from devlet.model.schema import Invalid, decode, shape_of
 
 OWN_KEYS = ("type", "name", "api", "domain", "when")
+# The other keys that every entry can have, grouped by the module that reads them.
+FEATURE_KEYS = (DriverKeys, ClassKeys, NamespaceKeys)
 
 
 @dataclass(frozen=True)
@@ -44,23 +47,22 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
     check_class(driver)
     shape = settings_shape(driver)
     known = schema.fields_of(shape.type) if shape else {}
-    for key in OWN_KEYS:
-        if key in known:
-            raise class_error(driver, "settings", f"the setting {key!r} is one of devlet's own keys; rename it")
-    theirs, on_driver, on_classes = {}, {}, {}
+    _refuse_settings_named_like_entry_keys(driver, known.values())
+    theirs, on_driver, on_classes, on_namespaces = {}, {}, {}, {}
     for key, value in keys.items():
         if key in OWN_KEYS:
             continue
-        # These keys are younger than some drivers, so a setting of the same name wins.
-        if shape and schema.field_for(shape.type, key):
-            theirs[key] = value
-        elif schema.field_for(DriverKeys, key):
+        if schema.field_for(DriverKeys, key):
             on_driver[key] = value
         elif schema.field_for(ClassKeys, key):
             on_classes[key] = value
+        elif schema.field_for(NamespaceKeys, key):
+            on_namespaces[key] = value
+        elif shape and schema.field_for(shape.type, key):
+            theirs[key] = value
         else:
-            younger = [*schema.fields_of(DriverKeys), *schema.fields_of(ClassKeys)]
-            raise schema.unknown_key((), key, [*known, *OWN_KEYS, *younger])
+            optional = [name for group in FEATURE_KEYS for name in schema.fields_of(group)]
+            raise schema.unknown_key((), key, [*known, *OWN_KEYS, *optional])
     own = decode(shape_of(OwnKeys), {key: keys[key] for key in keys if key in OWN_KEYS and key != "type"})
     name = _name(driver, own.name)
     domain = name if own.domain is None else own.domain
@@ -71,7 +73,7 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
     check_built_in(name, settings)
     globs = (own.when.names,) if isinstance(own.when.names, str) else own.when.names
     when = When(globs, own.when.labels)
-    return Entry(
+    entry = Entry(
         driver=driver,
         name=name,
         domain=domain,
@@ -79,9 +81,21 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
         settings=settings,
         attributes=attributes_for(driver, on_driver),
         extended_resources=decode(shape_of(ClassKeys), on_classes).extended_resources,
+        allowed_namespaces=allowed_namespaces_for(driver, on_namespaces),
         when=when,
         place=place,
     )
+    for spelling in on_namespaces:
+        check_keys_match(entry, spelling)
+    return entry
+
+
+def _refuse_settings_named_like_entry_keys(driver: type[Driver[Any]], settings: Iterable[schema.Field]) -> None:
+    """One key cannot mean two things. If the setting took `allowedNamespaces`, devlet would enforce nothing."""
+    for setting in settings:
+        for name in (setting.key, setting.name):
+            if name in OWN_KEYS or any(schema.field_for(group, name) for group in FEATURE_KEYS):
+                raise class_error(driver, "settings", f"the setting {name!r} is one of devlet's own keys; rename it")
 
 
 def _name(driver: type[Driver[Any]], given: str | None) -> str:

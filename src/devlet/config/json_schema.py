@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from devlet.config.driver_class import settings_shape
-from devlet.config.driver_keys import DriverKeys
-from devlet.config.entry_keys import OwnKeys
-from devlet.config.extended_resources import ClassKeys
+from devlet.config.entry_keys import FEATURE_KEYS, OwnKeys
 from devlet.config.importing import BUILT_IN, import_driver
 from devlet.config.loading import ENTRIES_LIMIT
 from devlet.model.names import LABEL_LIMIT
@@ -38,14 +36,14 @@ _OWN_KEYS: dict[str, Json] = {
     "evictAfterSeconds": {"description": "Evict the DRA holders of a device that has had a fault for this long."},
     "metadataFile": {"description": "Mount the standard file of device metadata into containers with a claim."},
     "extendedResources": {"description": "By resource, the name in pods' limits that DRA is to serve."},
+    "allowedNamespaces": {"description": "By resource, the namespaces that may use it. Both may be globs."},
 }
 
 
 def config_schema() -> Json:
     """Draft 7, which is the newest that every common editor knows in full."""
-    own = {key: _field(field) | _OWN_KEYS.get(key, {}) for key, field in fields_of(OwnKeys).items()}
-    # Another driver's settings may have these keys, with types of their own.
-    younger = {k: _field(field) | _OWN_KEYS[k] for of in (DriverKeys, ClassKeys) for k, field in fields_of(of).items()}
+    fields = {key: field for group in (OwnKeys, *FEATURE_KEYS) for key, field in fields_of(group).items()}
+    own = {key: _field(field) | _OWN_KEYS[key] for key, field in fields.items()}
     kind = {
         "description": "A built-in driver, an entry point in devlet.drivers, module:Class or FILE.py:Class.",
         "type": "string",
@@ -71,7 +69,7 @@ def config_schema() -> Json:
         "properties": {"drivers": {"type": "array", "minItems": 1, "maxItems": ENTRIES_LIMIT, "items": entry}},
         "patternProperties": {"^x-": {"description": "Ignored: a home for anchors."}},
         "additionalProperties": False,
-        "definitions": {name: _built_in(name, dict.fromkeys(["type", *own], True) | younger) for name in BUILT_IN},
+        "definitions": {name: _built_in(name, dict.fromkeys(["type", *own], True)) for name in BUILT_IN},
     }
 
 

@@ -5,8 +5,8 @@ import functools
 import logging
 import re
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -17,6 +17,7 @@ from devlet.model.device import Device, Skipped, share_ids, slot_ids
 from devlet.model.driver import Driver
 from devlet.model.errors import Failure, explain
 from devlet.model.names import dns_label, resource_problem
+from devlet.model.namespaces import AllowedNamespaces
 from devlet.model.quantity import quantity
 from devlet.system.signal import Signal
 from devlet.system.tasks import Backoff, in_thread, unexpected
@@ -133,6 +134,27 @@ async def discover(driver: Driver[Any], hooks: Hooks, known: Snapshot | None = N
     return await in_thread(check)
 
 
+def closed_devices(found: Snapshot, allowed: AllowedNamespaces) -> dict[str, str]:
+    """The reason, by id, for each device that no namespace may use."""
+    reasons = {resource: allowed.why_closed(resource) for resource in {d.resource for d in found.devices.values()}}
+    return {id: reason for id, device in found.devices.items() if (reason := reasons[device.resource])}
+
+
+def on_offer(found: Snapshot, allowed: AllowedNamespaces, withheld: Mapping[str, str]) -> Snapshot:
+    """`found` with the `withheld` devices skipped, and with the restricted devices after the open ones.
+
+    The scheduler takes the first device that fits a claim, and knows nothing of namespaces. In this order a claim of
+    a broad class gets an open device while one is free.
+    """
+    restricted = set(filter(allowed.restricts, {device.resource for device in found.devices.values()}))
+    if not restricted:
+        return found
+    ordered = sorted(found.devices.values(), key=lambda device: device.resource in restricted)
+    devices = {device.id: device for device in ordered if device.id not in withheld}
+    skipped = (*found.skipped, *(Skipped(id, reason) for id, reason in withheld.items()))
+    return replace(found, devices=devices, skipped=skipped)
+
+
 @dataclass(eq=False)
 class _Earlier:
     """The driver as it was configured before a reload, for the allocations that it had then."""
@@ -141,6 +163,7 @@ class _Earlier:
     allocations: set[str] | None
     """None while its snapshot is still the one on offer."""
     snapshot: Snapshot
+    allowed: AllowedNamespaces
 
 
 class Inventory:
@@ -168,6 +191,56 @@ class Inventory:
         self._retired = False
         self.allocations: Collection[str] = ()
         """The ids of the allocations that exist, as a live view."""
+        self.allowed = AllowedNamespaces()
+        self._found = Snapshot()
+        """What `discover` last gave. `snapshot` is this, less the devices that are withheld."""
+        self._allowed_when_found = self.allowed
+        self._closed: dict[str, str] = {}
+        self._withheld: dict[str, str] = {}
+        self._is_held: Callable[[str], object] = lambda _: True
+
+    def restrict(self, allowed: AllowedNamespaces) -> None:
+        """Apply a config's `allowedNamespaces`. A refusal holds at once, and a new permission after the next run."""
+        if allowed != self.allowed:
+            self.allowed = allowed
+            if self.known:
+                self._swap_in(self._found)
+                self.stale.notify()
+
+    def withhold_closed(self, is_held: Callable[[str], object]) -> None:
+        """Take the devices that no namespace may use off offer. Call this whenever the holders change.
+
+        A held device stays, so that its holder's containers can restart. Until the first call every device stays, so
+        that the holders that the kubelet knows of can be adopted.
+        """
+        self._is_held = is_held
+        if self._to_withhold() != self._withheld:
+            self._swap_in(self._found)
+
+    def _to_withhold(self) -> dict[str, str]:
+        return {id: reason for id, reason in self._closed.items() if not self._is_held(id)}
+
+    def _swap_in(self, found: Snapshot) -> None:
+        closed = closed_devices(found, self.allowed)
+        for id in closed:
+            if id not in self._closed:
+                log.warning("device %s is offered to nobody: %s", id, closed[id])
+        self._found, self._closed = found, closed
+        self._withheld = self._to_withhold()
+        self.snapshot = on_offer(found, self.allowed, self._withheld)
+        self.changed.notify()
+
+    def namespace_rules(self, allocation: str, resource: str) -> list[AllowedNamespaces]:
+        """The rules that a new holder of the resource must pass, all of them.
+
+        An edit that removes or renames a resource removes its key too. That must not open the resource, whose devices
+        stay until `discover` has run with the new settings, and after that for the allocations that have them.
+        """
+        rules = [self.allowed, self._allowed_when_found]
+        earlier = [each.allowed for each in self._earlier if allocation in (each.allocations or ())]
+        if earlier and all(device.resource != resource for device in self._found.devices.values()):
+            rules += earlier
+        return rules
 
     def reconfigure(self, settings: Any, retired: bool = False) -> None:
         """Use these settings from the next run on. A `retired` driver offers nothing, and only serves its holders."""
@@ -190,39 +263,39 @@ class Inventory:
 
     async def refresh(self) -> None:
         self.begun += 1
-        self.running_since = time.monotonic()
+        self.running_since, allowed = time.monotonic(), self.allowed
         if self._reconfigured:
             # The copy keeps the old settings, and follows the old holders' hardware for as long as they have it.
-            self._earlier.append(_Earlier(copy.copy(self._driver), None, self.snapshot))
+            self._earlier.append(_Earlier(copy.copy(self._driver), None, self._found, self._allowed_when_found))
             (self._driver.settings, self._retired), self._reconfigured = self._reconfigured, None
         for earlier in self._earlier:
             if earlier.allocations:
                 earlier.allocations = {id for id in earlier.allocations if id in self.allocations}
         self._earlier = [earlier for earlier in self._earlier if earlier.allocations != set()]
         try:
-            snapshot = Snapshot() if self._retired else await discover(self._driver, self._hooks, self.snapshot)
+            snapshot = Snapshot() if self._retired else await discover(self._driver, self._hooks, self._found)
             earlier_snapshots = [await discover(earlier.driver, self._hooks) for earlier in self._earlier]
         except Exception as error:
             if explain(error) != self.error:
                 self.error = explain(error)
                 log.error("discover failed; the last good inventory stays: %s", self.error, exc_info=unexpected(error))
         else:
-            self.error = None
+            self.error, self._allowed_when_found = None, allowed
             for earlier in self._earlier:
                 if earlier.allocations is None:
                     earlier.allocations = set(self.allocations)
-            before = [self.snapshot, *(earlier.snapshot for earlier in self._earlier)]
+            before = [self._found, *(earlier.snapshot for earlier in self._earlier)]
             if not self.known or [snapshot, *earlier_snapshots] != before:
                 self._report(snapshot)
-                self.snapshot, self.known = snapshot, True
+                self.known = True
                 for earlier, found in zip(self._earlier, earlier_snapshots, strict=True):
                     earlier.snapshot = found
-                self.changed.notify()
+                self._swap_in(snapshot)
         self.running_since = None
         self.ran.notify()
 
     def _report(self, new: Snapshot) -> None:
-        old = self.snapshot
+        old = self._found
         for warning in sorted(set(new.warnings) - set(old.warnings)):
             log.warning("%s", warning)
         for skipped in set(new.skipped) - set(old.skipped):

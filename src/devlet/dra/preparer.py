@@ -19,6 +19,7 @@ from devlet.kube.resource import ResourceApi
 from devlet.kubelet.proto import dra_pb2 as wire
 from devlet.model.allocation import Claim
 from devlet.model.errors import Failure
+from devlet.model.namespaces import refusal
 from devlet.system.tasks import Backoff
 
 log = logging.getLogger(__name__)
@@ -78,6 +79,17 @@ class Preparer:
             device_id=lambda name: recorded.get(name) or self._users.device_id(name),
         )
 
+    def _check_namespace(self, claim: Claim, known: list[Record], wanted: list[Record]) -> None:
+        """Goes by the allocated devices, so the claim's class plays no part. What the claim has already, it keeps."""
+        inventory, holdings = self._lifecycle.inventory, self._lifecycle.holdings
+        kept = {id for record in known if not record.releasing for id in record.shares}
+        for record in wanted:
+            devices = filter(None, (holdings.device(id) for id in record.shares if id not in kept))
+            for resource in dict.fromkeys(device.resource for device in devices):
+                rules = inventory.namespace_rules(record.id, resource)
+                if not all(rule.allows(resource, claim.namespace) for rule in rules):
+                    raise Failure(refusal(resource, claim.namespace))
+
     async def complete_adopted(self) -> None:
         """Read the adopted claims. The kubelet will not ask for them, and a hold on even shares is only a guess."""
         lifecycle = self._lifecycle
@@ -123,6 +135,7 @@ class Preparer:
         for record in wanted:
             record.has_metadata = self._lifecycle.driver.metadata_file
         self._users.complete_adopted(known, wanted)
+        self._check_namespace(claim, known, wanted)
         slots = {record.id: record.slots for record in wanted}
         if any(record.slots != slots.get(record.id) for record in known):
             # It was allocated afresh, and the kubelet never told us that the old allocation had ended.

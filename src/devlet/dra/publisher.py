@@ -5,6 +5,7 @@ import logging
 import math
 import random
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 from devlet.core.lifecycle import Lifecycle
@@ -145,6 +146,8 @@ class Publisher:
     async def _write(self, pool: Pool, published: Published, inputs: _Inputs) -> None:
         _, stock, evicting = inputs
         devices = list(self._lifecycle.inventory.snapshot.devices.values())
+        resources = {device.resource for device in devices}
+        pool = replace(pool, restricted=any(map(self._lifecycle.inventory.allowed.restricts, resources)))
         if self._features is None and (self._evictions.wanted or needs_features(devices, stock)):
             self._features = await self._probe(pool)
         created, used = False, None

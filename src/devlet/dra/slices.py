@@ -7,6 +7,7 @@ from typing import Any
 
 from devlet.kube.access import Object
 from devlet.model.names import digest
+from devlet.model.namespaces import RESTRICTED_LABEL
 from devlet.model.quantity import quantity
 
 # The API allows 128, but only 64 once a device has a taint.
@@ -70,6 +71,8 @@ class Pool:
     driver: str
     node: str
     node_uid: str | None
+    restricted: bool = False
+    """Whether some of its devices are for certain namespaces only."""
 
     def slice_name(self, index: int) -> str:
         """Fixed names make a second create fail, and sort in the order in which the scheduler takes devices."""
@@ -78,6 +81,8 @@ class Pool:
 
     def slice(self, index: int, bundles: Sequence[Bundle], generation: int, count: int) -> Object:
         metadata: Object = {"name": self.slice_name(index)}
+        if self.restricted:
+            metadata["labels"] = {RESTRICTED_LABEL: "true"}
         if self.node_uid:
             owner = {"apiVersion": "v1", "kind": "Node", "name": self.node, "uid": self.node_uid, "controller": True}
             metadata["ownerReferences"] = [owner]
@@ -181,6 +186,12 @@ def _arrange(bundles: Sequence[Bundle], before: Sequence[Object | None]) -> list
     return [[bundles[position] for position in sorted(group.members)] for group in groups]
 
 
+def _labels(old: Object, restricted: bool) -> dict[str, str]:
+    """Labels that others have put on the slice stay."""
+    others = {key: value for key, value in (old["metadata"].get("labels") or {}).items() if key != RESTRICTED_LABEL}
+    return {**others, RESTRICTED_LABEL: "true"} if restricted else others
+
+
 def plan_slices(pool: Pool, bundles: Sequence[Bundle], published: Mapping[str, Object]) -> Plan:
     ours = {name: slice for name, slice in published.items() if slice["spec"]["pool"]["name"] == pool.node}
     indices = [int(name[:4]) for name in ours if name[:4].isdecimal() and name == pool.slice_name(int(name[:4]))]
@@ -200,9 +211,12 @@ def plan_slices(pool: Pool, bundles: Sequence[Bundle], published: Mapping[str, O
         if old := kept.get(index):
             _keep_taint_times(old["spec"], new["spec"])
             owned = not pool.node_uid or old["metadata"].get("ownerReferences") == new["metadata"]["ownerReferences"]
-            if owned and _same(old["spec"], new["spec"]):
+            labels = _labels(old, pool.restricted)
+            if owned and labels == (old["metadata"].get("labels") or {}) and _same(old["spec"], new["spec"]):
                 continue
-            new["metadata"] = {**old["metadata"], **new["metadata"]}
+            new["metadata"] = {**old["metadata"], **new["metadata"], "labels": labels}
+            if not labels:
+                del new["metadata"]["labels"]
         writes.append(new)
     staying = {old["metadata"]["name"] for old in kept.values()}
     return Plan([slice for name, slice in published.items() if name not in staying], writes)

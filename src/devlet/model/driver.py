@@ -87,6 +87,8 @@ class Driver(Generic[Params]):
     """Evict the pods whose claims hold a device that has had a fault for this long. It needs device taints."""
     metadata_file: bool = False
     """Mount Kubernetes' standard file of device metadata into each container that has a claim."""
+    requires_allowed_namespaces: bool = False
+    """Offer a resource only if the config's `allowedNamespaces` lists it. For devices that hold someone's data."""
     settings: Any = None
     """Annotate this with a dataclass to take config. Like `host`, it is set after `__init__`, before `start`."""
     host: Host
