@@ -46,14 +46,23 @@ def _facts(device: Device, capacity: Object, taints: Sequence[Object]) -> Object
     return {name: value for name, value in facts.items() if value}
 
 
+# Thousands of devices have the same few capacities, and exact arithmetic is slow.
+@functools.lru_cache(maxsize=256)
+def _capacity_of_slot(whole: tuple[tuple[str, str | int], ...], shares: int) -> Object:
+    """A claim selects by what a slot shows, and is granted an even share. So a slot shows no more than that."""
+    if shares == 1:
+        return {name: {"value": str(amount)} for name, amount in whole}
+    even = even_share(Device("", "", capacity=dict(whole), shares=shares))
+    return {name: {"value": spelled(amount)} for name, amount in even.items()}
+
+
 def as_slots(device: Device, use: Use, taints: Sequence[Object]) -> Entries:
     names = slot_names(device)
     withdrawn = set([name for name in reversed(names) if name not in use.claimed][: use.unseen]) if use.unseen else ()
-    facts = _facts(device, {name: {"value": str(amount)} for name, amount in device.capacity.items()}, taints)
+    facts = _facts(device, _capacity_of_slot(tuple(device.capacity.items()), device.shares), taints)
     return {name: None if name in withdrawn else {"name": name, **facts} for name in names}
 
 
-# Thousands of devices have the same few capacities, and exact arithmetic is slow.
 @functools.lru_cache(maxsize=256)
 def _capacity_left(
     whole: tuple[tuple[str, str | int], ...], shares: int, unseen: int, taken: tuple[tuple[str, Fraction], ...]
