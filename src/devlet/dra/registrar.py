@@ -1,15 +1,16 @@
 """The DRA endpoint's socket, and its registration through the kubelet's plugin watcher."""
 
+import asyncio
 import logging
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from devlet.core.timing import Timing
 from devlet.kubelet import methods, sockets
 from devlet.kubelet.proto import registration_pb2 as wire
 from devlet.kubelet.server import Route, Server, unary
 from devlet.model.allocation import DRA
-from devlet.model.errors import Failure
 from devlet.model.names import digest
 from devlet.system.folders import FolderEvents
 from devlet.system.meters import meters
@@ -20,6 +21,14 @@ from devlet.system.tasks import Backoff
 log = logging.getLogger(__name__)
 
 INSTANCE_LENGTH = 6
+_ANY_INSTANCE = "?" * INSTANCE_LENGTH
+
+
+class _Names(NamedTuple):
+    """Templates for paths below the kubelet's folder. `both` is a digest of the driver and the instance."""
+
+    endpoint: str
+    registration: str
 
 
 class Registrar:
@@ -27,28 +36,26 @@ class Registrar:
         self._driver = driver
         self._root = root
         self._timing = timing
-        short = f"devlet-{digest(driver, 8)}"
-        # Host paths, with {} for the instance. The kubelet dials these, so they must fit as it spells them.
-        self._endpoint = _fitting(
-            f"{kubelet_dir}/plugins/{driver}/dra-{{}}.sock", f"{kubelet_dir}/plugins/{short}-{{}}.sock"
-        )
-        self._registration = _fitting(
-            f"{kubelet_dir}/plugins_registry/{driver}_{{}}-reg.sock",
-            f"{kubelet_dir}/plugins_registry/{short}-{{}}.sock",
-        )
+        self._kubelet_dir = kubelet_dir
+        self._names = _fitting_names(driver, kubelet_dir)
         self.servers: list[Server] = []
         self._leaving = False
         self._refused = False
         self._wake = Signal()
         self.problem: str | None = "it has not registered with the kubelet yet"
+        if self._names is None:
+            self.problem = (
+                f"a socket's path has at most {sockets.PATH_LIMIT} bytes, and none fits in "
+                f"{kubelet_dir}/plugins_registry; give the kubelet a shorter --root-dir"
+            )
         self.registered = Signal()
         """Notified at each registration, which is also at each start of the kubelet."""
 
     def remove_dead_sockets(self) -> None:
         """The kubelet keeps a crashed agent registered for as long as its socket is there."""
-        for template in (self._registration, self._endpoint):
-            folder, _, name = template.format("?" * INSTANCE_LENGTH).rpartition("/")
-            sockets.remove_dead(self._root.path(folder), name)
+        for template in reversed(self._names or ()):
+            folder, _, name = template.format(instance=_ANY_INSTANCE, both=_ANY_INSTANCE).rpartition("/")
+            sockets.remove_dead(self._root.path(f"{self._kubelet_dir}/{folder}"), name)
 
     async def leave(self) -> None:
         """Deregister, and let the calls in flight finish."""
@@ -82,8 +89,15 @@ class Registrar:
 
     async def run(self, instance: str, routes: Sequence[Route], folders: FolderEvents) -> None:
         """Serve until the endpoint's socket is deleted."""
-        endpoint_path = self._endpoint.format(instance)
-        paths = [self._root.path(endpoint_path), self._root.path(self._registration.format(instance))]
+        if self._names is None:
+            log.error("DRA is not served: %s", self.problem)
+            await asyncio.Future()  # the problem stays, and keeps the agent from being ready
+            return
+        both = digest(f"{self._driver} {instance}", INSTANCE_LENGTH)
+        endpoint_path, registration_path = (
+            f"{self._kubelet_dir}/{template.format(instance=instance, both=both)}" for template in self._names
+        )
+        paths = [self._root.path(endpoint_path), self._root.path(registration_path)]
         registering = [
             unary(methods.GET_INFO, partial(self._info, endpoint_path)),
             unary(methods.NOTIFY_REGISTRATION, self._notify),
@@ -118,11 +132,25 @@ class Registrar:
             await self._wake.wait(self._wake.count, self._timing.sweep)
 
 
-def _fitting(*templates: str) -> str:
-    for template in templates:
-        head, _, tail = template.rpartition("{}")
-        if sockets.fits(head + "x" * INSTANCE_LENGTH + tail):
-            return head.replace("{", "{{").replace("}", "}}") + "{}" + tail
-    raise Failure(
-        f"a socket path has at most {sockets.PATH_LIMIT} bytes, too few for {templates[-1]}; shorten the folder"
-    )
+def _fitting_names(driver: str, kubelet_dir: str) -> _Names | None:
+    """The most telling names that fit. The kubelet dials these paths, so they must fit as it spells them."""
+    short = f"devlet-{digest(driver, 8)}"
+    registry = "plugins_registry"
+    # The watcher takes any name, and passes over one that starts with a dot. The last of each list has 7 characters,
+    # which fits wherever the kubelet's own pod-resources socket does.
+    endpoints = [
+        f"plugins/{driver}/dra-{{instance}}.sock",
+        f"{registry}/.{short}-{{instance}}",
+        f"{registry}/.{{both}}",
+    ]
+    registrations = [
+        f"{registry}/{driver}_{{instance}}-reg.sock",
+        f"{registry}/{short}-{{instance}}.sock",
+        f"{registry}/_{{both}}",
+    ]
+
+    def fits(template: str) -> bool:
+        return sockets.fits(f"{kubelet_dir}/{template.format(instance=_ANY_INSTANCE, both=_ANY_INSTANCE)}")
+
+    endpoint, registration = (next(filter(fits, templates), None) for templates in (endpoints, registrations))
+    return _Names(endpoint, registration) if endpoint and registration else None
