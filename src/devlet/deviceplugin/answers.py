@@ -13,16 +13,27 @@ from pathlib import Path
 
 from devlet.core.record import Record
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
+from devlet.model.clashes import side_by_side
 from devlet.model.device import Device
 from devlet.model.edits import NO_EDITS, DeviceNode, Edits, Mount, combine, path_inside
 from devlet.model.errors import Failure
+from devlet.model.missing import is_stand_in, refusal_reason
 from devlet.model.names import digest
 from devlet.system import files
 from devlet.system.root import HostRoot
 
+# No driver can have major 0, which asks the kernel to pick one, so opening this fails with ENXIO. It is also the number
+# of an overlay's whiteout, which Linux 5.8 and later let a process make without CAP_MKNOD (vfs_mknod in fs/namei.c).
+_NO_DEVICE = os.makedev(0, 0)
+
 
 def edits_for(record: Record, devices: Iterable[Device]) -> Edits:
-    edits = combine([*(device.edits for device in devices), record.edits or NO_EDITS])
+    """What a container gets with `devices`. Raises `Failure` if it cannot have them, or not all at once."""
+    devices, prepared = tuple(devices), record.edits or NO_EDITS
+    edits = combine([*(device.edits for device in devices), prepared])
+    # A container that has run keeps the answer that the kubelet has for it, even one in which devices hide each other.
+    if not (record.started and record.answered and difference(record.answered, edits) is None):
+        edits = combine([*side_by_side(devices, prepared).values(), prepared])
     if edits.oci_hooks or edits.groups:
         raise Failure("oci_hooks and groups need CDI, so this device works through a claim alone; set 'api: dra'")
     return edits
@@ -67,20 +78,19 @@ class Links:
         return f"{_slot_folder(resource, min(slots))}/{digest(item.host_path or path_inside(item), 16)}"
 
     def _point(self, link: Path, item: DeviceNode | Mount) -> None:
-        if isinstance(item, Mount) or item.major is None or item.minor is None:
+        if isinstance(item, DeviceNode) and is_stand_in(item):
+            _make_stand_in(link, path_inside(item))
+        elif isinstance(item, Mount) or item.major is None or item.minor is None:
             files.ensure_link(link, item.host_path)
-            return
-        # The runtime takes only the numbers and the mode from this node. The folder keeps others from opening it.
-        kind, number = stat.S_IFBLK if item.type == "b" else stat.S_IFCHR, os.makedev(item.major, item.minor)
-
-        def make(node: Path) -> None:
-            os.mknod(node, kind, number)
-            node.chmod(0o666)
-
-        files.replace_with(link, make)
+        else:
+            _make_node(link, stat.S_IFBLK if item.type == "b" else stat.S_IFCHR, os.makedev(item.major, item.minor))
 
     def point(self, resource: str, slots: Collection[str], answered: Edits, now: Edits) -> None:
-        """Lead each host path in `answered` to its counterpart in `now`."""
+        """Lead each host path in `answered` to its counterpart in `now`. Raises `Failure` if one has gone."""
+        _refuse_missing(now.device_nodes)
+        self._point_all(resource, slots, answered, now)
+
+    def _point_all(self, resource: str, slots: Collection[str], answered: Edits, now: Edits) -> None:
         try:
             for old, new in zip(_sources(answered), _sources(now), strict=True):
                 self._folder.mkdir(0o700, exist_ok=True)
@@ -89,7 +99,9 @@ class Links:
             raise Failure(f"cannot make a link or device node in {self._directory}: {error.strerror}") from None
 
     def answer(self, resource: str, slots: Collection[str], edits: Edits) -> wire.ContainerAllocateResponse:
-        self.point(resource, slots, edits, edits)
+        # A container can wait for a node that has gone, but only if the answer can say where the node belongs.
+        _refuse_missing(node for node in edits.device_nodes if node.container_path is None)
+        self._point_all(resource, slots, edits, edits)
 
         def paths(item: DeviceNode | Mount) -> tuple[str, str]:
             return path_inside(item), f"{self._directory}/{self._name(resource, slots, item)}"
@@ -111,6 +123,31 @@ class Links:
         wanted = {_slot_folder(record.resource, slot) for record in records for slot in record.slots}
         for name in set(files.names_in(self._folder)) - wanted:
             shutil.rmtree(self._folder / name, ignore_errors=True)
+
+
+def _refuse_missing(nodes: Iterable[DeviceNode]) -> None:
+    for reason in filter(None, map(refusal_reason, nodes)):
+        raise Failure(reason)
+
+
+def _make_node(path: Path, kind: int, number: int) -> None:
+    """The runtime takes only the numbers and the mode from this node. Its folder keeps others from opening it."""
+
+    def make(node: Path) -> None:
+        os.mknod(node, kind, number)
+        node.chmod(0o666)
+
+    files.replace_with(path, make)
+
+
+def _make_stand_in(path: Path, inside: str) -> None:
+    try:
+        _make_node(path, stat.S_IFCHR, _NO_DEVICE)
+    except PermissionError:
+        raise Failure(
+            f"the node behind {inside} has gone, and the agent may not make a stand-in for it; "
+            "replace the pod, or before Linux 5.8 give the agent the capability MKNOD"
+        ) from None
 
 
 def _slot_folder(resource: str, slot: str) -> str:

@@ -17,6 +17,7 @@ from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.dra.metadata import MetadataFiles
 from devlet.model.allocation import Claim
+from devlet.model.clashes import Clash, side_by_side
 from devlet.model.device import Device
 from devlet.model.driver import attaches
 from devlet.model.edits import NO_EDITS, Edits
@@ -86,14 +87,20 @@ class Specs:
         for record in sorted(records, key=lambda record: record.id):
             current = {device.id: device for device in self._lifecycle.holdings.current(record)}
             needed_cdi = {device.id for device in record.devices if _needs_cdi(device)}
+            try:
+                placed, clash = side_by_side(current.values(), record.edits or NO_EDITS), None
+            except Clash as error:
+                placed, clash = {id: device.edits for id, device in current.items()}, error
             for slot, id in record.slots.items():
                 # The device's own ID comes first, as pod status names a device by it.
                 device, own_name = current[id], f"{record.id}_{slot}"
-                parts = {own_name: device.edits}
+                parts = {own_name: placed[id]}
                 if slot == next(iter(record.slots)):
                     parts |= self._request_parts(record)
                 if unsafe_to_open(device):
                     rendered = dict.fromkeys(parts, _refusal(claim, device))
+                elif clash:
+                    rendered = dict.fromkeys(parts, cdi.refusal(f"claim {claim}: {clash}"))
                 else:
                     rendered = {name: cdi.container_edits(edits, self._root) for name, edits in parts.items()}
                 ids[record.request, slot] = [f"{self._kind}={name}" for name, edits in rendered.items() if edits]

@@ -9,12 +9,8 @@ from typing import Any
 import msgspec
 
 from devlet.model.edits import DeviceNode, Edits, OciHook, path_inside
+from devlet.model.missing import is_stand_in, refusal_path
 from devlet.system.root import HostRoot
-
-# Nobody can make a file in /proc, not even root, so no path that starts like this can exist.
-_IMPOSSIBLE_PATH = "/proc/devlet: "
-# An event's message is cut at 1,024 bytes, and the runtime's own words come first.
-_REASON_LIMIT = 600
 
 
 def _assignments(env: Mapping[str, str]) -> list[str]:
@@ -23,6 +19,8 @@ def _assignments(env: Mapping[str, str]) -> list[str]:
 
 def _nodes(node: DeviceNode, root: HostRoot) -> Iterator[dict[str, Any]]:
     """CDI neither follows links nor walks folders. Device numbers are left to the runtime, so they are never stale."""
+    if is_stand_in(node):  # only the kubelet's replayed answer needs one
+        return
     inside = path_inside(node)
     if node.major is not None:
         yield {"path": inside, "type": node.type, "major": node.major, "minor": node.minor}
@@ -78,11 +76,7 @@ def refusal(reason: str) -> dict[str, Any]:
     quotes the path, so the reason is written as a path. The kubelet retries that failure under any restartPolicy. A
     failing hook would need a program on the host, and would end a pod that has `restartPolicy: Never`.
     """
-    # Runtimes parse the file as YAML, which allows no control characters. They would reject the whole file.
-    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in reason[:_REASON_LIMIT])
-    # The reason may quote a device's own text. A runtime that tidies the path must not be led to a real device.
-    text = text.replace("/..", "/%2E%2E")
-    return {"deviceNodes": [{"path": "/dev/devlet-unusable", "hostPath": _IMPOSSIBLE_PATH + text[:_REASON_LIMIT]}]}
+    return {"deviceNodes": [{"path": "/dev/devlet-unusable", "hostPath": refusal_path(reason)}]}
 
 
 def spec(kind: str, devices: Mapping[str, dict[str, Any]]) -> bytes:

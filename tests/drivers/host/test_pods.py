@@ -206,7 +206,9 @@ async def test_device_that_changes_identity_stays_one_held_device(node, tree, se
     await node.restart_container(pod)
 
     # The kubelet's first answer has room for two nodes, and none for a video device.
-    assert set(opened(pod).values()) == {raw, "/dev/video0" if api == "dra" else "/dev/null"}
+    [other] = set(opened(pod).values()) - {raw}
+    assert len(opened(pod)) == 2
+    assert other == "/dev/video0" if api == "dra" else node.path(other).is_char_device()
 
 
 async def test_unreadable_board_returns_with_its_id_and_holder(node, tree, serve, run, offers):
@@ -247,7 +249,7 @@ async def test_held_devices_whose_nodes_are_hidden_outlast_a_restart(node, tree,
     await offers("zigbee", *(f"usb-{port}{suffix}" for port in ports.values()))
 
     tree.plug("1-1", "0403:6001", ttys[0].removeprefix("/dev/"))
-    with pytest.raises(PodFailure, match="no such file"):
+    with pytest.raises(PodFailure, match=r"its node .* has gone"):
         await node.restart_container(pods[0])
 
 

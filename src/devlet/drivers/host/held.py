@@ -1,6 +1,5 @@
 """A held device is followed by its hardware and not by the config, which may since have been edited."""
 
-import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,9 +12,7 @@ from devlet.drivers.host.offer import Origin, Source, attributes
 from devlet.drivers.host.paths import contents_of
 from devlet.drivers.host.scan import Scan, key_of
 from devlet.drivers.host.sysfs import WHOLE, Hardware
-
-# Nothing is here, so a container's start fails and is retried. The node's old name may be another device's by now.
-_ABSENT = "/dev/devlet-absent"
+from devlet.model.missing import refusal_path, stand_in_path
 
 _Part = tuple[Source, devlet.DeviceNode]
 
@@ -81,9 +78,12 @@ def follow(recorded: devlet.Device, replayed: bool, scan: Scan, identities: Iden
             path = target if node.host_path == recorded.attributes.get("path") else path
         elif source.required:
             gone, hidden = gone or not owner, hidden or bool(owner)
-            parts.append((source, replace(node, host_path=f"{_ABSENT}/{posixpath.basename(source.path)}")))
+            # The container's start fails and is retried. The node's old name may be another device's by now.
+            reason = f"device {recorded.id} is unusable: its node {source.path} has gone"
+            parts.append((source, replace(node, host_path=refusal_path(reason))))
         elif replayed and node.container_path:
-            parts.append((source, replace(node, host_path="/dev/null")))
+            name = node.container_path if source.shared else f"{recorded.id} {node.container_path}"
+            parts.append((source, replace(node, host_path=stand_in_path(name))))
 
     first = origin.sources[0] if origin.sources else None
     hardware = owners[first.hardware] if first and first.hardware else None
