@@ -20,7 +20,7 @@ async def restart_slowly(node, boards):
     patience = clock() + max(SHORT_TIMING.kubelet_settle, SHORT_TIMING.start_grace)
     await node.until(lambda: clock() > patience)
     calls = node.pod_resources.calls
-    await node.until(lambda: node.pod_resources.calls > calls + 5 or boards.allocations("release"))
+    await node.until(lambda: node.pod_resources.calls > calls + 1 or boards.allocations("release"))
 
 
 async def test_device_stays_with_a_container_that_is_between_two_runs(node, boards):
@@ -41,6 +41,7 @@ async def test_device_stays_with_a_pod_that_has_not_started(node, boards, token)
     await node.start_agent(boards.entry())
     pod = node.create_pod(limits=ONE, token_volume=token)
     await node.kubelet._admit(pod)
+    node.machine.create_pod_cgroup(pod)
     node.machine.mount_volumes(pod)
     node.machine.create_sandbox(pod)
 

@@ -3,10 +3,12 @@
 import asyncio
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 import devlet
+from devlet.kubelet.pods import Pods
 from devlet.testing import SHORT_TIMING, Container, PodFailure
 from tests.boards import APIS, NAME, ONE, RESOURCE, Boards, is_offered, raising, request, run_by
 
@@ -21,13 +23,15 @@ shapes = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
 
 async def agent_has_looked(node):
-    """Wait until the agent has asked the kubelet about its pods a few times, with every grace period over."""
+    """Wait until the agent has looked at its pods a few times, with every grace period over."""
     began = asyncio.get_running_loop().time()
     await node.until(lambda: asyncio.get_running_loop().time() > began + SHORT_TIMING.start_grace)
-    for _ in range(2):
-        calls = node.pod_resources.calls
-        node.path("/var/lib/kubelet/pods").touch()
-        await node.until(lambda calls=calls: node.pod_resources.calls > calls)
+    await looks(node, 6)
+
+
+async def looks(node, count):
+    with mock.patch.object(Pods, "states", autospec=True, side_effect=Pods.states) as states:
+        await node.until(lambda: states.call_count >= count)
 
 
 @shapes
@@ -38,8 +42,6 @@ async def test_finished_pod_is_released_without_a_next_holder(make_node, boards,
     pod = await node.run_pod(**shape)
 
     await node.finish_pod(pod)
-    if version < "1.34" and shape == SHAPES["init only, no volumes"]:
-        await node.delete_pod(pod)  # such a kubelet lists a finished pod just as it did the running one
 
     await node.until(lambda: boards.history() == ["prepare b0", "release b0"])
 
@@ -67,9 +69,8 @@ async def test_next_pod_waits_until_a_force_deleted_one_has_really_stopped(node,
     node.force_delete_pod(first)
     await agent_has_looked(node)
 
-    calls = node.pod_resources.calls
     second = asyncio.create_task(node.run_pod(limits=ONE))
-    await node.until(lambda: node.pod_resources.calls > calls + 4)
+    await looks(node, 8)
     assert boards.history() == ["prepare b0"]
     await asyncio.gather(node.delete_pod(first), second)
 
@@ -176,7 +177,7 @@ async def test_claim_that_is_gone_is_swept_only_once_its_pod_has_stopped(node, b
     assert boards.history() == ["prepare b0"]
 
     node.kubelet.stop_containers(pod)
-    node.machine.unmount_volumes(pod)
+    node.machine.remove_pod_cgroup(pod)
 
     await node.until(lambda: boards.history() == ["prepare b0", "release b0"])
     assert node.cdi_files() == []

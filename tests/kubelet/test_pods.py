@@ -1,31 +1,64 @@
+"""What the host's cgroups and container links say of a pod, in each layout that a node can have."""
+
 import contextlib
-import os
-import time
+import shutil
 
 import pytest
 
-from devlet.kubelet.pods import Pods
+from devlet.kubelet.pods import Pods, PodState
 from devlet.testing import Container
 
-FORKED, EXECUTED = 0x400140, 0x400100
+UID, STATIC = "0f3c2a1e-7b1d-4c55-9a40-1d2e3f4a5b6c", "5d41402abc4b2a76b9719d911017c592"
+UNDERSCORED = UID.replace("-", "_")
 
 
-@pytest.mark.parametrize("cgroups", ["flat", "systemd"])
+@pytest.fixture
+def pods(node):
+    with contextlib.closing(Pods(node.machine.root, node.machine.kubelet_dir)) as pods:
+        yield pods
+
+
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
-    ("name", "flags", "age", "runs"),
+    ("cgroup", "uid"),
     [
-        pytest.param("runc:[2:INIT]", FORKED, 9, False, id="left behind"),
-        pytest.param("runc:[2:INIT]", FORKED, 0, True, id="starting"),
-        pytest.param("runc:[2:INIT]", EXECUTED, 9, True, id="a container that took the name"),
-        pytest.param("a) S (runc:[", FORKED, 9, True, id="a container's child"),
+        (f"kubepods/pod{UID}", UID),
+        (f"kubepods/besteffort/pod{STATIC}", STATIC),
+        (f"kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{UNDERSCORED}.slice", UID),
+        (f"kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod{UNDERSCORED}.slice", UID),
+        (f"kubepods/pod{'1' * 32}/{'a' * 64}/kubepods/pod{UID}", UID),
     ],
 )
-async def test_runc_that_never_became_the_container_is_no_sign_of_life(node, cgroups, name, flags, age, runs):
-    node.machine.cgroups = cgroups
-    pod = await node.run_pod(containers=[Container("main")])
-    pid = pod.pids["main"]
-    began = int((time.clock_gettime(time.CLOCK_BOOTTIME) - age) * os.sysconf("SC_CLK_TCK"))
-    node.machine.write(f"/proc/{pid}/stat", f"{pid} ({name}) S 1 1 1 0 -1 {flags} 0 0 0 0 0 0 0 0 20 0 6 0 {began} 0\n")
+async def test_pods_cgroup_is_found_and_read(node, pods, version, cgroup, uid):
+    tree, file, busy, empty = "/sys/fs/cgroup", "cgroup.events", "populated 1\nfrozen 0\n", "populated 0\nfrozen 0\n"
+    if version == 1:
+        node.path(f"{tree}/cgroup.controllers").unlink()
+        tree, file, busy, empty = f"{tree}/pids", "pids.current", "10\n", "0\n"
+    node.machine.link(f"/var/log/containers/web_shop_main-{'b' * 64}.log", f"/var/log/pods/shop_web_{uid}/main/0.log")
 
-    with contextlib.closing(Pods(node.machine.root, node.machine.kubelet_dir)) as pods:
-        assert await pods.running([pod.uid]) == ({pod.uid} if runs else set())
+    for text, state in [(busy, PodState.RUNNING), (empty, PodState.IDLE), ("unreadable", PodState.RUNNING)]:
+        node.machine.write(f"{tree}/{cgroup}/{file}", text)
+        assert pods.states([uid]) == {uid: state}
+    shutil.rmtree(node.path(f"{tree}/{cgroup}"))
+
+    assert pods.states([uid]) == {uid: PodState.ABSENT}
+    assert pods.names() == {uid: "shop/web"}
+
+
+async def test_containers_stand_in_for_a_pod_with_no_cgroup_even_beside_another_kubelets_pods(node, pods):
+    node.machine.cgroups = "flat"
+    node.machine.write(f"/sys/fs/cgroup/kind/kubepods/pod{UID}/cgroup.events", "populated 1\n")
+    pod = await node.run_pod(containers=[Container("main")])
+    assert await pods.running([pod.uid]) == {pod.uid}
+
+    node.exit_container(pod)
+    assert pods.states([pod.uid]) == {pod.uid: PodState.IDLE}
+
+    await node.delete_pod(pod)
+    assert pods.states([pod.uid]) == {pod.uid: PodState.NO_CONTAINERS}
+
+
+@pytest.mark.parametrize("missing", ["/sys/fs/cgroup", "/var/log/containers"])
+async def test_pod_is_not_taken_for_ended_where_the_evidence_is_not_mounted(node, pods, missing):
+    shutil.rmtree(node.path(missing))
+    assert await pods.running([UID]) is None

@@ -25,6 +25,7 @@
   (list $both "" "nodes/status" "patch")
   (list $attaches "" "pods" "get")
   (list $dra "resource.k8s.io" "resourceclaims" "get")
+  (list $dra "resource.k8s.io" "resourceclaims" "list")
   (list $dra "resource.k8s.io" "resourceclaims/driver" "associated-node:patch")
   (list $dra "resource.k8s.io" "resourceclaims/status" "patch")
   (list $dra "resource.k8s.io" "resourceslices" "list watch create update delete")

@@ -11,7 +11,7 @@ from devlet.core.record import Record
 from devlet.core.writer import written
 from devlet.deviceplugin.answers import Links, difference, edits_for, moved_by_prepare
 from devlet.deviceplugin.holders import Holders, new_record
-from devlet.kubelet.pods import Folder
+from devlet.kubelet.pods import PodState
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.model.edits import NO_EDITS
 from devlet.model.errors import Failure
@@ -45,12 +45,13 @@ class Allocator:
         if record.releasing or record.started or record.answered is None:
             return False
         self._holders.identify([record])
-        if self._holders.folder(record) not in (Folder.ABSENT, Folder.UNKNOWN):
+        if self._holders.state(record) in (PodState.RUNNING, PodState.IDLE):
             return False
         return pods is None or pods <= self._pods_at_answer.get(record, pods)
 
     async def allocate(self, resource: str, slots: dict[str, str], deadline: float) -> wire.ContainerAllocateResponse:
         await self._lifecycle.inventory.before_use(deadline)
+        # The kubelet admits one pod at a time, so no other plugin's Allocate is in flight for this list to upset.
         listing = await self._holders.pods.listed()
         pods = None if listing is None else frozenset(listing)
         earlier = self._holders.holding(resource, slots)
@@ -106,7 +107,8 @@ class Allocator:
         """The call does not say which of the two pods it is for, so neither may start."""
         entries = self._holders.identify([record])[record]
         uids = {entry.pod_uid for entry in entries if not entry.slots.isdisjoint(slots)}
-        live = sorted(uid for uid in uids if self._holders.pods.state(uid) not in (Folder.ABSENT, Folder.UNMOUNTED))
+        states = self._holders.pods.states(uids)
+        live = sorted(uid for uid, state in states.items() if state is not PodState.ABSENT)
         if len(live) > 1:
             raise Failure(f"the kubelet has given these devices to the pods with UIDs {', '.join(live)}; keep only one")
 

@@ -6,15 +6,15 @@ import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.core.timing import Timing
-from devlet.deviceplugin.verdict import Signs, has_stopped, is_in_doubt
+from devlet.deviceplugin.verdict import KubeletReport, Signs, has_stopped, verdict_without_kubelet
 from devlet.kubelet import sockets
 from devlet.kubelet.checkpoints import Checkpoint, DeviceEntry
-from devlet.kubelet.pods import Folder, ListedPod, Pods
+from devlet.kubelet.pods import ListedPod, Pods, PodState, most_alive
 from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.device import slot_ids
 from devlet.model.edits import NO_EDITS
@@ -25,10 +25,8 @@ from devlet.system.signal import Signal
 log = logging.getLogger(__name__)
 
 Listing = Mapping[str, ListedPod]
-# Where a pod has more than one UID on record, the sign that speaks most for its running counts.
-_MOST_ALIVE_FIRST = (Folder.MOUNTED, Folder.BARE, Folder.UNKNOWN, Folder.UNMOUNTED, Folder.ABSENT)
-# A listed pod with no volumes may end with no event, but is in no hurry either.
-_QUIET_POLLS = 5
+# A pod whose volumes are slow to unmount keeps its cgroup, so no event announces that its processes have ended.
+_QUIET_POLLS = 4
 _PAUSE_SECONDS = 0.05
 
 
@@ -37,8 +35,8 @@ def new_record(resource: str, slots: dict[str, str], params: dict[str, object]) 
 
 
 @dataclass(frozen=True)
-class _Word:
-    """What the kubelet lists."""
+class _Answer:
+    """One answer of the pod-resources service."""
 
     kubelet: sockets.Identity | None
     pods: Listing
@@ -61,6 +59,8 @@ class Holders:
         self._answered: dict[str, float] = {}
         self._kubelet: tuple[sockets.Identity | None, float] = (None, 0)
         self._listed_by: dict[Record, sockets.Identity | None] = {}
+        self._doubts: dict[Record, tuple[float, float]] = {}
+        """For each holder in doubt, when the kubelet is next asked about it, and the pause that led there."""
         self._wake = Signal()
         self.in_call: Counter[str] = Counter()
         """Those that the kubelet is asking about right now, and so certainly wants."""
@@ -86,6 +86,9 @@ class Holders:
 
     def answered(self, record_id: str) -> None:
         self._answered[record_id] = time.monotonic()
+        if record := self._ledger.records.get(record_id):
+            self._listed_by[record] = sockets.identity(self.pods.socket)
+            self._doubts.pop(record, None)
         self._wake.notify()
 
     def identify(self, records: Collection[Record], listing: Listing | None = None) -> dict[Record, list[DeviceEntry]]:
@@ -111,8 +114,28 @@ class Holders:
                 self._ledger.save(record, sync=False)  # the checkpoint says the same if this is lost
         return entries
 
-    def folder(self, record: Record) -> Folder:
-        return min(map(self.pods.state, record.pod_uids), key=_MOST_ALIVE_FIRST.index, default=Folder.UNKNOWN)
+    async def namespace_of(self, record: Record) -> str | None:
+        """The namespace of the record's pod, or None if it cannot be told yet. Call it from PreStartContainer.
+
+        Before the pod's first container has started, this lists pod resources.
+        """
+        self.identify([record])
+        names = self.pods.names()
+        if record.pod_uids and all(uid in names for uid in record.pod_uids):
+            found = {names[uid] for uid in record.pod_uids}
+        else:
+            listing = await self.pods.listed()
+            if listing is None or len(record.pod_uids) > 1:
+                return None
+            slots = {(record.resource, slot) for slot in record.slots}
+            found = {name for name, pod in listing.items() if not slots.isdisjoint(pod.slots)}
+            if not found and record.pod_uids:  # the list leaves out init containers
+                return self.pods.namespace_before_start(record.pod_uids[0], listing)
+        namespaces = {name.partition("/")[0] for name in found}
+        return namespaces.pop() if len(namespaces) == 1 else None
+
+    def state(self, record: Record) -> PodState:
+        return most_alive(self.pods.states(record.pod_uids).values())
 
     def _is_settled(self) -> bool:
         identity, now = sockets.identity(self.pods.socket), time.monotonic()
@@ -121,60 +144,73 @@ class Holders:
             self._kubelet = identity, now - max(0, time.time() - identity[1] / 1e9)
         return identity is not None and now - self._kubelet[1] >= self._timing.kubelet_settle
 
-    async def _ask_kubelet(self) -> _Word:
+    async def _ask_kubelet(self) -> _Answer:
         settled, kubelet = self._is_settled(), self._kubelet[0]
         listing = await self.pods.listed()
         same = sockets.identity(self.pods.socket) == kubelet
-        return _Word(kubelet, listing or {}, from_it=same, settled=settled and same and listing is not None)
+        return _Answer(kubelet, listing or {}, from_it=same, settled=settled and same and listing is not None)
 
     def _last_answer(self, record: Record) -> float:
         return self._answered.get(record.id, self._began)
 
-    async def _signs(self, records: Sequence[Record], superseded: bool) -> dict[Record, Signs]:
-        """For the records that the kubelet has not asked about in the meantime."""
-        answered = {record: self._last_answer(record) for record in records}
-        word = await self._ask_kubelet()
-        entries = self.identify(records, word.pods)
-        self._listed_by.update({record: word.kubelet for record in records if word.from_it and record.pod in word.pods})
-        slots = {slot for pod in word.pods.values() for slot in pod.slots}
-        signs = {
+    def _signs(self, records: Sequence[Record], superseded: bool) -> dict[Record, Signs]:
+        self.identify(records)
+        states = self.pods.states({uid for record in records for uid in record.pod_uids})
+        return {
             record: Signs(
+                state=most_alive(states[uid] for uid in record.pod_uids),
                 superseded=superseded,
-                kubelet_settled=word.settled,
-                slots_listed=any((record.resource, slot) in slots for slot in record.slots),
-                pod_listed=_is_init_only(record, entries, word.pods) if record.pod else None,
-                once_listed=record in self._listed_by and self._listed_by[record] == word.kubelet,
-                folder=self.folder(record),
                 started=record.started and record.prepared_boot == self._ledger.boot,
-                recent=time.monotonic() - answered[record] < self._timing.start_grace,
-                finished=False,
-                running=None,
+                recent=time.monotonic() - self._last_answer(record) < self._timing.start_grace,
             )
             for record in records
+            if record.id not in self.in_call
         }
-        await self._look_closer(signs, word)
-        unasked = (r for r in records if r.id not in self.in_call and answered[r] == self._last_answer(r))
-        return {record: signs[record] for record in unasked}
 
-    async def _look_closer(self, signs: dict[Record, Signs], word: _Word) -> None:
-        """Fill in `running` and `finished`. They cost a scan and a call, so only a pod in doubt is looked for."""
-        doubtful = {record for record, seen in signs.items() if is_in_doubt(seen)}
-        running = await self.pods.running({uid for record in doubtful for uid in record.pod_uids})
+    async def _reports(self, signs: Mapping[Record, Signs]) -> dict[Record, KubeletReport]:
+        answer = await self._ask_kubelet()
+        entries = self.identify(signs.keys(), answer.pods)
+        slots = {slot for pod in answer.pods.values() for slot in pod.slots}
+        # After a reboot no pod has a cgroup, and the list is empty until the kubelet has reached the API server.
+        may_be_blank = not answer.pods and time.monotonic() - self._kubelet[1] < self._timing.sweep
+        reports = {}
         for record, seen in signs.items():
-            unlisted = record in doubtful and word.settled and record.pod and record.pod not in word.pods
-            worth_asking = unlisted and (running is None or not seen.once_listed)
-            signs[record] = replace(
-                seen,
-                finished=bool(worth_asking and await self.pods.has_finished(record.pod)),
-                running=None if running is None else not running.isdisjoint(record.pod_uids),
+            if answer.from_it and record.pod in answer.pods:
+                self._listed_by[record] = answer.kubelet
+            known = record in self._listed_by and self._listed_by[record] == answer.kubelet
+            if answer.settled and record.pod and not known and seen.state is PodState.IDLE:
+                known = await self.pods.has_finished(record.pod)
+            reports[record] = KubeletReport(
+                settled=answer.settled and (known or not may_be_blank or self._is_of_this_boot(record, seen)),
+                slots_listed=any((record.resource, slot) in slots for slot in record.slots),
+                pod_listed=_is_init_only(record, entries, answer.pods) if record.pod else None,
+                known_to_kubelet=known,
             )
+        return reports
+
+    def _is_of_this_boot(self, record: Record, signs: Signs) -> bool:
+        return signs.started or record.begun_boot == self._ledger.boot
+
+    async def _release_stopped(self, signs: Mapping[Record, Signs], to_ask_about: Collection[Record]) -> None:
+        for record, seen in signs.items():
+            if verdict_without_kubelet(seen):
+                self._lifecycle.begin_release(record)
+        if not to_ask_about:
+            return
+        answered = {record: self._last_answer(record) for record in to_ask_about}
+        reports = await self._reports({record: signs[record] for record in to_ask_about})
+        # The kubelet may have started a container while it was being asked.
+        unasked = [record for record in reports if answered[record] == self._last_answer(record)]
+        for record, seen in self._signs(unasked, any(each.superseded for each in signs.values())).items():
+            if not record.releasing and has_stopped(seen, reports[record]):
+                self._lifecycle.begin_release(record)
 
     async def evict(self, records: Sequence[Record], deadline: float) -> None:
         """Release the earlier holders of slots that the kubelet is allocating again, once their pods have stopped."""
         while staying := [record for record in records if not record.releasing]:
-            for record, signs in (await self._signs(staying, superseded=True)).items():
-                if has_stopped(signs):
-                    self._lifecycle.begin_release(record)
+            # The kubelet admits one pod at a time, so no other plugin's Allocate is in flight for a list to upset.
+            signs = self._signs(staying, superseded=True)
+            await self._release_stopped(signs, _in_doubt(signs))
             if not (staying := [record for record in staying if not record.releasing]):
                 break
             if time.monotonic() >= deadline:
@@ -199,16 +235,15 @@ class Holders:
             for slot in sorted(entry.slots):
                 if (entry.resource, slot) in ours and (entry.resource, slot) not in held:
                     found[entry.pod_uid, entry.resource][slot] = ours[entry.resource, slot]
-        running = await self.pods.running({uid for uid, _ in found})
+        states, names = self.pods.states({uid for uid, _ in found}), self.pods.names()
         for (uid, resource), slots in found.items():
-            runs = None if running is None else uid in running
-            if not runs and self.pods.state(uid) in (Folder.ABSENT, Folder.UNMOUNTED):
+            if states[uid] in (PodState.ABSENT, PodState.NO_CONTAINERS):
                 continue  # the checkpoint keeps ended pods
-            if not runs and self._is_taken(slots):
+            if states[uid] is not PodState.RUNNING and self._is_taken(slots):
                 continue  # it cannot start again without asking
             record = new_record(resource, slots, {})
-            record.pod_uids, record.pod = (uid,), self.pods.names().get(uid, "")
-            if runs is not False:
+            record.pod_uids, record.pod = (uid,), names.get(uid, "")
+            if states[uid] is not PodState.IDLE:
                 record.started, record.prepared_boot, record.edits = True, self._ledger.boot, NO_EDITS
             await self._lifecycle.adopt(record)
 
@@ -225,17 +260,27 @@ class Holders:
         records = [record for record in self.records() if not record.releasing]
         if not records:
             return None
-        wait = self._timing.sweep
-        signs = await self._signs(records, superseded=False)
-        for record in records:
-            seen = signs.get(record)
-            if seen and has_stopped(seen):
-                self._lifecycle.begin_release(record)
-            elif seen and seen.slots_listed and seen.folder in (Folder.BARE, Folder.UNKNOWN):
-                wait = min(wait, self._timing.holder_poll * _QUIET_POLLS)
-            elif not (seen and seen.started and seen.folder is Folder.MOUNTED and seen.kubelet_settled):
-                wait = min(wait, self._timing.holder_poll)
-        return wait
+        signs = self._signs(records, superseded=False)
+        await self._release_stopped(signs, self._due(signs))
+        is_quiet = len(signs) == len(records) and all(
+            seen.state is PodState.RUNNING and record.pod for record, seen in signs.items()
+        )
+        return self._timing.holder_poll * (_QUIET_POLLS if is_quiet and self.pods.has_pod_cgroups() else 1)
+
+    def _due(self, signs: Mapping[Record, Signs]) -> list[Record]:
+        """The holders in doubt, if it is time to ask the kubelet about any of them. The pauses grow."""
+        now, poll, doubtful = time.monotonic(), self._timing.holder_poll, _in_doubt(signs)
+        # A pod that has just stopped is about to lose its cgroup, which spares the question.
+        self._doubts = {record: self._doubts.get(record, (now + poll, poll)) for record in doubtful}
+        if all(now < due for due, _ in self._doubts.values()) or not self._is_settled():
+            return []
+        for record, (due, pause) in self._doubts.items():
+            if now >= due:
+                # Where the pod has a cgroup, the removal of that will announce its end.
+                is_announced = signs[record].state is PodState.IDLE and self.pods.has_pod_cgroups()
+                pause = min(2 * pause, self._timing.sweep if is_announced else poll * _QUIET_POLLS)
+                self._doubts[record] = now + pause, pause
+        return doubtful
 
     async def run(self, folders: FolderEvents) -> None:
         with (
@@ -245,15 +290,19 @@ class Holders:
             while True:
                 seen = self._wake.count
                 wait = await self._sweep()
-                uids = {uid for record in self.records() if not record.releasing for uid in record.pod_uids}
-                watched = {folder for uid in uids for folder in self.pods.volume_folders(uid)}
-                if wait is not None:
-                    watched |= {self.pods.kubelet_folder, self.pods.folder, self.pods.socket.parent}
+                records = [record for record in self.records() if not record.releasing]
+                watched = self.pods.cgroup_parents(uid for record in records for uid in record.pod_uids)
+                if not all(record.pod for record in records):
+                    watched.add(self.pods.links_folder)
                 if not watched <= events.folders:
                     self._wake.notify()  # something may have happened there before the watch began
                 events.follow(watched)
                 await self._wake.wait(seen, wait)
                 await asyncio.sleep(_PAUSE_SECONDS)
+
+
+def _in_doubt(signs: Mapping[Record, Signs]) -> list[Record]:
+    return [record for record, seen in signs.items() if verdict_without_kubelet(seen) is None]
 
 
 def _is_init_only(record: Record, entries: Mapping[Record, list[DeviceEntry]], listing: Listing) -> bool:

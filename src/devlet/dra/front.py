@@ -15,6 +15,7 @@ from devlet.dra.preparer import Preparer
 from devlet.dra.publisher import Publisher
 from devlet.dra.registrar import INSTANCE_LENGTH, Registrar
 from devlet.dra.reporter import Reporter
+from devlet.dra.reservations import Reservations
 from devlet.dra.runtime_link import RuntimeLink, check_attachable
 from devlet.dra.service import Service
 from devlet.dra.specs import Specs
@@ -66,6 +67,7 @@ class DraFront:
 
     def own(self, lifecycle: Lifecycle, specs: Specs, users: Users, runtime: RuntimeLink | None) -> None:
         users.standing = self._standing
+        users.reservations = Reservations(lifecycle.ledger, users.pods, self._access.node_name, self._claims_api)
         self._owned = Owned(lifecycle, specs, users, runtime)
         self._changed.notify()
 
@@ -159,6 +161,12 @@ class DraFront:
         finally:
             self.service.open(None)
             self._publisher = None
+
+    async def _claims_api(self) -> ResourceApi | None:
+        """None if the cluster has no DRA. The agent may need claims before `run` has connected."""
+        if self._api or self.absent:
+            return self._api
+        return await ResourceApi.discover(await self._access.client())
 
     async def _standing(self, claim: Claim) -> Standing:
         if self._api is None:

@@ -18,7 +18,9 @@ from devlet.core.attaching import Attaching
 from devlet.core.lifecycle import Lifecycle, as_reason, describe
 from devlet.core.record import Attachment, Record
 from devlet.core.timing import Timing
+from devlet.dra.reservations import Reservations
 from devlet.dra.users import Users
+from devlet.kube.access import ApiError
 from devlet.model.errors import Failure, NotYet, Rejected, explain
 from devlet.runtime.nri import PodSandbox
 from devlet.system.logcontext import about
@@ -68,6 +70,8 @@ class Sandboxes:
         self._live: dict[str, PodSandbox] = {}
         """By pod UID, for the pods that have claims of this driver."""
         self._jobs: dict[str, _Job] = {}
+        self._lookups: dict[str, asyncio.Task[None]] = {}
+        """By sandbox ID, while the API server is being asked whether its pod shares a prepared claim."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._context = contextvars.copy_context()
         self._on_slipped = on_slipped
@@ -110,6 +114,7 @@ class Sandboxes:
             alive = bool(sandbox.netns) and self._attaching.inode(sandbox.netns) != 0
             if alive and (not known or self._attaching.inode(known.netns) is not None):
                 self._follow(sandbox)
+                self._look_up(sandbox, has_containers=sandbox.id in with_running_containers)
         for uid in {*self._live, *(attachment.pod_uid for _, attachment in self._attachments())}:
             self._job(uid)
         for sandbox in self._live.values():
@@ -123,11 +128,43 @@ class Sandboxes:
         self._live[sandbox.uid] = sandbox
         return True
 
+    def _look_up(self, sandbox: PodSandbox, *, has_containers: bool = False) -> asyncio.Task[None] | None:
+        """Start to find out whether the pod shares a claim that was prepared for another, unless that is known."""
+        reservations = self._users.in_place_of_checkpoint()
+        if sandbox.id in self._lookups or not (
+            reservations and reservations.candidates(sandbox.namespace, sandbox.uid)
+        ):
+            return None
+        work = self._follow_if_reserved(reservations, sandbox, has_containers)
+        task = self._lookups[sandbox.id] = asyncio.create_task(work, context=self._context.copy())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: self._lookups.pop(sandbox.id, None))
+        return task
+
+    async def _follow_if_reserved(self, reservations: Reservations, sandbox: PodSandbox, has_containers: bool) -> None:
+        known = self._records(sandbox.uid)
+        backoff = Backoff(self._timing.first_retry, self._timing.slowest_prepare_retry)
+        while True:
+            try:
+                await reservations.look_up(sandbox.namespace, [sandbox.uid])
+                break
+            except (ApiError, TimeoutError):
+                await asyncio.sleep(backoff.next())
+        for record in self._records(sandbox.uid):
+            if has_containers and record not in known:
+                self._on_slipped(sandbox, record)
+        if self._is_live(sandbox) or self._follow(sandbox):
+            self._job(sandbox.uid)
+
     def started(self, sandbox: PodSandbox) -> None:
+        self._look_up(sandbox)
         if self._follow(sandbox):
             self._job(sandbox.uid)
 
     async def stopped(self, sandbox: PodSandbox, seconds: float) -> None:
+        if lookup := self._lookups.get(sandbox.id):
+            lookup.cancel()
         if self._is_live(sandbox):
             del self._live[sandbox.uid]
             if job := self._jobs.get(sandbox.uid):
@@ -139,6 +176,12 @@ class Sandboxes:
 
     async def creating_container(self, sandbox: PodSandbox, seconds: float) -> None:
         """Also makes up for a start of the sandbox that came while the plugin was connecting."""
+        if lookup := self._lookups.get(sandbox.id) or self._look_up(sandbox):
+            # Most pods have no claim, so a silent API server must not keep them from starting. The hook in the
+            # claim's CDI file still holds the containers that list it.
+            began = time.monotonic()
+            await asyncio.wait([lookup], timeout=seconds / 2)
+            seconds -= time.monotonic() - began
         known = self._live.get(sandbox.uid)
         if not self._follow(known if known and known.id == sandbox.id and known.netns else sandbox):
             return

@@ -2,23 +2,30 @@
 
 import asyncio
 import enum
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from devlet.core.inventory import Snapshot
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.core.timing import Timing
 from devlet.dra.claims import record_id
+from devlet.dra.reservations import Reservations, add_pods
 from devlet.dra.slots import UNKNOWN_SHARE, name_in, share_in, single_name, slot_key, slot_names
 from devlet.dra.specs import by_claim
+from devlet.kube.access import ApiError
 from devlet.kubelet.checkpoints import Checkpoint, ClaimEntry
-from devlet.kubelet.pods import Folder, Pods
+from devlet.kubelet.pods import Pods, PodState
 from devlet.model.allocation import DRA, Claim
-from devlet.model.errors import Failure
+from devlet.model.errors import Failure, explain
+from devlet.system.tasks import supervised
+
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_SLOW_POLLS = 5
 
 
 class Standing(enum.Enum):
@@ -42,13 +49,20 @@ class Users:
         self._driver = driver
         self._lifecycle = lifecycle
         self._ledger = lifecycle.ledger
-        self._pods = pods
+        self.pods = pods
         self.checkpoint = checkpoint
         self._timing = timing
         self._names: tuple[Snapshot, dict[str, str]] | None = None
         self._answered: dict[str, float] = {}
         self.standing: Callable[[Claim], Awaitable[Standing]] | None = None
         """None while DRA is not served."""
+        self.reservations: Reservations | None = None
+        """None while DRA is not served."""
+        self._adoption_problem = ""
+
+    def in_place_of_checkpoint(self) -> Reservations | None:
+        """What says which pods use a claim, if the agent cannot read that in the kubelet's checkpoint."""
+        return self.reservations if self.checkpoint.read() is None else None
 
     def records(self, claim: Claim) -> list[Record]:
         return self._ledger.of_claim(claim.uid)
@@ -89,11 +103,11 @@ class Users:
         for record, asked in zip(records, wanted, strict=True):
             self._answered[record.id] = time.monotonic()
             if asked.pod_uids and asked.pod_uids != record.pod_uids:
-                record.pod_uids, record.pod = asked.pod_uids, asked.pod
-                self._ledger.save(record, sync=False)  # the kubelet's checkpoint says the same if this is lost
+                record.pod = asked.pod
+                add_pods(self._ledger, self.pods, record, asked.pod_uids)
 
     def _uids(self, claim: Claim, records: Sequence[Record]) -> set[str]:
-        """A pod that shares a prepared claim comes with no call, so only the kubelet knows of it."""
+        """A pod that shares a prepared claim comes with no call, so the record may not have it yet."""
         noted = (self.checkpoint.read() or {}).get(claim.uid)
         return {*(noted.pod_uids if noted else ()), *(uid for record in records for uid in record.pod_uids)}
 
@@ -101,22 +115,41 @@ class Users:
         """The kubelet may unprepare a force-deleted pod's claim while its containers still run."""
         given = [record for record in records if record.begun_boot == self._ledger.boot and not record.releasing]
         uids = self._uids(claim, given) if given else set()
-        while uids and (running := await self._pods.running(uids)):
+        while uids and (running := await self.pods.running(uids)):
             if time.monotonic() >= deadline:
                 raise Failure(f"claim {claim} is in use by pod {min(running)}, which has not stopped")
             await asyncio.sleep(min(_POLL_SECONDS, deadline - time.monotonic()))
 
     async def adopt(self) -> None:
         """Take on the claims that another plugin prepared, or whose records were lost."""
-        noted = self.checkpoint.read() or {}
+        reservations = self.in_place_of_checkpoint()
+        # A whole ledger that has claims was written by the plugin that served them, and listing claims is costly.
+        if reservations and not (self._ledger.complete and by_claim(self._ledger.records.values())):
+            await self._adopt_from_api(reservations)
+        else:
+            await self._adopt(self.checkpoint.read() or {})
+
+    async def _adopt_from_api(self, reservations: Reservations) -> None:
+        try:
+            allocated = await reservations.allocated_here(self._driver)
+        except (ApiError, TimeoutError) as error:
+            if explain(error) != self._adoption_problem:
+                self._adoption_problem = explain(error)
+                log.warning("cannot list claims to adopt those of running pods; will try again: %s", explain(error))
+            return
+        self._adoption_problem = ""
+        await self._adopt(allocated)
+
+    async def _adopt(self, noted: Mapping[str, ClaimEntry]) -> None:
         recorded = {claim.uid for claim in by_claim(self._ledger.records.values())}
         unknown = {
             uid: entry for uid, entry in noted.items() if entry.devices.get(self._driver) and uid not in recorded
         }
-        running = await self._pods.running({pod for entry in unknown.values() for pod in entry.pod_uids})
+        states = self.pods.states({pod for entry in unknown.values() for pod in entry.pod_uids})
         for uid, entry in unknown.items():
-            may_run = running is None or not running.isdisjoint(entry.pod_uids)
-            if not may_run and {Folder.MOUNTED, Folder.BARE}.isdisjoint(map(self._pods.state, entry.pod_uids)):
+            own = {states[pod] for pod in entry.pod_uids}
+            may_run = not own.isdisjoint({PodState.RUNNING, PodState.UNKNOWN})
+            if self._ledger.of_claim(uid) or not (may_run or PodState.IDLE in own):
                 continue
             claim = Claim(entry.namespace, entry.name, uid)
             requests: dict[str, dict[str, str]] = defaultdict(dict)
@@ -135,27 +168,20 @@ class Users:
                 record.prepared_boot = self._ledger.boot if may_run else ""
                 await self._lifecycle.adopt(record)
 
-    async def _has_stopped(self, claim: Claim, records: Sequence[Record]) -> bool:
-        uids = self._uids(claim, records)
-        folders = {self._pods.state(uid) for uid in uids}
-        if Folder.MOUNTED in folders:
-            return False
-        # With no volumes and no process, it may yet be before its first container, or between two runs of one.
-        if Folder.BARE in folders and not self._is_forgotten(claim):
-            return False
-        running = await self._pods.running(uids)
-        return not running and (running is not None or Folder.BARE not in folders)
-
-    def _is_forgotten(self, claim: Claim) -> bool:
+    def _is_forgotten(self, claim: Claim, states: set[PodState]) -> bool:
+        """Whether the kubelet is done with the claim. It unprepares a pod's claims before it removes its cgroup."""
         noted = self.checkpoint.read()
-        return noted is not None and claim.uid not in noted
+        return states <= {PodState.ABSENT, PodState.NO_CONTAINERS} if noted is None else claim.uid not in noted
 
     async def _is_abandoned(self, claim: Claim, records: Sequence[Record]) -> bool:
-        if not await self._has_stopped(claim, records):
+        states = set(self.pods.states(self._uids(claim, records)).values())
+        # A pod with no process may yet be before its first container, or between two runs of one.
+        if PodState.RUNNING in states or (PodState.IDLE in states and not self._is_forgotten(claim, states)):
             return False
         standing = await self.standing(claim) if self.standing else Standing.NO_API
         # A claim that the kubelet takes for prepared gets no new call, so it must keep its record if it may be used.
-        return standing is Standing.GONE or (standing is not Standing.MAYBE_IN_USE and self._is_forgotten(claim))
+        unused = standing is not Standing.MAYBE_IN_USE and self._is_forgotten(claim, states)
+        return standing is Standing.GONE or unused
 
     async def _sweep(self) -> None:
         self._answered = {id: at for id, at in self._answered.items() if id in self._ledger.records}
@@ -167,11 +193,20 @@ class Users:
                 for record in records:
                     self._lifecycle.begin_release(record)
 
-    async def run(self) -> None:
-        contended = self._lifecycle.contended
+    async def _follow_reservations(self) -> None:
         while True:
-            seen = contended.count
-            await self._sweep()
-            waiting = bool(self._lifecycle.holdings.reserved)
-            await contended.wait(seen, self._timing.holder_poll * 5 if waiting else self._timing.sweep)
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(self._timing.holder_poll * _SLOW_POLLS)
+            if reservations := self.in_place_of_checkpoint():
+                if self._adoption_problem:
+                    await self._adopt_from_api(reservations)
+                await reservations.look_up_started_pods()
+
+    async def run(self) -> None:
+        contended, timing = self._lifecycle.contended, self._timing
+        async with supervised("following reservations", self._follow_reservations, timing.first_retry):
+            while True:
+                seen = contended.count
+                await self._sweep()
+                waiting = bool(self._lifecycle.holdings.reserved)
+                await contended.wait(seen, timing.holder_poll * _SLOW_POLLS if waiting else timing.sweep)
+                await asyncio.sleep(_POLL_SECONDS)

@@ -1,5 +1,6 @@
 """resource.k8s.io. The rest of devlet sees v1 shapes alone: older versions are converted here."""
 
+import asyncio
 import logging
 from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING
@@ -115,6 +116,19 @@ class ResourceApi:
             await self.refresh()
             if self.version == version:
                 return None
+
+    async def claims(self, namespace: str, page_seconds: float) -> AsyncGenerator[Object, None]:
+        """The namespace's claims, fetched a page at a time to keep memory small."""
+        version, query = self.version, {"limit": "200"}
+        path = f"/apis/{GROUP}/{version}/namespaces/{segment(namespace)}/resourceclaims"
+        while True:
+            async with asyncio.timeout(page_seconds):
+                page = await self._client.request("GET", path, query=query)
+            for item in page.get("items") or ():
+                yield _claim_from(version, item)
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
 
     async def apply_device_status(self, claim: Claim, manager: str, devices: Sequence[Object]) -> bool:
         """False if the cluster does not keep that."""

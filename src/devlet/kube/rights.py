@@ -36,6 +36,7 @@ def rights_for(apis: Collection[Api], *, node_labels: bool = False, attaches: bo
         rights += [
             Right("resource.k8s.io", "resourceslices", slices, "publish devices"),
             Right("resource.k8s.io", "resourceclaims", ("get",), "prepare claims"),
+            Right("resource.k8s.io", "resourceclaims", ("list",), "adopt the claims of running pods", required=False),
             Right("resource.k8s.io", "resourceclaims/status", ("patch",), _REPORT, required=False),
             Right(
                 "resource.k8s.io",

@@ -1,50 +1,46 @@
-"""Signs of whether a pod still runs, none of which needs the API server.
+"""Evidence of whether a pod still runs, none of which needs the API server or shows a pod's data.
 
-The pod-resources list alone will not do: it leaves out init containers, and force-deleted pods that still run.
+The evidence is the pod's cgroup. A node with `cgroupsPerQOS: false` has none, and there the cgroups of the pod's
+containers stand in. The kubelet's pod-resources list alone will not do: it leaves out init containers, and
+force-deleted pods that still run.
 """
 
 import asyncio
 import enum
-import os
-import re
-import socket
-import struct
-import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from devlet.kubelet import methods, sockets
+from devlet.kubelet.cgroups import CGROUP_DIR, Cgroups, find_cgroups, has_process, hierarchy
 from devlet.kubelet.client import Client
+from devlet.kubelet.containers import CONTAINER_LINKS_DIR, StartedPod, started_pods
 from devlet.kubelet.proto import podresources_pb2 as wire
 from devlet.kubelet.server import RpcError
-from devlet.system.files import names_in
 from devlet.system.root import HostRoot
-from devlet.system.tasks import in_thread
 
 _CALL_SECONDS = 2
 # The service allows bursts of 10 calls, then 100 a second among all its users.
 _RATE_LIMIT_PAUSES = (0.02, 0.05, 0.2)
-# The systemd cgroup driver writes a UID's dashes as underscores. Paths are relative to the agent's own cgroup, so
-# "kubepods" may not be in them.
-_POD_IN_CGROUP = re.compile(r"[/-]pod([0-9a-f_-]{32,36})(?![^/.\s])")
-_POD_IN_MOUNTS = re.compile(r"/pods/([^/\s]+)/(?:containers/|etc-hosts)")
-_FORKED_WITHOUT_EXEC = 0x40
-# A container that is going to start does so well within this, and it is no longer than a release may take.
-_START_SECONDS = 8
 
 
-class Folder(enum.Enum):
-    """What the kubelet's folder for a pod shows."""
+class PodState(enum.IntEnum):
+    """What the cgroups show of a pod. A lower value speaks more for its being alive."""
 
+    RUNNING = enum.auto()
+    """It has a process, if only that of its sandbox."""
+    IDLE = enum.auto()
+    """It has no process. It may be starting, between two runs of a container, or ending."""
     UNKNOWN = enum.auto()
+    """The agent cannot see the host's cgroups or its container links."""
+    NO_CONTAINERS = enum.auto()
+    """The node is not known to have per-pod cgroups, and the kubelet keeps no container of this pod."""
     ABSENT = enum.auto()
-    """The pod has not begun, or has stopped and been deleted."""
-    MOUNTED = enum.auto()
-    UNMOUNTED = enum.auto()
-    """The kubelet takes volumes down only after the containers have stopped."""
-    BARE = enum.auto()
-    """The pod has no volumes to go by."""
+    """Other pods have a cgroup and this one has none: the kubelet has not begun it, or is done with it."""
+
+
+def most_alive(states: Iterable[PodState]) -> PodState:
+    return min(states, default=PodState.UNKNOWN)
 
 
 @dataclass(frozen=True)
@@ -54,45 +50,26 @@ class ListedPod:
     """Resource and ID."""
 
 
-def _read(path: str) -> str:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read().decode(errors="replace")
-    except OSError:  # the process has ended
-        return ""
-
-
-def _is_stillborn(process: str) -> bool:
-    """Whether it is runc, long since waiting to become a container's first process.
-
-    If the kubelet dies during a container's start, containerd forgets the container and leaves this behind for good.
-    """
-    head, _, tail = _read(f"{process}/stat").rpartition(") ")
-    if not head.partition("(")[2].startswith("runc:["):
-        return False
-    fields = tail.split()
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
-    # A container can take any name, but its first process cannot get this flag back.
-    return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC) and age > _START_SECONDS
-
-
 class Pods:
     def __init__(self, root: HostRoot, kubelet_dir: str) -> None:
-        self._root = root
         self.kubelet_folder = root.path(kubelet_dir)
-        self.folder = root.path(f"{kubelet_dir}/pods")
         self.socket = root.path(f"{kubelet_dir}/pod-resources/kubelet.sock")
+        self.links_folder = root.path(CONTAINER_LINKS_DIR)
+        self._cgroup_mount = root.path(CGROUP_DIR)
+        self.folder, self.sees_processes = self.links_folder, self.has_evidence
         self._client = Client(self.socket)
-        self._shares_pids = False
-        self._scanning = asyncio.Lock()
-        self._scans_begun = 0
-        self._last_scan: tuple[int, set[str]] = 0, set()
+        self._cgroups = Cgroups()
+        self._kubelet_with_pod_cgroups: sockets.Identity | None = None
 
     def close(self) -> None:
         self._client.close()
 
     async def listed(self) -> dict[str, ListedPod] | None:
-        """By NAMESPACE/NAME, or None if the kubelet is away."""
+        """By NAMESPACE/NAME, or None if the kubelet is away.
+
+        Call it only when a decision waits on the answer. A call during another plugin's Allocate can make the kubelet
+        give that plugin's device to two pods (https://github.com/kubernetes/kubernetes/pull/137534).
+        """
         for pause in _RATE_LIMIT_PAUSES:
             try:
                 reply = await self._client.call(methods.LIST_PODS, wire.ListPodResourcesRequest(), _CALL_SECONDS)
@@ -123,64 +100,93 @@ class Pods:
         return listing is not None and pod not in listing
 
     def names(self) -> dict[str, str]:
-        """NAMESPACE/NAME by UID, for the pods that have a log folder."""
-        parts = (name.split("_") for name in names_in(self._root.path("/var/log/pods")))
-        return {part[2]: f"{part[0]}/{part[1]}" for part in parts if len(part) == 3}
+        """NAMESPACE/NAME by UID, for the pods in which a container has been started."""
+        return {uid: pod.name for uid, pod in (started_pods(self.links_folder) or {}).items()}
 
-    def volume_folders(self, uid: str) -> list[Path]:
-        volumes = self.folder / uid / "volumes"
-        return [volumes / kind for kind in names_in(volumes)]
+    def has_evidence(self) -> bool:
+        """Whether the host's cgroups and container links are both there to read."""
+        return self.links_folder.is_dir() and hierarchy(self._cgroup_mount) is not None
 
-    def state(self, uid: str) -> Folder:
+    def has_pod_cgroups(self) -> bool:
+        """Whether a pod of the kubelet that runs now has been seen with a cgroup of its own."""
+        kubelet = self._kubelet_with_pod_cgroups
+        return kubelet is not None and kubelet == sockets.identity(self.socket)
+
+    def cgroup_parents(self, uids: Iterable[str]) -> set[Path]:
+        """The folders in which the end of these pods will show, as far as `states` has found them."""
+        return {self._cgroups.pods[uid].parent for uid in uids if uid in self._cgroups.pods}
+
+    def _search(self) -> Mapping[str, StartedPod] | None:
+        """Find the cgroups afresh. Returns the started pods, or None if a missing cgroup proves nothing."""
+        if (tree := hierarchy(self._cgroup_mount)) is None:
+            return None
         try:
-            if not self.folder.is_dir() or "/" in uid:
-                return Folder.UNKNOWN
-            if not (self.folder / uid).exists():
-                return Folder.ABSENT
-            kinds = [names_in(kind) for kind in self.volume_folders(uid)]
+            # A node that is itself a pod has its own pods' cgroups inside that pod's.
+            self._cgroups = find_cgroups(tree, inside_pods=False)
+            started = started_pods(self.links_folder)
+            if started and started.keys().isdisjoint(self._cgroups.pods):
+                self._cgroups = find_cgroups(tree, inside_pods=True)
         except OSError:
-            return Folder.UNKNOWN
-        if not kinds:
-            return Folder.BARE
-        return Folder.MOUNTED if all(kinds) else Folder.UNMOUNTED
+            return None
+        # The tree may also hold the pods of another kubelet, such as that of a kind cluster on this machine.
+        if started and not started.keys().isdisjoint(self._cgroups.pods):
+            self._kubelet_with_pod_cgroups = sockets.identity(self.socket)
+        return started
 
-    def sees_processes(self) -> bool:
-        """Whether /proc is the host's. In a container's own, every other pod would seem to have stopped."""
-        if self._root.mount != Path("/"):
-            return self._root.path("/proc/1").is_dir()
-        if not self._shares_pids:
-            try:
-                with sockets.connect(self.socket) as peer:
-                    pid, _, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-            except OSError:
-                return False
-            self._shares_pids = pid != 0
-        return self._shares_pids
+    def _state_by_pod_cgroup(self, uid: str) -> PodState | None:
+        cgroup = self._cgroups.pods.get(uid)
+        populated = has_process(cgroup) if cgroup else None
+        if populated is None:
+            return None
+        return PodState.RUNNING if populated else PodState.IDLE
 
-    def _scan(self) -> set[str]:
-        proc = self._root.path("/proc")
-        processes = [f"{proc}/{name}" for name in os.listdir(proc) if name.isdecimal()]
-        # Without per-pod cgroups, a container is known by the files that the kubelet mounts into each one.
-        for file, pattern in [("cgroup", _POD_IN_CGROUP), ("mountinfo", _POD_IN_MOUNTS)]:
-            if found := [
-                (p, uid.replace("_", "-")) for p in processes for uid in pattern.findall(_read(f"{p}/{file}"))
-            ]:
-                running: set[str] = set()
-                for process, uid in found:
-                    if uid not in running and not _is_stillborn(process):
-                        running.add(uid)
-                return running
-        return set()
+    def _state_without_pod_cgroup(self, uid: str, started: Mapping[str, StartedPod] | None) -> PodState:
+        if started is None:
+            return PodState.UNKNOWN
+        if uid in started:
+            cgroups = filter(None, map(self._cgroups.containers.get, started[uid].container_ids))
+            if any(map(has_process, cgroups)):
+                return PodState.RUNNING
+        if self.has_pod_cgroups():
+            return PodState.ABSENT
+        if uid not in started:
+            return PodState.NO_CONTAINERS
+        return PodState.IDLE if started[uid].container_ids else PodState.UNKNOWN
+
+    def states(self, uids: Iterable[str]) -> dict[str, PodState]:
+        """A pod whose cgroup is where it was costs one small read. Any other costs a search, which they all share."""
+        known = {uid: self._state_by_pod_cgroup(uid) for uid in uids}
+        started = None if all(known.values()) else self._search()
+        known = {uid: state or self._state_by_pod_cgroup(uid) for uid, state in known.items()}
+        if any(known.values()):
+            self._kubelet_with_pod_cgroups = sockets.identity(self.socket)
+        return {uid: state or self._state_without_pod_cgroup(uid, started) for uid, state in known.items()}
 
     async def running(self, uids: Collection[str]) -> set[str] | None:
-        """Those of `uids` that have a process, or None if the host's processes cannot be seen."""
-        if not self.sees_processes():
+        """Those of `uids` that may have a process, or None if the agent can tell for none of them."""
+        states = self.states(uids)
+        if set(states.values()) == {PodState.UNKNOWN}:
             return None
-        if not uids:
-            return set()
-        needed = self._scans_begun + 1
-        async with self._scanning:  # callers share a scan, but only one that began after they asked
-            if self._last_scan[0] < needed:
-                self._scans_begun += 1
-                self._last_scan = self._scans_begun, await in_thread(self._scan)
-            return self._last_scan[1].intersection(uids)
+        return {uid for uid, state in states.items() if state in (PodState.RUNNING, PodState.UNKNOWN)}
+
+    def namespace_before_start(self, uid: str, listing: Collection[str]) -> str | None:
+        """The namespace of a pod in which no container has started yet, or None if it cannot be told.
+
+        Nothing gives such a pod's name for its UID. But it is one of the listed pods that have no container, so if
+        those are all in one namespace, that is the one. Their number must be that of the cgroups with no container,
+        because a pod that has just been force-deleted, or that has an older pod's name, is not among them.
+        """
+        started = self._search()
+        if started is None:
+            return None
+        candidates = set(listing) - {pod.name for pod in started.values()}
+        # Only the cgroups below this pod's own "kubepods" belong to this kubelet.
+        cgroup = self._cgroups.pods.get(uid)
+        top = next((parent for parent in cgroup.parents if _is_kubepods(parent)), None) if cgroup else None
+        waiting = {each for each, path in self._cgroups.pods.items() if top in path.parents} - started.keys()
+        namespaces = {name.partition("/")[0] for name in candidates}
+        return namespaces.pop() if uid in waiting and len(waiting) == len(candidates) and len(namespaces) == 1 else None
+
+
+def _is_kubepods(cgroup: Path) -> bool:
+    return cgroup.name.removesuffix(".slice").endswith("kubepods")

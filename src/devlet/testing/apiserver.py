@@ -212,6 +212,9 @@ class ApiServer:
             return 201, body
         if call.version in self.versions and call.resource == "resourceslices":
             return self._slices(call, body, request.query)
+        if call.version in self.versions and (call.verb, call.resource) == ("list", "resourceclaims"):
+            claims = [claim for (namespace, _), claim in self.claims.items() if call.namespace in ("", namespace)]
+            return 200, {"metadata": {}, "items": [served_claim(claim, call.version) for claim in claims]}
         if call.version in self.versions and (call.verb, call.resource) in _CLAIM_CALLS:
             if not (claim := self.claims.get((call.namespace, call.name))):
                 raise not_found(f"resourceclaims.{GROUP}", call.name)

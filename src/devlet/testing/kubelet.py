@@ -86,6 +86,7 @@ class Kubelet:
         if pod not in self._admitted:
             await self._admit(pod)
         if pod.active and not (pod.sandbox and pod.sandbox.running):
+            self._machine.create_pod_cgroup(pod)
             self._machine.mount_volumes(pod)
             await self.dra.prepare_pod(pod)
             if pod.active:
@@ -149,6 +150,7 @@ class Kubelet:
         await self.sandboxes.stop(pod)
         await self.dra.unprepare_pod(pod)
         self._machine.unmount_volumes(pod)
+        self._machine.remove_pod_cgroup(pod)
         if pod.phase != "Failed":
             pod.phase = "Succeeded"
 

@@ -7,6 +7,8 @@ import uuid
 from pathlib import Path
 from typing import Literal
 
+from devlet.kubelet.cgroups import CGROUP_DIR
+from devlet.kubelet.containers import CONTAINER_LINKS_DIR
 from devlet.system.root import HostRoot
 from devlet.testing.pods import Pod
 
@@ -28,6 +30,7 @@ class Machine:
         self.cgroups: Literal["cgroupfs", "systemd", "flat"] = "cgroupfs"
         """How containers' cgroups are named. Without per-pod cgroups they are flat, and do not name the pod."""
         self._pids = itertools.count(1000)
+        self._container_cgroups: dict[int, str] = {}
 
     def path(self, host_path: str) -> Path:
         """Where `host_path` is, with every link followed as the host would."""
@@ -51,7 +54,7 @@ class Machine:
         path.symlink_to(target)
 
     def boot(self) -> None:
-        for volatile in ("/run", "/proc"):
+        for volatile in ("/run", "/proc", CGROUP_DIR):
             shutil.rmtree(self.folder(volatile))
             self.folder(volatile)
         self.link("/var/run", "../run")
@@ -61,6 +64,8 @@ class Machine:
         self._write_process(1, "systemd", "/init.scope", _ROOT_MOUNT)
         self.folder(f"{self.kubelet_dir}/pods")
         self.folder("/var/log/pods")
+        self.folder(CONTAINER_LINKS_DIR)
+        self.write(f"{CGROUP_DIR}/cgroup.controllers", "cpu memory pids\n")
 
     def _write_process(self, pid: int, command: str, cgroup: str, mounts: str) -> None:
         for name, text in {"comm": f"{command}\n", "cgroup": f"0::{cgroup}\n", "mountinfo": mounts}.items():
@@ -72,6 +77,26 @@ class Machine:
 
     def _log_dir(self, pod: Pod) -> str:
         return f"/var/log/pods/{pod.namespace}_{pod.name}_{pod.uid}"
+
+    def _pod_cgroup(self, pod: Pod) -> str | None:
+        pod_slice = f"kubepods-besteffort-pod{pod.uid.replace('-', '_')}.slice"
+        return {
+            "cgroupfs": f"/kubepods/besteffort/pod{pod.uid}",
+            "systemd": f"/kubepods.slice/kubepods-besteffort.slice/{pod_slice}",
+            "flat": None,
+        }[self.cgroups]
+
+    def _write_cgroup(self, cgroup: str | None, *, populated: bool) -> None:
+        if cgroup:
+            replace_file(self.folder(CGROUP_DIR + cgroup) / "cgroup.events", f"populated {populated:d}\nfrozen 0\n")
+
+    def create_pod_cgroup(self, pod: Pod) -> None:
+        """A sandbox has no process here, as under CRI-O, so the cgroup is empty while no container runs."""
+        self._write_cgroup(self._pod_cgroup(pod), populated=bool(pod.pids))
+
+    def remove_pod_cgroup(self, pod: Pod) -> None:
+        if cgroup := self._pod_cgroup(pod):
+            shutil.rmtree(self.path(CGROUP_DIR + cgroup), ignore_errors=True)
 
     def mount_volumes(self, pod: Pod) -> None:
         for name in ("plugins", "volumes"):
@@ -91,12 +116,8 @@ class Machine:
         self.write(f"{self._pod_dir(pod)}/etc-hosts", f"# Kubernetes-managed hosts file.\n10.0.0.2\t{pod.name}\n")
         self.write(f"{self._pod_dir(pod)}/{termination_log}")
         self.write(f"{self._log_dir(pod)}/{name}/0.log")
-        scope = f"kubepods-besteffort-pod{pod.uid.replace('-', '_')}.slice/cri-containerd-{container_id}.scope"
-        cgroup = {
-            "cgroupfs": f"/kubepods/besteffort/pod{pod.uid}/{container_id}",
-            "systemd": f"/kubepods.slice/kubepods-besteffort.slice/{scope}",
-            "flat": f"/k8s.io/{container_id}",
-        }[self.cgroups]
+        leaf = f"cri-containerd-{container_id}.scope" if self.cgroups == "systemd" else container_id
+        cgroup = f"{self._pod_cgroup(pod) or '/k8s.io'}/{leaf}"
         source = self.root.resolve(self._pod_dir(pod))
         mounts = (
             "700 600 0:90 / / rw,relatime - overlay overlay rw\n"
@@ -105,10 +126,22 @@ class Machine:
         )
         pod.pids[name] = next(self._pids)
         self._write_process(pod.pids[name], "sleep", cgroup, mounts)
+        self._container_cgroups[pod.pids[name]] = cgroup
+        for each in (self._pod_cgroup(pod), cgroup):
+            self._write_cgroup(each, populated=True)
+        link = f"{pod.name}_{pod.namespace}_{name}-{container_id}"[:251]
+        self.link(f"{CONTAINER_LINKS_DIR}/{link}.log", f"{self._log_dir(pod)}/{name}/0.log")
 
     def stop_container(self, pod: Pod, name: str) -> None:
-        shutil.rmtree(self.path(f"/proc/{pod.pids.pop(name)}"))
+        pid = pod.pids.pop(name)
+        shutil.rmtree(self.path(f"/proc/{pid}"))
+        shutil.rmtree(self.path(CGROUP_DIR + self._container_cgroups.pop(pid)))
+        self._write_cgroup(self._pod_cgroup(pod), populated=bool(pod.pids))
 
     def remove_pod(self, pod: Pod) -> None:
         """Its log folder stays: a real kubelet removes that only at a later garbage collection."""
         shutil.rmtree(self.path(self._pod_dir(pod)), ignore_errors=True)
+        self.remove_pod_cgroup(pod)
+        for link in self.folder(CONTAINER_LINKS_DIR).iterdir():
+            if link.readlink().is_relative_to(self._log_dir(pod)):
+                link.unlink()

@@ -1,0 +1,88 @@
+"""The agent's pod does not mount the kubelet's root folder, so it cannot read the checkpoint of claims there."""
+
+from dataclasses import replace
+
+import pytest
+
+from devlet.kubelet import checkpoints
+from devlet.testing import SHORT_TIMING
+from tests.boards import NAME, Boards, board, is_offered, request, run_by
+from tests.guarantees.test_release import looks
+
+
+@pytest.fixture(autouse=True)
+def hidden_checkpoint(monkeypatch):
+    monkeypatch.setattr(checkpoints, "CLAIM_CHECKPOINT", "not-mounted")
+
+
+@pytest.fixture
+def boards():
+    return Boards([board("b0")])
+
+
+def claims_read(node):
+    return [call for call in node.api.calls if (call.verb, call.resource) == ("get", "resourceclaims")]
+
+
+async def lose_ledger(node):
+    await node.stop_agent()
+    for path in node.path(f"/var/lib/kubelet/plugins/{NAME}").glob("ledger.db*"):
+        path.unlink()
+
+
+async def test_claim_is_kept_for_a_force_deleted_pod_that_joined_it_with_no_call(node, boards):
+    await node.start_agent(boards.entry(), timing=replace(SHORT_TIMING, sweep=0.05))
+    first = await run_by(node, "dra")
+    read = len(claims_read(node))
+    second = await node.run_pod(claims=first.claims)
+    await node.until(lambda: len(claims_read(node)) > read)
+    await looks(node, 2)
+
+    await node.delete_pod(first)
+    node.force_delete_pod(second)
+    node.delete_claim(*second.claims)
+    await looks(node, 4)
+    assert boards.history() == ["prepare b0"]
+
+    node.kubelet.stop_containers(second)
+    node.machine.remove_pod_cgroup(second)
+    await node.until(lambda: boards.history() == ["prepare b0", "release b0"])
+
+
+async def test_pod_that_joins_a_claim_is_attached_before_its_container_starts(make_node):
+    node = await make_node(nri=True)
+    node.nri.request_seconds = 20  # so that a crowded machine changes no outcome
+    attached = []
+    hooks = {"attach": lambda _, allocation, sandbox: attached.append(sandbox.pod_name)}
+    await node.start_agent(Boards([board("b0")], traits=hooks).entry())
+    claim = node.claim(request("b0"))
+    await node.run_pod("first", claims=[claim])
+    await node.run_pod("unrelated")
+    await node.run_pod("second", claims=[claim])
+    assert attached == ["first", "second"]
+
+
+async def test_running_pods_claim_is_adopted_from_the_api_server(node, boards):
+    await node.start_agent(boards.entry())
+    pod = await run_by(node, "dra")
+    await lose_ledger(node)
+
+    await node.start_agent(boards.entry())
+
+    assert is_offered(node) == (False, True)
+    await node.restart_container(pod)
+    await node.delete_pod(pod)
+    assert boards.history() == ["prepare b0", "release b0"]
+
+
+async def test_adoption_is_made_up_for_once_claims_can_be_listed(node, boards):
+    await node.start_agent(boards.entry())
+    await run_by(node, "dra")
+    await lose_ledger(node)
+    node.api.go_down()
+    await node.start_agent(boards.entry(), wait=False)
+    await node.until(lambda: node.device_plugins.endpoints)
+
+    node.api.come_back()
+
+    await node.until(lambda: is_offered(node) == (False, True))
