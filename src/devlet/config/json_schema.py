@@ -44,6 +44,7 @@ def config_schema() -> Json:
     """Draft 7, which is the newest that every common editor knows in full."""
     fields = {key: field for group in (OwnKeys, *FEATURE_KEYS) for key, field in fields_of(group).items()}
     own = {key: _field(field) | _OWN_KEYS[key] for key, field in fields.items()}
+    features = {key: own[key] for group in FEATURE_KEYS for key in fields_of(group)}
     kind = {
         "description": "A built-in driver, an entry point in devlet.drivers, module:Class or FILE.py:Class.",
         "type": "string",
@@ -69,7 +70,7 @@ def config_schema() -> Json:
         "properties": {"drivers": {"type": "array", "minItems": 1, "maxItems": ENTRIES_LIMIT, "items": entry}},
         "patternProperties": {"^x-": {"description": "Ignored: a home for anchors."}},
         "additionalProperties": False,
-        "definitions": {name: _built_in(name, dict.fromkeys(["type", *own], True)) for name in BUILT_IN},
+        "definitions": {name: _built_in(name, dict.fromkeys(["type", *own], True) | features) for name in BUILT_IN},
     }
 
 
