@@ -25,6 +25,7 @@ files: {}
 #   hostNetwork: false
 #   hostPID: false
 #   labelsNode: false
+#   requiresAllowedNamespaces: false
 #   attaches: false                 # whether it has an attach or detach hook
 driverNeeds: []
 

@@ -28,6 +28,20 @@ drivers:
   - {type: mock, name: b.io, resources: {r: {}}, extendedResources: {r: c.io/r}}
   - {type: volumes, name: v.io, api: dra, extendedResources: {vol-1: v.io/vol-1}}
 """,
+    "allowed-namespaces": """\
+drivers:
+  - type: mock
+    name: a.io
+    domain: b.io
+    resources: {r: {partitions: {h: 2}}, Big_1.x: , s: }
+    extendedResources: {s: c.io/s}
+    allowedNamespaces: {"r*": [home, "ci-[!0-4]?"], Big_1.x: "no", "[r-s]": []}
+  - {type: mock, name: c.io, domain: b.io, api: device-plugin, resources: {t: }}
+  - {type: mock, name: d.io, resources: {u: }}
+  - {type: volumes, when: {names: big-*}, allowed_namespaces: {vol-*: [a]}, extendedResources: {vol-1: v.io/one}}
+  - {type: volumes}
+""",
+    "allowed-limits": "drivers: [{type: volumes, api: device-plugin, allowedNamespaces: {'*': [a]}}]",
     "host": """\
 drivers:
   - type: host
@@ -159,6 +173,11 @@ def assert_same(template, tmp_path):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_config_gives_the_same_objects(assert_same, name):
     assert_same(CONFIGS[name])
+
+
+@pytest.mark.parametrize("allowed", ["{vol-1: [no]}", "{vol-1: 007}", "{010: [a]}", "{vol-1: ['a|b']}", "{vol-1: }"])
+def test_allowed_namespaces_that_helm_would_misread_are_refused(template, allowed):
+    assert template(config=f"drivers: [{{type: volumes, allowedNamespaces: {allowed}}}]").returncode
 
 
 def test_every_built_in_driver_is_compared():

@@ -34,7 +34,7 @@
     {{- end }}
   {{- end }}
 {{- else if eq $type "volumes" }}
-  {{- $needs = dict "name" "volumes.brightbox.com" }}
+  {{- $needs = dict "name" "volumes.brightbox.com" "requiresAllowedNamespaces" true }}
   {{- $paths = concat $paths (list "/run/udev/data" (printf "%s/*" ($entry.directory | default "/dev/disk/by-id"))) }}
 {{- else if eq $type "network" }}
   {{- $resources := concat (keys ($entry.networks | default dict)) (keys ($entry.interfaces | default dict)) }}
@@ -65,7 +65,8 @@
   {{- end }}
 {{- end }}
 {{- $extended := $entry.extendedResources | default $entry.extended_resources | default dict }}
-{{- $named := keys $extended }}
+{{- $allowed := $entry.allowedNamespaces | default $entry.allowed_namespaces | default dict }}
+{{- $named := concat (keys $extended) (keys $allowed) }}
 {{- if has $type (list "mock" "host" "network") }}
   {{- $named = concat $named $needs.resources }}
 {{- end }}
@@ -92,7 +93,7 @@
   {{- fail (printf "%s does not serve the api %s; leave that out" $type $choice) }}
 {{- end }}
 {{- $name := $entry.name | default $needs.name | default "" | toString }}
-{{- if and (or (has "dra" $apis) $needs.labelsNode) (not $name) }}
+{{- if and (or (has "dra" $apis) $needs.labelsNode $allowed) (not $name) }}
   {{- fail (printf "the chart cannot tell the name of %s; give it as 'name' in the config" $type) }}
 {{- end }}
 {{- $_ := set $needs "name" $name }}
@@ -102,6 +103,7 @@
   {{- fail (printf "extendedResources needs DRA; serve %s with 'api: dra'" $name) }}
 {{- end }}
 {{- $_ := set $needs "extended" $extended }}
+{{- $_ := set $needs "allowed" $allowed }}
 {{- $_ := set $needs "domain" ($entry.domain | default $name | toString) }}
 {{- $_ := set $needs "nodeLabels" (not (empty ($entry.when | default dict).labels)) }}
 {{- toJson $needs }}

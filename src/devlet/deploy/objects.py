@@ -6,6 +6,7 @@ from devlet.deploy.classes import device_classes
 from devlet.deploy.daemonset import daemon_set
 from devlet.deploy.extras import extras, identity_of
 from devlet.deploy.install import Install, Object
+from devlet.deploy.namespace_policy import namespace_policies
 from devlet.deploy.policy import policies
 from devlet.deploy.rbac import identity
 
@@ -26,6 +27,7 @@ def objects(install: Install) -> list[Object]:
     ours = [
         *_namespace(install),
         *policies(install),
+        *namespace_policies(install),
         *identity(install),
         install.namespaced("v1", "ConfigMap", data=dict(install.files)),
         *device_classes(install),

@@ -28,7 +28,7 @@ def policies(install: Install) -> Iterator[Object]:
         yield from _policy(
             install,
             "slices",
-            _matching("resource.k8s.io", "resourceslices", "CREATE", "UPDATE", "DELETE"),
+            matching("resource.k8s.io", ["resourceslices"], "CREATE", "UPDATE", "DELETE"),
             {"slices": "[dyn(object), dyn(oldObject)].filter(s, s != null)"},
             {
                 'variables.slices.all(s, s.spec.?nodeName.orValue("") == variables.node)': (
@@ -46,7 +46,7 @@ def policies(install: Install) -> Iterator[Object]:
         yield from _policy(
             install,
             "claims",
-            _matching("resource.k8s.io", "resourceclaims/status", "UPDATE"),
+            matching("resource.k8s.io", ["resourceclaims/status"], "UPDATE"),
             {
                 **_STATES,
                 "others": (
@@ -68,7 +68,7 @@ def policies(install: Install) -> Iterator[Object]:
         yield from _policy(
             install,
             "node",
-            _matching("", "nodes/status", "UPDATE"),
+            matching("", ["nodes/status"], "UPDATE"),
             _STATES,
             {
                 "object.metadata.name == variables.node": "devlet may write the status of its own node only",
@@ -85,7 +85,7 @@ def policies(install: Install) -> Iterator[Object]:
         yield from _policy(
             install,
             "labels",
-            _matching("", "nodes", "UPDATE"),
+            matching("", ["nodes"], "UPDATE"),
             _STATES,
             {
                 "object.metadata.name == variables.node": "devlet may label its own node only",
@@ -109,14 +109,13 @@ def _same_except(field: str, exception: str) -> str:
     return f"[{after}, {before}].all(m, m.all(k, {exception} || {after}[?k] == {before}[?k]))"
 
 
-def _matching(group: str, resource: str, *operations: str) -> Object:
-    return {"apiGroups": [group], "apiVersions": ["*"], "operations": list(operations), "resources": [resource]}
+def matching(group: str, resources: list[str], *operations: str) -> Object:
+    return {"apiGroups": [group], "apiVersions": ["*"], "operations": list(operations), "resources": resources}
 
 
 def _policy(
     install: Install, topic: str, rule: Object, variables: Mapping[str, str], checks: Mapping[str, str]
 ) -> Iterator[Object]:
-    name = f"{install.cluster_name}.{topic}"
     user = f"system:serviceaccount:{install.namespace}:{install.name}"
     checks = {'variables.node != ""': "devlet may write only with the token of a pod on a node", **checks}
     spec = {
@@ -126,6 +125,11 @@ def _policy(
         "variables": [{"name": key, "expression": text} for key, text in {"node": _NODE, **variables}.items()],
         "validations": [{"expression": text, "message": message} for text, message in checks.items()],
     }
+    return policy_and_binding(install, topic, spec)
+
+
+def policy_and_binding(install: Install, topic: str, spec: Object, **binding_fields: Object) -> Iterator[Object]:
+    name = f"{install.cluster_name}.{topic}"
     yield install.cluster_wide(_API, "ValidatingAdmissionPolicy", name, spec=spec)
-    binding = {"policyName": name, "validationActions": ["Deny"]}
+    binding = {"policyName": name, "validationActions": ["Deny"], **binding_fields}
     yield install.cluster_wide(_API, "ValidatingAdmissionPolicyBinding", name, spec=binding)

@@ -1,0 +1,108 @@
+"""`allowedNamespaces` against a real API server, scheduler and kubelet, and the quota keys that docs/config.md gives."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import harness
+from harness.api import ApiError
+
+PAGE = Path(__file__).parents[2] / "docs/config.md"
+
+
+@pytest.fixture
+def guest(cluster, namespace):
+    guest = harness.Namespace(cluster, f"guest-{namespace.name}")
+    yield guest
+    guest.delete(*guest.pods())
+
+
+@pytest.fixture
+def apply_policies(cluster, namespace):
+    """Applies a config's classes and its policies for namespaces, and removes them after the test."""
+    applied = []
+
+    def apply(file):
+        version = cluster.api.version_of("DeviceClass").partition("/")[2]
+        flags = ["--image=i", f"--name={namespace.name}", f"--config={file}", f"--resource-api={version}"]
+        for each in yaml.safe_load_all(subprocess.check_output([sys.executable, "-m", "devlet", "manifests", *flags])):
+            if each["kind"] == "DeviceClass" or ".allowed-" in each["metadata"]["name"]:
+                namespace.apply(each)
+                applied.append(each)
+
+    yield apply
+    for each in reversed(applied):
+        cluster.api.delete(each["kind"], each["metadata"]["name"])
+
+
+def refusal(namespace, body):
+    """Why the API server refuses the object, or None if it creates it. The object does not stay."""
+    try:
+        namespace.apply(body)
+    except ApiError as error:
+        return str(error)
+    namespace._api.delete(body["kind"], body["metadata"]["name"], namespace.name, force=True)
+    return None
+
+
+def unschedulable(limits=None, **spec):
+    return harness.pod("probe", limits=limits, nodeSelector={"no": "node"}, **spec)
+
+
+@pytest.mark.matrix
+def test_other_namespace_is_refused_at_admission(cluster, namespace, guest, driver, config, apply_policies):
+    home, lock, vol = namespace.name, f"lock.{driver}", f"vol.{driver}"
+    file = config(
+        {
+            "type": "mock",
+            "name": driver,
+            "resources": {"lock": {}, "lock-free": {}, "plug": {}},
+            "extendedResources": {"lock": f"alias.{driver}/lock"},
+            "allowedNamespaces": {"l[n-p]ck*": ["tes?-*"], "lock-free": ["*"]},
+        },
+        {"type": "volumes", "name": vol, "when": {"names": "a"}, "allowedNamespaces": {"vol-2": [guest.name]}},
+        {"type": "volumes", "name": vol, "when": {"names": "b"}, "allowedNamespaces": {"vol-*": [home]}},
+        {"type": "volumes", "name": vol, "when": {"names": "c"}},
+    )
+    cluster.start_agent("--config", file)
+    apply_policies(file)
+    init = [{"name": "i", "image": "i", "resources": {"limits": {f"{driver}/lock": 1}}}]
+    restricted = [
+        unschedulable({f"{driver}/lock": 1}),
+        unschedulable({f"alias.{driver}/lock": 1}),
+        unschedulable({f"{vol}/vol-1": 1}),
+        unschedulable(initContainers=init),
+        harness.claim("probe", lock),
+        harness.claim_template("probe", lock),
+    ]
+    if cluster.has_gate("DRAPrioritizedList"):
+        either = harness.first_available("r", harness.request("a", f"plug.{driver}"), harness.request("b", lock))
+        restricted.append(harness.claim("probe", driver, requests=[either]))
+    open_to_all = [
+        unschedulable(),
+        unschedulable({f"{driver}/plug": 1, f"{driver}/lock-free": 1, f"{driver}/lock": 0, f"{vol}/vol-2": 1}),
+        harness.claim("probe", f"plug.{driver}"),
+    ]
+    if cluster.has_gate("DRAAdminAccess"):
+        guest.allow_admin_access()
+        assert refusal(guest, harness.claim("probe", lock, adminAccess=True)) is None
+    for body in restricted:
+        assert f"{guest.name} may not use" in guest.wait_for("the policy", lambda body=body: refusal(guest, body))
+    assert [refusal(namespace, body) for body in restricted] == [None] * len(restricted)
+    assert [refusal(guest, body) for body in open_to_all] == [None] * len(open_to_all)
+
+    # A class of the whole driver does not say which resource it leads to, so it is the allocation that is refused.
+    def through_broad_class(name):
+        claim = harness.claim(name, driver, cel=f"device.attributes['{driver}'].resource == 'lock'")
+        return claim, harness.pod(name, claims=[name])
+
+    guest.wait_for("the slices", lambda: cluster.devices(driver))
+    guest.apply(*through_broad_class("broad"))
+    guest.wait_for("its refusal", lambda: any("may not use devices of" in event for event in guest.events("broad")))
+    assert guest.allocated("broad") == []
+    namespace.apply(*through_broad_class("rightful"))
+    namespace.wait_phase("rightful", "Running")
