@@ -15,6 +15,7 @@ from devlet.testing.machine import Machine
 
 NAME = "volumes.brightbox.com"
 A, B = "vol-aaaaa", "vol-bbbbb"
+OPEN = entry_for(Volumes, allowedNamespaces={"*": ["default"]})
 BY_ID = "/dev/disk/by-id"
 EBS = "nvme-Amazon_Elastic_Block_Store_"
 MANUAL = (Path(__file__).parents[2] / "docs/volumes.md").read_text()
@@ -126,9 +127,9 @@ def offered(node, id):
     return node.healthy(f"{NAME}/{id}") == [id] and id in node.published(NAME)
 
 
-async def test_type_alone_gives_what_the_brightbox_plugin_gives(node, attached, tmp_path):
+async def test_defaults_give_what_the_brightbox_plugin_gives(node, attached, tmp_path):
     attached.partition("vdb", "vdb1", f"virtio-{A}-part1")
-    (tmp_path / "devlet.yaml").write_text("drivers:\n- type: volumes\n")
+    (tmp_path / "devlet.yaml").write_text("drivers:\n- type: volumes\n  allowedNamespaces: {vol-*: [default]}\n")
     await node.start_agent(*load_config(tmp_path / "devlet.yaml"))
 
     pod = await node.run_pod(limits={"volumes.brightbox.com/vol-aaaaa": 1})
@@ -139,9 +140,16 @@ async def test_type_alone_gives_what_the_brightbox_plugin_gives(node, attached, 
     assert pod.main.device_nodes["/dev/disk/by-id/virtio-vol-aaaaa"].permissions == "rw"
 
 
+async def test_volume_that_is_not_listed_is_offered_to_nobody(node, attached):
+    attached.volume("vdc", B)
+    await node.start_agent(entry_for(Volumes, allowedNamespaces={B: ["default"]}))
+
+    assert (list(node.device_plugins.devices), list(node.published(NAME))) == ([f"{NAME}/{B}"], [B])
+
+
 async def test_claim_selects_a_volume_by_id_and_sees_its_size(node, attached):
     attached.volume("vdc", B)
-    await node.start_agent(Volumes)
+    await node.start_agent(OPEN)
 
     pod = await node.run_pod(claims=[node.claim(Request(NAME, attributes={"id": B}))])
 
@@ -150,7 +158,7 @@ async def test_claim_selects_a_volume_by_id_and_sees_its_size(node, attached):
 
 
 async def test_detach_drains_the_resource_and_attach_brings_it_back(node, attached):
-    await node.start_agent(Volumes)
+    await node.start_agent(OPEN)
     plugins = node.path("/var/lib/kubelet/device-plugins")
     assert len(list(plugins.glob("*.sock"))) == 2
 
@@ -164,7 +172,7 @@ async def test_detach_drains_the_resource_and_attach_brings_it_back(node, attach
 
 
 async def test_held_disk_stays_though_its_pod_mounts_it(node, attached, asking):
-    await node.start_agent(Volumes)
+    await node.start_agent(OPEN)
     pod = await node.run_pod(**asking(A))
 
     attached.mount(attached.numbers["vdb"], "/dev/vdb")
@@ -178,7 +186,7 @@ async def test_held_disk_stays_though_its_pod_mounts_it(node, attached, asking):
 
 
 async def test_disk_that_the_host_mounted_since_the_last_scan_is_refused(node, attached, asking):
-    await node.start_agent(Volumes)
+    await node.start_agent(OPEN)
     attached.mount(attached.numbers["vdb"], "/dev/vdb")
 
     with refusal(node, A):
@@ -186,7 +194,7 @@ async def test_disk_that_the_host_mounted_since_the_last_scan_is_refused(node, a
 
 
 async def test_link_to_another_volumes_disk_is_refused_by_both_names_until_it_is_right(node, attached, asking):
-    await node.start_agent(Volumes)
+    await node.start_agent(OPEN)
     attached.machine.write("/sys/class/block/vdb/serial", B)  # another disk has the name, and no event has come
 
     with refusal(node, f"{A} leads to vdb, whose serial is '{B}'") as refused:
@@ -200,7 +208,7 @@ async def test_link_to_another_volumes_disk_is_refused_by_both_names_until_it_is
 
 
 async def test_serial_is_checked_again_before_each_container_start(node, attached):
-    await node.start_agent(Volumes)
+    await node.start_agent(OPEN)
     pod = await node.run_pod(limits={f"{NAME}/{A}": 1})
     attached.machine.write("/sys/class/block/vdb/serial", B)
 
@@ -213,7 +221,7 @@ async def test_serial_is_checked_again_before_each_container_start(node, attache
 
 
 async def test_container_names_its_detached_volume_and_starts_once_it_is_back(node, attached, asking):
-    await node.start_agent(Volumes)
+    await node.start_agent(OPEN)
     pod = await node.run_pod(**asking(A))
     attached.detach("vdb")
     attached.volume("vdb", B)
@@ -231,7 +239,7 @@ async def test_container_names_its_detached_volume_and_starts_once_it_is_back(no
 async def test_holder_does_not_follow_its_link_to_a_disk_that_the_host_uses(node, attached):
     attached.attach("vda")
     attached.mount(attached.numbers["vda"], "/dev/vda")
-    await node.start_agent(Volumes)
+    await node.start_agent(OPEN)
     pod = await node.run_pod(limits={f"{NAME}/{A}": 1})
 
     attached.link(f"virtio-{A}", "vda")

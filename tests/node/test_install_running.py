@@ -23,6 +23,7 @@ drivers:
       stick: {{path: /dev/late-stick*, shares: 2}}
   - type: volumes
     name: {VOLUMES}
+    allowedNamespaces: {{vol-*: [test-*]}}
   - type: mock
     name: {MOCK}
     resources:

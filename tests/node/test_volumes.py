@@ -31,6 +31,7 @@ def test_pods_of_the_recipe_write_to_an_attached_disk_through_each_api(
     cluster, node, loop, attach, namespace, driver, config, plugin_sockets
 ):
     text = RECIPE.replace("volumes.example.com", driver).replace("busybox:1.37", IMAGE)
+    text = text.replace("[default]", f"[{namespace.name}]")
     blocks = re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)
     [settings], by_limit, by_claim = [list(yaml.safe_load_all(block)) for block in blocks]
     cluster.start_agent("--config", config(*settings["drivers"]))

@@ -51,6 +51,7 @@ class Volume:
 class Volumes(devlet.Driver[None]):
     name = "volumes.brightbox.com"
     settings: VolumeSettings
+    requires_allowed_namespaces = True
     watch_subsystems = ("block",)
     # Mounts send no event, and a link that was right a moment ago may now lead to someone else's data.
     discover_before_use = True
