@@ -1,4 +1,4 @@
-"""`allowedNamespaces` against a real API server, scheduler and kubelet, and the quota keys that docs/config.md gives."""
+"""`allowedNamespaces` against a real API server, scheduler and kubelet, and the quota keys of docs/config.md."""
 
 import re
 import subprocess
@@ -106,3 +106,19 @@ def test_other_namespace_is_refused_at_admission(cluster, namespace, guest, driv
     assert guest.allocated("broad") == []
     namespace.apply(*through_broad_class("rightful"))
     namespace.wait_phase("rightful", "Running")
+
+
+def test_quota_on_the_limit_does_not_count_claims_and_the_manuals_second_key_does(namespace, driver):
+    [text] = (block for block in re.findall(r"```yaml\n(.*?)```", PAGE.read_text(), re.DOTALL) if "Quota" in block)
+    quota = yaml.safe_load(text.replace("small.gpu.example.com", driver).replace("gpu.example.com", driver))
+    by_limit, by_claim = quota["spec"]["hard"]
+
+    def refusals(*keys):
+        namespace.apply({**quota, "spec": {"hard": {key: quota["spec"]["hard"][key] for key in keys}}})
+        status = lambda: namespace.get("ResourceQuota", "gpus").get("status", {})  # noqa: E731
+        namespace.wait_for("the quota", lambda: set(status().get("used", ())) == set(keys))
+        asking = [unschedulable({f"{driver}/small": 2}), harness.claim("probe", driver, count=2)]
+        return ["exceeded quota" in (refusal(namespace, body) or "") for body in asking]
+
+    assert refusals(by_limit) == [True, False]
+    namespace.wait_for("the second key to count", lambda: refusals(by_limit, by_claim) == [True, True])
