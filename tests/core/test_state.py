@@ -1,7 +1,10 @@
+import contextlib
 import copy
+import json
 
 import pytest
 
+from devlet.core.hooks import Hooks
 from devlet.core.state import STATE_BYTES_LIMIT, durable_state
 
 
@@ -30,3 +33,60 @@ def test_what_cannot_be_stored_is_refused_at_its_assignment(value):
     with pytest.raises((TypeError, ValueError), match=r"allocation\.state"):
         durable_state({}, written.append)["key"] = value
     assert written == []
+
+
+def test_list_that_was_put_in_stays_the_drivers_own_object():
+    written, mine = [], []
+    state = durable_state({}, written.append)
+    state["k"] = mine
+
+    mine.append(1)
+    assert (state["k"], written[-1]) == ([1], {"k": [1]})
+    state["k"].append(2)
+    assert (mine, written[-1]) == ([1, 2], {"k": [1, 2]})
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_change_through_the_drivers_own_object_is_saved_when_the_hook_ends(fails):
+    written = []
+
+    def hook(state):
+        state["k"] = mine = {"steps": []}
+        mine["steps"].append(1)
+        if fails:
+            raise OSError("the board is busy")
+
+    with pytest.raises(OSError, match="busy") if fails else contextlib.nullcontext():
+        await Hooks().call(hook, durable_state({}, written.append))
+
+    assert written[-1] == {"k": {"steps": [1]}}
+
+
+def test_refused_change_is_undone_so_that_later_ones_are_stored():
+    written, mine = [], [1]
+    state = durable_state({"old": {}}, written.append)
+    state["mine"] = mine
+    loop = []
+    loop.append(loop)
+
+    for spoil in (
+        lambda: state["old"].update(bad={1}),
+        lambda: state.update(loop=loop),
+        lambda: (mine.append(object()), state["old"]),
+    ):
+        with pytest.raises(TypeError, match=r"allocation\.state"):
+            spoil()
+    state["old"]["good"] = True
+
+    assert written[-1] == state == {"old": {"good": True}, "mine": [1]}
+
+
+def test_state_can_be_changed_while_it_is_iterated_and_moved_about():
+    written = []
+    state = durable_state({"a": [1], "b": [2]}, written.append)
+    for items in state.values():
+        items.append(0)
+    state["both"] = {"first": state["a"]}
+    state["a"] += [3]
+
+    assert written[-1] == json.loads(json.dumps(state)) == {"a": [1, 0, 3], "b": [2, 0], "both": {"first": [1, 0, 3]}}

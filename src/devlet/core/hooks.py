@@ -1,13 +1,24 @@
 """Calling a driver's hooks, plain or async."""
 
 import asyncio
+import contextlib
 import inspect
 import threading
-from collections.abc import AsyncIterable, Callable, Iterator
+from collections import deque
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from typing import Any
 
+from devlet.core.state import saves_at_hook_end
 from devlet.system.meters import meters
 from devlet.system.tasks import in_thread
+
+# A `monitor` hook may never end, and must not keep every state that it has ever written.
+_SAVES_LIMIT = 1000
+
+
+async def _save_states(saves: Iterable[Callable[[], None]]) -> None:
+    for save in list(saves):
+        await in_thread(save)
 
 
 async def _finish(result: Any) -> Any:
@@ -28,8 +39,19 @@ class Hooks:
 
     async def call(self, hook: Callable[..., Any], *arguments: object, on_device: bool = False) -> Any:
         """The hook's result, with a generator run to its end. Raises nothing but an Exception of the hook's."""
-        with meters.get().hook(getattr(hook, "__name__", "hook")):
-            return await self._call(hook, arguments, on_device)
+        saves: deque[Callable[[], None]] = deque(maxlen=_SAVES_LIMIT)
+        token = saves_at_hook_end.set(saves)
+        try:
+            with meters.get().hook(getattr(hook, "__name__", "hook")):
+                result = await self._call(hook, arguments, on_device)
+        except Exception:
+            with contextlib.suppress(Exception):  # The hook's own error says more.
+                await _save_states(saves)
+            raise
+        finally:
+            saves_at_hook_end.reset(token)
+        await _save_states(saves)
+        return result
 
     async def _call(self, hook: Callable[..., Any], arguments: tuple[object, ...], on_device: bool) -> Any:
         def run_plain() -> Any:
