@@ -54,7 +54,7 @@ RESCANS = {
 @pytest.mark.parametrize("now", RESCANS)
 async def test_rescan_finds_what_a_first_scan_would_whatever_came_before(now):
     found, fixed = RESCANS[now]
-    driver = SimpleNamespace(discover=lambda: found, fixed_resources=fixed)
+    driver = SimpleNamespace(discover=lambda: found, fixed_resources=fixed, host=None)
     for before in RESCANS.values():
         assert await discover(driver, Hooks(), examine(*before)) == examine(found, fixed)
 

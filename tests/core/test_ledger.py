@@ -24,7 +24,7 @@ from devlet.core.ledger import Ledger
 from devlet.core.record import Record
 from devlet.model.errors import Failure
 from devlet.testing import PodFailure
-from tests.boards import APIS, NAME, Boards, board, is_offered, raising, request, run_by
+from tests.boards import APIS, NAME, RESOURCE, Boards, board, is_offered, raising, request, run_by
 from tests.core.ledgers import format_1, format_1_sandboxes
 
 SAMPLE = Path(__file__).parent / "ledgers/format-1.db"
@@ -354,6 +354,9 @@ async def test_agent_serves_on_after_damage_and_takes_no_affected_device_for_cle
     assert [(holder["api"], holder["podUids"]) for holder in device["holders"]] == [(api, [pod.uid])]
 
     boards.become(board("b0"), board("b1"))
+    await node.until(lambda: "b1" in node.device_plugins.unhealthy(RESOURCE))
+    assert is_offered(node, "b1") == (False, False), "it may have been held, and absent at that start"
+    assert await command(node, "clear", device="b1")
     await node.until(lambda: all(is_offered(node, "b1")))
     await run_by(node, "dra", "b1")
     await node.restart_container(pod)

@@ -109,6 +109,7 @@ class Agent:
                 log.info("starting %s again, as its config has changed", name)
                 await current[name].drain()
                 await cancel([self._running[name][1]])
+            around.starting.add(name)
             self._running[name] = new, asyncio.create_task(new.run())
 
 

@@ -18,6 +18,11 @@ def driver_dir(kubelet_dir: str, driver: str) -> str:
     return f"{kubelet_dir}/plugins/{driver}"
 
 
+def holds_dir(kubelet_dir: str) -> str:
+    """The host path of the folder that all agents on a node share. No driver's name has an underscore."""
+    return f"{kubelet_dir}/plugins/_devlet"
+
+
 def data_dir(kubelet_dir: str, driver: str) -> str:
     """The part of that which is the driver's own."""
     return f"{driver_dir(kubelet_dir, driver)}/data"

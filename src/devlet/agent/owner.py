@@ -4,24 +4,28 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from devlet.agent.binding import Link, make_driver
 from devlet.agent.control import SOCKET_NAME, serve_control
+from devlet.agent.earlier_use import has_signs_of_use
 from devlet.agent.events import Events
 from devlet.agent.host import NodeHost, boot_id
-from devlet.agent.options import Options, data_dir, driver_dir
+from devlet.agent.neighbours import Neighbours, StartingDrivers
+from devlet.agent.options import Options, data_dir, driver_dir, holds_dir
 from devlet.agent.status import devices_status
 from devlet.agent.triggers import follow_hardware
 from devlet.config.entry import Entry
 from devlet.core.attaching import Attaching
 from devlet.core.gate import Gate
+from devlet.core.holds import NodeHolds
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import Lifecycle
+from devlet.core.naming import with_hardware_names
 from devlet.deviceplugin.allocatable import Allocatable
 from devlet.deviceplugin.allocator import Allocator
 from devlet.deviceplugin.answers import Links
@@ -47,6 +51,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_UNCHECKED = (
+    "the ledger was lost, so each device is quarantined when it first appears; "
+    "once you have checked all that may have been held, run 'devlet clear {driver} --after-loss'"
+)
+
 
 @dataclass(frozen=True)
 class Surroundings:
@@ -58,6 +67,7 @@ class Surroundings:
     folders: FolderEvents
     pods: Pods
     config_problem: Callable[[], str | None]
+    starting: StartingDrivers = field(default_factory=StartingDrivers)
 
 
 def _withhold_closed_devices(lifecycle: Lifecycle) -> None:
@@ -101,18 +111,37 @@ class Owner:
             except Exception as error:
                 log.error("stop failed: %s", explain(error), exc_info=unexpected(error))
 
+    def _open_ledger(self, node: NodeHolds) -> Ledger:
+        root, name = self._around.root, self._entry.name
+        existed = node.ran_before or has_signs_of_use(name, root, self._options)
+        leaves_state = has_hook(self._driver, "release")
+        ledger = Ledger(root.path(self._directory), boot_id(root), leaves_state=leaves_state, existed=existed)
+        # The other drivers need these holders' hardware named even if this one's `discover` never succeeds.
+        for record in ledger.records.values():
+            record.devices = tuple(with_hardware_names(record.devices, self._driver.host))
+        return ledger
+
     async def run(self) -> None:
         driver, root, folder = self._driver, self._around.root, self._around.root.path(self._directory)
         async with contextlib.AsyncExitStack() as stack:
             enter = stack.enter_async_context
-            ledger = await in_thread(partial(Ledger, folder, boot_id(root), leaves_state=has_hook(driver, "release")))
+            node = NodeHolds(root.path(holds_dir(self._options.kubelet_dir)), self._entry.name)
+            ledger: Ledger | None = None
+            stack.callback(lambda: node.close(leave_summary=ledger is None or not ledger.is_empty))
+            ledger = await in_thread(partial(self._open_ledger, node))
             stack.callback(ledger.close)
             inventory = self.inventory
             inventory.allocations = ledger.records.keys()
-            lifecycle = self.lifecycle = Lifecycle(driver, self._hooks, inventory, ledger, self._timing)
-            stack.enter_context(inventory.changed.calling(lifecycle.changed.notify))
+            lifecycle = self.lifecycle = Lifecycle(driver, self._hooks, inventory, ledger, self._timing, node)
+            stack.enter_context(inventory.changed.calling(lifecycle.on_inventory_change))
+            neighbours = Neighbours(lifecycle, node, self._around.pods, self._timing)
+            await enter(self._supervised("following other drivers", partial(neighbours.run, self._around.folders)))
+            lifecycle.publish_holds()
+            stack.callback(lifecycle.publish_holds)
+            if ledger.complete:
+                self._around.starting.discard(self._entry.name)
             driver._devlet_link = Link(lifecycle)
-            await enter(serve_control(folder / SOCKET_NAME, partial(self._command, lifecycle)))
+            await enter(serve_control(folder / SOCKET_NAME, partial(self._command, lifecycle, neighbours)))
             await enter(self._started())
             stack.push_async_callback(lifecycle.close)
 
@@ -163,6 +192,9 @@ class Owner:
         specs.refresh()
         stack.enter_context(lifecycle.inventory.changed.calling(specs.refresh))
         stack.enter_context(lifecycle.changed.calling(partial(_withhold_closed_devices, lifecycle)))
+        self._around.starting.discard(name)
+        if lifecycle.inventory.snapshot.names_hardware:
+            await self._around.starting.wait(self._timing.neighbour_start)
         await lifecycle.open()
         if self._around.access.has_credentials:
             await enter(self._supervised("reporting events", events.run))
@@ -194,7 +226,7 @@ class Owner:
             problems += self.device_plugin.unready() if self.device_plugin else ["the device plugin has not started"]
         return problems
 
-    async def _command(self, lifecycle: Lifecycle, request: dict[str, Any]) -> object:
+    async def _command(self, lifecycle: Lifecycle, neighbours: Neighbours, request: dict[str, Any]) -> object:
         match request:
             case {"command": "status"}:
                 skipped = [{"name": each.name, "reason": each.reason} for each in lifecycle.inventory.snapshot.skipped]
@@ -202,12 +234,17 @@ class Owner:
                 problems = [*self.unready(), *filter(None, others)]
                 if lifecycle.is_open and lifecycle.inventory.error:
                     problems.append(f"discover has failed: {lifecycle.inventory.error}")
+                problems += neighbours.problems()
+                if lifecycle.ledger.unchecked:
+                    problems.append(_UNCHECKED.format(driver=self._entry.name))
                 devices = devices_status(lifecycle)
                 return {"name": self._entry.name, "problems": problems, "devices": devices, "skipped": skipped}
             case {"command": "clear", "device": str(id)}:
                 if lifecycle.holdings.device(id) is None and id not in lifecycle.ledger.quarantined:
                     raise Failure(f"{self._entry.name} has no device {id!r:.100}; 'devlet status' lists them")
-                return await lifecycle.clear(id)
+                return await neighbours.clear(id) | await lifecycle.clear(id)
+            case {"command": "clear-doubts"}:
+                return await lifecycle.clear_doubts()
             case {"command": "mock", "action": action, "device": str(id), "reason": str(reason)}:
                 from devlet.agent import mocking
 

@@ -179,6 +179,7 @@ class Runner:
                 await self.owner.run()
             finally:
                 self.owner = None
+                self._around.starting.discard(self.entry.name)
                 # A plain hook cannot be stopped, and a successor must not run another on the same device.
                 hooks.when_idle(lock.close)
         except Exception as error:

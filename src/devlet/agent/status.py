@@ -3,6 +3,7 @@
 from typing import Any
 
 from devlet.core.lifecycle import Lifecycle
+from devlet.core.ownership import Rival
 from devlet.core.record import Record
 from devlet.model.device import Device
 
@@ -27,7 +28,7 @@ def _holder(lifecycle: Lifecycle, record: Record) -> dict[str, Any]:
     }
 
 
-def device_status(lifecycle: Lifecycle, device: Device) -> dict[str, Any]:
+def device_status(lifecycle: Lifecycle, device: Device, rival: Rival | None) -> dict[str, Any]:
     holders = [_holder(lifecycle, record) for record in lifecycle.ledger.holders(device.id)]
     states = {holder["state"] for holder in holders}
     reason = lifecycle.holdings.out_of_service(device.id)
@@ -35,6 +36,8 @@ def device_status(lifecycle: Lifecycle, device: Device) -> dict[str, Any]:
         state = "out-of-service"
     elif device.fault:
         state, reason = "faulty", device.fault
+    elif rival and not holders:
+        state, reason = "held", str(rival)
     else:
         state = "held" if "prepared" in states else min(states, default="free")
         waiting = [record.holder for record in lifecycle.holdings.reserved.values() if device.id in record.shares]
@@ -51,4 +54,5 @@ def device_status(lifecycle: Lifecycle, device: Device) -> dict[str, Any]:
 
 
 def devices_status(lifecycle: Lifecycle) -> list[dict[str, Any]]:
-    return [device_status(lifecycle, device) for device in lifecycle.holdings.devices()]
+    rivals = lifecycle.holdings.ownership.rivals()
+    return [device_status(lifecycle, device, rivals.get(device.id)) for device in lifecycle.holdings.devices()]

@@ -88,7 +88,10 @@ def status(
 
 def clear(
     driver: Annotated[str, typer.Argument(metavar="DRIVER", help="The driver's name.")],
-    id: Annotated[str, typer.Argument(metavar="ID", help="The device's id.")],
+    id: Annotated[str | None, typer.Argument(metavar="ID", help="The device's id.")] = None,
+    after_loss: Annotated[
+        bool, typer.Option("--after-loss", help="In place of ID: lift every quarantine that a lost ledger causes.")
+    ] = False,
     kubelet_dir: flags.KubeletDir = KUBELET_DIR,
     host_root: flags.HostRootDir = Path("/"),
 ) -> None:
@@ -96,5 +99,11 @@ def clear(
 
     Example: devlet clear fpga.example.com board-1
     """
+    if (id is None) != after_loss:
+        raise typer.BadParameter("give either a device's id or --after-loss", param_hint="ID")
+    if after_loss:
+        count = ask_driver(host_root, kubelet_dir, driver, command="clear-doubts")
+        print(f"{count} devices are back in service, and new devices are no longer quarantined")
+        return
     changed = ask_driver(host_root, kubelet_dir, driver, command="clear", device=id)
     print(printable(f"{id} is back in service" if changed else f"{id} was not out of service; nothing changed"))

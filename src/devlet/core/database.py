@@ -31,6 +31,8 @@ MIGRATIONS = [
     """,
 ]
 MARK_LOST = "INSERT OR REPLACE INTO meta (key, value) VALUES ('lost', ?)"
+DELETED = "deleted"
+"""What `lost` holds in place of the name of a damaged copy."""
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG)
 # SQLite silently ends its log at the first damaged frame, so the number of synced commits is also kept beside it.
 # That file holds the number and its complement. It is written after each sync, and so is never ahead.
@@ -106,11 +108,15 @@ class Database:
     quarantine: list[tuple[Any, ...]]
     lost: str | None
     complete: bool
+    unchecked: str | None
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, existed: bool = False) -> None:
+        """`existed` says that there is other evidence of an earlier ledger, so that no files at all mean a loss."""
         self.path = path
         if not any(_beside(path, suffix).exists() for suffix in ("", "-wal", _TALLY_SUFFIX)):
-            _create(path, lost=None)
+            if existed:
+                log.error("the ledger %s has been deleted, and a new one is started", path)
+            _create(path, lost=DELETED if existed else None)
         if copy := self._open():
             _create(path, lost=copy.name)
             if self._open():
@@ -163,6 +169,7 @@ class Database:
             raise _Damaged("its latest writes are missing")
         self.lost = str(meta["lost"]) if "lost" in meta else None
         self.complete = "complete" in meta
+        self.unchecked = str(meta["unchecked"]) if "unchecked" in meta else None
         body = "CAST(body AS BLOB), crc"
         self.allocations = execute(f"SELECT id, {body}, CAST(devices AS BLOB), devices_crc FROM allocations").fetchall()
         self.quarantine = execute(f"SELECT device, {body} FROM quarantine").fetchall()

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from devlet.core.amounts import Draws, capacity_of, draws, even_share, short_counter, total
+from devlet.core.holds import NodeHolds
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
+from devlet.core.ownership import Ownership
 from devlet.core.record import Record
 from devlet.model.allocation import DRA
 from devlet.model.device import Device
@@ -16,11 +18,12 @@ MISSING = "it is no longer found on the node"
 
 
 class Holdings:
-    def __init__(self, inventory: Inventory, ledger: Ledger) -> None:
+    def __init__(self, inventory: Inventory, ledger: Ledger, node: NodeHolds | None) -> None:
         self._inventory = inventory
         self._ledger = ledger
         self.reserved: dict[str, Record] = {}
         """Claims that wait for a device. The scheduler has bound them to it, so DP must not take it next."""
+        self.ownership = Ownership(inventory, ledger, self.reserved, node)
 
     def device(self, id: str) -> Device | None:
         """A held device that is no longer found stays, with a fault."""
@@ -85,6 +88,8 @@ class Holdings:
                 for device in snapshot.partitions.get(group, ()):
                     if device.id not in occupied and short_counter(device, taken):
                         counts[device.id] = device.shares
+        for id in self.ownership.rivals():
+            counts[id] = snapshot.devices[id].shares
         return counts
 
     def unserviceable(self) -> set[str]:

@@ -11,6 +11,7 @@ from fractions import Fraction
 from typing import Any
 
 from devlet.core.hooks import Hooks
+from devlet.core.naming import with_hardware_names
 from devlet.core.timing import Timing
 from devlet.model.checks import COUNTERS_LIMIT, device_problems, publishable
 from devlet.model.device import Device, Skipped, share_ids, slot_ids
@@ -18,6 +19,7 @@ from devlet.model.driver import Driver
 from devlet.model.errors import Failure, explain
 from devlet.model.names import dns_label, resource_problem
 from devlet.model.namespaces import AllowedNamespaces
+from devlet.model.overlap import HardwareIndex, is_exclusive
 from devlet.model.quantity import quantity
 from devlet.system.signal import Signal
 from devlet.system.tasks import Backoff, in_thread, unexpected
@@ -36,6 +38,19 @@ class Snapshot:
     skipped: tuple[Skipped, ...] = ()
     warnings: tuple[str, ...] = ()
     fixed_resources: tuple[str, ...] = ()
+    displaced: Mapping[str, Device] = field(default_factory=dict)
+    """By id, the devices that are not offered because an earlier one has the same hardware."""
+
+    @functools.cached_property
+    def names_hardware(self) -> bool:
+        return any(device.occupies for device in self.devices.values())
+
+    @functools.cached_property
+    def hardware(self) -> HardwareIndex[Device]:
+        index = HardwareIndex[Device]()
+        for device in self.devices.values():
+            index.add(device.occupies or (), device)
+        return index
 
     @functools.cached_property
     def partitions(self) -> Mapping[str, list[Device]]:
@@ -63,6 +78,14 @@ def _with_counters_of(device: Device, totals: Mapping[str, dict[str, Fraction]])
     return groups
 
 
+def _excluded_by(device: Device, earlier: HardwareIndex[Device]) -> Device | None:
+    """Of a driver's devices that are the same hardware, the first is offered. Counters say how partitions overlap."""
+    for other in earlier.overlapping(device.occupies or ()):
+        if (is_exclusive(device) or is_exclusive(other)) and not (device.consumes and other.consumes):
+            return other
+    return None
+
+
 def examine(
     found: Iterable[object], fixed_resources: Iterable[str] = (), known: Mapping[str, Device] | None = None
 ) -> Snapshot:
@@ -73,12 +96,27 @@ def examine(
     taken: set[tuple[str, str]] = set()
     list_bytes: dict[str, int] = {}
     totals: dict[str, dict[str, Fraction]] = {}
+    hardware = HardwareIndex[Device]()
+    displaced: dict[str, Device] = {}
+
+    def displace(device: Device, other: Device) -> None:
+        if device.id != other.id:
+            displaced[device.id] = device
+        if device.resource != other.resource:
+            reason = f"{device.id} is not offered, as resource {other.resource} has the same hardware"
+            skipped.append(Skipped(device.resource, reason))
+            warnings.append(f"resource {device.resource}: {reason}; narrow one of them, or give both 'shares'")
+        elif device.id != other.id:
+            skipped.append(Skipped(device.resource, f"{device.id} is not offered, as {other.id} has the same hardware"))
 
     def accept(device: Device) -> None:
         same = known.get(device.id) if known and isinstance(device.id, str) else None
         same = same if same == device else None
         for problem in () if same else device_problems(device):
             raise ValueError(problem)
+        if other := _excluded_by(device, hardware):
+            displace(device, other)
+            return
         names = {(device.resource, slot) for slot in slot_ids(device)}
         size = list_bytes.get(device.resource, 0) + sum(len(slot.encode()) + _ENTRY_BYTES for _, slot in names)
         names |= {("", dns_label(share)) for share in {device.id, *share_ids(device)}}
@@ -89,6 +127,7 @@ def examine(
         groups = _with_counters_of(device, totals)
         devices[device.id], left_out = (same, []) if same else publishable(device)
         totals.update(groups)
+        hardware.add(device.occupies or (), device)
         warnings.extend(f"device {device.id}: {problem}" for problem in left_out)
         taken.update(names)
         list_bytes[device.resource] = size
@@ -108,7 +147,8 @@ def examine(
     ordered = {id: devices[id] for id in sorted(devices, key=natural_order)}
     problems = {resource: resource_problem(str(resource)) for resource in fixed_resources}
     warnings += [f"resource {name!r:.80} is not served: {problem}" for name, problem in problems.items() if problem]
-    return Snapshot(ordered, tuple(skipped), tuple(warnings), tuple(name for name in problems if not problems[name]))
+    served = tuple(name for name in problems if not problems[name])
+    return Snapshot(ordered, tuple(skipped), tuple(warnings), served, displaced)
 
 
 def _is_unchanged(found: Sequence[object], fixed_resources: Sequence[str], known: Snapshot) -> bool:
@@ -126,7 +166,7 @@ async def discover(driver: Driver[Any], hooks: Hooks, known: Snapshot | None = N
         raise TypeError(f"discover must yield its devices or return a list of them, not {found!r:.60}")
 
     def check() -> Snapshot:
-        items, fixed_resources = list(found), list(driver.fixed_resources)
+        items, fixed_resources = with_hardware_names(list(found), driver.host), list(driver.fixed_resources)
         if known and _is_unchanged(items, fixed_resources, known):
             return known
         return examine(items, fixed_resources, known.devices if known else None)

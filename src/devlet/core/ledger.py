@@ -9,12 +9,14 @@ import logging
 import sqlite3
 import threading
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from devlet.core import record
-from devlet.core.database import MARK_LOST, Database, LedgerError, Statement, keep_copy
+from devlet.core.database import DELETED, MARK_LOST, Database, LedgerError, Statement, keep_copy
 from devlet.core.record import Record
 from devlet.core.writer import Writer, Written
 from devlet.model.names import printable
@@ -56,8 +58,11 @@ def _forget(record_id: str) -> Statement:
 
 
 class Ledger:
-    def __init__(self, folder: Path, boot: str, *, leaves_state: bool) -> None:
-        """`leaves_state` says that the driver has a `release` hook, so that a lost record may mean a dirty device."""
+    def __init__(self, folder: Path, boot: str, *, leaves_state: bool, existed: bool = False) -> None:
+        """`leaves_state` says that the driver has a `release` hook, so that a lost record may mean a dirty device.
+
+        `existed` says that the node shows signs of an earlier ledger.
+        """
         self.boot = boot
         self.records: dict[str, Record] = {}
         self.quarantined: dict[str, str] = {}
@@ -65,8 +70,11 @@ class Ledger:
         """Names the damaged file, until `mark_complete` is told which devices its records may have been about."""
         self.complete = False
         """Whether the holders from before this ledger, or from before its last damage, have been adopted."""
+        self.unchecked: str | None = None
+        """Like `lost`, until the operator ends it: a device that was absent at that start may be dirty too."""
+        self._seen_since_loss: set[str] = set()
         self._doubted: set[str] = set()
-        self._leaves_state = leaves_state
+        self.leaves_state = leaves_state
         self._by_device: dict[str, dict[str, Record]] = {}
         self._by_claim: dict[str, dict[str, Record]] = {}
         self._erasures: dict[Record, Written] = {}
@@ -74,14 +82,16 @@ class Ledger:
         self._order = threading.RLock()
         path = folder / FILE_NAME
         try:
-            self._writer = Writer(self._load(path))
+            self._writer = Writer(self._load(path, existed))
         except (OSError, sqlite3.Error) as error:
             raise LedgerError(f"cannot open the ledger {path}: {error}; check that disk's space and health") from None
 
-    def _load(self, path: Path) -> Database:
+    def _load(self, path: Path, existed: bool) -> Database:
         """Read everything, and replace damaged records by doubt about their devices."""
-        database = Database(path)
+        database = Database(path, existed=existed)
         self.lost, self.complete = database.lost, database.complete
+        if database.unchecked is not None:
+            self._load_unchecked(database.unchecked)
         bad_quarantines = [row[0] for row in database.quarantine if not self._load_quarantine(*row)]
         bad_records = [row for row in database.allocations if not self._load_record(*row[:3])]
         if not bad_quarantines and not bad_records:
@@ -96,7 +106,7 @@ class Ledger:
             repairs.append(_forget(record_id))
             try:
                 listed = json.loads(_unsealed(devices, crc))
-                repairs += [self._doubt(device, copy.name) for device in listed if self._leaves_state]
+                repairs += [self._doubt(device, copy.name) for device in listed if self.leaves_state]
             except ValueError:
                 self.lost = copy.name
                 repairs.append((MARK_LOST, (copy.name,)))
@@ -126,8 +136,17 @@ class Ledger:
             self._quarantine(device, stored["reason"], stored["boot"])
         return True
 
+    def _load_unchecked(self, stored: str) -> None:
+        """If this entry is damaged itself, every device is doubted again."""
+        try:
+            self.unchecked, seen = msgspec.json.decode(stored, type=tuple[str, set[str]])
+        except msgspec.MsgspecError:
+            self.unchecked, seen = FILE_NAME, set()
+        self._seen_since_loss = seen
+
     def _doubt(self, device: str, copy: str) -> Statement:
-        reason = f"its ledger record may have been lost (see {copy}); check the device, then run 'devlet clear'"
+        cause = "the ledger was deleted" if copy == DELETED else f"see {copy}"
+        reason = f"its ledger record may have been lost ({cause}); check the device, then run 'devlet clear'"
         return self._quarantine(device, reason, _EVERY_BOOT)
 
     def _quarantine(self, device: str, reason: str, boot: str) -> Statement:
@@ -230,14 +249,43 @@ class Ledger:
                 holder.slots, holder.devices = rest.slots, rest.devices
                 self.add(holder)
 
-    def mark_complete(self, devices: Iterable[str]) -> Written:
+    def mark_complete(self, devices: Collection[str]) -> Written:
         """If records were lost, they may have been about any of `devices`."""
         with self._order:
-            statements = [self._doubt(id, self.lost) for id in devices] if self.lost and self._leaves_state else []
+            if self.lost and self.leaves_state:
+                self.unchecked, self._seen_since_loss = self.lost, set()
+            statements = self._doubt_unseen(devices)
             statements.append(("DELETE FROM meta WHERE key = 'lost'", ()))
             statements.append(("INSERT OR REPLACE INTO meta (key, value) VALUES ('complete', 1)", ()))
             self.lost, self.complete = None, True
             return self._writer.submit(statements, sync=True)
+
+    def _doubt_unseen(self, devices: Collection[str]) -> list[Statement]:
+        if self.unchecked is None:
+            return []
+        doubts = [self._doubt(id, self.unchecked) for id in devices if id not in self._seen_since_loss]
+        self._seen_since_loss.update(devices)
+        stored = json.dumps([self.unchecked, sorted(self._seen_since_loss)])
+        return [*doubts, ("INSERT OR REPLACE INTO meta (key, value) VALUES ('unchecked', ?)", (stored,))]
+
+    def doubt_unseen(self, devices: Collection[str]) -> None:
+        """Quarantine the devices that appear for the first time since the ledger was lost.
+
+        The write is not waited for. If it is lost, the next start finds the same devices unseen.
+        """
+        if self.unchecked is not None and not self._seen_since_loss.issuperset(devices):
+            with self._order:
+                self._writer.submit(self._doubt_unseen(devices), sync=True)
+
+    def trust_unseen(self) -> Written:
+        with self._order:
+            self.unchecked = None
+            return self._writer.submit([("DELETE FROM meta WHERE key = 'unchecked'", ())], sync=True)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether deleting it would lose nothing."""
+        return not (self.records or self.quarantined or self.lost or self.unchecked)
 
     def close(self) -> None:
         with self._order:

@@ -5,6 +5,7 @@ so one that gives up cancels nothing, and its retry joins the work under way.
 """
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 import time
@@ -15,6 +16,7 @@ from typing import Any
 from devlet.core.attempts import Attempts
 from devlet.core.database import LedgerError
 from devlet.core.holdings import Holdings
+from devlet.core.holds import NodeHolds
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
@@ -57,11 +59,19 @@ def describe(record: Record) -> dict[str, object]:
 class Lifecycle:
     """Deadlines are on `time.monotonic`. Every refusal is a `Failure` whose text is fit for the pod."""
 
-    def __init__(self, driver: Driver[Any], hooks: Hooks, inventory: Inventory, ledger: Ledger, timing: Timing) -> None:
+    def __init__(
+        self,
+        driver: Driver[Any],
+        hooks: Hooks,
+        inventory: Inventory,
+        ledger: Ledger,
+        timing: Timing,
+        node: NodeHolds | None = None,
+    ) -> None:
         self.driver = driver
         self.inventory = inventory
         self.ledger = ledger
-        self.holdings = Holdings(inventory, ledger)
+        self.holdings = Holdings(inventory, ledger, node)
         self.room = Room(inventory, ledger, self.holdings)
         self.attempts = Attempts(driver, hooks, ledger, self.holdings)
         self.changed = Signal()
@@ -80,6 +90,11 @@ class Lifecycle:
         self._lapses: dict[str, asyncio.TimerHandle] = {}
         self._context = contextvars.copy_context()
 
+    def publish_holds(self) -> None:
+        """Tell the node's other drivers what is held. A failure can wait: a grant publishes for itself, or fails."""
+        with contextlib.suppress(LedgerError):
+            self.holdings.ownership.publish()
+
     def recover(self) -> None:
         """Go on with the releases that an earlier agent began."""
         for record in self.ledger.records.values():
@@ -91,6 +106,12 @@ class Lifecycle:
         if self.ledger.lost or not self.ledger.complete:
             await written(self.ledger.mark_complete(self.inventory.snapshot.devices))
         self.is_open = True
+        self.on_inventory_change()
+
+    def on_inventory_change(self) -> None:
+        """Call this before any task can see the new inventory."""
+        if self.is_open:
+            self.ledger.doubt_unseen(self.inventory.snapshot.devices)
         self.changed.notify()
 
     async def wait_until_open(self, deadline: float) -> None:
@@ -117,8 +138,7 @@ class Lifecycle:
         until `release`.
         """
         await self.wait_until_open(deadline)
-        await self._wait_for_room(wanted, deadline, patient)
-        records = [self._take(record) for record in wanted]
+        records = await self._take_when_free(wanted, deadline, patient)
         jobs = [(r, self._job(r)) for r in records if r.id in self._jobs or not self.holdings.is_ready(r)]
         for _, job in jobs:
             job.deadline = max(job.deadline, deadline)
@@ -129,9 +149,13 @@ class Lifecycle:
             raise Failure("it was released while it was being prepared")
         return records
 
-    async def _wait_for_room(self, wanted: Sequence[Record], deadline: float, patient: bool) -> None:
-        reported = None
-        while obstacle := self.room.obstacle(wanted):
+    async def _take_when_free(self, wanted: Sequence[Record], deadline: float, patient: bool) -> list[Record]:
+        reported, ownership = None, self.holdings.ownership
+        while True:
+            with ownership.granting(self.changed.notify):
+                if not (obstacle := self.room.obstacle(wanted)):
+                    ownership.publish(wanted)
+                    return [self._take(record) for record in wanted]
             if time.monotonic() >= deadline or not (patient or obstacle.passing):
                 raise Failure(obstacle.reason)
             if obstacle.reason != reported:
@@ -280,6 +304,9 @@ class Lifecycle:
             seen = job.wake.count
             try:
                 await self.attempts.release(record)
+                if any(device.occupies for device in record.devices):
+                    # A driver keeps a held device as it was given out. It may offer that hardware otherwise now.
+                    self.inventory.stale.notify()
                 return
             except Exception as error:
                 self._note(job, "release", error)
@@ -290,6 +317,14 @@ class Lifecycle:
                     self.changed.notify()
             job.progress.notify()
             await job.wake.wait(seen, backoff.next())
+
+    async def clear_doubts(self) -> int:
+        """On an operator's word, end all that a lost ledger has left in doubt. Returns how many devices that frees."""
+        doubted = [device for device in self.ledger.quarantined if self.ledger.is_in_doubt(device)]
+        await written(self.ledger.trust_unseen())
+        for device in doubted:
+            await self.clear(device)
+        return len(doubted)
 
     async def clear(self, device: str) -> bool:
         """Return a device to service on an operator's word. False if it was in service."""

@@ -156,7 +156,10 @@ def _device(stored: dict[str, Any]) -> Device:
     slot_ids = stored["slot_ids"] and tuple(stored["slot_ids"])
     consumes = {_build(Counter, counter): amount for counter, amount in stored.get("consumes", ())}
     edits = _edits(stored["edits"])
-    return _build(Device, stored, attributes=attributes, edits=edits, slot_ids=slot_ids, consumes=consumes)
+    occupies = None if stored.get("occupies") is None else tuple(stored["occupies"])
+    return _build(
+        Device, stored, attributes=attributes, edits=edits, slot_ids=slot_ids, consumes=consumes, occupies=occupies
+    )
 
 
 def decode(body: bytes) -> Record:

@@ -36,6 +36,8 @@ class Room:
     def obstacle(self, wanted: Sequence[Record]) -> Obstacle | None:
         """What keeps `wanted` from being held and prepared now, all together."""
         needed: dict[str, list[tuple[Record, list[str]]]] = {}
+        # Two claims that wait for the same hardware must not wait for each other.
+        rivals = self._holdings.ownership.rivals(with_waiting=bool(wanted) and wanted[0].api != DRA)
         for record in wanted:
             known = self._ledger.records.get(record.id)
             if known and known.releasing:
@@ -51,6 +53,11 @@ class Room:
                 device = self._holdings.device(id)
                 if device is None or (device.fault and not (record.admin and device.fault != MISSING)):
                     return Obstacle(f"device {id} is unusable: {device.fault if device else MISSING}")
+            # A holder that has had its devices in this boot keeps them, even if it has a rival from an older release.
+            has_them = begun and known is not None and (known.started or known.api == DRA)
+            for id in () if record.admin else more if has_them else record.slots.values():
+                if id in rivals:
+                    return Obstacle(f"device {id} cannot be given out: {rivals[id]}")
             for id, slots in () if record.admin else more.items():
                 needed.setdefault(id, []).append((record, slots))
         devices = [self._inventory.snapshot.devices[id] for id in needed]

@@ -19,6 +19,8 @@ class Timing:
     start_grace: float = 4
     # How often to look at a pod whose end no event will announce. Releases are due within 10 s.
     holder_poll: float = 1
+    # How long a driver waits at start for the agent's other drivers to say what their pods hold.
+    neighbour_start: float = 10
     # The safety net under events.
     sweep: float = 60
     # The kubelet tries a failed prepare again after 60 to 90 s.

@@ -1,7 +1,7 @@
 """All that the slices depend on in the ledger, as a value: while it stays equal, there is nothing to write."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from devlet.core.amounts import Draws, capacity_of, draws, total
@@ -93,6 +93,10 @@ def take_stock(lifecycle: Lifecycle) -> Stock:
             waiting.setdefault(id, []).append(record)
     devices = list(filter(None, map(holdings.device, {*ledger.held_devices(), *waiting})))
     uses = {device.id: _use(device, ledger.holders(device.id), waiting.get(device.id, ())) for device in devices}
+    for id in holdings.ownership.rivals():
+        device, own = lifecycle.inventory.snapshot.devices[id], (*ledger.holders(id), *waiting.get(id, ()))
+        claimed = (slot for record in own if record.api == DRA for slot, held in record.slots.items() if held == id)
+        uses[id] = replace(uses.get(id, UNUSED), unseen=device.shares, claimed=frozenset(map(name_in, claimed)))
     return Stock(
         uses={id: use for id, use in uses.items() if use is not UNUSED and use != UNUSED},
         unserviceable=frozenset(holdings.unserviceable()),

@@ -161,6 +161,11 @@ def device_problems(device: Device) -> Iterator[str]:
         isinstance(slots, list | tuple) and all(map(_is_id, slots)) and len(set(slots)) == len(slots) == device.shares
     ):
         yield "slot_ids must list one distinct ID for each share"
+    names = device.occupies
+    if names is not None and not (isinstance(names, list | tuple) and all(_is_text(name) and name for name in names)):
+        yield "occupies must be a list of names, such as ['pci/0000:03:00.0']"
+    if not isinstance(device.shares_hardware, bool):
+        yield f"shares_hardware is {device.shares_hardware!r:.60}; use True or False"
     yield from _consumes_problems(device.consumes)
     yield from edits_problems(device.edits)
 
@@ -198,6 +203,7 @@ def publishable(device: Device) -> tuple[Device, list[str]]:
         numa_node=None if device.numa_node == -1 else device.numa_node,  # the kernel's word for "unknown"
         fault=str(device.fault) if device.fault else None,
         slot_ids=device.slot_ids and tuple(device.slot_ids),
+        occupies=None if device.occupies is None else tuple(device.occupies),
         data=data,
         consumes=dict(device.consumes),
     )

@@ -42,6 +42,8 @@ class Device:
     data: Any = None
     slot_ids: Sequence[str] | None = None
     consumes: Mapping[Counter, str | int] = field(default_factory=dict)
+    occupies: Sequence[str] | None = None
+    shares_hardware: bool = False
 
     def __hash__(self) -> int:
         return hash(self.id)

@@ -49,12 +49,14 @@ def discover(entry, host):
         driver = loaded.driver()
         driver.settings, driver.host = loaded.settings, host
         snapshot = examine(driver.discover())
-        assert not snapshot.warnings
+        assert all("has the same hardware" in warning for warning in snapshot.warnings)
         nodes = {
             id: {node.container_path or node.host_path: node.host_path for node in device.edits.device_nodes}
             for id, device in snapshot.devices.items()
         }
         reasons = [skipped.reason for skipped in snapshot.skipped]
-        return SimpleNamespace(devices=snapshot.devices, nodes=nodes, reasons=reasons, driver=driver)
+        return SimpleNamespace(
+            devices=snapshot.devices, nodes=nodes, reasons=reasons, driver=driver, warnings=snapshot.warnings
+        )
 
     return run

@@ -130,7 +130,7 @@ def test_one_iommu_group_is_offered_once(tree, discover):
         "pci-0000:03:00.0": ["/dev/vfio/7", "/dev/vfio/vfio"],
         "pci-0000:04:00.0": ["/dev/vfio/8", "/dev/vfio/vfio"],
     }
-    assert found.reasons == ["pci-0000:03:00.1 is not offered, as pci-0000:03:00.0 has one of its nodes"]
+    assert found.reasons == ["pci-0000:03:00.1 is not offered, as pci-0000:03:00.0 has the same hardware"]
 
 
 @pytest.mark.parametrize(

@@ -15,13 +15,12 @@ pytestmark = pytest.mark.usefixtures("recorded")
 
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.permutations(WAYS_TO_ONE_STICK, 2)))
-def test_first_resource_alone_offers_it_and_the_warning_is_logged_once(discover, caplog, first, second):
+def test_first_resource_alone_offers_it_with_one_warning(discover, first, second):
     found = discover(f"z: {{{first}}}", f"a: {{{second}}}")
-    list(found.driver.discover())
 
     assert [device.resource for device in found.devices.values()] == ["z"]
     assert "resource z has the same hardware" in found.reasons[0]
-    assert [record.levelname for record in caplog.records] == ["WARNING"]
+    assert len(found.warnings) == 1
 
 
 def test_folder_overlaps_the_nodes_in_it(recorded, discover):
@@ -29,11 +28,11 @@ def test_folder_overlaps_the_nodes_in_it(recorded, discover):
     assert list(discover("a: {path: /dev/snd/timer}", "b: {path: /dev/snd*}").devices) == ["snd/timer", "sndx"]
 
 
-def test_shared_device_can_be_in_two_resources(discover, caplog):
+def test_shared_device_can_be_in_two_resources(discover):
     found = discover("a: {path: /dev/ttyUSB0, shares: 2}", "b: {usb: {vendor: 0403, serial: A1}, shares: 3}")
-    assert (len(found.devices), caplog.records) == (2, [])
+    assert (len(found.devices), found.warnings) == (2, ())
 
 
-def test_two_rules_of_one_resource_offer_each_stick_once_without_a_warning(discover, caplog):
+def test_two_rules_of_one_resource_offer_each_stick_once_without_a_warning(discover):
     found = discover("a: [{path: /dev/serial/by-id/*, shares: 2}, {path: /dev/ttyUSB*, shares: 2}]")
-    assert (len(found.devices), found.reasons, caplog.records) == (2, [], [])
+    assert (len(found.devices), found.reasons, found.warnings) == (2, [], ())

@@ -81,4 +81,5 @@ def _device(resource: str, unit: Unit) -> devlet.Device:
         shares=unit.copies,
         slot_ids=slots,
         edits=unit.edits,
+        shares_hardware=True,  # The original lets several resources, and several groups, offer one file.
     )

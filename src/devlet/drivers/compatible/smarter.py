@@ -84,7 +84,10 @@ class SmarterDeviceManager(devlet.Driver[None]):
                 continue
             attributes = {"path": path} if len(os.fsencode(path)) <= 64 else {}
             ids = [str(n) for n in range(count)]
-            yield devlet.Device(path, name, attributes=attributes, shares=count, slot_ids=ids, edits=edits)
+            # The original lets several resources offer one file, such as a folder and a node in it.
+            yield devlet.Device(
+                path, name, attributes=attributes, shares=count, slot_ids=ids, edits=edits, shares_hardware=True
+            )
 
     def _files(self) -> list[str]:
         """Paths below /dev, folders included."""

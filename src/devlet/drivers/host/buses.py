@@ -88,4 +88,4 @@ def _offer(id: str, resource: str, rule: Rule, hardware: Hardware, aliases: tupl
     origin = Origin(tuple(sources), aliases=aliases, whole=True)
     path = own[tty] if tty else sources[0].path
     device = device_for(id, resource, rule, path=path, hardware=hardware, nodes=nodes, mounts=mounts, origin=origin)
-    return Offer(device, frozenset({key_of(hardware), *own.values()}))
+    return Offer(device, frozenset({key_of(hardware), *(key for node in own.values() for key in scan.keys(node))}))

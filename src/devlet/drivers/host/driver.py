@@ -1,7 +1,6 @@
 """The `host` driver. It has no `prepare` or `release`: a container simply gets its devices' edits."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import devlet
@@ -14,9 +13,15 @@ from devlet.drivers.host.paths import match_paths
 from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import HostSettings, listed
 
-log = logging.getLogger(__name__)
 
-_HANDOVER_SECONDS = 2
+def _with_names(offer: Offer, serials: Mapping[str, str]) -> devlet.Device:
+    """A USB device is named by its serial too. Another entry may see it on a new port before this one does."""
+    names = set(offer.keys)
+    for key in offer.keys:
+        port = "/".join(key.split("/")[:2])
+        if port in serials:
+            names.add(serials[port] + key.removeprefix(port))
+    return replace(offer.device, occupies=tuple(sorted(names)))
 
 
 class HostDevices(devlet.Driver[None]):
@@ -28,7 +33,6 @@ class HostDevices(devlet.Driver[None]):
     def __init__(self) -> None:
         self._identities = Identities()
         self._folders: Sequence[str] = ("/dev",)
-        self._warnings: set[str] = set()
 
     @property
     def watch_paths(self) -> Sequence[str]:  # type: ignore[override]
@@ -50,15 +54,11 @@ class HostDevices(devlet.Driver[None]):
         self._identities.observe(scan.usb)
         held = self._held(scan)
         found = list(self._matches(scan))
-        outcome = settle(held, [item for item in found if isinstance(item, Offer)])
-        for warning in outcome.warnings:
-            if warning not in self._warnings:
-                log.warning("%s", warning)
-        self._warnings, self._folders = set(outcome.warnings), sorted(scan.folders)
-        # Nothing tells a driver without a `release` hook that a holder has left.
-        self.rescan_seconds = _HANDOVER_SECONDS if outcome.provisional else devlet.Driver.rescan_seconds
-        yield from outcome.devices
-        yield from dict.fromkeys([*(item for item in found if isinstance(item, devlet.Skipped)), *outcome.skipped])
+        settled = list(settle(held, [item for item in found if isinstance(item, Offer)]))
+        serials = self._identities.serial_names(scan.usb)
+        self._folders = sorted(scan.folders)
+        yield from (_with_names(item, serials) for item in settled if isinstance(item, Offer))
+        yield from dict.fromkeys(item for item in (*found, *settled) if isinstance(item, devlet.Skipped))
 
     def _matches(self, scan: Scan) -> Iterator[Offer | devlet.Skipped]:
         for resource, rules in self.settings.resources.items():

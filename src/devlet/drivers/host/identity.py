@@ -57,6 +57,10 @@ class Identities(msgspec.Struct):
     def _has_own_serial(self, hardware: Hardware | Seen) -> bool:
         return bool(hardware.serial) and _serial_id(hardware) not in self.twins
 
+    def serial_names(self, devices: Iterable[Hardware]) -> dict[str, str]:
+        """For the USB devices that their serials identify: by the name of the port, a name that outlasts a replug."""
+        return {f"usb/{d.address}": f"serial/{_serial_id(d)}" for d in devices if self._has_own_serial(d)}
+
     def id_of(self, hardware: Hardware, *, by_port: bool = False) -> str:
         if hardware.bus == "pci":
             return f"pci-{hardware.address}"

@@ -1,49 +1,20 @@
-"""Which offer gets hardware that several match: a holder first, then the first in the config."""
+"""Merges the devices that pods hold with those that the config matches now.
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+Where two devices are the same hardware, the inventory offers the first. So held devices come first here, and then the
+config's own order. This module adds only what is particular to the `host` driver: a held device stays as it was given
+out, and one piece of hardware has its `shares` once in a resource, however many rules match it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import devlet
 from devlet.drivers.host.held import Held
 from devlet.drivers.host.offer import Offer
+from devlet.model.overlap import HardwareIndex, is_exclusive
 
 
-@dataclass
-class Outcome:
-    devices: list[devlet.Device] = field(default_factory=list)
-    skipped: list[devlet.Skipped] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    provisional: bool = False
-    """Whether it may be another once a holder has left."""
-
-
-def _above(key: str) -> Iterator[str]:
-    while key := key.rpartition("/")[0]:
-        yield key
-
-
-class _Index:
-    """Finds overlaps without comparing every pair."""
-
-    def __init__(self) -> None:
-        self._at: dict[str, list[Offer | Held]] = defaultdict(list)
-        self._below: dict[str, list[Offer | Held]] = defaultdict(list)
-
-    def add(self, item: Offer | Held) -> None:
-        for key in item.keys:
-            self._at[key].append(item)
-        for place in {above for key in item.keys for above in _above(key)}:
-            self._below[place].append(item)
-
-    def overlapping(self, keys: Iterable[str]) -> Iterator[Offer | Held]:
-        for key in sorted(keys):
-            yield from self._below.get(key, ())
-            for place in (key, *_above(key)):
-                yield from self._at.get(place, ())
-
-
-def _as_held(held: Held, offers: _Index) -> devlet.Device | None:
+def _as_held(held: Held, offers: HardwareIndex[Offer]) -> devlet.Device | None:
     """A shared device takes new holders too, so unlike an exclusive one it must follow the config where it can."""
     device = held.device
     if held.gone:
@@ -55,44 +26,34 @@ def _as_held(held: Held, offers: _Index) -> devlet.Device | None:
     return next((replace(match, id=device.id) for match in same), device if matches else None)
 
 
-def _excludes(other: Offer | Held, device: devlet.Device) -> bool:
-    if device.shares == 1 or other.device.shares == 1 or other.device.resource == device.resource:
+def _waits_for(held: Held, device: devlet.Device) -> bool:
+    """Whether `device`, which has the hardware of `held`, cannot be offered until that is released."""
+    if is_exclusive(device) or is_exclusive(held.device) or held.device.resource == device.resource:
         return True
     # One name has left the config and the other is new to it: a rename, which must not double the shares.
-    is_new = isinstance(other, Held) and device.resource not in other.origin.neighbours
-    return is_new and other.device.resource not in device.data["neighbours"]
+    return device.resource not in held.origin.neighbours and held.device.resource not in device.data["neighbours"]
 
 
-def settle(held: Sequence[Held], offers: Sequence[Offer]) -> Outcome:
-    matched, taken = _Index(), _Index()
+def settle(held: Sequence[Held], offers: Sequence[Offer]) -> Iterator[Offer | devlet.Skipped]:
+    matched, in_use, shared = HardwareIndex[Offer](), HardwareIndex[Held](), HardwareIndex[devlet.Device]()
     for offer in offers:
-        matched.add(offer)
+        matched.add(offer.keys, offer)
     for each in held:
-        taken.add(each)
-    outcome = Outcome([device for each in held if (device := _as_held(each, matched))])
-    ids = {each.device.id for each in held}
-    configured = {(offer.device.id, offer.device.resource, offer.device.shares) for offer in offers}
-    outcome.provisional = any((kept.id, kept.resource, kept.shares) not in configured for kept in outcome.devices)
+        in_use.add(each.keys, each)
+        if device := _as_held(each, matched):
+            yield Offer(device, each.keys)
+    held_ids = {each.device.id for each in held}
     for offer in offers:
         device = offer.device
-        other = next((other for other in taken.overlapping(offer.keys) if _excludes(other, device)), None)
-        outcome.provisional |= isinstance(other, Held) and other.device.resource != device.resource
-        if other is None:
+        if holder := next((each for each in in_use.overlapping(offer.keys) if _waits_for(each, device)), None):
+            if holder.device.resource != device.resource:
+                reason = f"{device.id} is not offered while it is held as resource {holder.device.resource}"
+                yield devlet.Skipped(device.resource, reason)
+        elif all(other.resource != device.resource for other in shared.overlapping(offer.keys)):
+            if device.shares > 1:
+                shared.add(offer.keys, device)
             id = device.id
-            # A holder keeps its ID even when its hardware has left, and this has taken its port.
-            while id in ids:
+            # A holder keeps its ID even when its hardware has left, and this device has taken its port.
+            while id in held_ids:
                 id += "+"
-            ids.add(id)
-            taken.add(offer)
-            outcome.devices.append(replace(device, id=id))
-        elif all(rival.device.resource != other.device.resource for rival in matched.overlapping(offer.keys)):
-            reason = f"{device.id} will be offered once it is no longer held as resource {other.device.resource}"
-            outcome.skipped.append(devlet.Skipped(device.resource, reason))
-        elif other.device.resource != device.resource:
-            reason = f"{device.id} is not offered, as resource {other.device.resource} has the same hardware"
-            outcome.skipped.append(devlet.Skipped(device.resource, reason))
-            outcome.warnings.append(f"resource {device.resource}: {reason}; narrow one of them, or give both 'shares'")
-        elif other.device.id != device.id and isinstance(other, Offer):
-            reason = f"{device.id} is not offered, as {other.device.id} has one of its nodes"
-            outcome.skipped.append(devlet.Skipped(device.resource, reason))
-    return outcome
+            yield replace(offer, device=replace(device, id=id))

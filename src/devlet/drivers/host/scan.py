@@ -9,6 +9,7 @@ import devlet
 from devlet.drivers.host import sysfs
 from devlet.drivers.host.settings import is_glob
 from devlet.drivers.host.sysfs import Hardware
+from devlet.hardware.names import names_of_path
 
 _PCI_FOLDERS = ("/dev/dri/", "/dev/accel/", "/dev/vfio/")
 
@@ -17,7 +18,7 @@ Owner = tuple[Hardware, str]
 
 
 def key_of(hardware: Hardware, role: str = sysfs.WHOLE) -> str:
-    return f"{hardware.bus}:{hardware.address}/{role}".removesuffix("/")
+    return f"{hardware.bus}/{hardware.address}/{role}".removesuffix("/")
 
 
 class Scan:
@@ -88,6 +89,7 @@ class Scan:
         return sorted(nodes)
 
     def keys(self, target: str) -> set[str]:
-        """Names for what `target` opens. Two devices overlap if a key of one is at or below a key of the other."""
-        owners = filter(None, map(self.owner, self.nodes_at(target)))
-        return {target, *(key_of(*owner) for owner in owners)}
+        """Names for what `target` opens, as `Device.occupies` takes them."""
+        nodes = self.nodes_at(target)
+        numbers = (name for node in nodes for name in names_of_path(self._host, node))
+        return {target, *numbers, *(key_of(*owner) for owner in filter(None, map(self.owner, nodes)))}

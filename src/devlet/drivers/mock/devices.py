@@ -36,6 +36,7 @@ def family(name: str, resource: MockResource, node: str, index: int) -> Iterator
         shares=resource.shares,
         numa_node=resource.numa_node_of(index),
         edits=_edits(id),
+        occupies=(),
         data=resource.report and {"report": filled_in(asdict(resource.report), node, index)},
     )
     if not resource.partitions:

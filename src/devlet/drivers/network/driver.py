@@ -9,6 +9,7 @@ import devlet
 from devlet.drivers.network import moving, netlink, results
 from devlet.drivers.network.chains import Json, chain_of, programs_of
 from devlet.drivers.network.cni import Cni
+from devlet.drivers.network.hardware import hardware_of
 from devlet.drivers.network.interfaces import MOVED, HostInterfaces, is_interface
 from devlet.drivers.network.joining import Joining
 from devlet.drivers.network.naming import InterfaceNames, lock_of
@@ -51,7 +52,16 @@ class Networks(devlet.Driver[NetworkParams]):
             if parent := network.needs:
                 attributes["parent"] = parent
             fault = _parent_fault(parent, links.get(parent)) if parent else None
-            yield devlet.Device(name, name, attributes=attributes, shares=network.shares, fault=fault)
+            # Any number of networks can be built on one parent, but no other entry may move it into a pod meanwhile.
+            yield devlet.Device(
+                name,
+                name,
+                attributes=attributes,
+                shares=network.shares,
+                fault=fault,
+                occupies=hardware_of(self.host, links[parent]).names if parent in links else (),
+                shares_hardware=True,
+            )
         if settings.inline:
             yield devlet.Device(INLINE, INLINE, shares=settings.inline.shares)
         if settings.interfaces:

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 
 import devlet
 from devlet.drivers.network.netlink import Link
+from devlet.hardware.names import name_of_part
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
     id: str
     """It outlasts a new name, unless there is no hardware: such a link does not come back by itself."""
+    names: tuple[str, ...] = ()
+    """For `Device.occupies`."""
     folder: str | None = None
     """The device in sysfs, which stays while its interface is in a pod."""
     physical_functions: tuple[str, ...] = ()
@@ -55,7 +58,7 @@ def uppers_of(host: devlet.Host, link: Link) -> list[str]:
 def hardware_of(host: devlet.Host, link: Link) -> Hardware:
     own = f"/sys/class/net/{link.name}"
     if not host.path(f"{own}/device").exists():
-        return Hardware(id=f"link-{link.name}")
+        return Hardware(id=f"link-{link.name}", names=(f"net/{link.name}",))
     folder = host.resolve(f"{own}/device")
     bus, address = _target(host, f"{folder}/subsystem"), posixpath.basename(folder)
     port = _read(host, f"{own}/phys_port_name") or _read(host, f"{own}/dev_port").lstrip("0")
@@ -73,6 +76,7 @@ def hardware_of(host: devlet.Host, link: Link) -> Hardware:
     }
     return Hardware(
         id=re.sub("[^a-z0-9]", "-", "-".join(filter(None, (bus, address, port))).lower()),
+        names=(name_of_part(folder, f"net/{port or 0}") or f"net/{link.name}",),
         folder=folder,
         physical_functions=parents,
         numa_node=int(node) if node.isdigit() else None,

@@ -34,6 +34,7 @@ def _device(resource: str, link: Link, hardware: Hardware) -> devlet.Device:
         resource=resource,
         attributes={**{name: value for name, value in own.items() if value}, **hardware.attributes},
         numa_node=hardware.numa_node,
+        occupies=hardware.names,
         data={"name": link.name, "folder": hardware.folder},
     )
 
@@ -78,7 +79,7 @@ class HostInterfaces:
         for allocation in allocations:
             for device in filter(is_interface, allocation.devices):
                 if link := self.find(device):
-                    yield replace(device, fault=self.use_of(link))
+                    yield replace(device, fault=self.use_of(link), occupies=self._links[link].names)
                 elif device.id in allocation.state.get(MOVED, ()) and self.exists(device) is not False:
                     yield replace(device, fault=None)
 
@@ -89,7 +90,6 @@ class HostInterfaces:
     def offers(self, allocations: Sequence[devlet.Allocation[Any]]) -> Iterator[devlet.Device | devlet.Skipped]:
         held = {device.id: device for device in self._held(allocations)}
         yield from held.values()
-        owners: dict[Link, str] = {}
         for resource, group in self._settings.interfaces.items():
             listed = {link: hardware for link, hardware in self._links.items() if _lists(group, link, hardware)}
             if not listed and all(device.resource != resource for device in held.values()):
@@ -98,9 +98,7 @@ class HostInterfaces:
             for link, hardware in listed.items():
                 if hardware.id in held:
                     continue
-                if (owner := owners.setdefault(link, resource)) != resource:
-                    yield devlet.Skipped(f"{link.name} in {resource}", f"it is listed in {owner} first")
-                elif use := self.use_of(link):
+                if use := self.use_of(link):
                     yield devlet.Skipped(link.name, use)
                 else:
                     yield _device(resource, link, hardware)
