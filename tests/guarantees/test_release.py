@@ -184,7 +184,7 @@ async def test_claim_that_is_gone_is_swept_only_once_its_pod_has_stopped(node, b
 
 
 @pytest.mark.parametrize("api", APIS)
-async def test_holder_from_before_the_first_start_is_adopted_and_released(node, boards, api):
+async def test_holder_whose_ledger_was_deleted_is_adopted_and_released(node, boards, api):
     await node.start_agent(boards.entry())
     pod = await run_by(node, api)
     await node.stop_agent()
@@ -192,7 +192,7 @@ async def test_holder_from_before_the_first_start_is_adopted_and_released(node, 
         path.unlink()
 
     await node.start_agent(boards.entry())
-    assert is_offered(node) == (api != "dra", api == "dra")
+    assert is_offered(node) == (False, False)
     await node.restart_container(pod)
     await node.delete_pod(pod)
 
