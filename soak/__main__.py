@@ -27,22 +27,26 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--pods", type=int, default=500, help="how many pods to make")
     parser.add_argument("--faults", type=int, default=100, help="how many faults, at most one for two pods")
     parser.add_argument("--api", choices=[*APIS, "both"], default="both", help="how the pods ask for devices")
+    parser.add_argument("--entries", type=int, choices=[1, 2], default=2, help="how many entries offer the devices")
     parser.add_argument("--at-once", type=int, default=6, help="how many pods are under way together")
-    parser.add_argument("--least-run", type=int, metavar="PERCENT", help="90, or 100 with no faults and one API")
+    parser.add_argument(
+        "--least-run", type=int, metavar="PERCENT", help="90, or 100 with no faults, one API and one entry"
+    )
     parser.add_argument("--logs", type=Path, help="where to keep the logs; otherwise they are kept only on failure")
     options = parser.parse_args()
     if options.pods < 1 or options.at_once < 1 or not 0 <= options.faults <= options.pods / 2:
         parser.error("--pods and --at-once must be positive, and --faults from 0 to half of --pods")
     if options.least_run is None:
-        options.least_run = 90 if options.faults or options.api == "both" else 100
+        options.least_run = 90 if options.faults or options.api == "both" or options.entries > 1 else 100
     return options
 
 
 def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
     apis = APIS if options.api == "both" else (options.api,)
-    rig, namespace = Rig(cluster, DRIVER, DEVICES), harness.Namespace(cluster, "soak")
+    rig, namespace = Rig(cluster, DRIVER, DEVICES, entries=options.entries), harness.Namespace(cluster, "soak")
     files_before = audit.plugin_files(rig)
-    namespace.apply(harness.device_class(DRIVER), rig.template(1), rig.template(2))
+    for entry, driver in enumerate(rig.drivers):
+        namespace.apply(harness.device_class(driver), rig.template(1, entry), rig.template(2, entry))
     agent = rig.start_agent(wait=False)
     audit.prove_detector(rig, namespace)
     print("the detector saw a lock that was shared on purpose, from a pod and from a hook", flush=True)
@@ -53,7 +57,7 @@ def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
     try:
         with contextlib.closing(Faults(cluster, agent)) as faults:
             traffic = Traffic(rig, namespace, faults, options.at_once)
-            traffic.run(plan(options.seed, options.pods, options.faults, apis))
+            traffic.run(plan(options.seed, options.pods, options.faults, apis, options.entries))
         seconds = time.monotonic() - began
         serving = audit.in_service(rig, namespace, apis)
     finally:
@@ -73,6 +77,7 @@ def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
     print(f"devices back in service: {len(serving)} of {DEVICES}")
     share = 100 * len(traffic.ran) / options.pods
     print(f"pods run: {counted(Counter(s.api for s in traffic.ran))}, {share:.1f}%; {options.least_run}% must")
+    print(f"pods run, by entry: {counted(Counter(rig.drivers[step.entry] for step in traffic.ran))}")
     for reason, count in Counter(map(generalised, traffic.not_run.values())).most_common():
         print(f"{count:5} not run: {reason}")
     (cluster.logs / "not-run.log").write_text("".join(f"{pod} {why}\n" for pod, why in traffic.not_run.items()))

@@ -1,6 +1,7 @@
 """The checks before and after the traffic."""
 
 import contextlib
+import itertools
 from collections.abc import Collection, Sequence
 
 import harness
@@ -30,17 +31,17 @@ def lines(rig: Rig) -> list[journal.Line]:
 
 
 def in_service(rig: Rig, namespace: harness.Namespace, apis: Sequence[Api]) -> set[str]:
-    """The devices that devlet calls free, and that a last pod then gets through each API."""
+    """The devices that devlet calls free, and that a last pod then gets through each API and entry."""
     _settle(rig)
     devices = {id for id, device in rig.status().items() if device["state"] == "free"}
-    for api in apis:
-        devices &= _given(rig, namespace, api, len(devices)) if devices else set()
+    for api, entry in itertools.product(apis, range(len(rig.drivers))):
+        devices &= _given(rig, namespace, api, entry, len(devices)) if devices else set()
     return devices
 
 
-def _given(rig: Rig, namespace: harness.Namespace, api: Api, count: int) -> set[str]:
-    name = f"last-{api}"
-    namespace.apply(rig.template(count), rig.pod(name, api, hold(0), count=count))
+def _given(rig: Rig, namespace: harness.Namespace, api: Api, entry: int, count: int) -> set[str]:
+    name = f"last-{api}-{entry}"
+    namespace.apply(rig.template(count, entry), rig.pod(name, api, hold(0), count=count, entry=entry))
     with contextlib.suppress(TimeoutError):
         namespace.wait_for(name, lambda: namespace.get("Pod", name)["status"]["phase"] in ("Succeeded", "Failed"))
     namespace.delete(name)
@@ -58,7 +59,9 @@ def plugin_files(rig: Rig) -> set[str]:
     node = rig.cluster.node
     folders = ["/run/cdi", *(f"/var/lib/kubelet/{name}" for name in ("device-plugins", "plugins", "plugins_registry"))]
     found = {path for folder in folders for path in node.path(folder).rglob("*")}
-    found -= {rig.plugin_folder / "links", *(rig.plugin_folder / name for name in _LASTING)}
+    plugins = rig.plugin_folder.parent
+    found -= {plugins / driver / name for driver in rig.drivers for name in ("", "data", "links", *_LASTING)}
+    found -= {plugins / "_devlet"}
     found -= {
         node.path(f"/var/lib/kubelet/device-plugins/{n}") for n in ("kubelet.sock", "kubelet_internal_checkpoint")
     }

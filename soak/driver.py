@@ -12,6 +12,8 @@ import devlet
 
 @dataclass(frozen=True)
 class Settings:
+    folder: str
+    """The host folder of the lock files and the journal. Entries that have the same one offer the same devices."""
     count: int = 8
     hook_seconds: float = 0.05
     """Long enough that some kills land in the middle of a hook."""
@@ -39,7 +41,8 @@ class Locks(devlet.Driver[None]):
     def discover(self) -> Iterator[devlet.Device]:
         for id in (f"lock-{index}" for index in range(self.settings.count)):
             node = devlet.DeviceNode("/dev/null", f"/dev/locks/{id}")
-            yield devlet.Device(id=id, resource="lock", edits=devlet.Edits(device_nodes=[node]))
+            hardware = f"{self.settings.folder}/{id}.lock"
+            yield devlet.Device(id=id, resource="lock", edits=devlet.Edits(device_nodes=[node]), occupies=[hardware])
 
     def prepare(self, allocation: devlet.Allocation[None]) -> None:
         self._work(allocation, "prepare", "prepared")
@@ -48,7 +51,7 @@ class Locks(devlet.Driver[None]):
         self._work(allocation, "release", "released")
 
     def _work(self, allocation: devlet.Allocation[None], begun: str, done: str) -> None:
-        folder = self.host.path(self.host.directory)
+        folder = self.host.path(self.settings.folder)
         for device in allocation.devices:
             with locked(folder, allocation.id, device.id):
                 note(folder, begun, allocation.id, device.id)

@@ -20,6 +20,8 @@ class Step:
 
     name: str
     api: Api
+    entry: int
+    """Which of the entries that offer the devices it asks."""
     devices: int
     holder: Holder
     """Which containers ask for the devices."""
@@ -35,7 +37,7 @@ class Step:
     fault_delay: float
 
 
-def plan(seed: int, pods: int, faults: int, apis: Sequence[Api]) -> list[Step]:
+def plan(seed: int, pods: int, faults: int, apis: Sequence[Api], entries: int) -> list[Step]:
     dice = random.Random(seed)
     # Each kind in turn, so that a short run has them all.
     kinds = [FAULTS[index % len(FAULTS)] for index in range(faults)]
@@ -46,6 +48,7 @@ def plan(seed: int, pods: int, faults: int, apis: Sequence[Api]) -> list[Step]:
         Step(
             name=f"pod-{index}",
             api=dice.choice(apis),
+            entry=dice.randrange(entries),
             devices=2 if dice.random() < 0.1 else 1,
             holder=dice.choice(_HOLDERS),
             seconds=round(dice.uniform(0.1, 2), 1),

@@ -39,44 +39,57 @@ def hold(seconds: float, *, ignores_sigterm: bool = False, devices: str = "$(ls 
 
 
 class Rig:
-    def __init__(self, cluster: harness.Cluster, driver: str, count: int, **settings: object) -> None:
+    def __init__(
+        self, cluster: harness.Cluster, driver: str, count: int, *, entries: int = 1, **settings: object
+    ) -> None:
+        """With several `entries`, each offers the same devices under a driver name of its own."""
         self.cluster = cluster
         self.driver = driver
+        self.drivers = [driver, *(f"twin-{number}.{driver}" for number in range(1, entries))]
         self.count = count
         self.resource = f"{driver}/lock"
         self.plugin_folder = cluster.node.path(f"/var/lib/kubelet/plugins/{driver}")
-        self.shared = self.plugin_folder / "data"
-        self._config = cluster.logs / f"{driver}.yaml"
-        entry = {"type": f"{Path(__file__).with_name('driver.py')}:Locks", "name": driver, "count": count, **settings}
-        self._config.write_text(json.dumps({"drivers": [entry]}))
+        self._shared_on_node = f"/var/lib/kubelet/plugins/{driver}/data"
+        self.shared = cluster.node.path(self._shared_on_node)
+        self.config = cluster.logs / f"{driver}.yaml"
+        entry = {"type": f"{Path(__file__).with_name('driver.py')}:Locks", "folder": self._shared_on_node}
+        listed = [{**entry, "name": name, "count": count, **settings} for name in self.drivers]
+        self.config.write_text(json.dumps({"drivers": listed}))
         _install_flock(self.shared / "bin")
         (self.shared / "journal").touch()
 
     def start_agent(self, *arguments: str, wait: bool = True) -> harness.Agent:
-        return self.cluster.start_agent("--config", self._config, *arguments, wait=wait)
+        return self.cluster.start_agent("--config", self.config, *arguments, wait=wait)
 
     def pod(
-        self, name: str, api: Api | None, script: str, *, count: int = 1, init: str | None = None, **spec: Any
+        self,
+        name: str,
+        api: Api | None,
+        script: str,
+        *,
+        count: int = 1,
+        init: str | None = None,
+        entry: int = 0,
+        **spec: Any,
     ) -> Object:
         """`init` is an init container's script. With it, a `script` that locks nothing gets no devices."""
-        limits = {self.resource: count} if api == "device-plugin" else {}
+        limits = {f"{self.drivers[entry]}/lock": count} if api == "device-plugin" else {}
         claims = ["locks"] if api == "dra" else []
         body = harness.pod(name, limits=limits, claims=claims, script=script, **spec)
         [main] = body["spec"]["containers"]
         main["volumeMounts"] = [{"name": "shared", "mountPath": "/shared"}]
-        host_path = f"/var/lib/kubelet/plugins/{self.driver}/data"
-        body["spec"]["volumes"] = [{"name": "shared", "hostPath": {"path": host_path}}]
-        body["spec"]["resourceClaims"] = [{"name": each, "resourceClaimTemplateName": f"x{count}"} for each in claims]
+        body["spec"]["volumes"] = [{"name": "shared", "hostPath": {"path": self._shared_on_node}}]
+        template = self.template(count, entry)["metadata"]["name"]
+        body["spec"]["resourceClaims"] = [{"name": each, "resourceClaimTemplateName": template} for each in claims]
         if init is not None:
             body["spec"]["initContainers"] = [{**main, "name": "init", "command": ["sh", "-c", init]}]
             if "flock" not in script:
                 del main["resources"]
         return body
 
-    def template(self, count: int = 1) -> Object:
+    def template(self, count: int = 1, entry: int = 0) -> Object:
         """What `pod` needs in its namespace to claim `count` devices."""
-        spec = harness.claim("", self.driver, count=count)["spec"]
-        return {"kind": "ResourceClaimTemplate", "metadata": {"name": f"x{count}"}, "spec": {"spec": spec}}
+        return harness.claim_template(f"x{count}-of-entry-{entry}", self.drivers[entry], count=count)
 
     def journal(self) -> list[Line]:
         return read(self.shared)

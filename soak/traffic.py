@@ -82,6 +82,7 @@ class Traffic:
             step.api,
             "true" if step.holder == "init" else script,
             count=step.devices,
+            entry=step.entry,
             init={"main": None, "init": script, "both": hold(0.1)}[step.holder],
             automountServiceAccountToken=step.token,
             terminationGracePeriodSeconds=_LONG_GRACE_SECONDS if step.fault == FORCED else 1,

@@ -56,11 +56,13 @@ def cluster(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def image(cluster, tmp_path_factory, worker_id):
-    """Puts `harness.AGENT_IMAGE` on the nodes. The workers share one build."""
+    """Puts `harness.AGENT_IMAGE` on the nodes. The workers share one build. Returns its archive."""
     own = tmp_path_factory.getbasetemp()
     run = own if worker_id == "master" else own.parent
+    archive = Path(os.environ.get("AGENT_ARCHIVE") or run / "agent.tar")
     with skipped_if_unavailable():
-        harness.load_image(cluster.nodes, Path(os.environ.get("AGENT_ARCHIVE") or run / "agent.tar"))
+        harness.load_image(cluster.nodes, archive)
+    return archive
 
 
 @pytest.fixture

@@ -1,23 +1,13 @@
 """The image that the Containerfile builds, and the two ways in which the manual adds a driver to it."""
 
-import os
 import re
 import tarfile
-from pathlib import Path
 
 import pytest
 
 import harness
 from devlet.cli.new import new
 from harness.image import CHECKOUT, build_driver_image, build_image, import_archive
-
-
-@pytest.fixture(scope="module")
-def agent_archive(image, tmp_path_factory, worker_id):
-    """The archive that the fixture `image` has built."""
-    own = tmp_path_factory.getbasetemp()
-    run = own if worker_id == "master" else own.parent
-    return Path(os.environ.get("AGENT_ARCHIVE") or run / "agent.tar")
 
 
 def output_of(namespace, image, **container):
@@ -40,9 +30,9 @@ print([module.__name__ for module in modules if not os.path.exists(module.__cach
     assert output_of(namespace, harness.AGENT_IMAGE, command=["python", "-B", "-c", script]).strip() == "[]"
 
 
-def test_layers_are_uncompressed_and_keep_nothing_of_the_build(agent_archive):
+def test_layers_are_uncompressed_and_keep_nothing_of_the_build(image):
     names = set()
-    with tarfile.open(agent_archive, "r:") as archive:
+    with tarfile.open(image, "r:") as archive:
         for member in archive:
             if member.isfile() and member.name.endswith(".tar"):
                 with tarfile.open(fileobj=archive.extractfile(member), mode="r:") as layer:
@@ -51,7 +41,7 @@ def test_layers_are_uncompressed_and_keep_nothing_of_the_build(agent_archive):
     assert [name for name in names if name.startswith(("etc/xdg/pip/", "source", "wheel/", "tmp/"))] == []
 
 
-def test_pip_settings_reach_a_build_whose_storage_is_then_removed(agent_archive, tmp_path, monkeypatch):
+def test_pip_settings_reach_a_build_whose_storage_is_then_removed(image, tmp_path, monkeypatch):
     (certificate := tmp_path / "ca.pem").write_text("the certificate\n")
     (config := tmp_path / "pip.conf").write_text("[global]\nindex-url = https://config.example.com\nretries = 7\n")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(config))
@@ -68,14 +58,14 @@ RUN read line <"$(pip config --global get global.cert)" && test "$line" = "the c
 """)
     (output := tmp_path / "output").mkdir()
 
-    build_driver_image(project, "localhost/settings:test", output / "image.tar", agent_archive=agent_archive)
+    build_driver_image(project, "localhost/settings:test", output / "image.tar", agent_archive=image)
 
     assert [path.name for path in output.iterdir()] == ["image.tar"]
 
 
 @pytest.mark.parametrize("containerfile", ["new", "manual"])
 def test_driver_that_needs_another_package_runs_from_its_own_image(
-    containerfile, agent_archive, node, namespace, tmp_path, monkeypatch
+    containerfile, image, node, namespace, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     new("radio")
@@ -90,7 +80,7 @@ def test_driver_that_needs_another_package_runs_from_its_own_image(
         driver_type = "radio_driver:RadioDriver"
 
     name, archive = f"localhost/radio:{containerfile}", tmp_path / "radio.tar"
-    build_driver_image(project, name, archive, agent_archive=agent_archive)
+    build_driver_image(project, name, archive, agent_archive=image)
     import_archive(node, archive)
     archive.unlink()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import sys
 
 import pytest
 
@@ -154,6 +155,8 @@ def test_holders_are_adopted_after_the_ledger_is_lost(cluster, namespace, driver
     agent.start()
 
     assert sorted(holders(rig)) == sorted((device, api) for api in APIS for device in held[api])
+    wait_offered(rig, namespace, healthy=set(), published=set())
+    cluster.node.run(sys.executable, "-m", "devlet", "clear", driver, "--after-loss")
     wait_offered(rig, namespace, healthy=held["device-plugin"], published=held["dra"])
     assert (len(rig.noted("prepare")), rig.noted("release")) == (4, [])
 

@@ -1,0 +1,112 @@
+"""An installation of the last release is upgraded to this checkout, as docs/install.md says, while its pods run."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+import harness
+from harness.image import CHECKOUT, build_driver_image, import_archive
+
+RELEASE = "19d3dd8"
+RELEASE_IMAGE = f"localhost/devlet:{RELEASE}"
+# Only what the release's manual shows, since both releases run it.
+DRIVER = """
+import devlet
+
+
+class Boards(devlet.Driver):
+    fixed_resources = ("limit", "claim")
+
+    def discover(self):
+        return [devlet.Device(resource, resource) for resource in self.fixed_resources]
+
+    def prepare(self, allocation):
+        allocation.state["prepares"] = allocation.state.get("prepares", 0) + 1
+
+    def release(self, allocation):
+        note = self.host.path(f"{self.host.directory}/released-{allocation.devices[0].id}")
+        note.write_text(str(allocation.state["prepares"]))
+"""
+# The container ends when its file appears, and so restarts.
+SCRIPT = "ls /dev/upgrade; trap exit TERM; until rm /tmp/restart 2>/dev/null; do sleep 0.2; done"
+
+
+@pytest.fixture
+def release(node, image, tmp_path):
+    """The release's source. Its image is today's, with that source first on the path."""
+    source = tmp_path / "release"
+    source.mkdir()
+    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", RELEASE, "src"], capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
+    (source / "Containerfile").write_text("ARG BASE\nFROM ${BASE}\nCOPY src /release\nENV PYTHONPATH=/release\n")
+    build_driver_image(source, RELEASE_IMAGE, tmp_path / "release.tar", agent_archive=image)
+    import_archive(node, tmp_path / "release.tar")
+    (tmp_path / "release.tar").unlink()
+    return source / "src"
+
+
+def test_upgrade_loses_no_holder(cluster, node, namespace, driver, config, release, tmp_path):
+    node.run("sh", "-ec", "mkdir /dev/upgrade; cd /dev/upgrade; mknod limit c 60 11; mknod claim c 60 12")
+    (tmp_path / "boards.py").write_text(DRIVER)
+    sticks, twins = f"sticks.{driver}", f"twins.{driver}"
+    resources = {api: {"path": f"/dev/upgrade/{api}"} for api in ("limit", "claim")}
+    entries = [{"type": "host", "name": name, "resources": resources} for name in (sticks, twins)]
+    file = config({"type": "boards.py:Boards", "name": driver}, *entries)
+    install = harness.Install(cluster, f"{namespace.name}-agent")
+
+    def holders():
+        status = install.kubectl("exec", install.wait_ready()["metadata"]["name"], "--", "devlet", "status", "-ojson")
+        return {
+            (each["name"], device["id"]): [(holder["allocation"], holder["pod"]) for holder in device["holders"]]
+            for each in json.loads(status)["drivers"]
+            for device in each["devices"]
+            if device["holders"] and each["name"].endswith(driver)
+        }
+
+    old = [
+        RELEASE_IMAGE if word == harness.AGENT_IMAGE else word for word in install.manifests_command("--config", file)
+    ]
+    printed = subprocess.run(old, env=os.environ | {"PYTHONPATH": str(release)}, capture_output=True, check=True)
+    (tmp_path / "old.yaml").write_bytes(printed.stdout)
+    try:
+        node.run("kubectl", "apply", "-f", tmp_path / "old.yaml")
+        install.wait_ready()
+        for name in (driver, sticks, twins):
+            cluster.wait_allocatable(f"{name}/limit", 1)
+        namespace.apply(harness.claim("board", f"claim.{driver}"), harness.claim("stick", f"claim.{sticks}"))
+        options = {"script": SCRIPT, "restartPolicy": "Always"}
+        namespace.run(
+            harness.pod("limit", limits={f"{driver}/limit": 1, f"{sticks}/limit": 1}, **options),
+            harness.pod("claim", claims=["board", "stick"], **options),
+        )
+        before = holders()
+        assert (len(before), len(cluster.devices(twins))) == (4, 2), "the release offers held hardware again"
+
+        install.apply_manifests("--config", file)
+        install.kubectl("rollout", "status", f"daemonset/{install.name}", "--timeout=50s")
+        assert install.wait_ready()["spec"]["containers"][0]["image"] == harness.AGENT_IMAGE
+
+        cluster.wait_allocatable(f"{twins}/limit", 0)
+        namespace.wait_for("the twins to leave the slices", lambda: not cluster.devices(twins))
+        assert holders() == before
+        for pod in ("limit", "claim"):
+            assert namespace.container(pod)["restartCount"] == 0
+            namespace.exec(pod, "touch /tmp/restart")
+        for pod in ("limit", "claim"):
+            namespace.wait_for(
+                f"pod {pod} to run again",
+                lambda pod=pod: (now := namespace.container(pod))["restartCount"] and "running" in now["state"],
+            )
+            assert namespace.exec(pod, "ls /dev/upgrade") == pod
+
+        namespace.delete("limit", "claim")
+        cluster.wait_allocatable(f"{twins}/limit", 1)
+        notes = node.path(f"/var/lib/kubelet/plugins/{driver}/data")
+        namespace.wait_for("the releases", lambda: len(list(notes.glob("released-*"))) == 2)
+        assert [note.read_text() for note in notes.glob("released-*")] == ["1", "1"]
+    finally:
+        print(install.describe())  # shown if the test failed
+        namespace.delete(*namespace.pods(), force=True)
+        install.remove()
