@@ -65,9 +65,7 @@ def test_upgrade_loses_no_holder(cluster, node, namespace, driver, config, relea
             if device["holders"] and each["name"].endswith(driver)
         }
 
-    old = [
-        RELEASE_IMAGE if word == harness.AGENT_IMAGE else word for word in install.manifests_command("--config", file)
-    ]
+    old = install.manifests_command("--config", file, "--image", RELEASE_IMAGE)
     printed = subprocess.run(old, env=os.environ | {"PYTHONPATH": str(release)}, capture_output=True, check=True)
     (tmp_path / "old.yaml").write_bytes(printed.stdout)
     try:
