@@ -42,7 +42,7 @@ def test_release_that_did_not_finish_does_not_count():
 @pytest.mark.parametrize(("pods", "faults"), [(500, 100), (11, 5), (10, 5)])
 def test_seed_decides_a_plan_with_every_kind_of_fault(pods, faults):
     for seed in range(20):
-        steps = plan(seed, pods, faults, APIS)
+        steps = plan(seed, pods, faults, APIS, entries=2)
 
-        assert steps == plan(seed, pods, faults, APIS)
+        assert steps == plan(seed, pods, faults, APIS, entries=2)
         assert sorted(step.fault for step in steps if step.fault) == sorted(FAULTS * (faults // len(FAULTS)))
