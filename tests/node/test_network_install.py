@@ -3,6 +3,7 @@
 import json
 
 import harness
+from devlet.dra.start_order import waiver
 from soak.network.rig import cni_path
 
 SUBNET = "198.19.1"
@@ -23,6 +24,13 @@ def test_installed_agent_gives_a_pod_its_interface_and_takes_it_back(cluster, no
     def reported():
         return namespace.get("ResourceClaim", "lan")["status"].get("devices")
 
+    def refusal(pod):
+        try:
+            pods = f"/api/v1/namespaces/{namespace.name}/pods"
+            cluster.api.request("POST", pods, {"apiVersion": "v1", **pod}, dryRun="All")
+        except harness.ApiError as error:
+            return str(error)
+
     try:
         install.apply_manifests("--config", file)
         in_agent = ["exec", install.wait_ready()["metadata"]["name"], "--", "devlet"]
@@ -37,6 +45,15 @@ def test_installed_agent_gives_a_pod_its_interface_and_takes_it_back(cluster, no
         assert f"claim {namespace.name}/lan is attached" in install.kubectl(*in_agent, "status")
         checks = json.loads(install.kubectl(*in_agent, "doctor", "-o", "json"))["checks"]
         assert {"nri", "shell", "permissions"} <= {each["check"] for each in checks if each["result"] == "ok"}
+
+        # The kubelet will not prepare the claim for a second pod, so the API server has to look at that one.
+        later = harness.pod("later", claims=["lan"])
+        [listing] = later["spec"]["containers"]
+        later["spec"]["containers"].append({**listing, "name": "second", "resources": {}})
+        assert "could start before claim lan" in namespace.wait_for("the policy", lambda: refusal(later))
+        assert not refusal({**later, "spec": {**later["spec"], "initContainers": [{**listing, "name": "init"}]}})
+        assert not refusal({**later, "metadata": {"name": "later", "annotations": {waiver(driver): "true"}}})
+        assert not refusal(harness.pod("later", claims=["lan"]))
 
         namespace.delete("user", "on-host")
         assert leases() == []

@@ -28,10 +28,14 @@ def test_no_container_that_lists_a_claim_starts_before_its_attach(cluster, node,
     (tmp_path / "marks.py").write_text(DRIVER.format(name=driver))
     agent = cluster.start_agent(f"{tmp_path}/marks.py:Marks")
     node.path(f"/run/{driver}-hold").touch()
-    namespace.apply(harness.claim("shared", driver), harness.claim("unused", driver))
+    namespace.apply(harness.claim("shared", driver), harness.claim("unused", driver), harness.claim("unlisted", driver))
 
     namespace.apply(harness.pod("first", claims=["shared"], script=LOOK))
     namespace.apply(harness.pod("on-host", claims=["unused"], hostNetwork=True))
+    unlisted = harness.pod("unlisted", claims=["unlisted"])
+    unlisted["spec"]["containers"][0]["resources"] = {}
+    namespace.apply(unlisted)
+    assert "container main does not list" in namespace.wait_event("unlisted", "FailedPrepareDynamicResources")
     assert "is not attached yet: the cable is out" in namespace.wait_event("first", "Failed")
     assert "remove its hostNetwork" in namespace.wait_event("on-host", "FailedPrepareDynamicResources")
     namespace.run(harness.pod("unrelated"))
@@ -39,10 +43,13 @@ def test_no_container_that_lists_a_claim_starts_before_its_attach(cluster, node,
     namespace.wait_phase("first", "Running")
     assert namespace.wait_for("its output", lambda: namespace.logs("first")) == "present\n"
 
-    # The kubelet does not prepare a shared claim again, so nothing but the hook holds these.
+    # The kubelet does not prepare a shared claim again, and no admission policy is installed. Only the hook is left.
     agent.kill()
     listing, slipping = (harness.pod(name, claims=["shared"], script=LOOK) for name in ("listing", "slipping"))
     slipping["spec"]["containers"][0]["resources"] = {}
+    # An init container that lists the claim holds the containers that do not.
+    listing["spec"]["initContainers"] = [{**listing["spec"]["containers"][0], "name": "init", "command": ["true"]}]
+    listing["spec"]["containers"][0]["resources"] = {}
     namespace.apply(listing)
     namespace.wait_event("listing", "Created")
     namespace.run(slipping)

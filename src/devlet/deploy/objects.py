@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from devlet.deploy.attach_policy import attach_policy
 from devlet.deploy.classes import device_classes
 from devlet.deploy.daemonset import daemon_set
 from devlet.deploy.extras import extras, identity_of
@@ -28,6 +29,7 @@ def objects(install: Install) -> list[Object]:
         *_namespace(install),
         *policies(install),
         *namespace_policies(install),
+        *attach_policy(install),
         *identity(install),
         install.namespaced("v1", "ConfigMap", data=dict(install.files)),
         *device_classes(install),

@@ -1,13 +1,13 @@
 """Keeps a driver that has sandbox hooks connected to the container runtime."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Collection, Sequence
 
 from devlet.core.timing import Timing
 from devlet.dra.sandboxes import HOST_NETWORK, Sandboxes
+from devlet.dra.start_order import unguarded
 from devlet.kube.access import Access, ApiError, Object, segment
 from devlet.kubelet import sockets
 from devlet.model.errors import Failure
@@ -26,7 +26,7 @@ _POD_SECONDS = 2
 
 class RuntimeLink:
     def __init__(self, driver: str, root: HostRoot, socket: str, sandboxes: Sandboxes, timing: Timing) -> None:
-        self._driver = driver
+        self.driver = driver
         self._socket = socket
         self._path = root.path(socket)
         self._timing = timing
@@ -58,7 +58,7 @@ class RuntimeLink:
                 try:
                     connection = sockets.connect(self._path)
                     self._was_connected = True
-                    await Session(f"devlet-{self._driver}", self).run(connection)
+                    await Session(f"devlet-{self.driver}", self).run(connection)
                     problem = "the runtime has closed its NRI connection"
                 except (FileNotFoundError, ConnectionRefusedError):
                     problem = f"nothing listens at {self._socket}; turn on NRI in the runtime, or set --nri-socket"
@@ -75,14 +75,25 @@ class RuntimeLink:
 
 
 async def check_attachable(access: Access, link: RuntimeLink, claim: Object, deadline: float) -> None:
-    """Refuse at prepare what would otherwise hold the pod's containers for good."""
+    """Refuse at prepare a pod whose containers would be held for good, or could start before their attach."""
     await link.wait_until_connected(deadline)
-    match (claim.get("status") or {}).get("reservedFor"):
-        # With several pods, there is no telling which one the call is for.
-        case [{"resource": "pods", "name": name}]:
-            path = f"/api/v1/namespaces/{segment(claim['metadata']['namespace'])}/pods/{segment(name)}"
-            with contextlib.suppress(ApiError, TimeoutError):  # only an earlier word: the attach refuses it too
-                async with asyncio.timeout(_POD_SECONDS):
-                    pod = await (await access.client()).request("GET", path)
+    status = claim.get("status") or {}
+    names = [user["name"] for user in status.get("reservedFor") or () if user.get("resource") == "pods"]
+    results = ((status.get("allocation") or {}).get("devices") or {}).get("results") or ()
+    ours = (result for result in results if result["driver"] == link.driver and not result.get("adminAccess"))
+    requests = {result["request"].partition("/")[0] for result in ours}
+    pods = f"/api/v1/namespaces/{segment(claim['metadata']['namespace'])}/pods"
+    problem = None
+    # The call does not say which of the claim's pods it is for, so one sound pod is enough.
+    try:
+        async with asyncio.timeout(_POD_SECONDS):
+            for name in names:
+                pod = await (await access.client()).request("GET", f"{pods}/{segment(name)}")
                 if pod.get("spec", {}).get("hostNetwork"):
-                    raise Failure(HOST_NETWORK)
+                    problem = HOST_NETWORK
+                elif not (problem := unguarded(pod, link.driver, claim["metadata"]["name"], requests)):
+                    return
+    except (ApiError, TimeoutError):
+        return  # the agent is here, so NRI holds the pod's containers, and the attach refuses hostNetwork too
+    if problem:
+        raise Failure(problem)
