@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import re
 import shutil
@@ -6,8 +7,11 @@ from pathlib import Path
 import pytest
 
 import devlet
+from devlet.agent.disk_guard import DiskGuard
 from devlet.agent.host import NodeHost
 from devlet.config import entry_for, load_config
+from devlet.core.hooks import Hooks
+from devlet.core.inventory import discover
 from devlet.drivers.volumes import Volumes
 from devlet.model.errors import ConfigError
 from devlet.testing import PodFailure, Request, admission
@@ -29,6 +33,15 @@ def page_80(serial):
 def page_83(name):
     entries = f"\x01\x03\0\x08{'`' * 8}\x02\0\0{chr(len(name))}{name}"  # a WWN, then the vendor's own name
     return {"device/vpd_pg83": f"\0\x00\0{chr(len(entries))}{entries}"}
+
+
+def scan(root, **settings):
+    """The devices by ID, and the reasons for the rest by name, after the agent's own checks."""
+    driver = Volumes()
+    driver.settings = entry_for(Volumes, **settings).settings
+    driver.host = NodeHost("node-1", root, "/var/lib/volumes")
+    found = asyncio.run(discover(driver, Hooks(), guard=DiskGuard(root, None)))
+    return found.devices, {item.name: item.reason for item in found.skipped}
 
 
 class Disks:
@@ -78,13 +91,7 @@ class Disks:
         self.append("/proc/1/mountinfo", f"90 25 {number} {root} {point} rw shared:7 - {kind} {source} rw")
 
     def scan(self, **settings):
-        """The devices by ID, and the reasons for the rest by name."""
-        driver = Volumes()
-        driver.settings = entry_for(Volumes, **settings).settings
-        driver.host = NodeHost("node-1", self.machine.root, "/var/lib/volumes")
-        found = list(driver.discover())
-        devices = {item.id: item for item in found if isinstance(item, devlet.Device)}
-        return devices, {item.name: item.reason for item in found if isinstance(item, devlet.Skipped)}
+        return scan(self.machine.root, **settings)
 
 
 @pytest.fixture
@@ -251,7 +258,8 @@ async def test_holder_does_not_follow_its_link_to_a_disk_that_the_host_uses(node
 def in_zfs_pool(disks, name):
     disks.machine.folder("/sys/module/zfs")
     for other, number in disks.numbers.items():
-        disks.machine.write(f"/run/udev/data/b{number}", "E:ID_FS_TYPE=zfs_member\n" if other == name else "")
+        link = f"S:disk/by-id/virtio-{B if other == 'vdba' else A}\n"
+        disks.machine.write(f"/run/udev/data/b{number}", link + "E:ID_FS_TYPE=zfs_member\n" * (other == name))
 
 
 def mounted_by_link(disks, name):
@@ -275,6 +283,7 @@ def mounted_by_link(disks, name):
             lambda disks, name: disks.machine.write(f"/sys/fs/btrfs/5f0c/devices/{name}"),
             "is part of a mounted btrfs file system",
         ),
+        (lambda disks, name: disks.machine.folder(f"/sys/fs/xfs/{name}"), "has a mounted xfs file system"),
         (in_zfs_pool, "is part of a ZFS pool"),
     ],
 )
@@ -363,7 +372,7 @@ def test_several_links_to_one_disk_are_one_device(disks):
 
     assert list(devices) == [A]
     assert devices[A].edits.device_nodes == (devlet.DeviceNode("/dev/vdb", f"{BY_ID}/virtio-{A}"),)
-    assert skipped == {B: f"vdb is also {A}, and one disk is one device"}
+    assert (list(skipped), A in skipped[B]) == ([B], True)
 
 
 def test_stale_link_does_not_take_a_disk_from_its_rightful_name(disks):
@@ -438,6 +447,7 @@ def test_documented_pattern_finds_the_clouds_volume_and_nothing_else(disks, clou
     disks.attach(name, link, *others, files=files)
     disks.partition(name, f"{name}p1", f"{link}-part1")
     disks.attach("sda", boot)
+    disks.numbers["sda1"] = "8:1"  # the simulated root file system
     disks.partition("sda", "sda1", f"{boot}-part1")
 
     [device] = disks.scan(match=pattern)[0].values()

@@ -6,11 +6,9 @@ from pathlib import Path
 import pytest
 
 import devlet
-from devlet.agent.host import NodeHost
-from devlet.config import entry_for
-from devlet.drivers.volumes import Volumes
 from devlet.system.root import HostRoot
 from harness.recording import lab_recording
+from tests.drivers.test_volumes import scan
 
 BY_ID = "/dev/disk/by-id"
 FREE, MOUNTED, EBS = "vol-ab12c", "vol-inuse", "vol0a1b2c3d4e5f60718"
@@ -22,16 +20,6 @@ PATTERNS = dict(re.findall(r"^\| (\w+)[^|]*\| `(.+)` \| `.+` \| `.+` \|$", MANUA
 def root(tmp_path):
     lab_recording().unpack(tmp_path)
     return HostRoot(tmp_path)
-
-
-def scan(root, **settings):
-    """The devices by ID, and the reasons for the rest by name."""
-    driver = Volumes()
-    driver.settings = entry_for(Volumes, **settings).settings
-    driver.host = NodeHost("node-1", root, "/var/lib/volumes")
-    found = list(driver.discover())
-    devices = {item.id: item for item in found if isinstance(item, devlet.Device)}
-    return devices, {item.name: item.reason for item in found if isinstance(item, devlet.Skipped)}
 
 
 def relink(root, link, disk):

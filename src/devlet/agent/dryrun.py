@@ -8,14 +8,19 @@ from dataclasses import asdict
 from typing import Any
 
 from devlet.agent.binding import make_driver
+from devlet.agent.disk_guard import DiskGuard
 from devlet.agent.host import NodeHost
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import Snapshot, closed_devices, discover, on_offer
+from devlet.kube.access import Access
+from devlet.kube.attachments import Attachments
 from devlet.model.device import Device, Version
 from devlet.model.driver import has_hook
 from devlet.model.edits import path_inside
 from devlet.model.errors import explain
+
+log = logging.getLogger(__name__)
 
 _HOOK_SECONDS = 30
 
@@ -76,9 +81,16 @@ def _describe(device: Device, host: NodeHost, device_plugin: bool) -> dict[str, 
 async def _look(entry: Entry, host: NodeHost) -> tuple[Snapshot, bool]:
     driver, hooks = make_driver(entry, host), Hooks()
     await asyncio.wait_for(hooks.call(driver.start), _HOOK_SECONDS)
+    access = Access(None, host.name)
+    guard = DiskGuard(host, Attachments(access, lambda: None) if access.has_credentials else None)
     try:
-        return await asyncio.wait_for(discover(driver, hooks), _HOOK_SECONDS), has_hook(driver, "prepare")
+        snapshot = await asyncio.wait_for(discover(driver, hooks, guard=guard), _HOOK_SECONDS)
+        if not access.has_credentials and not guard.devices.isdisjoint(snapshot.devices):
+            log.warning("the agent also withholds disks that Kubernetes has attached; only its pod can check that")
+        return snapshot, has_hook(driver, "prepare")
     finally:
+        await guard.close()
+        await access.aclose()
         await asyncio.wait_for(hooks.call(driver.stop), _HOOK_SECONDS)
 
 

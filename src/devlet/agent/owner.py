@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from devlet.agent.binding import Link, make_driver
 from devlet.agent.control import SOCKET_NAME, serve_control
+from devlet.agent.disk_guard import DiskGuard, make_guard
 from devlet.agent.earlier_use import has_signs_of_use
 from devlet.agent.events import Events
 from devlet.agent.host import NodeHost, boot_id
@@ -145,15 +146,17 @@ class Owner:
             await enter(self._started())
             stack.push_async_callback(lifecycle.close)
 
+            disks = make_guard(lifecycle, root, self._around.access, self._directory)
+            stack.push_async_callback(disks.close)
             follow = partial(follow_hardware, driver, inventory, root, self._around.folders)
             await enter(self._supervised("watching for hardware", follow))
             await enter(self._supervised("discovery", inventory.run))
             if has_hook(driver, "monitor"):
                 await enter(self._supervised("monitor", partial(self._hooks.call, driver.monitor)))
-            await self._serve(stack, lifecycle)
+            await self._serve(stack, lifecycle, disks)
             await asyncio.Future()
 
-    async def _serve(self, stack: contextlib.AsyncExitStack, lifecycle: Lifecycle) -> None:
+    async def _serve(self, stack: contextlib.AsyncExitStack, lifecycle: Lifecycle, disks: DiskGuard) -> None:
         """Holders of both APIs are followed whichever is served now, as the config may have changed under them."""
         name, root, pods, folders = self._entry.name, self._around.root, self._around.pods, self._around.folders
         enter = stack.enter_async_context
@@ -188,6 +191,7 @@ class Owner:
         await lifecycle.changed.until(lambda: lifecycle.inventory.known)
         await holders.adopt(self._entry.domain)
         await users.adopt()
+        await disks.start(lifecycle.inventory)
         links.remove_strays(holders.records())
         specs.refresh()
         stack.enter_context(lifecycle.inventory.changed.calling(specs.refresh))

@@ -112,7 +112,7 @@ class Attempts:
         log.info("prepared")
 
     def _found(self, record: Record) -> tuple[Device, ...]:
-        now = self._holdings.current(record)
+        now = self._holdings.as_discovered(record)
         return tuple(old if new.fault else new for old, new in zip(record.devices, now, strict=True))
 
     async def _save(self, record: Record, *others: Record, sync: bool = True, **changes: object) -> None:

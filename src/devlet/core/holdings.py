@@ -12,6 +12,7 @@ from devlet.core.ownership import Ownership
 from devlet.core.record import Record
 from devlet.model.allocation import DRA
 from devlet.model.device import Device
+from devlet.model.edits import Edits, OciHook
 from devlet.model.quantity import quantity
 
 MISSING = "it is no longer found on the node"
@@ -40,6 +41,16 @@ class Holdings:
         return [*self._inventory.snapshot.devices.values(), *self.missing()]
 
     def current(self, record: Record) -> tuple[Device, ...]:
+        """The record's devices as its containers must get them now."""
+        checks = (self._inventory.for_allocation(record.id) or self._inventory.snapshot).start_checks
+        if record.api != DRA or not checks:  # under DP the agent itself checks before each container starts
+            return self.as_discovered(record)
+        return tuple(
+            replace(device, edits=_with_hooks(device.edits, checks.get(device.id, ())))
+            for device in self.as_discovered(record)
+        )
+
+    def as_discovered(self, record: Record) -> tuple[Device, ...]:
         earlier = self._inventory.for_allocation(record.id)
         find = earlier.devices.get if earlier else self.device
         return tuple(find(device.id) or replace(device, fault=MISSING) for device in record.devices)
@@ -114,6 +125,10 @@ class Holdings:
         if record.releasing:  # it may come before a holder whose record was lost is adopted
             devices = [device for device in devices if device.shares == 1 or not self._ledger.is_in_doubt(device.id)]
         return tuple(device for device in devices if not any(map(counts, self._ledger.holders(device.id))))
+
+
+def _with_hooks(edits: Edits, hooks: Sequence[OciHook]) -> Edits:
+    return replace(edits, oci_hooks=(*hooks, *edits.oci_hooks))
 
 
 def unsafe_to_open(device: Device) -> bool:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, Protocol
 
 from devlet.core.hooks import Hooks
 from devlet.core.naming import with_hardware_names
@@ -16,6 +16,7 @@ from devlet.core.timing import Timing
 from devlet.model.checks import COUNTERS_LIMIT, device_problems, publishable
 from devlet.model.device import Device, Skipped, share_ids, slot_ids
 from devlet.model.driver import Driver
+from devlet.model.edits import OciHook
 from devlet.model.errors import Failure, explain
 from devlet.model.names import dns_label, resource_problem
 from devlet.model.namespaces import AllowedNamespaces
@@ -40,6 +41,8 @@ class Snapshot:
     fixed_resources: tuple[str, ...] = ()
     displaced: Mapping[str, Device] = field(default_factory=dict)
     """By id, the devices that are not offered because an earlier one has the same hardware."""
+    start_checks: Mapping[str, tuple[OciHook, ...]] = field(default_factory=dict)
+    """By id, the hooks that refuse a claim's container if the device's disk has been replaced since this snapshot."""
 
     @functools.cached_property
     def names_hardware(self) -> bool:
@@ -160,10 +163,31 @@ def _is_unchanged(found: Sequence[object], fixed_resources: Sequence[str], known
     return (devices, skipped, tuple(fixed_resources)) == (known.devices, known.skipped, known.fixed_resources)
 
 
-async def discover(driver: Driver[Any], hooks: Hooks, known: Snapshot | None = None) -> Snapshot:
+class Guard(Protocol):
+    """The checks on disks. They ask the API server, which the core knows nothing of: see `agent/disk_guard.py`."""
+
+    devices: frozenset[str]
+    afresh: bool
+
+    async def check(
+        self, found: Sequence[object], *, for_holders: bool
+    ) -> tuple[Sequence[object], dict[str, tuple[OciHook, ...]]]: ...
+
+
+async def discover(
+    driver: Driver[Any],
+    hooks: Hooks,
+    known: Snapshot | None = None,
+    guard: Guard | None = None,
+    *,
+    for_holders: bool = False,
+) -> Snapshot:
     found = await hooks.call(driver.discover)
     if not isinstance(found, Iterable):
         raise TypeError(f"discover must yield its devices or return a list of them, not {found!r:.60}")
+    start_checks: dict[str, tuple[OciHook, ...]] = {}
+    if guard:
+        found, start_checks = await guard.check(list(found), for_holders=for_holders)
 
     def check() -> Snapshot:
         items, fixed_resources = with_hardware_names(list(found), driver.host), list(driver.fixed_resources)
@@ -171,7 +195,8 @@ async def discover(driver: Driver[Any], hooks: Hooks, known: Snapshot | None = N
             return known
         return examine(items, fixed_resources, known.devices if known else None)
 
-    return await in_thread(check)
+    snapshot = await in_thread(check)
+    return snapshot if snapshot.start_checks == start_checks else replace(snapshot, start_checks=start_checks)
 
 
 def closed_devices(found: Snapshot, allowed: AllowedNamespaces) -> dict[str, str]:
@@ -229,6 +254,8 @@ class Inventory:
         self._earlier: list[_Earlier] = []
         self._reconfigured: tuple[Any, bool] | None = None
         self._retired = False
+        self.guard: Guard | None = None
+        """It is set once the holders are adopted, since the disk of an unknown holder looks like one in use."""
         self.allocations: Collection[str] = ()
         """The ids of the allocations that exist, as a live view."""
         self.allowed = AllowedNamespaces()
@@ -292,9 +319,25 @@ class Inventory:
         return next((earlier.snapshot for earlier in self._earlier if id in (earlier.allocations or ())), None)
 
     async def before_use(self, deadline: float) -> None:
-        """If the driver asks for that, wait for a whole run that begins after this call."""
-        if not self._driver.discover_before_use:
-            return
+        """Discover again if the driver asks for that, or if it has a disk."""
+        if self._driver.discover_before_use or (self.guard and self.guard.devices):
+            await self.run_again(deadline)
+
+    def all_found(self) -> list[Device]:
+        """Every device of the last run, including those that are not on offer."""
+        return [*self._found.devices.values(), *self._found.displaced.values()]
+
+    def has_disk(self, id: str) -> bool:
+        return self.guard is not None and id in self.guard.devices
+
+    async def before_grant_of_disk(self, deadline: float) -> None:
+        """Check the free disks with nothing taken from a cache."""
+        if self.guard:
+            self.guard.afresh = True
+        await self.run_again(deadline)
+
+    async def run_again(self, deadline: float) -> None:
+        """Wait for a whole run that begins after this call."""
         needed = self.begun + 1
         self._uses += 1
         self.stale.notify()
@@ -313,8 +356,13 @@ class Inventory:
                 earlier.allocations = {id for id in earlier.allocations if id in self.allocations}
         self._earlier = [earlier for earlier in self._earlier if earlier.allocations != set()]
         try:
-            snapshot = Snapshot() if self._retired else await discover(self._driver, self._hooks, self._found)
-            earlier_snapshots = [await discover(earlier.driver, self._hooks) for earlier in self._earlier]
+            snapshot = (
+                Snapshot() if self._retired else await discover(self._driver, self._hooks, self._found, self.guard)
+            )
+            earlier_snapshots = [
+                await discover(earlier.driver, self._hooks, guard=self.guard, for_holders=True)
+                for earlier in self._earlier
+            ]
         except Exception as error:
             if explain(error) != self.error:
                 self.error = explain(error)

@@ -152,6 +152,8 @@ class Lifecycle:
     async def _take_when_free(self, wanted: Sequence[Record], deadline: float, patient: bool) -> list[Record]:
         reported, ownership = None, self.holdings.ownership
         while True:
+            if self._takes_disk(wanted) and not self.room.obstacle(wanted):
+                await self.inventory.before_grant_of_disk(deadline)
             with ownership.granting(self.changed.notify):
                 if not (obstacle := self.room.obstacle(wanted)):
                     ownership.publish(wanted)
@@ -164,6 +166,14 @@ class Lifecycle:
                 self._reserve([record for record in wanted if record.claim], deadline)
                 self.contended.notify()
             await self.changed.wait(self.changed.count, deadline - time.monotonic())
+
+    def _takes_disk(self, wanted: Sequence[Record]) -> bool:
+        """Whether one of `wanted` would get a disk that it does not hold yet."""
+        for record in wanted:
+            known = self.ledger.records.get(record.id)
+            if any(self.inventory.has_disk(id) and not (known and id in known.shares) for id in record.slots.values()):
+                return True
+        return False
 
     def _reserve(self, records: Sequence[Record], deadline: float) -> None:
         seconds = deadline - time.monotonic() + self._timing.reservation

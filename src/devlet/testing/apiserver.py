@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from devlet.testing import attachments
 from devlet.testing.claimstatus import ClaimStatuses
 from devlet.testing.release import Release
 from devlet.testing.shapes import GROUP, served_claim, served_slice, stored_slice
@@ -47,6 +48,8 @@ class Call:
 
 
 def _classify(request: HttpRequest) -> Call:
+    if request.path == attachments.PATH:
+        return Call("watch" if request.query.get("watch") else "list", "volumeattachments")
     match = _PATH.fullmatch(request.path)
     if not match:
         return Call(request.method.lower(), request.path.rstrip("/"))
@@ -84,9 +87,15 @@ class ApiServer:
         """Every request, oldest first."""
         self.events: list[Json] = []
         self.slices = SliceStore(release)
+        self.attachments = attachments.AttachmentStore()
         self.claims: dict[tuple[str, str], Json] = {}
         """By namespace and name."""
-        self.objects: dict[str, list[Json]] = {"pods": [], "deviceclasses": [], "resourceclaimtemplates": []}
+        self.objects: dict[str, list[Json]] = {
+            "pods": [],
+            "deviceclasses": [],
+            "resourceclaimtemplates": [],
+            "persistentvolumes": [],
+        }
         """Served as a test wrote them. Nothing in the simulator acts on them."""
         self.node: Json = {
             "apiVersion": "v1",
@@ -200,6 +209,8 @@ class ApiServer:
             raise Refusal(400, "BadRequest", f"the body is not JSON: {error}") from None
         if (call.verb, call.resource) == ("post", _REVIEWS):
             return 201, {**body, "status": {"allowed": self._review(body["spec"])}}
+        if call.resource == "volumeattachments":
+            return self.attachments.answer(request.query)
         stored = call.verb == "list" or call.resource in self.objects
         if stored and call.version in ("", *self.versions) and (found := self._stored(call, request.query)):
             return 200, found

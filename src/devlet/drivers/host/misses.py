@@ -3,6 +3,7 @@
 import difflib
 import posixpath
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import Pci, Usb, is_glob
@@ -60,6 +61,8 @@ def bus_miss(wanted: Sequence[Usb | Pci], present: Sequence[Hardware]) -> str:
 def path_miss(pattern: str, scan: Scan) -> str:
     if folders := scan.glob(pattern):
         return f"{folders[0]} is a folder with no device nodes in it; for links, write {folders[0]}/*"
+    if stale := [problem for link, problem in scan.stale_links.items() if fnmatchcase(link, pattern)]:
+        return stale[0]
     absent = f"nothing matches {pattern}" if is_glob(pattern) else f"{pattern} does not exist"
     folder, name = posixpath.split(pattern.rstrip("/"))
     if is_glob(folder):

@@ -9,6 +9,7 @@ import devlet
 from devlet.drivers.host import sysfs
 from devlet.drivers.host.settings import is_glob
 from devlet.drivers.host.sysfs import Hardware
+from devlet.hardware import udev
 from devlet.hardware.names import names_of_path
 
 _PCI_FOLDERS = ("/dev/dri/", "/dev/accel/", "/dev/vfio/")
@@ -25,6 +26,7 @@ class Scan:
     def __init__(self, host: devlet.Host) -> None:
         self._host = host
         self.folders: set[str] = set()
+        self.stale_links: dict[str, str] = {}
 
     @cached_property
     def usb(self) -> list[Hardware]:
@@ -49,11 +51,15 @@ class Scan:
         return (self._pci_nodes if node.startswith(_PCI_FOLDERS) else self._usb_nodes).get(node)
 
     def target(self, path: str) -> str | None:
-        """Where `path` leads, if there is anything there."""
+        """Where `path` leads, if there is anything there. A link that was made for another disk leads nowhere."""
         self.folders.add(posixpath.dirname(path))
         try:
             target = self._host.resolve(path)
             self.folders.add(posixpath.dirname(target))
+            if target != path and (problem := udev.stale_link(self._host, path)):
+                self.folders.add(udev.DATABASE)
+                self.stale_links[path] = problem
+                return None
             return target if self._host.path(target).exists() else None
         except OSError:
             return None

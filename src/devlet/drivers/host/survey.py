@@ -8,6 +8,9 @@ import devlet
 from devlet.drivers.host.buses import brought, first_tty
 from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.sysfs import Hardware
+from devlet.hardware.disks import disks_behind
+from devlet.hardware.processes import process_uses
+from devlet.hardware.usage import Usage
 
 # Pattern, resource, description and shares. Each open of a shared one is independent of the others.
 _WELL_KNOWN = (
@@ -45,7 +48,11 @@ class Found:
 def survey(host: devlet.Host) -> list[Found]:
     scan = Scan(host)
     usb = [device for device in scan.usb if not (device.is_hub or device.problem)]
-    found = [*(_usb(device, usb, scan) for device in usb), *_pci(scan), *_well_known(host, scan)]
+    found = [
+        *(_usb(device, usb, scan) for device in usb if not _has_used_disk(host, device)),
+        *_pci(scan),
+        *_well_known(host, scan),
+    ]
     names: list[str] = []
     for each in found:
         name, number = each.resource, 1
@@ -53,6 +60,16 @@ def survey(host: devlet.Host) -> list[Found]:
             name = f"{each.resource}-{(number := number + 1)}"
         names.append(name)
     return [replace(each, resource=name) for each, name in zip(found, names, strict=True)]
+
+
+def _has_used_disk(host: devlet.Host, device: Hardware) -> bool:
+    """A USB disk's own node reaches all of its data, so the agent would withhold it while the host uses the disk."""
+    try:
+        disks = [disk for node in device.nodes.values() for disk in disks_behind(host, devlet.DeviceNode(node))]
+        usage = Usage(host, process_uses(host)) if disks else None
+        return any(usage.lasting_use(disk) or usage.opener(disk) for disk in disks if usage and disk.size)
+    except (OSError, ValueError):
+        return True
 
 
 def _usb(device: Hardware, everything: Sequence[Hardware], scan: Scan) -> Found:

@@ -11,9 +11,10 @@ from typing import Annotated
 from msgspec import Meta
 
 import devlet
-from devlet.drivers.volumes.disks import Disk, Unfit, disk_at
-from devlet.drivers.volumes.serials import agrees, serials_of
-from devlet.drivers.volumes.usage import Usage
+from devlet.hardware import udev
+from devlet.hardware.disks import Disk, disk_at
+from devlet.hardware.names import names_of_number
+from devlet.hardware.serials import agrees, serials_of
 
 _RESOURCE_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9._]{0,61}[A-Za-z0-9])?")
 
@@ -38,14 +39,21 @@ class VolumeSettings:
             raise ValueError("match: it can match no text at all, which names no volume; write it like 'vol-.{5}$'")
 
 
+class Unfit(Exception):
+    """Why a link leads to no disk that could be offered."""
+
+
 @dataclass(frozen=True)
 class Volume:
     id: str
     link: str
+    node: str
+    """The device file that the link led to when it was checked."""
     disk: Disk
-    serials: list[str]
-    genuine: bool | None
-    """Whether the disk's serial is the one in the link's name. None if there is no telling."""
+    confirmed: bool
+    """Whether the disk's serial is known to be the one in the link's name."""
+    fault: str | None
+    """Why the link seems to have been made for another disk."""
 
 
 class Volumes(devlet.Driver[None]):
@@ -55,34 +63,63 @@ class Volumes(devlet.Driver[None]):
     watch_subsystems = ("block",)
     # Mounts send no event, and a link that was right a moment ago may now lead to someone else's data.
     discover_before_use = True
+    _awaits_udev = False
 
     @property
     def watch_paths(self) -> Sequence[str]:  # type: ignore[override]
-        return [self.settings.directory]
+        # udev's database changes with every pod's network interface, so it is watched only while that matters.
+        return [self.settings.directory, *[udev.DATABASE] * self._awaits_udev]
 
     def manifests(self) -> devlet.Manifests:
-        # udev's records are the only sign of a ZFS pool's disks.
         return devlet.Manifests.to_see("/dev", "/sys", "/run/udev/data", f"{self.settings.directory}/*")
 
     def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
+        """The agent checks that nothing else uses each disk, as it does for every driver."""
         volumes = yield from self._volumes()
-        held = {device.id: device.data for allocation in self.allocations for device in allocation.devices}
-        usage = Usage(self.host)
-        owners: dict[str, str] = {}
-        # Of several names for one disk, the one that a pod holds comes first, and then one that the disk confirms.
-        for volume in sorted(volumes, key=lambda volume: (volume.id not in held, not volume.genuine, volume.id)):
-            disk = volume.disk
-            # What uses a held disk may be its pod. That is no excuse if the link has moved to an unknown disk.
-            is_pods = volume.id in held and (volume.genuine or held[volume.id] == {"disk": disk.name})
-            if volume.genuine is False:
-                serial = " or ".join(f"{serial!r:.80}" for serial in volume.serials)
-                yield _device(volume, f"the link for {volume.id} leads to {disk.name}, whose serial is {serial}")
-            elif (owner := owners.setdefault(disk.name, volume.id)) != volume.id:
-                yield devlet.Skipped(volume.id, f"{disk.name} is also {owner}, and one disk is one device")
-            elif is_pods or not (use := usage.of(disk)):
-                yield _device(volume)
-            else:
-                yield _device(volume, use) if volume.id in held else devlet.Skipped(volume.id, use)
+        self._awaits_udev = any(volume.fault for volume in volumes)
+        held = {device.id for allocation in self.allocations for device in allocation.devices}
+        # Of several names for one disk the agent offers the first: the held one, else one that the serial confirms.
+        for volume in sorted(volumes, key=lambda volume: (volume.id not in held, not volume.confirmed, volume.id)):
+            yield self._device(volume)
+
+    def _device(self, volume: Volume) -> devlet.Device:
+        number = os.makedev(*map(int, volume.disk.number.split(":")))
+        return devlet.Device(
+            id=volume.id,
+            resource=volume.id,
+            capacity={"size": _quantity(volume.disk.size)},
+            # The node that was checked, and not the link, which could move before the runtime follows it.
+            edits=devlet.Edits(device_nodes=[devlet.DeviceNode(volume.node, volume.link)]),
+            fault=volume.fault,
+            data={"disk": volume.disk.name},
+            # A stale link must not take the disk from its rightful name.
+            occupies=() if volume.fault else tuple(sorted(names_of_number(self.host, block=True, number=number))),
+        )
+
+    def _volume(self, id: str, link: str) -> Volume:
+        try:
+            node = self.host.resolve(link)
+            if not self.host.path(node).exists():
+                raise Unfit(f"it leads to {node}, which does not exist")
+            disk = disk_at(self.host, node)
+        except (OSError, ValueError) as error:
+            raise Unfit(f"its disk cannot be examined: {error}") from None
+        if disk is None:
+            raise Unfit(f"it leads to {node}, which is not a disk in the host's /sys/class/block")
+        if disk.is_partition:
+            raise Unfit(f"{disk.name} is a partition")
+        if not disk.size:
+            raise Unfit(f"{disk.name} has a size of 0")
+        serials = serials_of(disk)
+        confirmed = agrees(link, disk, serials)
+        if confirmed is False:
+            serial = " or ".join(f"{serial!r:.80}" for serial in serials)
+            fault: str | None = f"the link for {id} leads to {disk.name}, whose serial is {serial}"
+        elif confirmed:  # the disk's own serial is better evidence than udev's record, which may be behind
+            fault = None
+        else:
+            fault = udev.link_problem(self.host, link, disk)
+        return Volume(id, link, node, disk, bool(confirmed), fault)
 
     async def release(self, allocation: devlet.Allocation[None]) -> None:
         """The data stays as it is. But whatever still uses the disk is no longer its holder."""
@@ -95,18 +132,17 @@ class Volumes(devlet.Driver[None]):
                 if not _RESOURCE_NAME.fullmatch(id):
                     rule = "1 to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
                     raise Unfit(f"{id!r} cannot be a resource's name; make 'match' find {rule}")
-                disk = disk_at(self.host, link)
+                volume = self._volume(id, link)
             except Unfit as reason:
                 yield devlet.Skipped(posixpath.basename(link), str(reason))
-                continue
-            serials = serials_of(disk)
-            by_id[id].append(Volume(id, link, disk, serials, agrees(link, disk, serials)))
+            else:
+                by_id[id].append(volume)
         volumes = []
         for id, found in by_id.items():
             if len(disks := sorted({volume.disk.name for volume in found})) > 1:
                 yield devlet.Skipped(id, f"its links lead to {' and '.join(disks)}; make 'match' tell them apart")
             else:
-                volumes.append(min(found, key=lambda volume: (volume.genuine is not False, len(volume.link))))
+                volumes.append(min(found, key=lambda volume: (not volume.fault, len(volume.link))))
         return volumes
 
     def _links(self) -> Generator[devlet.Skipped, None, dict[str, str]]:
@@ -122,18 +158,6 @@ class Volumes(devlet.Driver[None]):
             present = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
             yield devlet.Skipped(folder, f"no link matches '{match}'; it has {present or 'none'}")
         return links
-
-
-def _device(volume: Volume, fault: str | None = None) -> devlet.Device:
-    return devlet.Device(
-        id=volume.id,
-        resource=volume.id,
-        capacity={"size": _quantity(volume.disk.size)},
-        # The node that was checked, and not the link, which could move before the runtime follows it.
-        edits=devlet.Edits(device_nodes=[devlet.DeviceNode(volume.disk.node, volume.link)]),
-        fault=fault,
-        data={"disk": volume.disk.name},
-    )
 
 
 def _quantity(size: int) -> str:

@@ -1,4 +1,4 @@
-"""Whether a link leads to the disk that it names.
+"""The serial numbers of a disk, and whether a link leads to the disk that it names.
 
 udev moves links some time after a disk has changed, and the kernel reuses names, so a link can lead to another volume.
 Only a link whose name is known to hold a serial is judged: any other says nothing that a disk could contradict.
@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from devlet.drivers.volumes.disks import Disk
+from devlet.hardware.disks import Disk
 
 # Where virtio, and QEMU's SCSI disks, cut a serial short.
 _CUTS = (20, 36)
@@ -21,13 +21,13 @@ def serials_of(disk: Disk) -> list[str]:
 
     def content(name: str) -> bytes:
         with contextlib.suppress(OSError):
-            return (disk.folder / name).read_bytes()
+            return (disk.whole_folder / name).read_bytes()
         return b""
 
     found = [content("serial"), content("device/serial"), content("device/vpd_pg80")[4:]]
     found += _vendor_names(content("device/vpd_pg83"))
     texts = (serial.decode(errors="replace").strip("\0 \n") for serial in found)
-    return list(dict.fromkeys(filter(_plain, texts)))
+    return list(dict.fromkeys(filter(plain, texts)))
 
 
 def _vendor_names(page: bytes) -> Iterator[bytes]:
@@ -44,7 +44,7 @@ def agrees(link: str, disk: Disk, serials: list[str]) -> bool | None:
     """None if there is no telling."""
     path = PurePosixPath(link)
     if serials and path.parent.name == "by-id" and (claimed := _claimed_serials(path.name, disk)):
-        return any(_same(claim, serial) for claim in claimed for serial in serials)
+        return any(same_serial(claim, serial) for claim in claimed for serial in serials)
     # In any folder, a link that ends in a volume ID can be held against a serial that is one of the same kind.
     if named := _VOLUME_ID.search(path.name):
         ids = [found[1] for found in map(_VOLUME_ID.fullmatch, serials) if found and len(found[1]) == len(named[1])]
@@ -67,12 +67,12 @@ def _claimed_serials(name: str, disk: Disk) -> list[str]:
     return []
 
 
-def _same(one: str, other: str) -> bool:
-    return _plain(one) == _plain(other) or any(
-        len(short) in _CUTS and _plain(long).startswith(_plain(short)) for short, long in ((one, other), (other, one))
+def same_serial(one: str, other: str) -> bool:
+    return plain(one) == plain(other) or any(
+        len(short) in _CUTS and plain(long).startswith(plain(short)) for short, long in ((one, other), (other, one))
     )
 
 
-def _plain(serial: str) -> str:
+def plain(serial: str) -> str:
     """udev replaces or escapes punctuation, and AWS drops the dash."""
     return re.sub(r"\\x[0-9a-f]{2}|[^a-z0-9]", "", serial.lower())

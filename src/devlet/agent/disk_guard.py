@@ -1,0 +1,307 @@
+"""The checks that every disk passes before a pod may have it, whichever driver offers it.
+
+They run on the result of each `discover`, for the devices whose nodes lead to a disk. A free device that fails one is
+not offered. A held device keeps the disk that it was given, since whatever uses that disk may be its own pod. If it
+comes to lead to another disk, that one must pass the checks first, and until then the device has a fault.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from devlet.core.gate import SHELL
+from devlet.core.inventory import Inventory
+from devlet.core.lifecycle import Lifecycle
+from devlet.hardware import udev
+from devlet.hardware.attached import AttachedDisks
+from devlet.hardware.disks import BLOCK_CLASS, Disk, HostFiles, disks_behind
+from devlet.hardware.processes import ProcessUses, process_uses
+from devlet.hardware.serials import serials_of
+from devlet.hardware.usage import Usage
+from devlet.kube.access import Access
+from devlet.kube.attachments import Attachments
+from devlet.model.checks import device_problems
+from devlet.model.device import Device, Skipped
+from devlet.model.edits import OciHook, path_inside
+from devlet.model.errors import Failure
+from devlet.system import files
+from devlet.system.root import HostRoot
+from devlet.system.tasks import Backoff, in_thread
+from devlet.system.uevents import uevents
+
+log = logging.getLogger(__name__)
+
+_STATE_FILE = "disks.json"
+_UNKNOWN = "cannot tell"
+# Tools such as fdisk -l open a disk for a moment. An open counts as use only if there is still one this much later.
+_BRIEF_OPEN_SECONDS = 1
+_START_CHECK = 'read -r now <"$1" && [ "$now" = "$2" ] || { echo "$3" >&2; exit 1; }'
+
+
+class _Passed(msgspec.Struct):
+    """The disks of one device when it last passed the checks."""
+
+    instances: list[str]
+    serials: list[str]
+    """Empty unless the device is one disk."""
+
+
+class _State(msgspec.Struct):
+    boot: str = ""
+    has_shell: bool | None = None
+    devices: dict[str, _Passed] = {}
+
+
+@dataclass
+class _Case:
+    """One device that leads to disks, during one check."""
+
+    device: Device
+    disks: list[Disk]
+    serials: list[str]
+    reason: str | None = None
+    """Why no pod may have it."""
+
+
+def _case_for(host: HostFiles, device: Device) -> _Case | None:
+    try:
+        found = {node: disks_behind(host, node) for node in device.edits.device_nodes}
+        # An empty drive or an unbound loop device has no data to protect.
+        disks = list(dict.fromkeys(disk for each in found.values() for disk in each if disk.size))
+        if not disks:
+            return None
+        stale = (udev.stale_link(host, node.host_path) for node, each in found.items() if each and node.major is None)
+        return _Case(device, disks, serials_of(disks[0]) if len(disks) == 1 else [], next(filter(None, stale), None))
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        if any(device_problems(device)):  # the inventory refuses it, with a better message
+            return None
+        return _Case(device, [], [], f"{_UNKNOWN} which disk it is: {error}")
+
+
+def _start_check(device: Device, disk: Disk) -> OciHook:
+    """Under DRA the agent is not asked when a container restarts, so the runtime checks that the disk is the same."""
+    refusal = f"device {device.id} is unusable: {disk.name} is no longer the disk that was checked"
+    arguments = [f"{BLOCK_CLASS}/{disk.whole_folder.name}/diskseq", str(disk.diskseq), refusal]
+    return OciHook("createRuntime", [SHELL, "-c", _START_CHECK, "devlet-check-disk", *arguments])
+
+
+class DiskGuard:
+    def __init__(
+        self,
+        host: HostFiles,
+        attachments: Attachments | None,
+        *,
+        held: Callable[[], Collection[str]] = frozenset,
+        rescan: Callable[[], None] | None = None,
+        state_file: Path | None = None,
+        boot: str = "",
+    ) -> None:
+        """A dry run has no `rescan` and no `state_file`, and without `attachments` it leaves out that check."""
+        self._host = host
+        self._attachments = attachments
+        self._held = held
+        self._rescan = rescan
+        self._state_file = state_file
+        self._boot = boot
+        self._state: _State | None = None
+        self.devices: frozenset[str] = frozenset()
+        """The ids of the devices that led to a disk at the last check."""
+        self.afresh = False
+        """Set before a grant, so that the next check asks the API server and does not rely on the watch."""
+        self._is_adopting = True
+        self._lasting_opens: set[str] = set()
+        self._logged: set[tuple[str, str]] = set()
+        self._backoff = Backoff(0.5, 30)
+        self._retry: asyncio.TimerHandle | None = None
+        self._listening = contextlib.ExitStack()
+
+    async def close(self) -> None:
+        self._listening.close()
+        if self._retry:
+            self._retry.cancel()
+        if self._attachments:
+            await self._attachments.close()
+
+    async def start(self, inventory: Inventory) -> None:
+        """Call this after the holders are adopted and before anything is offered. It waits for the first check."""
+        inventory.guard, begun = self, inventory.begun
+        await inventory.ran.until(lambda: inventory.ran.count >= begun)  # a run without the guard may be under way
+        if await self._cases(inventory.all_found()):
+            inventory.stale.notify()
+            await inventory.ran.until(lambda: inventory.ran.count > begun and not inventory.error)
+        self._is_adopting = False
+
+    async def _cases(self, found: Collection[object]) -> list[_Case]:
+        # A driver's own fault keeps a device from every container already.
+        devices = [item for item in found if isinstance(item, Device) and isinstance(item.id, str) and not item.fault]
+        devices = [device for device in devices if getattr(device.edits, "device_nodes", None)]
+        if not devices:
+            return []
+        return await in_thread(lambda: [case for device in devices if (case := _case_for(self._host, device))])
+
+    async def check(
+        self, found: Sequence[object], *, for_holders: bool = False
+    ) -> tuple[Sequence[object], dict[str, tuple[OciHook, ...]]]:
+        """`found` with the verdicts applied, and by id the hooks that a claim's containers must pass.
+
+        With `for_holders`, `found` is from a config that has been replaced, and only its held devices matter.
+        """
+        cases = await self._cases(found)
+        held = self._held()
+        if for_holders:
+            cases = [case for case in cases if case.device.id in held]
+        state = self._state = self._state or self._load()
+        for case in cases if self._is_adopting else ():
+            if case.device.id in held and case.device.id not in state.devices and not case.reason:
+                # An earlier release, or another plugin, gave it out. Its running holder is left alone.
+                state.devices[case.device.id] = _Passed([disk.instance for disk in case.disks], case.serials)
+
+        new = [(case, self._new_disks(case, state) if case.device.id in held else case.disks) for case in cases]
+        is_unsure = await self._judge([(case, disks) for case, disks in new if disks], state, for_holders)
+
+        sound = [case for case in cases if not case.reason]
+        if not for_holders:
+            held = self._held()
+            state.devices = {id: passed for id, passed in state.devices.items() if id in held}
+            self._follow(cases, is_unsure)
+        for case in reversed(sound):  # of two devices with one id, the inventory keeps the first
+            state.devices[case.device.id] = _Passed([disk.instance for disk in case.disks], case.serials)
+        self._save(state)
+        hooks = {
+            case.device.id: tuple(_start_check(case.device, disk) for disk in case.disks if disk.diskseq)
+            for case in reversed(sound)
+            if state.has_shell
+        }
+        verdicts = {id(case.device): _withheld(case.device, case.reason, held) for case in cases if case.reason}
+        return [verdicts.get(id(item), item) for item in found] if verdicts else found, hooks
+
+    def _new_disks(self, case: _Case, state: _State) -> list[Disk]:
+        """The disks of a held device that its holder did not have before."""
+        passed = state.devices.get(case.device.id, _Passed([], []))
+        new = [disk for disk in case.disks if disk.instance not in passed.instances]
+        if new and passed.serials and case.serials and set(passed.serials).isdisjoint(case.serials):
+            case.reason = (
+                f"its holder was given the disk with the serial {passed.serials[0]!r:.80}, and {new[0].name} has "
+                f"{case.serials[0]!r:.80}; attach that disk again, or replace the pod"
+            )
+        return new
+
+    async def _judge(self, pending: list[tuple[_Case, list[Disk]]], state: _State, for_holders: bool) -> bool:
+        """Give each case its reason, if it has one. True if /proc could not be read."""
+        processes = ProcessUses()
+        if pending or (state.has_shell is None and state.devices):
+            processes = await in_thread(partial(self._judge_uses, pending))
+            state.has_shell = state.has_shell if processes.problem else processes.has_shell
+        attachable = [
+            (case, disk) for case, disks in pending for disk in disks if not (case.reason or disk.is_plugged_by_hand)
+        ]
+        if self._attachments and attachable:
+            await self._judge_attachments(self._attachments, attachable, processes)
+        elif self._attachments and not for_holders:
+            await self._attachments.close()
+        return bool(processes.problem)
+
+    def _judge_uses(self, pending: list[tuple[_Case, list[Disk]]]) -> ProcessUses:
+        def first_use(find: Callable[[Disk], str | None], disks: list[Disk]) -> str | None:
+            try:
+                return next((f"the host uses it: {use}" for disk in disks if (use := find(disk))), None)
+            except (OSError, ValueError) as error:
+                return f"{_UNKNOWN} whether the host uses it: {error}"
+
+        def look() -> tuple[ProcessUses, list[tuple[_Case, str]]]:
+            usage = Usage(self._host, processes := process_uses(self._host))
+            for case, disks in pending:
+                case.reason = case.reason or first_use(usage.lasting_use, disks)
+            opens = ((case, first_use(usage.opener, disks)) for case, disks in pending if not case.reason)
+            return processes, [(case, use) for case, use in opens if use]
+
+        processes, opens = look()
+        if any(use not in self._lasting_opens for _, use in opens):
+            time.sleep(_BRIEF_OPEN_SECONDS)
+            before = {id(case) for case, _ in opens}
+            processes, opens = look()
+            opens = [(case, use) for case, use in opens if id(case) in before]
+        for case, use in opens:
+            case.reason = use
+        self._lasting_opens = {use for _, use in opens}
+        return processes
+
+    async def _judge_attachments(
+        self, attachments: Attachments, pending: list[tuple[_Case, Disk]], processes: ProcessUses
+    ) -> None:
+        afresh, self.afresh = self.afresh, False
+        nodes = (node for case, _ in pending for node in case.device.edits.device_nodes)
+        links = {path for node in nodes for path in (node.host_path, path_inside(node)) if path}
+        try:
+            current = await attachments.current({disk.instance for _, disk in pending}, afresh=afresh)
+            attached = await in_thread(partial(AttachedDisks, self._host, current, processes.csi_volumes, links))
+        except (Failure, OSError, ValueError) as error:
+            for case, _ in pending:
+                case.reason = f"{_UNKNOWN} whether Kubernetes has attached it: {error}"
+        else:
+            for case, disk in pending:
+                case.reason = case.reason or attached.reason(disk)
+
+    def _follow(self, cases: Sequence[_Case], is_unsure: bool) -> None:
+        """Arrange for the next check, and log each new reason once."""
+        had_disks, self.devices = bool(self.devices), frozenset(case.device.id for case in cases)
+        if self._rescan is None:
+            return
+        if cases and not had_disks:
+            self._listening.close()
+            self._listening.enter_context(uevents(["block"], self._rescan))
+        reasons = {(case.device.id, case.reason) for case in cases if case.reason}
+        for device_id, reason in sorted(reasons - self._logged):
+            level = logging.WARNING if reason.startswith(_UNKNOWN) else logging.INFO
+            log.log(level, "device %s is withheld: %s", device_id, reason)
+        self._logged = reasons
+        if self._retry:
+            self._retry.cancel()
+        # No event tells of evidence that can be read again, or of udev having caught up.
+        if is_unsure or any(reason.startswith(_UNKNOWN) or "udev" in reason for _, reason in reasons):
+            self._retry = asyncio.get_running_loop().call_later(self._backoff.next(), self._rescan)
+        else:
+            self._backoff.reset()
+
+    def _load(self) -> _State:
+        try:
+            state = msgspec.json.decode(self._state_file.read_bytes(), type=_State) if self._state_file else _State()
+        except (OSError, msgspec.DecodeError):
+            state = _State()
+        if state.boot != self._boot:  # the kernel counts its disks anew, and no pod has one open
+            devices = {id: _Passed([], passed.serials) for id, passed in state.devices.items()}
+            state = _State(self._boot, devices=devices)
+        return state
+
+    def _save(self, state: _State) -> None:
+        """The file lets the next agent tell a holder's own disk from one that has taken its name since."""
+        try:
+            if self._state_file and state.devices:
+                files.ensure_content(self._state_file, msgspec.json.encode(state, order="sorted"))
+            elif self._state_file:
+                self._state_file.unlink(missing_ok=True)
+        except (OSError, UnicodeError) as error:
+            log.warning("cannot write %s: %s", self._state_file, error)
+
+
+def _withheld(device: Device, reason: str, held: Collection[str]) -> Device | Skipped:
+    # It names no hardware, so that it does not keep the disk's rightful device off offer.
+    return replace(device, fault=reason, occupies=()) if device.id in held else Skipped(device.id, reason)
+
+
+def make_guard(lifecycle: Lifecycle, root: HostRoot, access: Access, directory: str) -> DiskGuard:
+    def held() -> set[str]:
+        records = lifecycle.ledger.records.values()
+        return {id for record in records if not (record.releasing or record.admin) for id in record.shares}
+
+    rescan, state_file = lifecycle.inventory.stale.notify, root.path(directory) / _STATE_FILE
+    return DiskGuard(
+        root, Attachments(access, rescan), held=held, rescan=rescan, state_file=state_file, boot=lifecycle.ledger.boot
+    )

@@ -1,0 +1,197 @@
+"""Block devices as sysfs describes them, and which of them a device node gives access to.
+
+No disk is ever opened here: an open can get in a mount's way, and it makes udev probe the disk again.
+"""
+
+import contextlib
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from devlet.model.edits import DeviceNode, HostPath
+
+BLOCK_CLASS = "/sys/class/block"
+_SECTOR_BYTES = 512  # sysfs counts in these, whatever the disk's own sector size
+_USB_MAJOR = 189
+_USB_NODES_PER_BUS = 128
+_COMMAND_CLASSES = ("scsi_generic", "bsg", "nvme", "nvme-generic")
+
+
+class HostFiles(Protocol):
+    """The part of `devlet.Host` that reading hardware needs."""
+
+    def path(self, host_path: HostPath) -> Path: ...
+
+    def resolve(self, host_path: HostPath) -> str: ...
+
+
+@dataclass(frozen=True)
+class Disk:
+    """A whole disk or a partition."""
+
+    name: str
+    """The kernel's name for it, such as vdb. Another disk may have that name tomorrow."""
+    number: str
+    """Its major and minor number, such as 254:16. The kernel reuses these too."""
+    folder: Path
+    size: int
+    is_partition: bool
+    diskseq: str | None
+    """The whole disk's sequence number, which the kernel never reuses in one boot. Linux has it since 5.15."""
+    instance: str
+    """Tells this disk from every other that has had, or will have, its name in this boot."""
+
+    @property
+    def whole_folder(self) -> Path:
+        return self.folder.parent if self.is_partition else self.folder
+
+    @property
+    def is_plugged_by_hand(self) -> bool:
+        """True for USB disks, memory cards and optical drives, which no storage system attaches."""
+        return any(re.fullmatch(r"usb\d+|mmc_host|sr\d+", part) for part in self.folder.parts)
+
+
+def read(path: Path) -> str:
+    return os.fsdecode(path.read_bytes()).strip()
+
+
+def _disk_in(folder: Path) -> Disk:
+    is_partition = (folder / "partition").exists()
+    try:
+        diskseq = read((folder.parent if is_partition else folder) / "diskseq")
+    except FileNotFoundError:
+        diskseq = None
+    # sysfs gives each new folder a new inode number, so that stands in on an older kernel.
+    instance = f"{folder.name}@{diskseq or folder.stat().st_ino}"
+    size = int(read(folder / "size")) * _SECTOR_BYTES
+    return Disk(folder.name, read(folder / "dev"), folder, size, is_partition, diskseq, instance)
+
+
+def disk_named(host: HostFiles, name: str) -> Disk:
+    """Raises OSError if there is no such block device."""
+    return _disk_in(host.path(host.resolve(f"{BLOCK_CLASS}/{name}")))
+
+
+def all_disks(host: HostFiles) -> Iterator[Disk]:
+    for name in sorted(os.listdir(host.path(BLOCK_CLASS))):
+        with contextlib.suppress(FileNotFoundError):  # it has just gone, or is a hidden path of an NVMe disk
+            yield disk_named(host, name)
+
+
+def whole_of(disk: Disk) -> Disk:
+    return _disk_in(disk.folder.parent) if disk.is_partition else disk
+
+
+def partitions_of(disk: Disk) -> list[Disk]:
+    return [_disk_in(folder) for folder in sorted(disk.folder.iterdir()) if (folder / "partition").exists()]
+
+
+def _number(status: os.stat_result) -> str:
+    return f"{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
+
+
+def kernel_name(host: HostFiles, path: str) -> str:
+    """A device file can be called anything, so its number decides where it has one."""
+    node = host.resolve(path)
+    try:
+        status = host.path(node).stat()
+    except OSError:
+        return posixpath.basename(node)
+    if stat.S_ISBLK(status.st_mode):
+        node = host.resolve(f"/sys/dev/block/{_number(status)}")
+    return posixpath.basename(node)
+
+
+def disk_at(host: HostFiles, path: str) -> Disk | None:
+    """The block device that `path` is, or links to."""
+    name = kernel_name(host, path)
+    return disk_named(host, name) if name and host.path(f"{BLOCK_CLASS}/{name}/dev").exists() else None
+
+
+def disks_behind(host: HostFiles, node: DeviceNode) -> list[Disk]:
+    """Every block device whose data a container could reach through `node`.
+
+    Raises OSError for a block device that sysfs does not describe, as nothing can be checked about that one.
+    """
+    if node.major is not None:
+        return list(_behind_number(host, node.type == "b", f"{node.major}:{node.minor}"))
+    try:
+        target = host.resolve(node.host_path)
+    except OSError:  # a loop of links opens nothing
+        return []
+    top = host.path(target)
+    if not os.path.isdir(top):
+        return list(_behind_file(host, target, top))
+    files = (Path(parent, name) for parent, _, names in os.walk(top) for name in names)
+    return [disk for file in files for disk in _behind_file(host, f"{target}/{file.relative_to(top)}", file)]
+
+
+def _behind_file(host: HostFiles, path: str, file: Path) -> Iterator[Disk]:
+    try:
+        status = file.lstat()
+    except OSError:
+        return
+    if stat.S_ISBLK(status.st_mode) or stat.S_ISCHR(status.st_mode):
+        yield from _behind_number(host, stat.S_ISBLK(status.st_mode), _number(status))
+    elif stat.S_ISREG(status.st_mode) and path.startswith("/dev/"):
+        yield from _behind_name(host, path)
+
+
+def _behind_name(host: HostFiles, path: str) -> Iterator[Disk]:
+    """On a simulated node a plain file stands in for a device node, and has only its name to go by."""
+    name = posixpath.basename(path)
+    if usb := re.fullmatch(r"/dev/bus/usb/(\d+)/(\d+)", path):
+        minor = (int(usb[1]) - 1) * _USB_NODES_PER_BUS + int(usb[2]) - 1
+        yield from _behind_number(host, False, f"{_USB_MAJOR}:{minor}")
+    elif disk := disk_at(host, path):
+        yield disk
+    else:
+        for kind in _COMMAND_CLASSES:
+            if host.path(f"/sys/class/{kind}/{name}").exists():
+                yield from _commanded_by(host, host.resolve(f"/sys/class/{kind}/{name}"))
+
+
+def _behind_number(host: HostFiles, is_block: bool, number: str) -> Iterator[Disk]:
+    folder = host.resolve(f"/sys/dev/{'block' if is_block else 'char'}/{number}")
+    if is_block:
+        yield _disk_in(host.path(folder))
+    elif number.startswith(f"{_USB_MAJOR}:"):
+        yield from _disks_below(host, folder)
+    else:
+        yield from _commanded_by(host, folder)
+
+
+def _commanded_by(host: HostFiles, folder: str) -> Iterator[Disk]:
+    """The disks that take SCSI or NVMe commands through the character device that has this sysfs folder."""
+    parent, name = posixpath.split(folder)
+    if posixpath.basename(parent) in ("scsi_generic", "bsg"):
+        yield from _disks_below(host, posixpath.dirname(parent))
+    elif re.fullmatch(r"nvme\d+", name):
+        yield from _disks_below(host, folder)
+    elif re.fullmatch(r"ng\d+n\d+", name):
+        with contextlib.suppress(FileNotFoundError):  # the kernel makes no disk for some kinds of namespace
+            yield disk_named(host, name.replace("ng", "nvme"))
+
+
+def _disks_below(host: HostFiles, folder: str) -> Iterator[Disk]:
+    try:
+        names = sorted(os.listdir(host.path(BLOCK_CLASS)))
+    except FileNotFoundError:
+        return
+    for name in names:
+        if host.resolve(f"{BLOCK_CLASS}/{name}").startswith(f"{folder}/"):
+            # With NVMe multipath, the controller has only the hidden path nvme0c1n1 to the disk nvme0n1.
+            disk = disk_named(host, re.sub(r"^(nvme\d+)c\d+", r"\1", name))
+            if not disk.is_partition:
+                yield disk
+
+
+def command_numbers(disk: Disk) -> list[str]:
+    """The numbers of the character devices through which a program can read and write this one disk."""
+    patterns = ("scsi_generic/*/dev", "bsg/*/dev", f"{disk.name.replace('nvme', 'ng')}/dev")
+    return [read(file) for pattern in patterns for file in (disk.folder / "device").glob(pattern)]

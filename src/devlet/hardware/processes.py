@@ -1,0 +1,207 @@
+"""What the node's processes do with devices: the mounts of every mount namespace, and the open device files.
+
+Only the host's /proc has this, and that also leads to every pod's secrets. So in a pod the agent does not read it. A
+second container runs `serve`, which takes no input and gives this one answer to whoever connects to its Unix socket.
+An agent that runs on the host calls the same `read_processes` itself.
+"""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import stat
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from devlet.hardware.disks import HostFiles, read
+from devlet.system.root import HostRoot
+
+COMMAND = "disk-users"
+SOCKET = Path("/run/devlet-disk-users/socket")
+HOST_PROC = Path("/host/proc")
+_ANSWER_SECONDS = 15
+_SHELL = "/bin/sh"
+# These open each disk for a moment, to read its labels.
+_PROBERS = re.compile(r"\(udev-worker\)|(systemd-)?udevd|blkid|(scsi|ata|cdrom)_id")
+# A stat of a file on these waits for a server, which may never answer.
+_REMOTE = re.compile(r"nfs.*|fuse.*|cifs|smb3|ceph|9p|lustre|virtiofs")
+# The kubelet names a CSI volume's mount points after its PersistentVolume, or after the SHA-256 of its handle.
+_CSI_MOUNT = re.compile(
+    r"/kubernetes\.io(?:~csi/([^/]+)/mount$|/csi/[^/]+/([^/]+)/globalmount$|/csi/volumeDevices/publish/([^/]+)/)"
+)
+
+
+class ProcessUses(msgspec.Struct):
+    """Each use is the end of a sentence, such as "is mounted at /data". Of several uses, the first is kept."""
+
+    by_number: dict[str, str] = {}
+    """Mounts, by the device number that they name."""
+    by_path: dict[str, str] = {}
+    """Swap, and the mounts that name their disk by a path alone."""
+    opened: dict[str, str] = {}
+    """By "b" or "c" and the device's number, such as "b254:16"."""
+    csi_volumes: set[str] = set()
+    """The names in the mount points of the CSI volumes that the kubelet has mounted."""
+    has_shell: bool = False
+    """Whether the host has a shell that an OCI hook could use."""
+    problem: str | None = None
+    """Why /proc could not be read. The rest means nothing then."""
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)
+
+
+def _text(value: str) -> str:
+    """A path or a program's name may be any bytes, and JSON takes only Unicode."""
+    return os.fsencode(value).decode(errors="replace")
+
+
+def _mounts(process: Path) -> Iterator[tuple[str, ...]]:
+    """Each mount's ID, device number, root, mount point, type and source."""
+    for line in read(process / "mountinfo").split("\n"):
+        mount, dash, filesystem = line.partition(" - ")
+        if dash:
+            id, _, number, root, point, *_ = mount.split(" ")
+            kind, source, *_ = filesystem.split(" ")
+            yield id, number, *(_text(_unescaped(field)) for field in (root, point, kind, source))
+        elif line or process.name == "1":  # a process in a chroot may see no mount at all
+            raise ValueError(f"/proc/{process.name}/mountinfo has the line {line!r:.80}")
+
+
+def _program(process: Path) -> str:
+    try:
+        return _text(read(process / "comm"))
+    except FileNotFoundError:
+        return ""
+
+
+class _Reader:
+    def __init__(self, proc: Path) -> None:
+        self.uses = ProcessUses()
+        self._proc = proc
+        self._views: set[tuple[str, str]] = set()
+        self._remote_mounts: set[str] = set()
+
+    def read_all(self) -> None:
+        first = self._proc / "1"
+        if _program(first) == "pause" or any(mount[3] == "/dev/termination-log" for mount in _mounts(first)):
+            raise ValueError("/proc is a pod's own")
+        for pid in sorted(map(int, filter(str.isdigit, os.listdir(self._proc)))):
+            process = self._proc / str(pid)
+            try:
+                self._read_mounts(process)
+                self._read_open_files(process)
+            except (FileNotFoundError, ProcessLookupError):
+                continue
+            except OSError:
+                if not self._has_exited(process):
+                    raise
+        self._read_swaps()
+        root = HostRoot(first / "root")
+        shell = root.resolve(_SHELL)
+        # Bottlerocket's /bin/sh is a restricted brush, which runs no scripts of ours.
+        self.uses.has_shell = os.path.isfile(f"{root.mount}{shell}") and not shell.endswith("/brush")
+
+    def _has_exited(self, process: Path) -> bool:
+        """A process that is exiting answers with several different errors. It has no command line any more."""
+        try:
+            return not (process / "cmdline").read_bytes()
+        except (FileNotFoundError, ProcessLookupError):
+            return True
+
+    def _read_mounts(self, process: Path) -> None:
+        view = None
+        with contextlib.suppress(FileNotFoundError):
+            view = os.readlink(process / "ns/mnt"), os.readlink(process / "root")
+        if view in self._views:
+            return
+        is_host = process.name == "1"
+        where = "" if is_host else f" in the mount namespace of process {process.name} ({_program(process)})"
+        for id, number, root, point, kind, source in _mounts(process):
+            use = f"is mounted at {point}{where}"
+            if not number.startswith("0:"):
+                self.uses.by_number.setdefault(number, use)
+            elif source.startswith("/dev/"):  # btrfs gives a number of its own making
+                self.uses.by_path.setdefault(source, use)
+            if kind == "devtmpfs" and root != "/":  # how a CSI driver hands a raw disk to a pod
+                self.uses.by_path.setdefault(f"/dev{root}", use)
+            if _REMOTE.fullmatch(kind):
+                self._remote_mounts.add(id)
+            if is_host and (volume := _CSI_MOUNT.search(point)):
+                self.uses.csi_volumes.update(filter(None, volume.groups()))
+        if view:
+            self._views.add(view)
+
+    def _read_open_files(self, process: Path) -> None:
+        program = _program(process)
+        for descriptor in () if _PROBERS.fullmatch(program) else os.listdir(process / "fd"):
+            link = f"{process}/fd/{descriptor}"
+            try:
+                if not os.readlink(link).startswith("/") or self._is_remote(process, descriptor):
+                    continue
+                status = os.stat(link)
+            except PermissionError:
+                raise
+            except OSError:  # it has been closed, or its file system has failed
+                continue
+            if kind := {stat.S_IFBLK: "b", stat.S_IFCHR: "c"}.get(stat.S_IFMT(status.st_mode)):
+                number = f"{kind}{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
+                self.uses.opened.setdefault(number, f"is open in process {process.name} ({program})")
+
+    def _is_remote(self, process: Path, descriptor: str) -> bool:
+        if not self._remote_mounts:
+            return False
+        with open(f"{process}/fdinfo/{descriptor}", "rb") as file:
+            mount = re.search(rb"mnt_id:\s*(\d+)", file.read(256))
+        return bool(mount and mount[1].decode() in self._remote_mounts)
+
+    def _read_swaps(self) -> None:
+        try:
+            lines = read(self._proc / "swaps").split("\n")[1:]
+        except FileNotFoundError:  # a kernel built without swap
+            return
+        for path, kind, *_ in map(str.split, lines):
+            if kind != "file":  # a file's disk is mounted
+                self.uses.by_path.setdefault(_text(_unescaped(path)).removesuffix(" (deleted)"), "is swap")
+
+
+def read_processes(proc: Path) -> ProcessUses:
+    reader = _Reader(proc)
+    try:
+        reader.read_all()
+    except (OSError, ValueError) as error:
+        return ProcessUses(problem=_text(str(error)))
+    return reader.uses
+
+
+def process_uses(host: HostFiles) -> ProcessUses:
+    """From the second container if this pod has one, and otherwise from the host's /proc."""
+    if not SOCKET.parent.is_dir():
+        uses = read_processes(host.path("/proc"))
+        if uses.problem:
+            uses.problem += "; on the host run as root, and for a pod add --disks to 'devlet manifests'"
+        return uses
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(_ANSWER_SECONDS)
+            connection.connect(str(SOCKET))
+            with connection.makefile("rb") as answer:
+                return msgspec.json.decode(answer.read(), type=ProcessUses)
+    except (OSError, msgspec.DecodeError) as error:
+        return ProcessUses(problem=f"the container {COMMAND} does not answer ({error}); see its log")
+
+
+def serve() -> None:
+    """The whole program of the second container. It runs until SIGTERM."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # the first process of a container has no default action
+    SOCKET.unlink(missing_ok=True)
+    with socket.create_server(str(SOCKET), family=socket.AF_UNIX) as listener:
+        while True:
+            with listener.accept()[0] as connection, contextlib.suppress(OSError):  # the agent may have given up
+                connection.settimeout(_ANSWER_SECONDS)
+                connection.sendall(msgspec.json.encode(read_processes(HOST_PROC)))

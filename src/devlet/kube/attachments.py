@@ -1,0 +1,160 @@
+"""Follows the volumes that Kubernetes' own storage attaches to this node.
+
+VolumeAttachments have no field selector for their node (kubernetes/kubernetes#88387), so a list or a watch carries
+those of the whole cluster. To keep that affordable, they are followed only while the node has a disk that is otherwise
+free, they are listed in pages, only this node's are kept, and a watch that ends is resumed without another list.
+"""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import Callable, Collection
+
+from devlet.hardware.attached import TRANSPORTS, Attachment
+from devlet.kube.access import NO_CREDENTIALS, SLOWEST_RETRY_SECONDS, WATCH_SECONDS, Access, ApiError, Object, segment
+from devlet.model.errors import Failure, explain
+from devlet.system.signal import Signal
+from devlet.system.tasks import Backoff, cancel
+
+_PATH = "/apis/storage.k8s.io/v1/volumeattachments"
+_PAGE_SIZE = 500
+# The kubelet gives a container's pre-start call 30 s, and that call may be waiting for this.
+_WAIT_SECONDS = 15
+# Where a PersistentVolume has its handle. Kubernetes passes the kinds after the first to CSI drivers.
+_HANDLE_FIELDS = {
+    "csi": "volumeHandle",
+    "awsElasticBlockStore": "volumeID",
+    "gcePersistentDisk": "pdName",
+    "cinder": "volumeID",
+    "azureDisk": "diskURI",
+}
+
+
+def _handle(spec: Object) -> str:
+    return next((str(spec[kind].get(field, "")) for kind, field in _HANDLE_FIELDS.items() if kind in spec), "")
+
+
+def _in_status(node: Object) -> list[Attachment]:
+    """A volume's name there is its plugin, a slash and its ID. A CSI volume's ID is DRIVER^HANDLE."""
+    status = node.get("status") or {}
+    found = []
+    for name in {*(each["name"] for each in status.get("volumesAttached") or ()), *(status.get("volumesInUse") or ())}:
+        source = f"{name} in the Node's status"
+        if name.startswith("kubernetes.io/csi/"):
+            driver, _, handle = name.removeprefix("kubernetes.io/csi/").partition("^")
+            found.append(Attachment(source, driver, handle))
+        found += [Attachment(source, plugin) for plugin in TRANSPORTS if name.startswith(f"{plugin}/")]
+    return sorted(found, key=lambda attachment: attachment.source)
+
+
+class Attachments:
+    def __init__(self, access: Access, on_change: Callable[[], None]) -> None:
+        self._access = access
+        self._on_change = on_change
+        self._task: asyncio.Task[None] | None = None
+        self._disks: frozenset[str] = frozenset()
+        """The disks that were on the node before the current list began."""
+        self._objects: dict[str, Attachment] | None = None
+        self._in_status: list[Attachment] = []
+        self._problem: str | None = None
+        self._progress = Signal()
+
+    async def close(self) -> None:
+        task, self._task, self._disks, self._objects = self._task, None, frozenset(), None
+        await cancel([task] if task else [])
+
+    async def current(self, disks: Collection[str], *, afresh: bool) -> list[Attachment]:
+        """This node's attachments, as of a moment when all of `disks` were there. Raises `Failure` if unknown.
+
+        An attachment exists before its disk appears, but a watch may lag. So a new disk is a reason to list again.
+        """
+        if not self._access.has_credentials:
+            raise Failure(NO_CREDENTIALS)
+        if afresh or not self._disks.issuperset(disks):
+            await self.close()
+            self._disks, self._problem = frozenset(disks), None
+            self._task = asyncio.create_task(self._follow())
+            await self._progress.until(lambda: self._objects is not None or bool(self._problem), _WAIT_SECONDS)
+        elif self._objects is not None and self._only_in_status():  # nothing tells of the end of those
+            self._in_status = _in_status(await self._access.node())
+        if self._objects is None:
+            self._problem = self._problem or "the API server has not listed the VolumeAttachments yet"
+            raise Failure(self._problem)
+        return [*self._objects.values(), *self._only_in_status()]
+
+    def _only_in_status(self) -> list[Attachment]:
+        known = {each.short_handle for each in (self._objects or {}).values() if each.handle}
+        return [each for each in self._in_status if each.short_handle not in known]
+
+    async def _follow(self) -> None:
+        backoff = Backoff(1, 4 * SLOWEST_RETRY_SECONDS)
+        while True:
+            began, pause = time.monotonic(), 0.0
+            try:
+                await self._list_and_watch()
+            except Exception as error:
+                problem = explain(error)
+                if isinstance(error, ApiError):
+                    pause = error.retry_after
+                    problem += "; add --disks to 'devlet manifests' for the right" if error.status == 403 else ""
+                # An expired watch is routine. The last list stays until the next, and a grant lists afresh anyway.
+                if not (isinstance(error, ApiError) and error.status == 410 and self._objects is not None):
+                    self._publish(None, problem)
+            if time.monotonic() - began > WATCH_SECONDS[0]:
+                backoff.reset()
+            await asyncio.sleep(max(pause, backoff.next()))
+
+    def _publish(self, objects: dict[str, Attachment] | None, problem: str | None = None) -> None:
+        is_awaited = self._objects is None and self._problem is None
+        has_changed = (objects, problem) != (self._objects, self._problem)
+        self._objects, self._problem = objects, problem
+        self._progress.notify()
+        if has_changed and not is_awaited:
+            self._on_change()
+
+    async def _list_and_watch(self) -> None:
+        client, objects, query = await self._access.client(), {}, {"limit": str(_PAGE_SIZE)}
+        while True:
+            page = await client.request("GET", _PATH, query=query)
+            for item in filter(self._is_here, page.get("items") or ()):
+                objects[item["metadata"]["name"]] = await self._attachment(item)
+            if not page["metadata"].get("continue"):
+                break
+            query["continue"] = page["metadata"]["continue"]
+        version = page["metadata"]["resourceVersion"]
+        del page
+        self._in_status = _in_status(await self._access.node())
+        self._publish(dict(objects))
+        while True:
+            events = client.watch(_PATH, {"resourceVersion": version}, random.randint(*WATCH_SECONDS))
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    item = event["object"]
+                    version = item["metadata"]["resourceVersion"]
+                    if event["type"] == "BOOKMARK" or not self._is_here(item):
+                        continue
+                    if event["type"] == "DELETED":
+                        objects.pop(item["metadata"]["name"], None)
+                    else:
+                        objects[item["metadata"]["name"]] = await self._attachment(item)
+                    self._publish(dict(objects))
+            await asyncio.sleep(1)  # a server that is shutting down ends each watch at once
+
+    def _is_here(self, item: Object) -> bool:
+        return bool(item["spec"]["nodeName"] == self._access.node_name)
+
+    async def _attachment(self, item: Object) -> Attachment:
+        source = item["spec"]["source"]
+        volume, spec = source.get("persistentVolumeName") or "", source.get("inlineVolumeSpec") or {}
+        if volume:
+            try:
+                client = await self._access.client()
+                spec = (await client.request("GET", f"/api/v1/persistentvolumes/{segment(volume)}"))["spec"]
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+        metadata = (item.get("status") or {}).get("attachmentMetadata") or {}
+        paths = tuple(sorted(value for value in metadata.values() if value.startswith("/dev/")))
+        name = f"VolumeAttachment {item['metadata']['name']}"
+        return Attachment(name, item["spec"]["attacher"], _handle(spec), volume, paths)
