@@ -7,7 +7,7 @@ import pytest
 import devlet
 from devlet.config import entry_for
 from devlet.drivers.host import HostDevices
-from devlet.testing import Request
+from devlet.testing import PodFailure, Request
 from tests.drivers.test_volumes import BY_ID, EBS, Disks, opened, refusal
 
 NAME = "disks.example.com"
@@ -205,3 +205,31 @@ async def test_host_driver_offers_the_spare_partition_of_the_root_disk_and_nothi
     await node.start_agent(entry_for(HostDevices, name=NAME, resources={"disk": {"path": "/dev/sd*"}}))
 
     assert node.healthy(f"{NAME}/disk") == ["sda2"]
+
+
+async def test_holder_of_an_empty_drive_keeps_it_when_it_mounts_a_medium(node, disks):
+    disks.attach("nvme1n1", files={"removable": "1", "size": "0"})
+    await node.start_agent(Cards)
+    pod = await node.run_pod(limits={f"{NAME}/one": 1})
+
+    disks.attach("nvme1n1", files={"diskseq": "3"})
+    disks.mount(disks.numbers["nvme1n1"], "/dev/nvme1n1")
+
+    await node.restart_container(pod)
+    assert opened(pod) == {"/dev/it": "/dev/nvme1n1"}
+
+
+async def test_disk_that_prepare_returns_is_checked_too(node, disks, asking):
+    class Late(Cards):
+        def discover(self):
+            return [devlet.Device(id, id) for id in ("nvme1n1", "nvme2n1")]
+
+        def prepare(self, allocation):
+            return devlet.Edits(device_nodes=[f"/dev/{allocation.devices[0].id}"])
+
+    attach(node, ONE)
+    await node.start_agent(Late)
+
+    assert opened(await node.run_pod(**asking("nvme2n1"))) == {"/dev/nvme2n1": "/dev/nvme2n1"}
+    with pytest.raises(PodFailure, match="VolumeAttachment csi-1"):
+        await node.run_pod(**asking("nvme1n1"))

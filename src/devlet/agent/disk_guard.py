@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import msgspec
-
+from devlet.agent import disk_history
+from devlet.agent.disk_history import History, Passed
 from devlet.core.gate import SHELL
 from devlet.core.inventory import Inventory
 from devlet.core.lifecycle import Lifecycle
@@ -29,34 +29,19 @@ from devlet.kube.access import Access
 from devlet.kube.attachments import Attachments
 from devlet.model.checks import device_problems
 from devlet.model.device import Device, Skipped
-from devlet.model.edits import OciHook, path_inside
-from devlet.model.errors import Failure
-from devlet.system import files
+from devlet.model.edits import Edits, OciHook, path_inside
+from devlet.model.errors import Failure, Rejected
 from devlet.system.root import HostRoot
 from devlet.system.tasks import Backoff, in_thread
 from devlet.system.uevents import uevents
 
 log = logging.getLogger(__name__)
 
-_STATE_FILE = "disks.json"
+_HISTORY_FILE = "disks.json"
 _UNKNOWN = "cannot tell"
 # Tools such as fdisk -l open a disk for a moment. An open counts as use only if there is still one this much later.
 _BRIEF_OPEN_SECONDS = 1
 _START_CHECK = 'read -r now <"$1" && [ "$now" = "$2" ] || { echo "$3" >&2; exit 1; }'
-
-
-class _Passed(msgspec.Struct):
-    """The disks of one device when it last passed the checks."""
-
-    instances: list[str]
-    serials: list[str]
-    """Empty unless the device is one disk."""
-
-
-class _State(msgspec.Struct):
-    boot: str = ""
-    has_shell: bool | None = None
-    devices: dict[str, _Passed] = {}
 
 
 @dataclass
@@ -73,8 +58,7 @@ class _Case:
 def _case_for(host: HostFiles, device: Device) -> _Case | None:
     try:
         found = {node: disks_behind(host, node) for node in device.edits.device_nodes}
-        # An empty drive or an unbound loop device has no data to protect.
-        disks = list(dict.fromkeys(disk for each in found.values() for disk in each if disk.size))
+        disks = list(dict.fromkeys(disk for each in found.values() for disk in each))
         if not disks:
             return None
         stale = (udev.stale_link(host, node.host_path) for node, each in found.items() if each and node.major is None)
@@ -100,17 +84,17 @@ class DiskGuard:
         *,
         held: Callable[[], Collection[str]] = frozenset,
         rescan: Callable[[], None] | None = None,
-        state_file: Path | None = None,
+        history_file: Path | None = None,
         boot: str = "",
     ) -> None:
-        """A dry run has no `rescan` and no `state_file`, and without `attachments` it leaves out that check."""
+        """A dry run has no `rescan` and no `history_file`, and without `attachments` it leaves out that check."""
         self._host = host
         self._attachments = attachments
         self._held = held
         self._rescan = rescan
-        self._state_file = state_file
+        self._history_file = history_file
         self._boot = boot
-        self._state: _State | None = None
+        self._history: History | None = None
         self.devices: frozenset[str] = frozenset()
         """The ids of the devices that led to a disk at the last check."""
         self.afresh = False
@@ -157,35 +141,37 @@ class DiskGuard:
         held = self._held()
         if for_holders:
             cases = [case for case in cases if case.device.id in held]
-        state = self._state = self._state or self._load()
+        history = self._history = self._history or disk_history.load(self._history_file, self._boot)
         for case in cases if self._is_adopting else ():
-            if case.device.id in held and case.device.id not in state.devices and not case.reason:
+            if case.device.id in held and case.device.id not in history.devices and not case.reason:
                 # An earlier release, or another plugin, gave it out. Its running holder is left alone.
-                state.devices[case.device.id] = _Passed([disk.instance for disk in case.disks], case.serials)
+                history.note(case.device.id, case.disks, case.serials)
 
-        new = [(case, self._new_disks(case, state) if case.device.id in held else case.disks) for case in cases]
-        is_unsure = await self._judge([(case, disks) for case, disks in new if disks], state, for_holders)
+        new = [(case, self._new_disks(case, history) if case.device.id in held else case.disks) for case in cases]
+        # An empty drive or an unbound loop device has no data to protect.
+        pending = [(case, filled) for case, disks in new if (filled := [disk for disk in disks if disk.size])]
+        is_unsure = await self._judge(pending, history, for_holders)
 
         sound = [case for case in cases if not case.reason]
         if not for_holders:
             held = self._held()
-            state.devices = {id: passed for id, passed in state.devices.items() if id in held}
+            history.keep_only(held)
             self._follow(cases, is_unsure)
         for case in reversed(sound):  # of two devices with one id, the inventory keeps the first
-            state.devices[case.device.id] = _Passed([disk.instance for disk in case.disks], case.serials)
-        self._save(state)
+            history.note(case.device.id, case.disks, case.serials)
+        disk_history.save(self._history_file, history)
         hooks = {
             case.device.id: tuple(_start_check(case.device, disk) for disk in case.disks if disk.diskseq)
             for case in reversed(sound)
-            if state.has_shell
+            if history.has_shell
         }
         verdicts = {id(case.device): _withheld(case.device, case.reason, held) for case in cases if case.reason}
         return [verdicts.get(id(item), item) for item in found] if verdicts else found, hooks
 
-    def _new_disks(self, case: _Case, state: _State) -> list[Disk]:
+    def _new_disks(self, case: _Case, history: History) -> list[Disk]:
         """The disks of a held device that its holder did not have before."""
-        passed = state.devices.get(case.device.id, _Passed([], []))
-        new = [disk for disk in case.disks if disk.instance not in passed.instances]
+        passed = history.devices.get(case.device.id, Passed())
+        new = [disk for disk in case.disks if disk.drive not in passed.drives]
         if new and passed.serials and case.serials and set(passed.serials).isdisjoint(case.serials):
             case.reason = (
                 f"its holder was given the disk with the serial {passed.serials[0]!r:.80}, and {new[0].name} has "
@@ -193,12 +179,12 @@ class DiskGuard:
             )
         return new
 
-    async def _judge(self, pending: list[tuple[_Case, list[Disk]]], state: _State, for_holders: bool) -> bool:
+    async def _judge(self, pending: list[tuple[_Case, list[Disk]]], history: History, for_holders: bool) -> bool:
         """Give each case its reason, if it has one. True if /proc could not be read."""
         processes = ProcessUses()
-        if pending or (state.has_shell is None and state.devices):
+        if pending or (history.has_shell is None and history.devices):
             processes = await in_thread(partial(self._judge_uses, pending))
-            state.has_shell = state.has_shell if processes.problem else processes.has_shell
+            history.has_shell = history.has_shell if processes.problem else processes.has_shell
         attachable = [
             (case, disk) for case, disks in pending for disk in disks if not (case.reason or disk.is_plugged_by_hand)
         ]
@@ -270,26 +256,6 @@ class DiskGuard:
         else:
             self._backoff.reset()
 
-    def _load(self) -> _State:
-        try:
-            state = msgspec.json.decode(self._state_file.read_bytes(), type=_State) if self._state_file else _State()
-        except (OSError, msgspec.DecodeError):
-            state = _State()
-        if state.boot != self._boot:  # the kernel counts its disks anew, and no pod has one open
-            devices = {id: _Passed([], passed.serials) for id, passed in state.devices.items()}
-            state = _State(self._boot, devices=devices)
-        return state
-
-    def _save(self, state: _State) -> None:
-        """The file lets the next agent tell a holder's own disk from one that has taken its name since."""
-        try:
-            if self._state_file and state.devices:
-                files.ensure_content(self._state_file, msgspec.json.encode(state, order="sorted"))
-            elif self._state_file:
-                self._state_file.unlink(missing_ok=True)
-        except (OSError, UnicodeError) as error:
-            log.warning("cannot write %s: %s", self._state_file, error)
-
 
 def _withheld(device: Device, reason: str, held: Collection[str]) -> Device | Skipped:
     # It names no hardware, so that it does not keep the disk's rightful device off offer.
@@ -301,7 +267,23 @@ def make_guard(lifecycle: Lifecycle, root: HostRoot, access: Access, directory: 
         records = lifecycle.ledger.records.values()
         return {id for record in records if not (record.releasing or record.admin) for id in record.shares}
 
-    rescan, state_file = lifecycle.inventory.stale.notify, root.path(directory) / _STATE_FILE
+    async def check_prepared(edits: Edits) -> None:
+        """For the nodes that a driver's `prepare` returns, which no scan sees."""
+        guard = DiskGuard(root, Attachments(access, lambda: None))
+        try:
+            [verdict], _ = await guard.check([Device("prepared", "prepared", edits=edits)])
+        finally:
+            await guard.close()
+        if isinstance(verdict, Skipped):
+            raise Rejected(f"the driver's prepare returned a disk that cannot be given out: {verdict.reason}")
+
+    lifecycle.attempts.check_prepared = check_prepared
+    rescan, history_file = lifecycle.inventory.stale.notify, root.path(directory) / _HISTORY_FILE
     return DiskGuard(
-        root, Attachments(access, rescan), held=held, rescan=rescan, state_file=state_file, boot=lifecycle.ledger.boot
+        root,
+        Attachments(access, rescan),
+        held=held,
+        rescan=rescan,
+        history_file=history_file,
+        boot=lifecycle.ledger.boot,
     )

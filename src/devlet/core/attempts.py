@@ -36,6 +36,8 @@ class Attempts:
         self.revoke: dict[Api, Callable[[Record], None]] = {}
         """Each front's way to take back what lets a container start with the allocation."""
         self.detach_all: Callable[[Record], Awaitable[None]] | None = None
+        self.check_prepared: Callable[[Edits], Awaitable[None]] | None = None
+        """Raises if the device nodes that `prepare` has returned lead to a disk that no pod may have."""
         self.busy: dict[str, Record] = {}
         """The devices that a hook is working on, and for whom."""
         self.on_report: Callable[[], None] = lambda: None
@@ -105,6 +107,9 @@ class Attempts:
                 leaving = dict.fromkeys(other for other in others if other.releasing and other.begun_boot)
                 await self._save(record, *leaving, devices=devices, begun_boot=boot)
                 edits = _checked(await self._hooks.call(self._driver.prepare, allocation, on_device=True))
+                # Where the devices have a running holder already, whatever uses the disk may be that holder.
+                if self.check_prepared and edits.device_nodes and len(allocation.exclusive) == len(devices):
+                    await self.check_prepared(edits)
                 if record.slots != slots:
                     return
                 # A power cut that loses this write is a reboot, after which prepare runs again anyway.

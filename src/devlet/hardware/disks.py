@@ -45,6 +45,8 @@ class Disk:
     """The whole disk's sequence number, which the kernel never reuses in one boot. Linux has it since 5.15."""
     instance: str
     """Tells this disk from every other that has had, or will have, its name in this boot."""
+    drive: str
+    """The same as `instance`, except that it stays the same when the medium of a drive or a loop device changes."""
 
     @property
     def whole_folder(self) -> Path:
@@ -67,9 +69,21 @@ def _disk_in(folder: Path) -> Disk:
     except FileNotFoundError:
         diskseq = None
     # sysfs gives each new folder a new inode number, so that stands in on an older kernel.
-    instance = f"{folder.name}@{diskseq or folder.stat().st_ino}"
+    by_folder = f"{folder.name}#{folder.stat().st_ino}"
+    instance = f"{folder.name}@{diskseq}" if diskseq else by_folder
+    removable = folder / "removable"
+    has_media = folder.name.startswith(("loop", "nbd")) or (removable.exists() and read(removable) == "1")
     size = int(read(folder / "size")) * _SECTOR_BYTES
-    return Disk(folder.name, read(folder / "dev"), folder, size, is_partition, diskseq, instance)
+    return Disk(
+        folder.name,
+        read(folder / "dev"),
+        folder,
+        size,
+        is_partition,
+        diskseq,
+        instance,
+        by_folder if has_media else instance,
+    )
 
 
 def disk_named(host: HostFiles, name: str) -> Disk:
