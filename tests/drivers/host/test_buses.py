@@ -8,7 +8,9 @@ GPU, BOUND_FUNCTION = "0000:00:06.0", "0000:01:10.2"
 
 
 def test_unquoted_ids_of_digits_match(recorded, discover):
-    found = discover("a: {usb: {vendor: 0403, product: 6001, serial: 00000417}}", "b: {usb: {vendor: 0627}}")
+    found = discover(
+        "a: {usb: {vendor: 0403, product: 6001, serial: 00000417}}", "b: {usb: {vendor: 0627, product: 0001}}"
+    )
     assert set(found.devices) == {SECOND, "usb-0627-K1"}
 
 

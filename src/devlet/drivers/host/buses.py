@@ -12,6 +12,7 @@ from devlet.drivers.host.sysfs import WHOLE, Hardware
 
 # Not disks or input devices, which the host may be using itself.
 _USB_CHILDREN = ("/dev/tty", "/dev/video", "/dev/media", "/dev/hidraw", "/dev/snd/")
+_INPUT_NODES = ("/dev/hidraw", "/dev/input/")
 _VFIO_CONTROL = "/dev/vfio/vfio"
 
 
@@ -43,12 +44,24 @@ def match_bus(
     if not matched:
         yield devlet.Skipped(resource, misses.bus_miss(wanted, readable))
     for hardware in matched:
-        if lack := _lack(rule, hardware, scan):
+        if lack := _lack(rule, hardware, scan) or _unnamed_input(listed(rule.usb), hardware):
             yield devlet.Skipped(resource, lack)
         else:
             # The port is all that is sure to outlast a change of identity.
             id = identities.id_of(hardware, by_port=len(aliases) > 1)
             yield _offer(id, resource, rule, hardware, aliases, scan)
+
+
+def _unnamed_input(wanted: Sequence[Usb], hardware: Hardware) -> str | None:
+    """A keyboard's raw and hidraw nodes show all that is typed on the host, so a vendor alone does not give one away.
+
+    A camera's button is an input device too, but it has no hidraw node.
+    """
+    is_input = all(any(node.startswith(kind) for node in hardware.nodes.values()) for kind in _INPUT_NODES)
+    matching = (match for match in wanted if not misses.differences(match, hardware))
+    if hardware.bus != "usb" or not is_input or any(each.product or each.serial or each.port for each in matching):
+        return None
+    return f"{hardware} {hardware.where} is an input device, such as a keyboard; to offer it, add its product"
 
 
 def _lack(rule: Rule, hardware: Hardware, scan: Scan) -> str | None:
