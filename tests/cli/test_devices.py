@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -31,7 +32,7 @@ class Broken(Radio):
 def host(tmp_path):
     (tmp_path / "radio.py").write_text(DRIVER)
     (tmp_path / "host/dev").mkdir(parents=True)
-    (tmp_path / "host/dev/ttyUSB0").touch()
+    os.mkfifo(tmp_path / "host/dev/ttyUSB0")
     (tmp_path / "host/dev/ttyUSB0").chmod(0o660)
     return tmp_path / "host"
 
@@ -60,7 +61,7 @@ async def test_driver_that_cannot_discover_is_a_finding_and_hides_no_other(devle
 
 
 async def test_config_that_the_survey_prints_offers_what_it_lists(devlet, host):
-    (host / "dev/fuse").touch()
+    os.mkfifo(host / "dev/fuse")
     survey = (await devlet("devices", f"--host-root={host}")).out
     config = host.parent / "devlet.yaml"
     config.write_text(survey[survey.index("# Save this") :])

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from devlet.config.entry import ApiChoice
+from devlet.core.device_files import NodeTest, is_device_node
 from devlet.core.timing import Timing
 
 KUBELET_DIR = "/var/lib/kubelet"
@@ -43,3 +44,5 @@ class Options:
     listen: tuple[str, int] | None = None
     listen_grpc: tuple[str, int] | None = None
     timing: Timing = field(default_factory=Timing)
+    is_device_node: NodeTest = is_device_node
+    """Which files the node's container runtime takes as device nodes."""

@@ -34,6 +34,7 @@ from devlet.deviceplugin.front import DevicePluginFront
 from devlet.deviceplugin.holders import Holders
 from devlet.deviceplugin.service import Service
 from devlet.dra.metadata import MetadataFiles
+from devlet.dra.other_drivers import OtherDrivers
 from devlet.dra.specs import Specs
 from devlet.dra.users import Users
 from devlet.kube.access import Access
@@ -90,7 +91,7 @@ class Owner:
         self._directory = driver_dir(self._options.kubelet_dir, entry.name)
         host = NodeHost(self._options.node_name, around.root, data_dir(self._options.kubelet_dir, entry.name))
         self._driver = make_driver(entry, host, around.access)
-        self.inventory = Inventory(self._driver, hooks, self._timing)
+        self.inventory = Inventory(self._driver, hooks, self._timing, self._options.is_device_node)
         self.inventory.restrict(entry.allowed_namespaces)
         self._runtime: RuntimeLink | None = None
         self.lifecycle: Lifecycle | None = None
@@ -166,7 +167,9 @@ class Owner:
         users = Users(name, lifecycle, pods, checkpoints.Checkpoint(claims, checkpoints.parse_claims), self._timing)
         metadata = MetadataFiles(name, self._options.node_name, root, self._directory)
         gate = Gate(root, self._directory)
-        links, specs = Links(root, self._directory), Specs(name, root, self._options.cdi_dir, lifecycle, metadata, gate)
+        links = Links(root, self._directory)
+        others = OtherDrivers(name, root, holds_dir(self._options.kubelet_dir), holders.checkpoint)
+        specs = Specs(name, root, self._options.cdi_dir, lifecycle, metadata, gate, others)
         events, attaching = Events(name, self._around.access, lifecycle), Attaching(lifecycle, self._hooks, root, gate)
         lifecycle.attempts.detach_all = attaching.detach_all
         lifecycle.attempts.revoke.update({DEVICE_PLUGIN: links.remove, DRA: specs.remove})
@@ -214,7 +217,7 @@ class Owner:
                 folder=devices.parent,
                 lifecycle=lifecycle,
                 holders=holders,
-                service=Service(self._driver, self._hooks, lifecycle, holders, allocator, self._timing),
+                service=Service(self._driver, self._hooks, lifecycle, holders, allocator, root, self._timing),
                 timing=self._timing,
                 on_healthy_count=allocatable.set,
             )

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, Protocol
 
+from devlet.core.device_files import DeviceFiles, NodeTest, is_device_node
 from devlet.core.hooks import Hooks
 from devlet.core.naming import with_hardware_names
 from devlet.core.timing import Timing
@@ -181,6 +182,7 @@ async def discover(
     guard: Guard | None = None,
     *,
     for_holders: bool = False,
+    is_node: NodeTest = is_device_node,
 ) -> Snapshot:
     found = await hooks.call(driver.discover)
     if not isinstance(found, Iterable):
@@ -190,7 +192,8 @@ async def discover(
         found, start_checks = await guard.check(list(found), for_holders=for_holders)
 
     def check() -> Snapshot:
-        items, fixed_resources = with_hardware_names(list(found), driver.host), list(driver.fixed_resources)
+        usable = DeviceFiles(driver.host, is_node).screened(found)
+        items, fixed_resources = with_hardware_names(usable, driver.host), list(driver.fixed_resources)
         if known and _is_unchanged(items, fixed_resources, known):
             return known
         return examine(items, fixed_resources, known.devices if known else None)
@@ -234,7 +237,8 @@ class _Earlier:
 class Inventory:
     """One discovery runs at a time, so a hung one costs one thread however often it is asked for."""
 
-    def __init__(self, driver: Driver[Any], hooks: Hooks, timing: Timing) -> None:
+    def __init__(self, driver: Driver[Any], hooks: Hooks, timing: Timing, is_node: NodeTest = is_device_node) -> None:
+        self._discover = functools.partial(discover, is_node=is_node)
         self._driver = driver
         self._hooks = hooks
         self._timing = timing
@@ -357,10 +361,12 @@ class Inventory:
         self._earlier = [earlier for earlier in self._earlier if earlier.allocations != set()]
         try:
             snapshot = (
-                Snapshot() if self._retired else await discover(self._driver, self._hooks, self._found, self.guard)
+                Snapshot()
+                if self._retired
+                else await self._discover(self._driver, self._hooks, self._found, self.guard)
             )
             earlier_snapshots = [
-                await discover(earlier.driver, self._hooks, guard=self.guard, for_holders=True)
+                await self._discover(earlier.driver, self._hooks, guard=self.guard, for_holders=True)
                 for earlier in self._earlier
             ]
         except Exception as error:

@@ -15,6 +15,7 @@ from devlet.deviceplugin.allocator import Allocator
 from devlet.deviceplugin.endpoint import Endpoint
 from devlet.deviceplugin.holders import Holders
 from devlet.deviceplugin.offers import choose
+from devlet.deviceplugin.other_resources import refuse_clash
 from devlet.kubelet import methods
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.kubelet.server import Route, RpcError, answer_by, unary
@@ -22,6 +23,7 @@ from devlet.model.device import Device
 from devlet.model.driver import Driver, has_hook
 from devlet.model.errors import explain
 from devlet.system.logcontext import about
+from devlet.system.root import HostRoot
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ class Service:
         lifecycle: Lifecycle,
         holders: Holders,
         allocator: Allocator,
+        root: HostRoot,
         timing: Timing,
     ) -> None:
         self._driver = driver
@@ -45,6 +48,7 @@ class Service:
         self._lifecycle = lifecycle
         self._holders = holders
         self._allocator = allocator
+        self._root = root
         self._timing = timing
         self._advising: asyncio.Task[Any] | None = None
         self.allocating: Counter[str] = Counter()
@@ -91,6 +95,7 @@ class Service:
         slots = self._slots(endpoint, request.devices_ids)
         with about(device=",".join(dict.fromkeys(slots.values()))):
             try:
+                refuse_clash(self._holders, self._root, endpoint.resource, slots)
                 await self._allocator.pre_start(endpoint.resource, slots, answer_by(seconds or _PRE_START_SECONDS))
             except Exception as error:
                 log.warning("kept a container from starting: %s", explain(error))

@@ -10,7 +10,7 @@ The same host file given twice, as with two shares of one device, is no clash.
 import itertools
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from devlet.model.device import Device
@@ -20,6 +20,9 @@ from devlet.model.errors import Failure
 # An ALSA node such as pcmC0D0c is told apart by its card's number. Any other name is by its last number.
 _NUMBER = re.compile(r"(?<=C)[0-9]+(?=D[0-9]|$)|(?<![0-9])[0-9]+(?=[^0-9]*$)")
 _PATH = "the path "
+
+Places = Mapping[str, str]
+"""What is put at each container path and in each variable. The keys read like "the path /dev/video0"."""
 
 
 class Clash(Failure):
@@ -46,7 +49,6 @@ def is_path(place: str) -> bool:
 
 
 def places(edits: Edits, *, with_variables: bool = True) -> dict[str, str]:
-    """What `edits` put at each container path and in each variable. The keys read like "the path /dev/video0"."""
     items: Sequence[DeviceNode | Mount] = (*edits.device_nodes, *edits.mounts)
     paths = {path_place(path_inside(item)): source_of(item) for item in items}
     return paths | {variable_place(name): value for name, value in edits.env.items() if with_variables}

@@ -1,12 +1,15 @@
 """The files that a host, its kubelet and its containers leave under a pretend root."""
 
 import itertools
+import os
 import secrets
 import shutil
+import stat
 import uuid
 from pathlib import Path
 from typing import Literal
 
+from devlet.core.device_files import is_device_node
 from devlet.kubelet.cgroups import CGROUP_DIR
 from devlet.kubelet.containers import CONTAINER_LINKS_DIR
 from devlet.system.root import HostRoot
@@ -30,6 +33,7 @@ class Machine:
         self.cgroups: Literal["cgroupfs", "systemd", "flat"] = "cgroupfs"
         """How containers' cgroups are named. Without per-pod cgroups they are flat, and do not name the pod."""
         self._pids = itertools.count(1000)
+        self._stand_ins: set[Path] = set()
         self._container_cgroups: dict[int, str] = {}
 
     def path(self, host_path: str) -> Path:
@@ -45,7 +49,22 @@ class Machine:
         """Make a file. An empty one stands in for a device node, which only root could make."""
         path = self.path(host_path)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
+        if not path.is_fifo():  # it stands for a node already, and to open it would block
+            path.write_text(text)
+
+    def is_device_node(self, path: Path, status: os.stat_result) -> bool:
+        """What the simulated runtime takes as one. An empty file stays a stand-in after a driver has written to it."""
+        if stat.S_ISREG(status.st_mode) and not status.st_size:
+            self._stand_ins.add(path)
+        return path in self._stand_ins or is_device_node(path, status)
+
+    def make_fifos(self) -> None:
+        """Turn the stand-ins in /dev into FIFOs, which need no root, and which an agent in another process accepts."""
+        for path in list(self.path("/dev").rglob("*")):
+            status = path.lstat()
+            if stat.S_ISREG(status.st_mode) and not status.st_size:
+                path.unlink()
+                os.mkfifo(path, stat.S_IMODE(status.st_mode))
 
     def link(self, host_path: str, target: str) -> None:
         parent, _, name = host_path.rpartition("/")

@@ -96,11 +96,13 @@ class Node:
             "kubelet_dir": self.machine.kubelet_dir,
             "cdi_dir": self.cdi_dir,
             "timing": SHORT_TIMING,
+            "is_device_node": self.machine.is_device_node,
         }
         return Options(**placed | overrides)
 
     def flags(self) -> list[str]:
         """What points a `devlet run` process at this node. Start it with asyncio, so that the node can answer."""
+        self.machine.make_fifos()
         names = ("node_name", "host_root", "kubeconfig", "kubelet_dir", "cdi_dir")
         return [f"--{name.replace('_', '-')}={getattr(self.options(), name)}" for name in names]
 

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 import msgspec
 
+from devlet.dra.markers import MARKER_PREFIX
 from devlet.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse, DeviceSpec
 from devlet.testing import cdi
 from devlet.testing.machine import Machine
@@ -35,7 +36,17 @@ class Runtime:
                 self._apply_cdi(edits, given)
         except cdi.Unresolvable as error:
             raise CreateError(f"{_INJECTION_FAILED}: {error}") from None
+        self._check_mount_points(given)
+        # Tests ask what a driver gave, and the agent's markers have done their job by now.
+        given.mounts = {path: mount for path, mount in given.mounts.items() if not path.startswith(MARKER_PREFIX)}
         return given
+
+    def _check_mount_points(self, given: Given) -> None:
+        """Nothing can be mounted below a file."""
+        for path in given.mounts:
+            for above in filter(None, (given.mounts.get(str(parent)) for parent in PurePosixPath(path).parents)):
+                if not self._machine.path(above.host_path).is_dir():
+                    raise CreateError(f'error mounting to rootfs at "{path}": not a directory')
 
     def _existing(self, host_path: str) -> str:
         if not host_path.startswith("/") or not self._machine.path(host_path).exists():

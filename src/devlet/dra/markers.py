@@ -1,0 +1,113 @@
+"""Keeps a container from starting if the devices of two of its requests or claims would hide each other.
+
+The runtime applies a container's CDI devices in turn, and of two for one path or variable the later silently wins. The
+kubelet does not tell a driver which container lists which request, and the agent has no right to read every pod. Two
+containers may well each want their own /dev/video0, so prepare can neither refuse nor move one.
+
+So the runtime is made to notice. Each side of a possible clash gets a marker: a mount of /dev/null, at a path that
+spells out the reason. One side's marker lies below the other's. Either can be mounted alone. Both cannot, since a file
+is no folder, and the runtime's error quotes the path.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from devlet.model.allocation import Claim
+from devlet.model.clashes import Places
+from devlet.model.edits import Mount
+from devlet.model.missing import path_text
+from devlet.model.names import digest
+
+# In the container's own root, which no volume can cover.
+MARKER_PREFIX = "/.devlet: "
+# No part of a path may have over 255 bytes.
+_PLACE_BYTES_LIMIT = 160
+
+
+@dataclass(frozen=True)
+class ClaimPlaces:
+    by_cdi_name: Mapping[str, Places]
+    pod_uids: frozenset[str]
+    from_template: bool
+    """Any other claim can gain a pod with no call from the kubelet, and so may meet any claim of its namespace."""
+
+    def may_meet(self, other: "ClaimPlaces") -> bool:
+        both_from_templates = self.from_template and other.from_template
+        return self is other or not both_from_templates or not self.pod_uids.isdisjoint(other.pod_uids)
+
+    def uses(self) -> set[tuple[str, str]]:
+        return {pair for places in self.by_cdi_name.values() for pair in places.items()}
+
+
+@dataclass
+class _Side:
+    """One value for a place, and the claims that put it there."""
+
+    depth: int
+    claims: set[Claim] = field(default_factory=set)
+
+
+class Markers:
+    def __init__(self) -> None:
+        self._claims: dict[Claim, ClaimPlaces] = {}
+        self._sides: dict[tuple[str, str], dict[str, _Side]] = {}
+        """By namespace and place, and then by value."""
+        self._marked: dict[Claim, set[tuple[str, str]]] = {}
+
+    def _rivals(self, claim: Claim, place: str, value: str) -> Iterator[tuple[Claim, str]]:
+        """The claims that may put another value at `place` in one of this claim's containers, each with that value."""
+        for other_value, side in self._sides[claim.namespace, place].items():
+            for other in side.claims if other_value != value else ():
+                if self._claims[claim].may_meet(self._claims[other]):
+                    yield other, other_value
+
+    def update(self, claim: Claim, places: ClaimPlaces) -> set[Claim]:
+        """Note what the claim puts where. Returns the other claims that gain a marker, whose files must be written."""
+        before, now = self._claims.get(claim), places.uses()
+        if before == places:
+            return set()
+        self._leave(claim, before.uses() - now if before else set())
+        self._claims[claim] = places
+        for place, value in sorted(now):
+            sides = self._sides.setdefault((claim.namespace, place), {})
+            if value not in sides:
+                taken = {side.depth for side in sides.values()}
+                sides[value] = _Side(next(depth for depth in itertools.count() if depth not in taken))
+            sides[value].claims.add(claim)
+        self._marked[claim] = set()
+        gaining = set()
+        for place, value in now:
+            for other, other_value in self._rivals(claim, place, value):
+                self._marked[claim].add((place, value))
+                if (place, other_value) not in self._marked[other]:
+                    self._marked[other].add((place, other_value))
+                    gaining.add(other)
+        return gaining - {claim}
+
+    def _leave(self, claim: Claim, uses: set[tuple[str, str]]) -> None:
+        for place, value in uses:
+            sides = self._sides[claim.namespace, place]
+            sides[value].claims.discard(claim)
+            if not sides[value].claims:
+                del sides[value]
+            if not sides:
+                del self._sides[claim.namespace, place]
+
+    def forget(self, claim: Claim) -> None:
+        if places := self._claims.pop(claim, None):
+            self._leave(claim, places.uses())
+            del self._marked[claim]
+
+    def mounts(self, claim: Claim, cdi_name: str) -> list[Mount]:
+        places = self._claims[claim].by_cdi_name.get(cdi_name, {})
+        marked = sorted(pair for pair in places.items() if pair in self._marked[claim])
+        return [_marker(place, self._sides[claim.namespace, place][value].depth) for place, value in marked]
+
+
+def _marker(place: str, depth: int) -> Mount:
+    text = path_text(place)
+    if len(text.encode()) > _PLACE_BYTES_LIMIT:
+        text = f"{text[: _PLACE_BYTES_LIMIT // 5]}...{digest(place)}"
+    reason = f"a container cannot have two requests that each set {text}; ask for both devices in one request"
+    return Mount("/dev/null", MARKER_PREFIX + reason + "/-" * depth, read_only=True)
