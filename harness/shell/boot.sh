@@ -11,7 +11,9 @@ isolate() { # Give the node its own /dev, /run, /var/lib, /sys, cgroup root and 
   cgroups=$(awk '$3 ~ /^cgroup2?$/ {print $2, $3, $4}' /proc/mounts)
   mount -t sysfs sysfs /sys
   grep -q '^/sys/fs/cgroup ' <<<"$cgroups" || mount -t tmpfs tmpfs /sys/fs/cgroup
-  while read -r dir type options; do mkdir -p "$dir"; mount -t "$type" -o "$options" "$type" "$dir"; done <<<"$cgroups"
+  while read -r dir type options; do
+    mkdir -p "$dir"; mount -t "$type" -o "$options" "$type" "$dir"; mkdir -p "$dir/$CGROUP"
+  done <<<"$cgroups"
   mount -t tmpfs tmpfs /run
   mkdir /run/dev; mount -t tmpfs -o mode=755 tmpfs /run/dev
   cp -a /dev/{null,zero,full,random,urandom,tty,kmsg,fd,stdin,stdout,stderr} /run/dev/

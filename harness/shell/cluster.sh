@@ -7,6 +7,8 @@ use_node() { # NAME: its own folder, its address, its pods' range and its way to
     node-2) OWN=$STATE/node-2 ADDRESS=198.18.0.2 PODS=198.18.3.0/24 API=198.18.0.1 ;;
     *) fail "no such node: $1" 2 ;;
   esac
+  # Nodes share the machine's cgroup tree, and a kubelet removes the pods' cgroups that it does not know.
+  CGROUP=realnode-$(sha256sum <<<"$OWN" | cut -c-12)
   export KUBECONFIG=$OWN/kubeconfig
 }
 
@@ -44,18 +46,20 @@ up() { # Leaves a trap that takes the cluster down when the script ends, however
   exec 8>&-
 }
 
-cgroup_parents() { # The folders in which containerd makes its containers' cgroups. All clusters share them.
+cgroups_named() { # NAME: that cgroup in each hierarchy
   local controller path dir
   [ ! -f "$STATE/cgroups" ] || while IFS=: read -r _ controller path; do
-    for dir in /sys/fs/cgroup/{"${controller#name=}",unified}"$path/k8s.io"; do
+    for dir in /sys/fs/cgroup/{"${controller#name=}",unified}"$path/$1"; do
       [ ! -d "$dir" ] || echo "$dir"
     done
   done <"$STATE/cgroups"
 }
 
-remove_cgroups() { # Only those of this node's containers: another node's is empty too, just before its process joins.
+remove_cgroups() { # Only this node's: another node's is empty too, just before its process joins.
   local parent task
-  cgroup_parents | while read -r parent; do
+  cgroups_named "$CGROUP" | xargs -r -d '\n' -I{} find {} -depth -type d -delete 2>/dev/null || true
+  # With cgroupsPerQOS off, containerd puts the containers of all clusters in one cgroup.
+  cgroups_named k8s.io | while read -r parent; do
     for task in "$OWN"/root/var/lib/containerd/io.containerd.runtime.v2.task/k8s.io/*; do
       rmdir "$parent/${task##*/}" 2>/dev/null || true
     done
@@ -77,7 +81,7 @@ down() {
   done
   # The last cluster to leave removes the shared parents, and the empty cgroups of containers that containerd lost track
   # of: each of those would slow the start of every later kubelet.
-  cgroup_parents | xargs -r -d '\n' -I{} find {} -depth -type d 2>/dev/null |
+  cgroups_named k8s.io | xargs -r -d '\n' -I{} find {} -depth -type d 2>/dev/null |
     flock --wait 0.5 "$CACHE/running.lock" xargs -r -d '\n' rmdir 2>/dev/null || true
   rm -rf "$STATE"
 }

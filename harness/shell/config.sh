@@ -61,7 +61,7 @@ kind: KubeletConfiguration
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
-cgroupsPerQOS: false
+cgroupRoot: /$CGROUP
 enforceNodeAllocatable: []
 failSwapOn: false
 makeIPTablesUtilChains: false

@@ -32,8 +32,8 @@ write_node_config() { # FOLDER: node-1's programs and settings, with this node's
   sed -i 's|//127.0.0.1:|//198.18.0.1:|' "$1/kubeconfig"
   sed -i 's|conf_dir = .*|conf_dir = "/labvm/cni"|' "$1/containerd.toml"
   sed -i "s|198.18.1.0/24|$PODS|" "$1"/cni/*
-  # The guest has cgroup v2, so it can give each pod a cgroup as a usual node does.
-  sed -i '/^cgroupsPerQOS:/d' "$1/kubelet.yaml"
+  # The guest has a cgroup tree to itself.
+  sed -i '/^cgroupRoot:/d' "$1/kubelet.yaml"
   # By default a container's restarts are 10 s to 5 min apart, and tests would wait for that.
   echo 'crashLoopBackOff: {maxContainerRestartPeriod: 2s}' >>"$1/kubelet.yaml"
 }

@@ -2,7 +2,15 @@ import pytest
 
 from devlet.model.errors import ConfigError
 
-OWN = {"/var/lib/kubelet", "/var/run/cdi", "/proc", "/var/log/pods"}
+KUBELET = "/var/lib/kubelet"
+SERVED_IN = {f"{KUBELET}/{name}" for name in ("device-plugins", "plugins_registry", "plugins/_devlet")} | {
+    "/var/run/cdi"
+}
+READ = {f"{KUBELET}/pod-resources", "/var/log/containers"}
+
+
+def driver_folders(mounts):
+    return {path for path in mounts if path.startswith(f"{KUBELET}/plugins/")} - SERVED_IN
 
 
 def host(rule):
@@ -43,7 +51,8 @@ def test_update_surges_unless_the_two_pods_would_share_a_port(manifests, mock, d
 @pytest.mark.parametrize(
     ("config", "seen"),
     [
-        ("drivers: [{type: mock, name: a.io, resources: {r: {}}}]", {"/dev"}),
+        ("drivers: [{type: mock, name: a.io, resources: {r: {}}}]", {"/dev", "/sys/fs/cgroup"}),
+        (host("{mounts: [{path: /var/lib/sdk}, {path: /run/dbus}]}"), {"/dev", "/sys", "/var/lib/sdk", "/run/dbus"}),
         (host("{path: /dev/serial/by-id/*}"), {"/dev", "/sys"}),
         (host("{group: [/srv/*/tty, {path: /run/a/b}]}"), {"/dev", "/sys", "/srv", "/run/a"}),
         (host("{mounts: [{path: /opt/sdk/lib}, {path: /data}]}"), {"/dev", "/sys", "/opt/sdk", "/data"}),
@@ -53,27 +62,40 @@ def test_update_surges_unless_the_two_pods_would_share_a_port(manifests, mock, d
 )
 def test_built_in_driver_sees_what_its_config_names_and_cannot_write_there(manifests, config, seen):
     mounts = manifests(config=config).mounts
-    assert mounts.keys() == OWN | seen
-    assert {path for path, mount in mounts.items() if not mount["readOnly"]} == {"/var/lib/kubelet", "/var/run/cdi"}
+    [own] = driver_folders(mounts)
+    assert mounts.keys() == SERVED_IN | READ | {own} | seen
+    assert {path for path, mount in mounts.items() if not mount["readOnly"]} == SERVED_IN | {own}
     assert all(mount["mountPath"] == f"/host{path}" for path, mount in mounts.items())
     following = {path for path, mount in mounts.items() if mount.get("mountPropagation") == "HostToContainer"}
-    assert following == {"/var/lib/kubelet"} | seen & {"/dev", "/sys"}
+    assert following == {path for path in mounts if path.startswith((KUBELET, "/dev", "/sys"))}
+
+
+@pytest.mark.parametrize("path", ["/disk*", "/var/lib/*/x", "/run/pcscd.sock", "/var/lib", "/proc/*/root"])
+def test_path_that_could_only_be_seen_with_pods_secrets_is_refused(manifests, path):
+    with pytest.raises(ConfigError, match=r"config\.yaml.*secrets"):
+        manifests(config=host(f"{{mounts: [{{path: '{path}'}}]}}"))
+
+
+def test_kubelets_folder_and_shared_memory_are_hidden_inside_a_drivers_mount(manifests):
+    printed = manifests("--kubelet-dir=/data/kubelet", config=host("{mounts: [{path: /data/models}]}"))
+    empty = {volume["name"] for volume in printed.pod["volumes"] if "emptyDir" in volume}
+    order = [(mount["mountPath"], mount["name"] in empty) for mount in printed.container["volumeMounts"]]
+    assert [path for path, is_empty in order if is_empty] == ["/tmp", "/host/data/kubelet", "/host/dev/shm"]
+    expected = [("/host/data", False), ("/host/data/kubelet", True), ("/host/data/kubelet/pod-resources", False)]
+    assert [each for each in order if each in expected] == expected
 
 
 def test_writable_folder_is_mounted_after_the_read_only_one_around_it(manifests, driver):
     asks = "[Mount('/sys/bus/pci/'), Mount('/sys', read_only=True), Mount('/sys/bus/pci', read_only=True)]"
     mounts = manifests(driver(f"Manifests(mounts={asks})")).mounts
-    found = [(path, mount["readOnly"]) for path, mount in mounts.items() if path not in OWN]
+    found = [(path, mount["readOnly"]) for path, mount in mounts.items() if path.startswith("/sys")]
     assert found == [("/sys", True), ("/sys/bus/pci", False)]
 
 
 def test_cdi_folder_is_not_mounted_through_the_hosts_link(manifests, driver):
     printed = manifests(driver("Manifests(mounts=[Mount('/', read_only=True)])"))
-    assert [mount["mountPath"] for mount in printed.mounts.values()] == [
-        "/host",
-        "/host/run/cdi",
-        "/host/var/lib/kubelet",
-    ]
+    inside = [mount["mountPath"] for mount in printed.mounts.values()]
+    assert [path for path in inside if KUBELET not in path] == ["/host", "/host/run/cdi"]
     assert printed.env["DEVLET_CDI_DIR"] == "/run/cdi"
 
 

@@ -19,7 +19,9 @@ async def test_presets_folders_serve_both_apis_on_a_node_of_that_layout(manifest
     printed = manifests(f"--preset={preset}", config=mock)
     folders = {key: printed.env[f"DEVLET_{key.upper()}"] for key in ("kubelet_dir", "device_plugin_dir", "cdi_dir")}
     writable = [path for path, mount in printed.mounts.items() if not mount["readOnly"]]
-    assert all(any(Path(folder).is_relative_to(path) for path in writable) for folder in folders.values())
+    kubelet = folders["kubelet_dir"]
+    served_in = [f"{kubelet}/plugins/gpu.example.com", f"{kubelet}/plugins_registry"]
+    assert {*served_in, folders["device_plugin_dir"], folders["cdi_dir"]} <= set(writable)
     node = await make_node(**LAYOUTS[preset])
     await node.start_agent_from(tmp_path / "config.yaml", **folders)
 
@@ -32,8 +34,9 @@ async def test_presets_folders_serve_both_apis_on_a_node_of_that_layout(manifest
 
 def test_k0s_keeps_the_device_plugin_folder_outside_the_kubelets(manifests, mock):
     volumes = [each["hostPath"] for each in manifests("--preset=k0s", config=mock).pod["volumes"] if "hostPath" in each]
-    assert [each for each in volumes if "kubelet" in each["path"]] == [
-        {"path": "/var/lib/k0s/kubelet", "type": "Directory"},
+    assert [each for each in volumes if each.get("type") == "Directory"] == [
+        {"path": "/var/lib/k0s/kubelet/plugins_registry", "type": "Directory"},
+        {"path": "/var/lib/k0s/kubelet/pod-resources", "type": "Directory"},
         {"path": "/var/lib/kubelet/device-plugins", "type": "Directory"},
     ]
 

@@ -167,4 +167,4 @@ def test_agents_pod_has_no_finding_and_says_what_it_cannot_see(cluster, image, n
     passed = {each["check"] for each in checks if each["result"] == "ok"}
     assert findings(checks) == {}
     assert passed >= {"kubelet-dir", "device-plugin-dir", "kubelet-version", "dra", "permissions", "rivals", "agent"}
-    assert "containerd's files cannot be read" in next(each["message"] for each in checks if each["check"] == "cdi")
+    assert {each["check"] for each in checks if each["result"] != "ok"} >= {"cdi", "inotify"}

@@ -32,10 +32,17 @@
 {{- define "devlet.mounts" }}
 {{- $folders := include "devlet.folders" . | fromJson }}
 {{- $drivers := include "devlet.drivers" . | fromJsonArray }}
-{{- $asked := list (dict "hostPath" $folders.kubeletDir "type" "Directory") (dict "hostPath" $folders.devicePluginDir "type" "Directory") }}
+{{- $asked := list
+  (dict "hostPath" $folders.devicePluginDir "type" "Directory")
+  (dict "hostPath" (print $folders.kubeletDir "/plugins_registry") "type" "Directory" "readOnly" true)
+  (dict "hostPath" (print $folders.kubeletDir "/pod-resources") "type" "Directory" "readOnly" true)
+  (dict "hostPath" (print $folders.kubeletDir "/plugins/_devlet") "type" "DirectoryOrCreate")
+}}
 {{- $changing := list "/dev" "/sys" $folders.kubeletDir }}
 {{- range $drivers }}
+  {{- $asked = append $asked (dict "hostPath" (print $folders.kubeletDir "/plugins/" .name) "type" "DirectoryOrCreate") }}
   {{- if has "dra" .apis }}
+    {{- $asked = append $asked (dict "hostPath" (print $folders.kubeletDir "/plugins_registry")) }}
     {{- $asked = append $asked (dict "hostPath" $folders.cdiDir "type" "DirectoryOrCreate") }}
   {{- end }}
   {{- if .attaches }}
@@ -45,7 +52,7 @@
     {{- $changing = append $changing $folders.netnsDir }}
   {{- end }}
 {{- end }}
-{{- $asked = concat $asked (list (dict "hostPath" "/proc" "readOnly" true) (dict "hostPath" "/var/log/pods" "readOnly" true)) }}
+{{- $asked = concat $asked (list (dict "hostPath" "/sys/fs/cgroup" "readOnly" true) (dict "hostPath" "/var/log/containers" "readOnly" true)) }}
 {{- range $drivers }}
   {{- $asked = concat $asked (.mounts | default list) }}
 {{- end }}
@@ -61,16 +68,28 @@
   {{- $_ := set $merged $inside (set $first "writable" (or $first.writable (not .readOnly))) }}
 {{- end }}
 
+{{- if not (hasKey $merged "/host") }}
+  {{- range $path := list "/dev/shm" $folders.kubeletDir }}
+    {{- $inside := print "/host" $path | clean }}
+    {{- range $outer := values $merged }}
+      {{- if and (not (hasKey $merged $inside)) $outer.underRoot (include "devlet.within" (list $path $outer.path)) }}
+        {{- $_ := set $merged $inside (dict "path" $path "inside" $inside "underRoot" true "writable" true "hides" true) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
 {{- $mounts := list }}
 {{- range $inner := $merged }}
   {{- $covered := false }}
+  {{- /* A folder comes before those inside it, so a mask undoes what the mounts around it show. */}}
   {{- range $outer := $merged }}
-    {{- if and (ne $outer.inside $inner.inside) $outer.underRoot $inner.underRoot (or $outer.writable (not $inner.writable)) }}
-      {{- $covered = or $covered (include "devlet.within" (list $inner.path $outer.path)) }}
+    {{- if and (ne $outer.inside $inner.inside) $outer.underRoot $inner.underRoot (include "devlet.within" (list $inner.path $outer.path)) }}
+      {{- $covered = and (not $outer.hides) (not $inner.hides) (or $covered $outer.writable (not $inner.writable)) }}
     {{- end }}
   {{- end }}
   {{- range $changing }}
-    {{- if or (include "devlet.within" (list $inner.path .)) (include "devlet.within" (list . $inner.path)) }}
+    {{- if and (not $inner.hides) (or (include "devlet.within" (list $inner.path .)) (include "devlet.within" (list . $inner.path))) }}
       {{- $_ := set $inner "follows" true }}
     {{- end }}
   {{- end }}

@@ -132,9 +132,13 @@ spec:
           emptyDir: {}
         {{- range $mounts }}
         - name: {{ quote .name }}
+          {{- if .hides }}
+          emptyDir: {}
+          {{- else }}
           hostPath:
             path: {{ quote .path }}
             {{- with .type }}
             type: {{ . }}
             {{- end }}
+          {{- end }}
         {{- end }}

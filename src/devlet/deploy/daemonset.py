@@ -64,6 +64,8 @@ def _probe(path: str, period: int, failures: int) -> Object:
 
 
 def _volume(mount: mounts.HostMount) -> Object:
+    if mount.hides:
+        return {"name": mount.name, "emptyDir": {}}
     return {"name": mount.name, "hostPath": {"path": mount.host_path, **({"type": mount.type} if mount.type else {})}}
 
 

@@ -10,7 +10,7 @@ from devlet.config.entry import ApiChoice, Entry
 from devlet.model.allocation import DRA, Api
 from devlet.model.driver import attaches
 from devlet.model.edits import Mount
-from devlet.model.errors import explain
+from devlet.model.errors import ConfigError, explain
 from devlet.model.kube import Manifests
 from devlet.model.names import resource_problem
 
@@ -37,6 +37,8 @@ def needs_of(entry: Entry, api: ApiChoice | None) -> Needs:
         resources = driver.fixed_resources
         hook = "manifests"
         asked = driver.manifests()
+    except ConfigError as error:
+        raise ConfigError(f"{entry.place or entry.name}: {error}") from None
     except Exception as error:
         fix = "it runs away from any node here, so use only self.name and self.settings"
         raise class_error(cls, hook, f"{cls.__name__}.{hook} raised {explain(error)}; {fix}") from None

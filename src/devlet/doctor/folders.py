@@ -48,13 +48,18 @@ def _kubelet_dir(options: Options, root: HostRoot, kubelet: Process | None, dra:
     # A live socket settles it, whatever links lead there. A folder alone does not: a hostPath mount creates one.
     silence = _silence(root.path(f"{folder}/pod-resources/kubelet.sock"))
     if silence is None:
-        written = [f"{folder}/plugins", *([f"{folder}/plugins_registry"] if dra else [])]
+        # The agent's pod has its own folders below "plugins" mounted, and not that folder itself.
+        own = f"{folder}/plugins/_devlet"
+        written = [
+            own if root.path(own).is_dir() else f"{folder}/plugins",
+            *([f"{folder}/plugins_registry"] if dra else []),
+        ]
         return _unwritable(check, root, written) or [ok(check, f"the kubelet runs from {folder}")]
     actual = kubelet and (kubelet.flag("--root-dir") or KUBELET_DIR)
     if actual and root.resolve(actual) != root.resolve(folder):
         fix = f"pass --kubelet-dir {actual} and mount that; leave --device-plugin-dir, which does not move with it"
         return [finding(check, f"the kubelet's --root-dir is {actual}, not {folder}", fix)]
-    fix = "start the kubelet, or pass its --root-dir as --kubelet-dir; in a pod, mount that under --host-root"
+    fix = "start the kubelet, or pass its --root-dir as --kubelet-dir; for a pod, give it to 'devlet manifests'"
     return [finding(check, f"{folder}/pod-resources/kubelet.sock {silence}", fix)]
 
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from asyncinotify import Inotify, Mask
 
@@ -13,12 +14,13 @@ from devlet.system.root import HostRoot
 
 # Each pod's shim takes some more, so a node this close will run out.
 _NEARLY = 0.9
+_LIMITS = "/proc/sys/fs/inotify"
 _ADVISED = {"instances": 1024, "watches": 524288}
 
 
 def _in_use(processes: list[Process]) -> tuple[dict[str, int], bool]:
     """What root's processes have, and whether all of them could be seen."""
-    used, complete = {"instances": 0, "watches": 0}, True
+    used, complete = {"instances": 0, "watches": 0}, bool(processes)
     for process in (process for process in processes if process.status.get("Uid", [])[1:2] == ["0"]):
         try:
             for number in os.listdir(process.folder / "fd"):
@@ -44,9 +46,11 @@ def _exhausted(root: HostRoot) -> str | None:
 
 
 def check_inotify(root: HostRoot, processes: list[Process]) -> Iterator[Result]:
-    texts = {kind: read(root.path(f"/proc/sys/fs/inotify/max_user_{kind}")).strip() for kind in _ADVISED}
+    # The agent's pod does not have the host's /proc, and its own shows the same limits.
+    folder = root.path(_LIMITS) if processes else Path(_LIMITS)
+    texts = {kind: read(folder / f"max_user_{kind}").strip() for kind in _ADVISED}
     if not all(text.isdecimal() for text in texts.values()):
-        yield not_checked("inotify", "/proc/sys/fs/inotify is not under --host-root")
+        yield not_checked("inotify", f"{_LIMITS} is not under --host-root")
         return
     limits = {kind: int(text) for kind, text in texts.items()}
     used, complete = _in_use(processes)

@@ -149,5 +149,5 @@ def find_runtime(processes: list[Process], reported: str, endpoint: str | None) 
     if len(found) > 1:
         raise Unseen("several runtimes are running, and the kubelet's flags do not show which is its own")
     if not found:
-        raise Unseen("no containerd or CRI-O shows in /proc; run on the node, or mount its /proc under --host-root")
+        raise Unseen("no containerd or CRI-O shows in /proc; run as root on the node")
     return found[0]

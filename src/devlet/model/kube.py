@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from devlet.model.edits import Mount
+from devlet.model.errors import ConfigError
+
+# Below each of these are the kubelet's, a runtime's or a process's files, and so pods' secrets or logs.
+_FOLDERS_WITH_SECRETS = ("/", "/etc", "/proc", "/run", "/var", "/var/lib", "/var/log", "/var/run", "/var/snap")
 
 
 class Kube(Protocol):
@@ -65,12 +69,24 @@ class Manifests:
     def to_see(cls, *paths: str) -> "Manifests":
         """Read-only mounts that show whether these host paths or globs exist, as they come and go.
 
-        Each is the folder above its path, since the runtime creates what it is asked to mount. A path directly below
-        the root is mounted itself.
+        Each is the folder above its path, since the runtime creates what it is asked to mount. But a folder that leads
+        to pods' secrets, such as /var/lib or /run, is never mounted: a path directly below one is mounted itself.
         """
-        folders = []
-        for path in paths:
-            parts = [part for part in path.split("/") if part not in ("", ".")]
-            fixed = itertools.takewhile(lambda part: not re.search(r"[*?[\\]", part), parts[:-1] or parts)
-            folders.append("/" + "/".join(fixed))
-        return cls(mounts=[Mount(folder, read_only=True) for folder in dict.fromkeys(folders)])
+        return cls(mounts=[Mount(folder, read_only=True) for folder in dict.fromkeys(map(_mount_that_shows, paths))])
+
+
+def _mount_that_shows(path: str) -> str:
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    fixed = list(itertools.takewhile(lambda part: not re.search(r"[*?[\\]", part), parts))
+    folder = "/" + "/".join(fixed[:-1] if fixed == parts else fixed)
+    if folder not in _FOLDERS_WITH_SECRETS:
+        return folder
+    itself = "/" + "/".join(parts)
+    # A socket such as /run/pcscd.sock is missing after each boot, and the runtime would make a folder in its place.
+    is_volatile_file = folder in ("/run", "/var/run") and "." in parts[-1]
+    if fixed != parts or is_volatile_file or itself in _FOLDERS_WITH_SECRETS:
+        raise ConfigError(
+            f"to see {path!r:.200}, the agent's pod would mount a folder that leads to other pods' secrets; "
+            "name each path without a glob, move it into a folder of its own, or run the agent on the host"
+        )
+    return itself
