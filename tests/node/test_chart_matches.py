@@ -59,7 +59,7 @@ drivers:
 
 """,
     "below-var": "drivers: [{type: host, name: a.example.com, resources: {r: {mounts: [{path: /var/thing}]}}}]",
-    "whole-root": "drivers: [{type: host, name: a.example.com, resources: {r: {mounts: [{path: /disk*}]}}}]",
+    "itself": "drivers: [{type: host, name: a.io, resources: {r: {mounts: [{path: /run/dbus}, {path: /dev/shm/a}]}}}]",
     "volumes": "drivers: [{type: volumes}, {type: volumes, name: b.example.com, directory: /run/disks/, api: dra}]",
     "network": """\
 drivers:
@@ -178,6 +178,17 @@ def test_config_gives_the_same_objects(assert_same, name):
 @pytest.mark.parametrize("allowed", ["{vol-1: [no]}", "{vol-1: 007}", "{010: [a]}", "{vol-1: ['a|b']}", "{vol-1: }"])
 def test_allowed_namespaces_that_helm_would_misread_are_refused(template, allowed):
     assert template(config=f"drivers: [{{type: volumes, allowedNamespaces: {allowed}}}]").returncode
+
+
+def test_kubelets_folder_inside_a_drivers_mount_is_hidden_alike(assert_same):
+    config = "drivers: [{type: host, name: a.io, resources: {r: {mounts: [{path: /data/models}]}}}]"
+    assert_same(config, "--kubelet-dir=/data/kubelet", kubeletDir="/data/kubelet")
+
+
+@pytest.mark.parametrize("path", ["/disk*", "/run/pcscd.sock", "/var/lib"])
+def test_path_that_leads_to_secrets_is_refused(template, path):
+    config = f"drivers: [{{type: host, name: a.io, resources: {{r: {{mounts: [{{path: {path}}}]}}}}}}]"
+    assert "secrets" in template(config=config).stderr
 
 
 def test_every_built_in_driver_is_compared():

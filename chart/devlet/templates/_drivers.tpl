@@ -136,8 +136,16 @@
 {{- $mounts := list }}
 {{- range . }}
   {{- $parts := without (splitList "/" .) "" "." }}
-  {{- $folder := printf "/%s" (initial $parts | default $parts | join "/") }}
-  {{- $folder = regexReplaceAll "/[^/]*[*?\\[\\\\].*" $folder "" | default "/" }}
+  {{- $itself := printf "/%s" (join "/" $parts) }}
+  {{- $fixed := regexReplaceAll "/[^/]*[*?\\[\\\\].*" $itself "" | default "/" }}
+  {{- $folder := ternary (dir $itself) $fixed (eq $fixed $itself) }}
+  {{- $withSecrets := list "/" "/etc" "/proc" "/run" "/var" "/var/lib" "/var/log" "/var/run" "/var/snap" }}
+  {{- if has $folder $withSecrets }}
+    {{- if or (ne $fixed $itself) (has $itself $withSecrets) (and (has $folder (list "/run" "/var/run")) (contains "." (base $itself))) }}
+      {{- fail (printf "to see %q, the agent's pod would mount a folder that leads to other pods' secrets; name each path without a glob, move it into a folder of its own, or run the agent on the host" .) }}
+    {{- end }}
+    {{- $folder = $itself }}
+  {{- end }}
   {{- $mounts = append $mounts (dict "hostPath" $folder "readOnly" true) }}
 {{- end }}
 {{- toJson $mounts }}

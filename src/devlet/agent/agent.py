@@ -76,10 +76,10 @@ class Agent:
         self._started = True
         if not self._running:
             log.warning("no driver's 'when' fits node %s, so there is nothing to serve", self._options.node_name)
-        elif not around.pods.folder.is_dir() or (around.pods.socket.exists() and not around.pods.sees_processes()):
+        elif not around.pods.has_evidence():
             log.warning(
-                "cannot see the host's /proc or %s/pods, so the end of some pods is noticed late; mount both",
-                self._options.kubelet_dir,
+                "cannot see the host's /sys/fs/cgroup or /var/log/containers, so a force-deleted pod may lose its "
+                "devices before it has stopped; mount both, as 'devlet manifests' does"
             )
         if self._reloader:
             follow = partial(self._reloader.run, around.folders, partial(self._apply, around))

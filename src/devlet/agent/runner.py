@@ -5,9 +5,10 @@ import contextlib
 import logging
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from devlet.agent.options import driver_dir
+from devlet.agent.options import driver_dir, holds_dir
 from devlet.agent.owner import Owner, Surroundings
 from devlet.agent.reload import HeldUp
 from devlet.config.entry import Entry
@@ -164,12 +165,20 @@ class Runner:
         if self._dra:
             self._dra.service.waiting_for = reason
 
+    def _require_mounted(self, folder: Path) -> None:
+        """The agent's pod mounts each driver's folder by itself. A folder made in the pod is not the host's."""
+        shared = self._around.root.path(holds_dir(self._around.options.kubelet_dir))
+        if not folder.exists() and f" {shared} " in Path("/proc/self/mountinfo").read_text(errors="replace"):
+            raise Failure(f"{folder} is not mounted; apply the manifests or the chart again, with the new config")
+
     async def _own(self) -> None:
         folder = self._around.root.path(driver_dir(self._around.options.kubelet_dir, self.entry.name))
         hooks = Hooks()
         try:
+            self._require_mounted(folder)
             try:
                 folder.mkdir(0o700, parents=True, exist_ok=True)
+                folder.chmod(0o700)  # the kubelet makes a hostPath volume's folder readable by all
                 lock = FileLock(folder / "owner.lock")
             except OSError as error:
                 raise Failure(f"cannot use {folder}: {error.strerror}; run as root, or set --kubelet-dir") from None

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
-from devlet.agent.options import NRI_SOCKET, driver_dir
+from devlet.agent.options import NRI_SOCKET, driver_dir, holds_dir
 from devlet.deploy.install import Install
 from devlet.kubelet.cgroups import CGROUP_DIR
 from devlet.kubelet.containers import CONTAINER_LINKS_DIR
@@ -82,8 +82,8 @@ def _own(install: Install) -> Iterator[HostMount]:
     ]:
         yield HostMount(path, _under_root(path), writable, "Directory")
     # Not the whole of "plugins", where CSI drivers keep their sockets and mount their volumes.
-    for name in ("_devlet", *(driver.entry.name for driver in install.drivers)):
-        yield HostMount(driver_dir(kubelet, name), _under_root(driver_dir(kubelet, name)), True, "DirectoryOrCreate")
+    for path in (holds_dir(kubelet), *(driver_dir(kubelet, driver.entry.name) for driver in install.drivers)):
+        yield HostMount(path, _under_root(path), True, "DirectoryOrCreate")
     if install.serving(DRA):
         yield HostMount(cdi_dir(install), _under_root(cdi_dir(install)), True, "DirectoryOrCreate")
     # The socket's folder and not the socket, which the runtime makes anew at each start.

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from devlet.agent.options import DEVICE_PLUGIN_DIR, KUBELET_DIR, Options
+from devlet.agent.options import DEVICE_PLUGIN_DIR, KUBELET_DIR, Options, holds_dir
 from devlet.doctor.processes import Process
 from devlet.doctor.results import Result, finding, not_checked, ok
 from devlet.kubelet import sockets
@@ -49,7 +49,7 @@ def _kubelet_dir(options: Options, root: HostRoot, kubelet: Process | None, dra:
     silence = _silence(root.path(f"{folder}/pod-resources/kubelet.sock"))
     if silence is None:
         # The agent's pod has its own folders below "plugins" mounted, and not that folder itself.
-        own = f"{folder}/plugins/_devlet"
+        own = holds_dir(folder)
         written = [
             own if root.path(own).is_dir() else f"{folder}/plugins",
             *([f"{folder}/plugins_registry"] if dra else []),

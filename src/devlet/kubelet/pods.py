@@ -56,7 +56,6 @@ class Pods:
         self.socket = root.path(f"{kubelet_dir}/pod-resources/kubelet.sock")
         self.links_folder = root.path(CONTAINER_LINKS_DIR)
         self._cgroup_mount = root.path(CGROUP_DIR)
-        self.folder, self.sees_processes = self.links_folder, self.has_evidence
         self._client = Client(self.socket)
         self._cgroups = Cgroups()
         self._kubelet_with_pod_cgroups: sockets.Identity | None = None
