@@ -92,6 +92,12 @@ drivers:
 """,
     "simple-device-plugin": (ROOT / "examples/simple-device-plugin.yaml").read_text(),
     "generic-device-plugin": "Devices: [{name: ab, groups: [{paths: [{path: /dev/a}, {Path: /b/c, type: Mount}]}]}]",
+    "generic-device-plugin-names": """\
+Domain: squat.ai
+devices:
+  - {Name: a-name-that-is-too-long-to-be-part-of-the-name-of-a-driver, groups: [{paths: [{path: /dev/a}]}]}
+  - {name: 3d, groups: [{paths: [{path: /dev/b}]}]}
+""",
     "smarter-device-manager": "- {devicematch: ^fuse$, nummaxdevices: 2}\n",
 }
 

@@ -114,21 +114,51 @@
 {{- $root := index . 0 }}
 {{- $config := index . 1 }}
 {{- $paths := list "/dev" "/sys" }}
+{{- $names := list }}
 {{- $keys := keys $config | toJson | lower | fromJsonArray }}
 {{- if or (has "devices" $keys) (has "device" $keys) }}
   {{- /* generic-device-plugin takes its keys in any case. */}}
   {{- range regexFindAll "(?i)\"path\":\"(\\\\.|[^\"\\\\])*\"" (toJson $config) -1 }}
     {{- $paths = append $paths (printf "{%s}" . | fromJson | values | first | trim | clean) }}
   {{- end }}
+  {{- $lower := include "devlet.lowerKeys" $config | fromJson }}
+  {{- $devices := $lower.devices | default $lower.device }}
+  {{- range ternary $devices (list) (kindIs "slice" $devices) }}
+    {{- $resource := (include "devlet.lowerKeys" . | fromJson).name }}
+    {{- $names = append $names (include "devlet.nameForOneResource" (list $resource ($lower.domain | default "devic.es"))) }}
+  {{- end }}
 {{- else if pick $config "resourceName" "numberDevicesOnNode" "deviceIDPrefix" "pluginName" }}
   {{- $paths = list "/dev" }}
+  {{- $names = list (include "devlet.nameForOneResource" ($config.resourceName | default "example.com/simple-device" | splitList "/" | reverse)) }}
 {{- else if not (fromYamlArray $root.Values.config | first | kindIs "map") }}
   {{- fail (printf "the config cannot be used (%s); 'devlet devices --config FILE' says more" ($config.Error | default "it lists no drivers")) }}
 {{- end }}
 {{- if has $root.Values.api (list "dra" "both") }}
   {{- fail "the chart serves another plugin's config through device-plugin only; for DRA, see 'devlet convert'" }}
 {{- end }}
-{{- dict "apis" (list "device-plugin") "mounts" (include "devlet.toSee" $paths | fromJsonArray) | toJson }}
+{{- dict "names" ($names | default (list "smarter-devices")) "apis" (list "device-plugin") "mounts" (include "devlet.toSee" $paths | fromJsonArray) | toJson }}
+{{- end }}
+
+{{- define "devlet.lowerKeys" }}
+{{- $lower := dict }}
+{{- range $key, $value := . }}
+  {{- $_ := set $lower (lower $key) $value }}
+{{- end }}
+{{- toJson $lower }}
+{{- end }}
+
+{{- /* As devlet.config.entry.name_for_one_resource. Takes a resource and a domain. */}}
+{{- define "devlet.nameForOneResource" }}
+{{- if not (kindIs "string" (first .)) }}
+  {{- fail (printf "Helm does not read the resource's name %v as text; give it in quotes" (first .)) }}
+{{- end }}
+{{- $resource := first . | trim }}
+{{- $name := printf "%s.%s" $resource (last .) }}
+{{- if and (le (len $name) 63) (regexMatch "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$" $name) }}
+  {{- $name }}
+{{- else }}
+  {{- include "devlet.slug" (printf "%s/%s" (last .) $resource) }}
+{{- end }}
 {{- end }}
 
 {{- /* As devlet.Manifests.to_see. */}}

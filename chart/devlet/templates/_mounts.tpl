@@ -40,7 +40,10 @@
 }}
 {{- $changing := list "/dev" "/sys" $folders.kubeletDir }}
 {{- range $drivers }}
-  {{- $asked = append $asked (dict "hostPath" (print $folders.kubeletDir "/plugins/" .name) "type" "DirectoryOrCreate") }}
+  {{- /* Another plugin's config can make a driver of each resource. */}}
+  {{- range .names | default (list .name) }}
+    {{- $asked = append $asked (dict "hostPath" (print $folders.kubeletDir "/plugins/" .) "type" "DirectoryOrCreate") }}
+  {{- end }}
   {{- if has "dra" .apis }}
     {{- $asked = append $asked (dict "hostPath" (print $folders.kubeletDir "/plugins_registry")) }}
     {{- $asked = append $asked (dict "hostPath" $folders.cdiDir "type" "DirectoryOrCreate") }}

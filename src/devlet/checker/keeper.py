@@ -20,6 +20,7 @@ NO_NAMESPACES = "cannot make a private mount namespace"
 _NEW_MOUNTS, _NEW_USERS, _NEW_PIDS = 0x20000, 0x10000000, 0x20000000
 _NO_SUID_DEV_EXEC, _BIND, _RECURSIVE, _UNSHARED = 0xE, 0x1000, 0x4000, 0x40000
 _SET_CHILD_SUBREAPER = 36
+_CGROUPS = "/sys/fs/cgroup"
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 
@@ -87,6 +88,8 @@ def _furnish(plan: dict[str, Any]) -> None:
     with contextlib.suppress(PermissionError):  # a container with a masked /proc allows no second one
         _mount("proc", "/proc", "proc", _NO_SUID_DEV_EXEC)
     _bind(root + _BOOT_ID, _BOOT_ID)
+    if os.path.isdir(_CGROUPS):  # the pretend pods' cgroups are how an agent knows that they run
+        _bind(root + _CGROUPS, _CGROUPS)
     os.chdir(here if os.path.isdir(here) else "/")
 
 
