@@ -116,9 +116,7 @@ class Rig:
         return set(json.loads(checkpoint.read_text())["Data"]["RegisteredDevices"].get(self.resource) or ())
 
     def published(self) -> set[str]:
-        return {
-            device["name"] for each in self.cluster.slices(self.driver) for device in each["spec"].get("devices", ())
-        }
+        return set(self.cluster.devices(self.driver))
 
 
 def _install_flock(folder: Path) -> None:
