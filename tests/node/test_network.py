@@ -9,6 +9,14 @@ import harness
 
 # What the container sees as it starts.
 LOOK = "echo $(ls /sys/class/net); " + harness.objects.IDLE
+# Does what a pod with NET_ADMIN could, to the interface that has the address $1.
+CHANGE_IN_POD = """
+for netns in /var/run/netns/*; do
+  if nsenter --net=$netns ip -o address 2>/dev/null | grep -qF " $1 "; then
+    nsenter --net=$netns ip link set net1 address 02:00:00:00:00:99 mtu 1280 promisc on
+  fi
+done
+"""
 
 
 def cni_folder(node):
@@ -66,7 +74,13 @@ def test_pods_get_the_networks_and_interfaces_that_they_claim(cluster, node, nam
         text = namespace.exec(pod, f"ip address show dev {name}")
         return re.search(r"inet (\S+)", text)[1], re.search(r"ether (\S+)", text)[1]
 
+    def settings_of(name):
+        [link] = json.loads(node.run("ip", "-j", "link", "show", "dev", name))
+        return link["address"], link["mtu"], link.get("ifalias"), "PROMISC" in link["flags"]
+
     assert offered("spare") == {f"link-{spare}"}
+    node.run("ip", "link", "set", spare, "alias", "to the lab")
+    before = settings_of(spare)
     namespace.apply(claim("wrong", "wrong"), claim("unlucky", "unlucky"))
     fixed = {"interface": "data", "address": "10.77.1.200/24", "mac": "02:00:00:00:00:07"}
     namespace.run(
@@ -95,8 +109,10 @@ def test_pods_get_the_networks_and_interfaces_that_they_claim(cluster, node, nam
 
     node.run("ip", "link", "set", parent, "down")
     namespace.wait_for("the fault", lambda: not offered("blue"), timeout=15)  # the rescan would take 30 s
+    node.run("sh", "-ec", CHANGE_IN_POD, "sh", inside("nic", "net1")[0])
+    assert inside("nic", "net1")[1] == "02:00:00:00:00:99"
     namespace.delete("one", "nic")
-    assert spare in on_node()
+    assert settings_of(spare) == before
     node.run("ip", "link", "del", parent)
     namespace.delete("two", "both")
     assert list(node.path(leases).glob("*/10.*")) == []

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 import devlet
-from devlet.drivers.network import moving, netlink, results
+from devlet.drivers.network import link_settings, moving, netlink, results
 from devlet.drivers.network.chains import Json, chain_of, programs_of
 from devlet.drivers.network.cni import Cni
 from devlet.drivers.network.hardware import hardware_of
@@ -117,6 +117,7 @@ class Networks(devlet.Driver[NetworkParams]):
                 link = self._movable_link(allocation, device) if is_interface(device) else None
                 name = joining.reserve(params.interface)
                 if link:
+                    link_settings.record(allocation, device, link)
                     allocation.state[MOVED] = {**allocation.state.get(MOVED, {}), device.id: name}
                     moving.remove_clashing_altnames(allocation, device, link, self._names(allocation, sandbox).needed())
                     plan = _for_link(plan, link)
@@ -127,7 +128,7 @@ class Networks(devlet.Driver[NetworkParams]):
         """The node may have renamed it, or put it to use, since it was offered."""
         if device.id in allocation.state.get(MOVED, ()):
             # It may have an earlier sandbox's name for it, and host-device would bring it back under that name.
-            moving.take_back(self.host, self.settings, allocation, device)
+            self._take_back(allocation, device)
         node = HostInterfaces(self.host, self.settings)
         if (link := node.find(device)) is None:
             raise devlet.NotYet(f"the interface {device.data['name']} is not on the node")
@@ -144,8 +145,13 @@ class Networks(devlet.Driver[NetworkParams]):
         moved = allocation.state.get(MOVED, {})
         for device in allocation.devices:
             if device.id in moved:
-                moving.take_back(self.host, self.settings, allocation, device)
+                self._take_back(allocation, device)
                 self.changed()
+
+    def _take_back(self, allocation: Allocation, device: devlet.Device) -> None:
+        """A setting that cannot be set back must neither keep the pod from ending nor reach another claim."""
+        if problems := moving.take_back(self.host, self.settings, allocation, device):
+            self.quarantine(device.id, f"it is not as it was before a pod had it: {'; '.join(problems)}")
 
 
 def _for_link(plan: Json, link: netlink.Link) -> Json:

@@ -11,7 +11,7 @@ import re
 from collections.abc import Collection
 
 import devlet
-from devlet.drivers.network import netlink
+from devlet.drivers.network import link_settings, netlink
 from devlet.drivers.network.interfaces import MOVED, HostInterfaces
 from devlet.drivers.network.netlink import Link, NetlinkError
 from devlet.drivers.network.plans import Allocation
@@ -34,18 +34,26 @@ def remove_clashing_altnames(allocation: Allocation, device: devlet.Device, link
             netlink.remove_altname(link, name)
 
 
-def take_back(host: devlet.Host, settings: NetworkSettings, allocation: Allocation, device: devlet.Device) -> None:
-    """Give an interface that has been in a pod the name and the altnames that it had on the node."""
+def take_back(host: devlet.Host, settings: NetworkSettings, allocation: Allocation, device: devlet.Device) -> list[str]:
+    """Give an interface that has been in a pod the names and the settings that it had on the node.
+
+    Returns the reason for each setting that stays as the pod left it.
+    """
     name_in_pod = allocation.state[MOVED][device.id]
     for attempts_left in reversed(range(_RENAME_ATTEMPTS)):
         try:
-            link = _restore_name(HostInterfaces(host, settings), device, name_in_pod)
+            node = HostInterfaces(host, settings)
+            link = _restore_name(node, device, name_in_pod)
             break
         except NetlinkError:
             if not attempts_left:
                 raise
-    if link:
-        _restore_altnames(link, allocation.state.get(_REMOVED_ALTNAMES, {}).get(device.id, ()))
+    if link is None:
+        return []
+    _restore_altnames(link, allocation.state.get(_REMOVED_ALTNAMES, {}).get(device.id, ()))
+    if node.use_of(link):  # A new MAC or MTU would now break the node's own traffic.
+        return []
+    return link_settings.restore(allocation, device, link.index)
 
 
 def _restore_name(node: HostInterfaces, device: devlet.Device, name_in_pod: str) -> Link | None:

@@ -28,6 +28,16 @@ _LINK_EVENTS, _ADDRESS_AND_ROUTE_EVENTS = 0x1, 0x10 | 0x40 | 0x100 | 0x400
 _NEW_NETWORK = 0x40000000
 _HEADER, _LINK_HEADER = struct.Struct("=IHHII"), struct.Struct("=BxHiII")
 
+# What `ip link set` can change, under its names for them. The numbers are IFLA_* in linux/if_link.h.
+_SETTINGS = {"address": _MAC, "broadcast": 2, "mtu": _MTU, "txqueuelen": 13, "mode": 17, "alias": 20, "group": 27}
+_SETTINGS |= {"protodown": 39, "gso_max_segs": 40, "gso_max_size": 41, "gro_max_size": 58}
+_SETTINGS |= {"gso_ipv4_max_size": 63, "gro_ipv4_max_size": 64}
+# IFF_* in linux/if.h.
+_SWITCHES = {"noarp": 0x80, "promisc": 0x100, "allmulticast": 0x200, "multicast": 0x1000, "dynamic": 0x8000}
+_XDP, _XDP_FILE, _XDP_FLAGS = 43, 1, 3
+# For each way of attaching an XDP program: the IFLA_XDP_*_PROG_ID that shows it, and its XDP_FLAGS_*_MODE.
+_XDP_MODES = {"xdpdrv": (5, 0x4), "xdpgeneric": (6, 0x2), "xdpoffload": (7, 0x8)}
+
 _NEEDS_PRIVILEGE = "the agent lacks the privilege; run it privileged, on the host's network"
 _CAUSES: dict[int | None, str] = {
     errno.EPERM: _NEEDS_PRIVILEGE,
@@ -59,6 +69,12 @@ class Link:
     master: int = 0
     lower: int = 0
     """The link in this namespace that it is built on."""
+    settings: tuple[tuple[str, bytes], ...] = ()
+    """The values that `set_value` takes, by name and in the kernel's encoding."""
+    switches: tuple[str, ...] = ()
+    """The flags that are on, of those that `set_switch` takes."""
+    xdp_programs: tuple[tuple[str, int], ...] = ()
+    """The mode and the ID of each."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -143,6 +159,9 @@ def _links(channel: socket.socket) -> Iterator[Link]:
         found = _attributes(message[_LINK_HEADER.size :])
         kind = _attributes(found.get(_INFO, b"")).get(1, b"").rstrip(b"\0").decode()
         properties = _each_attribute(found.get(_PROPERTIES, b""))
+        xdp = _attributes(found.get(_XDP, b""))
+        # The kernel leaves out an empty alias, and takes one without the final NUL that it gives.
+        found[_SETTINGS["alias"]] = found.get(_SETTINGS["alias"], b"").rstrip(b"\0")
         yield Link(
             index=index,
             name=_text(found[_NAME]),
@@ -156,6 +175,9 @@ def _links(channel: socket.socket) -> Iterator[Link]:
             master=_number(found.get(_MASTER)),
             # A veth names its peer there.
             lower=0 if kind == "veth" or _LINK_NAMESPACE in found else _number(found.get(_LINK)),
+            settings=tuple((name, found[key]) for name, key in _SETTINGS.items() if key in found),
+            switches=tuple(name for name, flag in _SWITCHES.items() if flags & flag),
+            xdp_programs=tuple((mode, _number(xdp[key])) for mode, (key, _) in _XDP_MODES.items() if key in xdp),
         )
 
 
@@ -192,10 +214,11 @@ def default_routes() -> set[int]:
     return found - {0}
 
 
-def _change(link: Link, request: int, attributes: bytes = b"", *, clear_flags: int = 0) -> None:
+def _change(link: Link, request: int, attributes: bytes = b"", *, set_flags: int = 0, clear_flags: int = 0) -> None:
     """The link is given by its index, because udev may have changed its name by now."""
     with _open() as channel:
-        list(_ask(channel, request, _ACK, _LINK_HEADER.pack(0, 0, link.index, 0, clear_flags) + attributes))
+        header = _LINK_HEADER.pack(0, 0, link.index, set_flags, set_flags | clear_flags)
+        list(_ask(channel, request, _ACK, header + attributes))
 
 
 def rename(link: Link, name: str) -> None:
@@ -203,6 +226,25 @@ def rename(link: Link, name: str) -> None:
     with _explaining(f"rename the interface {link.name} to {name}"):
         _change(link, _SETLINK, clear_flags=_UP)  # older kernels rename only a link that is down
         _change(link, _SETLINK, _packed(_NAME, name.encode() + b"\0"))
+
+
+def set_value(link: Link, setting: str, value: bytes) -> None:
+    with _explaining(f"set the {setting} of the interface {link.name}"):
+        if setting == "address":
+            _change(link, _SETLINK, clear_flags=_UP)  # many drivers take a new MAC only while the link is down
+        _change(link, _SETLINK, _packed(_SETTINGS[setting], value))
+
+
+def set_switch(link: Link, switch: str, *, on: bool) -> None:
+    flag = _SWITCHES[switch]
+    with _explaining(f"turn {switch} {'on' if on else 'off'} for the interface {link.name}"):
+        _change(link, _SETLINK, set_flags=flag if on else 0, clear_flags=0 if on else flag)
+
+
+def remove_xdp_program(link: Link, mode: str) -> None:
+    request = _packed(_XDP_FILE, struct.pack("=i", -1)) + _packed(_XDP_FLAGS, struct.pack("=I", _XDP_MODES[mode][1]))
+    with _explaining(f"remove the {mode} program of the interface {link.name}"):
+        _change(link, _SETLINK, _packed(_XDP | _NESTED, request))
 
 
 def _altname_property(name: str) -> bytes:
