@@ -1,14 +1,12 @@
 """One resource of generic-device-plugin."""
 
-import contextlib
 import os
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import PurePosixPath
+from collections.abc import Iterator, Sequence
 
 import devlet
 from devlet.drivers.compatible.generic_settings import GenericSettings
 from devlet.drivers.compatible.notices import Notices
+from devlet.drivers.compatible.overlaps import overlap_warnings
 from devlet.drivers.compatible.units import Matcher, Unit
 
 _ID_LIMIT = 256
@@ -40,24 +38,12 @@ class GenericDevicePlugin(devlet.Driver[None]):
         self.watch_paths = sorted(matcher.scan.folders)
         warnings = list(_merged(name, units))
         if settings.others is not None:
-            others = {other.name: matcher.match(other)[0] for other in settings.others}
-            warnings += self._overlaps({name: units, **others})
+            every = {name: units} | {other.name: matcher.match(other)[0] for other in settings.others}
+            nodes = ((each, node) for each, own in every.items() for unit in own for node in unit.edits.device_nodes)
+            warnings += overlap_warnings(self.host, {(resource, node.host_path) for resource, node in nodes})
         self._notices.update(warnings)
         yield from skipped
         yield from (_device(name, unit) for unit in units)
-
-    def _overlaps(self, units: Mapping[str, Sequence[Unit]]) -> Iterator[str]:
-        offers: dict[str, set[tuple[str, str]]] = defaultdict(set)
-        for resource, found in units.items():
-            for path in {node.host_path for unit in found for node in unit.edits.device_nodes}:
-                with contextlib.suppress(OSError):  # a loop of links is no device
-                    offers[self.host.resolve(path)].add((resource, path))
-        for target, direct in offers.items():
-            ways = direct.union(*(offers.get(str(folder), ()) for folder in PurePosixPath(target).parents))
-            if len(ways) > 1:
-                listed = ", ".join(f"{resource} (as {path})" for resource, path in sorted(ways)[:5])
-                fix = "for one holder at a time, see 'devlet convert'"
-                yield f"{target} is offered {len(ways)} times, so several pods can hold it at once: {listed}; {fix}"
 
 
 def _merged(resource: str, units: Sequence[Unit]) -> Iterator[str]:

@@ -13,6 +13,7 @@ from msgspec import Meta
 
 import devlet
 from devlet.drivers.compatible.notices import Notices
+from devlet.drivers.compatible.overlaps import overlap_warnings
 from devlet.drivers.compatible.regexes import compile_regex
 
 JETSON_GPU = "nvidia-gpu"
@@ -77,7 +78,8 @@ class SmarterDeviceManager(devlet.Driver[None]):
                 if name in found:
                     warnings.append(f"the resource {name} is matched twice; {path} by {rule.devicematch!r} wins")
                 found[name] = path, rule, edits
-        self._notices.update([*warnings, *self._overlaps({name: path for name, (path, _, _) in found.items()})])
+        offers = [(name, node.host_path) for name, (_, _, edits) in found.items() for node in edits.device_nodes]
+        self._notices.update([*warnings, *overlap_warnings(self.host, offers)])
         for name, (path, rule, edits) in found.items():
             if not (count := rule.nummaxdevices):
                 yield devlet.Skipped(path, "nummaxdevices is 0")
@@ -110,16 +112,6 @@ class SmarterDeviceManager(devlet.Driver[None]):
             (f"{JETSON_GPU}{n}", f"/sys/devices/gpu.{n}", devlet.Edits(env={"NVIDIA_VISIBLE_DEVICES": n}))
             for n in numbers
         ]
-
-    def _overlaps(self, paths: dict[str, str]) -> Iterator[str]:
-        targets: dict[str, str] = {}
-        for name, path in paths.items():
-            with contextlib.suppress(OSError):  # a loop of links is no device
-                targets[name] = self.host.resolve(path)
-        for name, target in targets.items():
-            names = sorted(other for other, around in targets.items() if f"{target}/".startswith(f"{around}/"))
-            if names != [name]:
-                yield f"{target} is offered by {', '.join(names)}, and their holders are counted separately"
 
 
 def _matches(rule: Rule, files: list[str], deadline: float) -> list[tuple[str, str, devlet.Edits]]:
