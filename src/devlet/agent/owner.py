@@ -30,6 +30,7 @@ from devlet.core.naming import with_hardware_names
 from devlet.deviceplugin.allocatable import Allocatable
 from devlet.deviceplugin.allocator import Allocator
 from devlet.deviceplugin.answers import Links
+from devlet.deviceplugin.former_ids import FormerIds
 from devlet.deviceplugin.front import DevicePluginFront
 from devlet.deviceplugin.holders import Holders
 from devlet.deviceplugin.service import Service
@@ -193,6 +194,10 @@ class Owner:
 
         await lifecycle.changed.until(lambda: lifecycle.inventory.known)
         await holders.adopt(self._entry.domain)
+        former_ids = FormerIds(lifecycle, holders, self._entry.domain)
+        await former_ids.adopt()
+        former_ids.follow_changed_ids()
+        stack.enter_context(lifecycle.inventory.changed.calling(former_ids.follow_changed_ids))
         await users.adopt()
         await disks.start(lifecycle.inventory)
         links.remove_strays(holders.records())

@@ -113,7 +113,8 @@ class DevicePluginFront:
         for record in records:
             for old in record.devices:
                 new = self._lifecycle.holdings.device(old.id) or old
-                if (old.resource, old.shares, old.slot_ids) != (new.resource, new.shares, new.slot_ids):
+                changed = (old.resource, old.shares, old.slot_ids) != (new.resource, new.shares, new.slot_ids)
+                if changed or record.answered is None:  # an adopted pod may have another plugin's IDs
                     kept = set(slot_ids(new)) if f"{self._domain}/{new.resource}" == record.resource else set()
                     gone = (slot for slot, id in record.slots.items() if id == old.id and slot not in kept)
                     outdated.update({(record.resource, slot): old.id for slot in gone})
