@@ -61,7 +61,7 @@ def test_flags_beat_the_variable_which_beats_the_file(write, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        (one("paths: [{path: /dev/a, type: mount}]"), "5: type 'mount' gives the container nothing"),
+        (one("paths: [{path: /dev/a, type: Mont}]"), "5: this group is not offered: type 'Mont'"),
         (one("paths: [{path: /dev/bus/usb/001/}]"), "5: thing gives a pod a whole USB bus"),
         (one("usb: [{vendor: 1a6e}]"), "5: this matches only 1a6e:0000"),
         (one("paths: [{path: /dev/a, mountpth: /b}]"), "5: the key 'mountpth' has no effect here; did you mean"),

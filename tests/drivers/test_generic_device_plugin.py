@@ -179,7 +179,7 @@ def test_equal_ids_count_once(match):
     assert device.shares == 3
 
 
-def test_mounts_renames_and_unknown_types(match):
+def test_mounts_renames_and_types_in_any_case(match):
     rules = [
         {"path": "/dev/a", "mountPath": "/in/", "permissions": "r"},
         {"path": "/dev/b", "type": "Mount", "readOnly": True},
@@ -187,7 +187,10 @@ def test_mounts_renames_and_unknown_types(match):
     ]
     [device], _ = match("a b c", paths(*rules))
     assert [(node.container_path, node.permissions) for node in device.edits.device_nodes] == [("/in/a", "r")]
-    assert [(mount.container_path, mount.read_only) for mount in device.edits.mounts] == [("/dev/b", True)]
+    assert [(mount.container_path, mount.read_only) for mount in device.edits.mounts] == [
+        ("/dev/b", True),
+        ("/dev/c", False),
+    ]
     assert device.slot_ids == [hashlib.sha1(b"0/dev/a/dev/b/dev/c").hexdigest()]
 
 
@@ -195,6 +198,7 @@ def test_mounts_renames_and_unknown_types(match):
     ("group", "reason"),
     [
         (paths("/dev/ttyUSB1"), "nothing matches /dev/ttyUSB1 (the nearest is /dev/ttyUSB0)"),
+        (paths("/dev/ttyUSB0", {"path": "/dev/ttyUSB0", "type": "Mont"}), "type 'Mont'"),
         (paths("/dev/gone"), "/dev/gone is a link that leads nowhere"),
         (paths("/dev/loop"), "/dev/loop is a link that leads nowhere"),
         ({"usb": [{"vendor": "0403", "product": "6001"}]}, "0403:6015 is on port 3-1; the config asks for 0403:6001"),

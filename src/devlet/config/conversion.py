@@ -21,7 +21,8 @@ from devlet.model.schema import Invalid, decode, shape_of
 
 Keys = dict[str, Any]
 
-_NEW_IDS = "Device IDs differ, so a running pod's hold is not carried over. Stop the pods that hold devices first."
+_NEW_IDS = "Device IDs differ. A running pod keeps its devices, which devlet recognises by their nodes."
+_NEW_MOCK_IDS = "Device IDs differ, so a running pod's container cannot start again. Replace those pods."
 _OVERLAP = "A device without 'shares' that two resources match is offered by the first alone."
 _BY_USB = (
     "Each USB match is a device of its own, where a group's matches were one.",
@@ -72,6 +73,9 @@ def _rule(group: Group, notes: list[str]) -> Keys | None:
         notes += _BY_USB
         matches = [{key: Quoted(text) for key, text in vars(rule).items() if text} for rule in group.usb]
         return {"usb": matches if len(matches) > 1 else matches[0], **shares}
+    if problems := [f"A group is left out: {rule.type_problem}." for rule in group.paths if rule.type_problem]:
+        notes += problems
+        return None
     nodes, mounts = ([rule for rule in group.paths if rule.type == kind] for kind in ("Device", "Mount"))
     for rule in group.paths:
         notes += _path_notes(rule, group)
@@ -107,9 +111,6 @@ def _is_shared(rule: PathRule, group: Group) -> bool:
 
 
 def _path_notes(rule: PathRule, group: Group) -> Iterable[str]:
-    if rule.type not in ("Device", "Mount"):
-        yield f"{rule.path} is left out: its type {rule.type!r} gave a container nothing."
-        return
     if _meets_glob(rule, group):
         if is_literal(rule.path) and (rule.limit > 1 or rule.type == "Mount"):
             yield f"Every device gets {rule.path}, where at most {rule.limit} did."
@@ -150,7 +151,7 @@ def _simple(entry: Entry) -> Draft:
     if settings.env_prefix or settings.annotation_prefix or settings.device_file_prefix:
         lack = "the mock driver has no envPrefix, annotationPrefix or deviceFilePrefix"
         raise Failure(f"{entry.place}: {lack}; keep this file, which 'devlet run' takes as it is")
-    draft = Draft("simple-device-plugin", "mock", entry.name, entry.domain, [_NEW_IDS])
+    draft = Draft("simple-device-plugin", "mock", entry.name, entry.domain, [_NEW_MOCK_IDS])
     note = "A container also gets /dev/mock/<id>, and a variable MOCK_<RESOURCE> with its IDs."
     draft.add(settings.resource_name.partition("/")[2], [{"count": settings.number_devices_on_node}], [note])
     return draft

@@ -128,8 +128,8 @@ def _traps(resource: Resource) -> Iterator[tuple[KeyPath, str]]:
     for number, group in enumerate(resource.groups):
         for index, rule in enumerate(group.paths):
             where = ("groups", number, "paths", index)
-            if rule.type not in ("Device", "Mount"):
-                yield (*where, "type"), f"type {rule.type!r:.60} gives the container nothing; use 'Device' or 'Mount'"
+            if rule.type_problem:
+                yield (*where, "type"), f"this group is not offered: {rule.type_problem}"
             elif _WHOLE_BUS.fullmatch(rule.path):
                 what = "every device of the node" if rule.path == "/dev" else "a whole USB bus, with all that is on it"
                 yield where, f"{resource.name} gives a pod {what}; name the device that it needs"

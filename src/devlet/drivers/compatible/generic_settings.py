@@ -34,7 +34,8 @@ class PathRule:
             raise ValueError(f"mountPath: {inside!r:.80} is no absolute path without '..'; write it like /dev/ttyUSB0")
         _set(self, "path", posixpath.normpath("/" + path.lstrip("/")))
         _set(self, "mount_path", inside)
-        _set(self, "type", self.type or "Device")
+        kind = self.type.strip().capitalize() or "Device"
+        _set(self, "type", kind if kind in ("Device", "Mount") else self.type)
         _set(self, "permissions", self.permissions or "mrw")
         _set(self, "limit", self.limit or 1)
         if self.type == "Device" and not re.fullmatch("[rwm]{1,3}", self.permissions):
@@ -44,6 +45,13 @@ class PathRule:
                 compile_part(part)
         except ValueError as error:
             raise ValueError(f"path: {error}") from None
+
+    @property
+    def type_problem(self) -> str | None:
+        """The original offers such a path, and gives the container nothing for it."""
+        if self.type in ("Device", "Mount"):
+            return None
+        return f"type {self.type!r:.60} would give the container nothing for {self.path}; use 'Device' or 'Mount'"
 
     def inside(self, match: str) -> str:
         """Where the container sees `match`."""

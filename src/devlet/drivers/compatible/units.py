@@ -73,6 +73,9 @@ class Matcher:
             yield Unit(paths, group.count, devlet.Edits(device_nodes=dict.fromkeys(paths)), tuple(dict.fromkeys(found)))
 
     def _by_paths(self, group: Group, room: int) -> Iterator[Unit | str]:
+        if problems := [rule.type_problem for rule in group.paths if rule.type_problem]:
+            yield problems[0]
+            return
         matched = [(rule, self.scan.glob(rule.path)) for rule in group.paths]
         present = [(rule, matches) for rule, matches in matched if matches]
         missing = [rule for rule, matches in matched if not matches and not (rule.optional and present)]
