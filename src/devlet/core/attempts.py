@@ -67,6 +67,7 @@ class Attempts:
             claim=record.claim,
             state=durable_state(known, write),
             consumed={device.id: plain(capacity_of(record, device)) for device in devices},
+            shares={device.id: record.shares.get(device.id, 0) for device in devices},
             _devlet_report=report if record.claim else None,
         )
 

@@ -47,6 +47,8 @@ class Allocation(Generic[Params]):
     """JSON values, each on disk by the time its assignment returns, and kept until `release` succeeds."""
     consumed: Mapping[str, Mapping[str, int | float]] = field(default_factory=dict)
     """By device id, how much of each capacity is this allocation's: what the claim asked for, or an even share."""
+    shares: Mapping[str, int] = field(default_factory=dict)
+    """By device id, how many of its shares are this allocation's."""
     set_by_claim: frozenset[str] = frozenset()
     """The top-level fields of `params` that the claim's own config set or changed, and not only its DeviceClass."""
     _devlet_report: Callable[[str, dict[str, Any]], None] | None = field(default=None, repr=False, compare=False)

@@ -45,6 +45,7 @@ async def test_bad_input_is_refused_at_prepare_and_runs_nothing(node, plugins, k
         *((wants(interface=name), "is taken in every pod") for name in ("eth0", "lo")),
         (wants("spare", interface="data", count=2), "one value cannot serve 2 devices"),
         (wants("spare", address="192.0.2.7", count=2), "one value cannot serve 2 devices"),
+        (wants(count=2), "one interface on lab, not 2"),
         (wants("strict", address="192.0.2.7"), "address: strict does not allow it"),
         (wants("strict", mac="02:00:00:00:00:07"), "mac: strict does not allow it"),
         *((wants(address=text), "is no IP address") for text in ("192.0.2.7;K=V", "fe80::1%eth0", "192.0.2.7/33")),

@@ -85,6 +85,9 @@ def plans_for(
     for key in ("interface", "address", "mac"):
         if getattr(params, key) is not None and (count := len(allocation.devices)) > 1:
             raise ValueError(f"{key}: one value cannot serve {count} devices; make a request for each")
+    for id, count in allocation.shares.items():
+        if count > 1:
+            raise ValueError(f"count: a request gets one interface on {id}, not {count}; make a request for each")
     if params.interface is not None:
         _check_interface(params.interface, allocation, others)
     plans = {}
