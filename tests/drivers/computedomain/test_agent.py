@@ -196,3 +196,13 @@ def test_agent_believes_only_a_living_daemon_and_follows_none_of_its_links(tmp_p
     (tmp_path / "alive").unlink()
     os.mkfifo(tmp_path / "alive")
     assert folder.waiting_for() == absent
+
+
+async def test_no_daemon_is_served_to_the_namespace_default_even_if_that_is_the_agents(node, running):
+    running.agent.namespace = "default"
+    await node.start_agent_from(EXAMPLE)
+    made = claim(node, running.add_domain(namespace="tenant"), "daemon", namespace="default")
+
+    with pytest.raises(PodFailure, match="namespace of its own"):
+        await node.run_pod(claims=[made])
+    assert not node.path(FOLDERS).exists()

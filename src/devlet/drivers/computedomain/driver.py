@@ -70,6 +70,12 @@ class ComputeDomains(devlet.Driver[Params]):
         params, namespace = allocation.params, allocation.claim.namespace
         if resource == DAEMON and namespace != self._kube.namespace:
             raise devlet.Rejected("only the domain's own daemon may have this device; claim a channel instead")
+        # A kubeconfig that names no namespace means this one, and all who can make pods there would be trusted.
+        if resource == DAEMON and namespace == "default":
+            raise devlet.Rejected(
+                "daemons may not run in the namespace default; install devlet in a namespace of its own, "
+                "and name that in the context of the agent's kubeconfig if it has one"
+            )
         if not (_NAME.fullmatch(params.domain_name) and _NAME.fullmatch(params.domain_namespace or namespace)):
             raise devlet.Rejected("the claim names no ComputeDomain; make it from the template that the domain names")
         domain = Domain(params.domain_namespace or namespace, params.domain_name, params.domain_uid)
