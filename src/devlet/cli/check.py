@@ -49,6 +49,22 @@ def _variables(pairs: list[str]) -> dict[str, str]:
     return dict(pair.partition("=")[::2] for pair in pairs)
 
 
+def _refuse_on_a_node() -> None:
+    """The plugin gets an empty ledger and a pretend kubelet, so nothing would keep it from a real pod's device."""
+    from devlet.agent.options import DEVICE_PLUGIN_DIR
+    from devlet.deviceplugin.endpoint import KUBELET_SOCKET
+
+    # Only root can look inside this folder on most nodes, and its being closed says as much as the socket does.
+    socket = Path(DEVICE_PLUGIN_DIR, KUBELET_SOCKET)
+    with contextlib.suppress(PermissionError):
+        if not socket.is_socket():
+            return
+    raise ConfigError(
+        f"this machine has a kubelet ({socket}), and the plugin's hooks could reset a device that a pod is using; "
+        "check on another machine, or drain this one and pass --on-node"
+    )
+
+
 def check(
     context: typer.Context,
     driver: Annotated[
@@ -61,6 +77,7 @@ def check(
     parameters: Annotated[str | None, typer.Option(metavar="JSON", help="The opaque parameters of each claim.")] = None,
     env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="For the plugin. Repeatable.")] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The limit for each call and wait.")] = 45,
+    on_node: Annotated[bool, typer.Option("--on-node", help="Run although this machine has a kubelet.")] = False,
     output: Annotated[Report, typer.Option("--output", "-o", help="The report's format.")] = Report.TEXT,
 ) -> None:
     """Play kubelet and API server to a plugin in any language, and say whether it would survive real ones.
@@ -94,6 +111,8 @@ def check(
         timeout=timeout,
     )
     chosen = rules.choose(rule or (), skip or ())
+    if not on_node:
+        _refuse_on_a_node()
 
     def show(verdict: Verdict) -> None:
         if output is Report.TEXT:
