@@ -57,6 +57,11 @@ def test_interface_that_the_node_has_put_to_use_is_left_as_it_is(lend):
     assert (spare.after, spare.problems) == (spare.changed, [])
 
 
+def test_other_interface_that_has_taken_the_name_is_left_as_it_is(lend):
+    spare = lend("ip link delete spare; ip link add spare type bridge")
+    assert (spare.after, spare.problems) == (spare.changed, [])
+
+
 @pytest.fixture
 async def changed_pod(node, kernel, monkeypatch, tmp_path):
     """A pod that has changed its interface's MAC, on a kernel that will not set it back."""

@@ -33,6 +33,7 @@ def record(allocation: Allocation, device: devlet.Device, link: Link) -> None:
     if _recorded(allocation, device) is None:
         settings = {
             "boot": _BOOT_ID.read_text(),
+            "index": link.index,
             "values": {name: value.hex() for name, value in link.settings},
             "switches": list(link.switches),
             "altnames": list(link.altnames),
@@ -59,6 +60,9 @@ def _differences(link: Link, name: str, recorded: dict[str, Any]) -> Iterator[tu
 def restore(allocation: Allocation, device: devlet.Device, index: int) -> list[str]:
     """Set back the interface with that index. Returns the settings that the kernel would not set back."""
     if (recorded := _recorded(allocation, device)) is None:
+        return []
+    # A virtual interface is found by its name, which another may have taken. A move keeps an index that is free.
+    if not device.data["folder"] and index != recorded["index"]:
         return []
 
     def differences() -> dict[str, Callable[[], None]]:
