@@ -127,3 +127,17 @@ async def test_imported_device_whose_id_changes_while_it_is_held_is_not_offered_
     await node.delete_pod(pod)
     await node.until(lambda: node.healthy(RESOURCE))
     assert sorted(nodes_of(await node.run_pod(limits=ONE))) == ["/dev/extra", "/dev/ttyUSB0"]
+
+
+@pytest.mark.parametrize("inside", ["/dev/net/tun", "/dev/other"])
+async def test_pod_of_an_imported_config_is_found_without_that_drivers_folder(node, tmp_path, inside):
+    furnish(node.machine)
+    await node.start_agent(*imported({"count": 2, "paths": [{"path": "/dev/net/tun", "mountPath": inside}]}))
+    await node.run_pod(limits=ONE)
+    await node.stop_agent()
+    shutil.rmtree(node.path(f"{node.options().kubelet_dir}/plugins/thing.{DOMAIN}"))
+    entry = {"type": "host", "name": DOMAIN, **resources(thing={"path": "/dev/net/tun", "shares": 2})}
+    (tmp_path / "new.json").write_text(json.dumps({"drivers": [entry]}))
+
+    await node.start_agent(*load_config(tmp_path / "new.json"))
+    assert published_paths(node) == ["/dev/net/tun"]

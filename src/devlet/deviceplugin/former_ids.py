@@ -12,6 +12,7 @@ Either way the pod is recorded as a holder of the present device, and is release
 
 import itertools
 import logging
+import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -34,13 +35,21 @@ from devlet.model.overlap import is_exclusive
 log = logging.getLogger(__name__)
 
 
-def _answered_paths(entry: DeviceEntry) -> list[str]:
-    """Beside device nodes, a mount is usually a library or udev's database, which many devices have."""
+def _answered_paths(entry: DeviceEntry, devices: Iterable[Device]) -> list[str]:
+    """The host paths that the container got.
+
+    If another driver of devlet's answered, each is a link in a folder that this agent may not have mounted. Such a
+    link is named after its target (see `Links`), so a guess at the target can be checked.
+    """
     try:
         answer = wire.ContainerAllocateResponse.FromString(entry.answer)
     except DecodeError:
         return []
-    return [node.host_path for node in answer.devices] or [mount.host_path for mount in answer.mounts]
+    # Beside device nodes, a mount is usually a library or udev's database, which many devices have.
+    given = [(item.host_path, item.container_path) for item in answer.devices or answer.mounts]
+    guesses = {inside for _, inside in given}.union(*map(_host_paths, devices))
+    targets = {digest(path, 16): path for path in guesses}
+    return [targets.get(posixpath.basename(path), path) for path, _ in given]
 
 
 def _devices_behind(names_by_path: Iterable[Collection[str]], resource: str, snapshot: Snapshot) -> list[Device]:
@@ -96,7 +105,7 @@ class FormerIds:
         slots: dict[str, str] = {}
         # An init container's slots come again in the entries of later containers.
         for entry in sorted(entries, key=lambda entry: len(entry.slots)):
-            names = (names_at(host, path) for path in _answered_paths(entry))
+            names = (names_at(host, path) for path in _answered_paths(entry, snapshot.devices.values()))
             devices = _devices_behind(names, entry.resource.partition("/")[2], snapshot)
             unseen = [device for device in devices if device.id not in slots.values()]
             fresh = sorted(entry.slots - slots.keys())
