@@ -1,5 +1,6 @@
 """`allowedNamespaces` against a real API server, scheduler and kubelet, and the quota keys of docs/config.md."""
 
+import json
 import re
 import subprocess
 import sys
@@ -46,6 +47,22 @@ def refusal(namespace, body):
     except ApiError as error:
         return str(error)
     namespace._api.delete(body["kind"], body["metadata"]["name"], namespace.name, force=True)
+    return None
+
+
+def allocation_refusal(cluster, namespace, driver, device):
+    """Why the API server would refuse the scheduler if it gave the device to the claim `trial`, or None."""
+    path = f"/apis/{cluster.api.version_of('ResourceClaim')}/namespaces/{namespace.name}/resourceclaims/trial"
+    result = {"request": "device", "driver": driver, "pool": cluster.node.name, "device": device}
+    claim = {
+        **json.loads(cluster.api.request("GET", path)),
+        "status": {"allocation": {"devices": {"results": [result]}}},
+    }
+    try:
+        cluster.api.request("PUT", f"{path}/status", claim, dryRun="All")
+    except ApiError as error:
+        assert "may not use" in str(error)
+        return str(error)
     return None
 
 
@@ -100,7 +117,9 @@ def test_other_namespace_is_refused_at_admission(cluster, namespace, guest, driv
         claim = harness.claim(name, driver, cel=f"device.attributes['{driver}'].resource == 'lock'")
         return claim, harness.pod(name, claims=[name])
 
-    guest.wait_for("the slices", lambda: cluster.devices(driver))
+    guest.apply(harness.claim("trial", driver))
+    guest.wait_for("the policy to see the slices", lambda: allocation_refusal(cluster, guest, driver, "lock-0"))
+    assert allocation_refusal(cluster, guest, driver, "plug-0") is None
     guest.apply(*through_broad_class("broad"))
     guest.wait_for("its refusal", lambda: any("may not use devices of" in event for event in guest.events("broad")))
     assert guest.allocated("broad") == []
@@ -122,3 +141,33 @@ def test_quota_on_the_limit_does_not_count_claims_and_the_manuals_second_key_doe
 
     assert refusals(by_limit) == [True, False]
     namespace.wait_for("the second key to count", lambda: refusals(by_limit, by_claim) == [True, True])
+
+
+def test_other_namespace_is_refused_on_the_node_and_a_holder_keeps_its_device(
+    cluster, namespace, guest, driver, config
+):
+    def write(*allowed):
+        resources = {"card": {"count": 3}, "chip": {}}
+        return config({"type": "mock", "name": driver, "resources": resources, "allowedNamespaces": {"c*": allowed}})
+
+    card = {f"{driver}/card": 1}
+    agent = cluster.start_agent("--config", write(namespace.name))
+    cluster.wait_allocatable(f"{driver}/card", 3)
+    by_init = harness.pod("init", limits=card)
+    by_init["spec"]["initContainers"] = [{**by_init["spec"]["containers"][0], "name": "first", "command": ["true"]}]
+    script = "trap 'exit 0' TERM USR1; sleep 2147483647 & wait"
+    namespace.run(by_init, harness.pod("holder", limits=card, script=script, restartPolicy="Always"))
+
+    chip = harness.claim("chip", driver, cel=f"device.attributes['{driver}'].resource == 'chip'")
+    guest.apply(chip, harness.pod("claim", claims=["chip"]), harness.pod("limit", limits=card))
+    for pod in ("claim", "limit"):
+        guest.wait_for("its refusal", lambda pod=pod: any("may not use" in event for event in guest.events(pod)))
+        assert guest.get("Pod", pod)["status"]["phase"] == "Pending"
+
+    write("nobody")
+    namespace.wait_for("the edit", lambda: "allowedNamespaces have changed" in agent.log)
+    namespace.exec("holder", "kill -USR1 1")
+    namespace.wait_for(
+        "its restart", lambda: (now := namespace.container("holder"))["restartCount"] and "running" in now["state"]
+    )
+    namespace.exec("holder", "test -c /dev/mock/$MOCK_CARD")

@@ -6,6 +6,7 @@ import functools
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from devlet.agent import logs
 from devlet.agent.agent import Agent, run_until_signalled
 from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET, Options
 from devlet.checker.inside import MODE_FILE, STATE_FILE, Inside, Launch
+from devlet.config.entry import Entry
 from devlet.config.source import Source
 from devlet.core.hooks import Hooks
 from devlet.core.timing import Timing
@@ -26,6 +28,12 @@ _TIMING = Timing(kubelet_settle=0.4, start_grace=0.3, holder_poll=0.05, health_r
 # devlet retries a hook that raises, so one error is not yet a verdict.
 _ERRORS_IN_A_ROW = 4
 _DISCOVER_SECONDS = 5
+
+
+def _for_any_namespace(entry: Entry) -> Entry:
+    """The checker's pods are not in the cluster's namespaces. A resource that is offered to nobody stays so."""
+    lists = {key: ("*",) if listed else () for key, listed in entry.allowed_namespaces.by_resource.items()}
+    return replace(entry, allowed_namespaces=replace(entry.allowed_namespaces, by_resource=lists))
 
 
 class Probe:
@@ -109,7 +117,7 @@ class Probe:
             nri_socket=under + NRI_SOCKET,
             timing=_TIMING,
         )
-        agent = Agent(entries, options)
+        agent = Agent([_for_any_namespace(entry) for entry in entries], options)
         following = asyncio.create_task(self.follow(agent))
         try:
             await run_until_signalled(agent.run)

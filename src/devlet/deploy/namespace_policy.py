@@ -82,7 +82,8 @@ def _regex(*globs: str) -> str:
 def _entry_in_cel(needs: Needs) -> str:
     """`names` maps what can be asked for to a resource. After one of the `prefixes` comes a resource's name."""
     entry, allowed = needs.entry, needs.entry.allowed_namespaces
-    names, prefixes = {}, []
+    names: dict[str, str] = {}
+    prefixes: list[str] = []
     if DEVICE_PLUGIN in needs.apis:
         names |= {f"{entry.domain}/{resource}": resource for resource in needs.resources}
         prefixes += [] if needs.resources else [f"{entry.domain}/"]

@@ -11,6 +11,7 @@ from devlet.core.record import Record
 from devlet.core.writer import written
 from devlet.deviceplugin.answers import Links, difference, edits_for, moved_by_prepare
 from devlet.deviceplugin.holders import Holders, new_record
+from devlet.deviceplugin.namespaces import check_namespace
 from devlet.kubelet.pods import PodState
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.model.edits import NO_EDITS
@@ -92,6 +93,7 @@ class Allocator:
             if own is None:
                 await self._lifecycle.release(earlier, deadline)
             [record] = await self._lifecycle.prepare([wanted], deadline, patient=True)
+            await check_namespace(record, self._lifecycle, self._holders)
             await self._wait_until_safe(record, deadline)
             self._refresh(record, slots)
             self._refuse_if_given_twice(record, slots)
