@@ -141,11 +141,7 @@ class Runner:
         from devlet.dra.front import DraFront
         from devlet.dra.registrar import Registrar
 
-        try:
-            registrar = Registrar(self.entry.name, self._around.root, self._around.options.kubelet_dir, self._timing)
-        except Failure as error:
-            log.error("DRA is not served: %s", error)
-            return None
+        registrar = Registrar(self.entry.name, self._around.root, self._around.options.kubelet_dir, self._timing)
         return DraFront(self.entry.name, self._around.access, registrar, self._timing)
 
     async def run(self) -> None:
