@@ -39,10 +39,10 @@ def test_agents_pod_finds_no_secret_and_follows_its_holders(cluster, node, image
     for path in [*planted, "/var/lib/sdk/marker"]:
         node.path(path).write_text(marker)
     namespace.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "key"}, "stringData": {"key": marker}})
-    pod = harness.pod("holder", limits={f"{driver}/zero": 1})
+    pod = harness.pod("holder", limits={f"{driver}/zero": 1}, terminationGracePeriodSeconds=6)
     pod["spec"]["volumes"] = [{"name": "key", "secret": {"secretName": "key"}}]
     pod["spec"]["containers"][0] |= {
-        "command": ["sh", "-c", "echo $KEY; trap exit TERM; sleep 3600 & wait"],
+        "command": ["sh", "-c", "echo $KEY; sleep 3600"],
         "env": [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "key", "key": "key"}}}],
         "volumeMounts": [{"name": "key", "mountPath": "/key"}],
         # The environment of a root process with no capabilities is open to any other such process.
@@ -62,8 +62,13 @@ def test_agents_pod_finds_no_secret_and_follows_its_holders(cluster, node, image
         assert found.split() == ["/host/var/lib/sdk/marker"]  # which the config asks for, and proves the search
 
         namespace.wait_for("the holder's name", lambda: f"{namespace.name}/holder" in status())
-        namespace.delete("holder")
+        # It ignores SIGTERM, so it runs on for its grace period, while the kubelet no longer lists it.
+        container = namespace.get("Pod", "holder")["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
+        cluster.api.delete("Pod", "holder", namespace.name)
+        namespace.wait_event("holder", "Killing")
+        namespace.delete("holder", force=True)
         namespace.wait_for("the release", lambda: '"held"' not in status())
+        assert container not in node.run("ctr", "-n", "k8s.io", "tasks", "list", "-q")
     finally:
         print(install.describe())
         install.remove()
