@@ -103,7 +103,9 @@ def test_status_in_the_migration_guides_pod_looks_under_the_agents_host_root():
     options = typer.main.get_command(app).commands["status"].params
     [variable] = (option.envvar for option in options if "--host-root" in option.opts)
     [root] = (each["value"] for each in container["env"] if each["name"] == variable)
-    assert f"{root}/var/lib/kubelet" in (mount["mountPath"] for mount in container["volumeMounts"])
+    assert f"{root}/var/lib/kubelet/plugins/fuse.squat.ai" in (
+        mount["mountPath"] for mount in container["volumeMounts"]
+    )
 
 
 def test_dry_run_of_compute_domains_does_not_ask_for_an_option_that_it_lacks(tmp_path):

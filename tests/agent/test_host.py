@@ -35,3 +35,9 @@ def test_directory_is_a_host_path_that_exists(tmp_path):
     host = NodeHost("node-1", HostRoot(tmp_path), "/plugins/a/data")
     assert host.path(host.directory) == tmp_path / "plugins/a/data"
     assert host.path(host.directory).is_dir()
+
+
+def test_kernels_own_files_are_read_without_the_hosts_proc_and_its_processes_are_not(tmp_path):
+    host = NodeHost("node-1", HostRoot(tmp_path), "/data")
+    assert "Character devices:" in host.path("/proc/devices").read_text()
+    assert not any(host.path(path).exists() for path in ("/proc", "/proc/1", "/proc/mounts", "/proc/net/dev"))

@@ -58,6 +58,12 @@ async def test_containers_stand_in_for_a_pod_with_no_cgroup_even_beside_another_
     assert pods.states([pod.uid]) == {pod.uid: PodState.NO_CONTAINERS}
 
 
+async def test_container_whose_id_is_cut_from_its_link_counts_as_running(node, pods):
+    node.machine.cgroups = "flat"
+    pod = await node.run_pod("a" * 200, containers=[Container("main")])
+    assert pods.states([pod.uid]) == {pod.uid: PodState.RUNNING}
+
+
 @pytest.mark.parametrize("missing", ["/sys/fs/cgroup", "/var/log/containers"])
 async def test_pod_is_not_taken_for_ended_where_the_evidence_is_not_mounted(node, pods, missing):
     shutil.rmtree(node.path(missing))

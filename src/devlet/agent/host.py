@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from devlet.model.edits import HostPath
 from devlet.system.root import HostRoot
 
 _SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# The agent's pod does not have the host's /proc. Its own shows the same, but for processes and the network.
+_SAME_IN_EVERY_PROC = re.compile(r"/proc/(?!(\d+|self|thread-self|mounts|net|sys/net)(/|$)).+")
 # subprocess cannot chroot safely in a process with threads, so a second interpreter does it.
 _ENTER_ROOT = """
 import os, signal, sys, warnings
@@ -45,6 +48,9 @@ class NodeHost:
         return self._directory
 
     def path(self, host_path: HostPath) -> Path:
+        plain = os.path.normpath(host_path)
+        if _SAME_IN_EVERY_PROC.fullmatch(plain) and not self._root.path("/proc").is_dir():
+            return Path(plain)
         return self._root.path(host_path)
 
     def resolve(self, host_path: HostPath) -> str:

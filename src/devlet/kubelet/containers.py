@@ -21,8 +21,8 @@ class StartedPod:
 
     name: str
     """NAMESPACE/NAME."""
-    container_ids: set[str] = field(default_factory=set)
-    """Empty if the kubelet had to cut the names of the links short."""
+    container_ids: set[str | None] = field(default_factory=set)
+    """None stands for a container whose ID the kubelet has cut off, to fit a long name into a file's name."""
 
 
 def started_pods(folder: Path) -> dict[str, StartedPod] | None:
@@ -39,6 +39,6 @@ def started_pods(folder: Path) -> dict[str, StartedPod] | None:
             continue
         if target:
             pod = pods.setdefault(target[3], StartedPod(f"{target[1]}/{target[2]}"))
-            if link := _LINK.fullmatch(name):
-                pod.container_ids.add(link[1])
+            link = _LINK.fullmatch(name)
+            pod.container_ids.add(link[1] if link else None)
     return pods

@@ -142,15 +142,14 @@ class Pods:
     def _state_without_pod_cgroup(self, uid: str, started: Mapping[str, StartedPod] | None) -> PodState:
         if started is None:
             return PodState.UNKNOWN
-        if uid in started:
-            cgroups = filter(None, map(self._cgroups.containers.get, started[uid].container_ids))
-            if any(map(has_process, cgroups)):
-                return PodState.RUNNING
+        ids = started[uid].container_ids if uid in started else set()
+        if any(has_process(self._cgroups.containers[id]) for id in ids if id and id in self._cgroups.containers):
+            return PodState.RUNNING
         if self.has_pod_cgroups():
             return PodState.ABSENT
-        if uid not in started:
-            return PodState.NO_CONTAINERS
-        return PodState.IDLE if started[uid].container_ids else PodState.UNKNOWN
+        if None in ids:  # that container's cgroup cannot be found, so it may run for as long as its link is there
+            return PodState.RUNNING
+        return PodState.IDLE if ids else PodState.NO_CONTAINERS
 
     def states(self, uids: Iterable[str]) -> dict[str, PodState]:
         """A pod whose cgroup is where it was costs one small read. Any other costs a search, which they all share."""
