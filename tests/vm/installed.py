@@ -31,7 +31,7 @@ def config_text():
     entries = f"""\
 drivers:
 - type: {Path(__file__).with_name("journal_driver.py")}:Journal
-- {{type: volumes, name: {VOLUMES}, allowedNamespaces: {{vol-*: ["*"]}}}}
+- {{type: volumes, name: {VOLUMES}, allowedNamespaces: {{vol-*: [test-*]}}}}
 - type: host
   name: {HOST}
   resources:
