@@ -25,9 +25,13 @@ files: {}
 #   hostNetwork: false
 #   hostPID: false
 #   labelsNode: false
+#   disks: false
 #   requiresAllowedNamespaces: false
 #   attaches: false                 # whether it has an attach or detach hook
 driverNeeds: []
+
+# Add what the agent needs to check a disk, where the config does not show one. See docs/disks.md.
+disks: false
 
 # device-plugin, dra or both, over the config's.
 api: ""

@@ -61,6 +61,8 @@ drivers:
     "below-var": "drivers: [{type: host, name: a.example.com, resources: {r: {mounts: [{path: /var/thing}]}}}]",
     "itself": "drivers: [{type: host, name: a.io, resources: {r: {mounts: [{path: /run/dbus}, {path: /dev/shm/a}]}}}]",
     "volumes": "drivers: [{type: volumes}, {type: volumes, name: b.example.com, directory: /run/disks/, api: dra}]",
+    "host-disk": "drivers: [{type: host, name: a.example.com, api: device-plugin, resources: {r: {path: /dev/sd*}}}]",
+    "smarter-disk": "- {devicematch: '^sd.*$', nummaxdevices: 1}\n",
     "network": """\
 drivers:
   - type: network
@@ -184,6 +186,10 @@ def test_config_gives_the_same_objects(assert_same, name):
 @pytest.mark.parametrize("allowed", ["{vol-1: [no]}", "{vol-1: 007}", "{010: [a]}", "{vol-1: ['a|b']}", "{vol-1: }"])
 def test_allowed_namespaces_that_helm_would_misread_are_refused(template, allowed):
     assert template(config=f"drivers: [{{type: volumes, allowedNamespaces: {allowed}}}]").returncode
+
+
+def test_disks_that_the_config_does_not_show_are_asked_for_alike(assert_same):
+    assert_same(CONFIGS["host"], "--disks", disks=True)
 
 
 def test_kubelets_folder_inside_a_drivers_mount_is_hidden_alike(assert_same):

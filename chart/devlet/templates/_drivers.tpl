@@ -13,6 +13,17 @@
 {{- else }}
   {{- $drivers = list (include "devlet.imported" (list $ $config) | fromJson) }}
 {{- end }}
+{{- range $drivers }}
+  {{- if or $.Values.disks .disks }}
+    {{- $_ := set . "disks" true }}
+    {{- $_ := set . "mounts" (concat .mounts (include "devlet.toSee" (list "/dev" "/sys" "/run/udev/data") | fromJsonArray)) }}
+    {{- $_ := set . "rules" (concat (.rules | default list) (list
+      (dict "apiGroups" (list "") "resources" (list "nodes") "verbs" (list "get"))
+      (dict "apiGroups" (list "") "resources" (list "persistentvolumes") "verbs" (list "get"))
+      (dict "apiGroups" (list "storage.k8s.io") "resources" (list "volumeattachments") "verbs" (list "list" "watch"))
+    )) }}
+  {{- end }}
+{{- end }}
 {{- toJson $drivers }}
 {{- end }}
 
@@ -34,7 +45,7 @@
     {{- end }}
   {{- end }}
 {{- else if eq $type "volumes" }}
-  {{- $needs = dict "name" "volumes.brightbox.com" "requiresAllowedNamespaces" true }}
+  {{- $needs = dict "name" "volumes.brightbox.com" "disks" true "requiresAllowedNamespaces" true }}
   {{- $paths = concat $paths (list "/run/udev/data" (printf "%s/*" ($entry.directory | default "/dev/disk/by-id"))) }}
 {{- else if eq $type "network" }}
   {{- $resources := concat (keys ($entry.networks | default dict)) (keys ($entry.interfaces | default dict)) }}
@@ -81,6 +92,7 @@
 {{- end }}
 {{- if not (hasKey $needs "mounts") }}
   {{- $_ := set $needs "mounts" (include "devlet.toSee" $paths | fromJsonArray) }}
+  {{- $_ := set $needs "disks" (or $needs.disks (include "devlet.namesDisk" $paths)) }}
 {{- end }}
 {{- $choice := $root.Values.api | default $entry.api | default "both" }}
 {{- $apis := list }}
@@ -115,6 +127,7 @@
 {{- $config := index . 1 }}
 {{- $paths := list "/dev" "/sys" }}
 {{- $names := list }}
+{{- $matched := list }}
 {{- $keys := keys $config | toJson | lower | fromJsonArray }}
 {{- if or (has "devices" $keys) (has "device" $keys) }}
   {{- /* generic-device-plugin takes its keys in any case. */}}
@@ -132,11 +145,22 @@
   {{- $names = list (include "devlet.nameForOneResource" ($config.resourceName | default "example.com/simple-device" | splitList "/" | reverse)) }}
 {{- else if not (fromYamlArray $root.Values.config | first | kindIs "map") }}
   {{- fail (printf "the config cannot be used (%s); 'devlet devices --config FILE' says more" ($config.Error | default "it lists no drivers")) }}
+{{- else }}
+  {{- range fromYamlArray $root.Values.config }}
+    {{- $matched = append $matched (print "/dev/" (.devicematch | toString | trimPrefix "^" | replace "." "")) }}
+  {{- end }}
 {{- end }}
 {{- if has $root.Values.api (list "dra" "both") }}
   {{- fail "the chart serves another plugin's config through device-plugin only; for DRA, see 'devlet convert'" }}
 {{- end }}
-{{- dict "names" ($names | default (list "smarter-devices")) "apis" (list "device-plugin") "mounts" (include "devlet.toSee" $paths | fromJsonArray) | toJson }}
+{{- dict "names" ($names | default (list "smarter-devices")) "apis" (list "device-plugin") "mounts" (include "devlet.toSee" $paths | fromJsonArray) "disks" (include "devlet.namesDisk" (concat $paths $matched)) | toJson }}
+{{- end }}
+
+{{- /* Not empty if one of these paths is named like a disk, by the pattern in src/devlet/model/kube.py. */}}
+{{- define "devlet.namesDisk" }}
+{{- range . }}
+  {{- if regexMatch `^/dev/([*?\[]|(disk|block|mapper|bsg|zvol|md)(/|$)|(sd|hd|vd|xvd|dasd)[a-z*?\[]|(nvme|ng|sg|sr|mmcblk|loop|nbd|rbd|md|dm-|zd|pmem)([0-9*?\[]|$)|cdrom)` . }}true{{ end }}
+{{- end }}
 {{- end }}
 
 {{- define "devlet.lowerKeys" }}

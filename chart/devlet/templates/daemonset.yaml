@@ -4,11 +4,13 @@
 {{- $privileged := false }}
 {{- $hostNetwork := false }}
 {{- $hostPID := false }}
+{{- $disks := false }}
 {{- $capabilities := list }}
 {{- range include "devlet.drivers" . | fromJsonArray }}
   {{- $privileged = or $privileged .privileged }}
   {{- $hostNetwork = or $hostNetwork .hostNetwork }}
   {{- $hostPID = or $hostPID .hostPID }}
+  {{- $disks = or $disks .disks }}
   {{- range .capabilities }}
     {{- $capabilities = append $capabilities (upper . | trimPrefix "CAP_") }}
   {{- end }}
@@ -48,6 +50,29 @@ spec:
       {{- end }}
       {{- if $hostPID }}
       hostPID: true
+      {{- end }}
+      {{- if $disks }}
+      initContainers:
+        - name: disk-users
+          image: {{ quote .Values.image }}
+          args: [disk-users]
+          restartPolicy: Always
+          resources:
+            requests: {cpu: 1m, memory: 24Mi}
+          securityContext:
+            runAsUser: 0
+            runAsGroup: 0
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [DAC_READ_SEARCH, SYS_PTRACE]}
+            seccompProfile: {type: RuntimeDefault}
+            seLinuxOptions: {type: spc_t}
+            appArmorProfile: {type: Unconfined}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: disk-users, mountPath: /run/devlet-disk-users, readOnly: false}
+            - {name: disk-users-no-token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+            - {name: disk-users-proc, mountPath: /host/proc, readOnly: true}
       {{- end }}
       containers:
         - name: devlet
@@ -124,6 +149,9 @@ spec:
               mountPropagation: HostToContainer
               {{- end }}
             {{- end }}
+            {{- if $disks }}
+            - {name: disk-users, mountPath: /run/devlet-disk-users, readOnly: true}
+            {{- end }}
       volumes:
         - name: config
           configMap:
@@ -141,4 +169,9 @@ spec:
             type: {{ . }}
             {{- end }}
           {{- end }}
+        {{- end }}
+        {{- if $disks }}
+        - {name: disk-users, emptyDir: {}}
+        - {name: disk-users-no-token, emptyDir: {}}
+        - {name: disk-users-proc, hostPath: {path: /proc}}
         {{- end }}

@@ -10,6 +10,10 @@ __all__ = ["main"]
 
 
 def _dispatch() -> None:
+    if sys.argv[1:] == ["disk-users"]:  # the second container of an agent that can offer a disk, and no user's command
+        from devlet.hardware.processes import serve
+
+        serve()
     if sys.argv[1:2] == ["run"]:
         from devlet.cli import shortcut, start
 

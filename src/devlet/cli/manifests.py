@@ -70,6 +70,10 @@ def manifests(
     kubelet_dir: Annotated[str | None, _folder_option("The kubelet's --root-dir")] = None,
     device_plugin_dir: Annotated[str | None, _folder_option("The folder of kubelet.sock")] = None,
     cdi_dir: Annotated[str | None, _folder_option("Where the runtime reads CDI")] = None,
+    disks: Annotated[
+        bool,
+        typer.Option("--disks", help="Add what the agent needs to check a disk, where the config does not show one."),
+    ] = False,
     samples: Annotated[
         bool, typer.Option("--samples", help="Print only a sample pod for each resource and API.")
     ] = False,
@@ -90,7 +94,7 @@ def manifests(
     source, choice = flags.source(driver, config, None, None), api_choice(api)
     # What a driver prints must not get among the objects.
     with contextlib.redirect_stdout(sys.stderr):
-        drivers = [needs_of(entry, choice) for entry in source.load()]
+        drivers = [needs_of(entry, choice, disks=disks) for entry in source.load()]
     for warning in (warning for each in drivers for warning in each.entry.warnings):
         _note(warning)
     if samples:

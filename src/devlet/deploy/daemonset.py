@@ -2,7 +2,7 @@
 
 import zlib
 
-from devlet.deploy import mounts, rbac
+from devlet.deploy import disks, mounts, rbac
 from devlet.deploy.bundle import CONFIG_KEY
 from devlet.deploy.install import Install, Object
 
@@ -79,7 +79,7 @@ def daemon_set(install: Install) -> Object:
     host_network = any(driver.asked.host_network for driver in install.drivers)
     # On the host 8080 is often taken. This range is below those of NodePorts and of outgoing connections.
     port = 20000 + zlib.adler32(install.cluster_name.encode()) % 10000 if host_network else _PORT
-    container = {
+    container: Object = {
         "name": "devlet",
         "image": install.image,
         "args": ["run", f"--listen=:{port}"],
@@ -93,7 +93,7 @@ def daemon_set(install: Install) -> Object:
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [config_mount(), {"name": "tmp", "mountPath": "/tmp"}, *map(_volume_mount, host_mounts)],
     }
-    pod = {
+    pod: Object = {
         "serviceAccountName": install.name,
         "automountServiceAccountToken": bool(rbac.rules(install)),
         # A Service's variables could be taken for devlet's own.
@@ -106,6 +106,9 @@ def daemon_set(install: Install) -> Object:
         "containers": [container],
         "volumes": [config_volume(install), {"name": "tmp", "emptyDir": {}}, *map(_volume, host_mounts)],
     }
+    if disks.offers_disks(install):
+        container["volumeMounts"].append(disks.socket_mount(read_only=True))
+        pod |= {"initContainers": [disks.container(install)], "volumes": [*pod["volumes"], *disks.volumes()]}
     # On the host's network, a new pod could not bind the port while the old one has it.
     update = {"maxSurge": 0, "maxUnavailable": 1} if host_network else {"maxSurge": 1, "maxUnavailable": 0}
     spec = {

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from devlet.agent.placement import apis_for
 from devlet.config.driver_class import class_error
 from devlet.config.entry import ApiChoice, Entry
+from devlet.kube import attachments
 from devlet.model.allocation import DRA, Api
 from devlet.model.driver import attaches
 from devlet.model.edits import Mount
@@ -28,7 +29,8 @@ class Needs:
         return DRA in self.apis and attaches(self.entry.driver)
 
 
-def needs_of(entry: Entry, api: ApiChoice | None) -> Needs:
+def needs_of(entry: Entry, api: ApiChoice | None, *, disks: bool = False) -> Needs:
+    """With `disks`, the entry may offer a disk although its driver cannot tell that from its settings."""
     apis, cls = apis_for(entry, api), entry.driver
     hook = "__init__"
     try:
@@ -47,9 +49,16 @@ def needs_of(entry: Entry, api: ApiChoice | None) -> Needs:
     except (TypeError, ValueError) as error:
         raise class_error(cls, "fixed_resources", f"{cls.__name__}.fixed_resources cannot be used: {error}") from None
     try:
-        return Needs(entry, apis, resources, _plain(asked))
+        return Needs(entry, apis, resources, _with_disk_checks(_plain(asked), disks))
     except (TypeError, ValueError) as error:
         raise class_error(cls, hook, f"what {cls.__name__}.manifests returns cannot be used: {error}") from None
+
+
+def _with_disk_checks(asked: Manifests, disks: bool) -> Manifests:
+    if not (disks or asked.disks):
+        return asked
+    mounts = [*asked.mounts, *Manifests.to_see("/dev", "/sys", "/run/udev/data").mounts]
+    return replace(asked, disks=True, mounts=mounts, rules=[*asked.rules, *attachments.RULES])
 
 
 def _resources(names: Sequence[str]) -> tuple[str, ...]:

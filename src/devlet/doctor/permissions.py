@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from devlet.config.entry import Entry
 from devlet.doctor.results import Result, finding, not_checked, ok
+from devlet.kube import attachments
 from devlet.kube.access import Access, ApiError, Object
 from devlet.kube.rights import rights_for
 from devlet.model.allocation import Api
@@ -49,6 +50,8 @@ def _driver_needs(entry: Entry) -> Iterator[Need]:
     asked, purpose = entry.unbound_driver().manifests(), f"the driver {entry.name} asks for"
     if asked.labels_node:
         yield Need({"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]}, f"{purpose}, to label its node")
+    for checked in attachments.RULES if asked.disks else ():
+        yield Need(dict(checked), "the agent needs to tell which disks Kubernetes has attached")
     for rule in asked.rules:
         verbs = list(rule["verbs"])
         names = [{"resourceNames": [name]} for name in rule.get("resourceNames", ())] or [{}]

@@ -152,12 +152,12 @@ def _behind_file(host: HostFiles, path: str, file: Path) -> Iterator[Disk]:
         return
     if stat.S_ISBLK(status.st_mode) or stat.S_ISCHR(status.st_mode):
         yield from _behind_number(host, stat.S_ISBLK(status.st_mode), _number(status))
-    elif stat.S_ISREG(status.st_mode) and path.startswith("/dev/"):
+    elif (stat.S_ISREG(status.st_mode) or stat.S_ISFIFO(status.st_mode)) and path.startswith("/dev/"):
         yield from _behind_name(host, path)
 
 
 def _behind_name(host: HostFiles, path: str) -> Iterator[Disk]:
-    """On a simulated node a plain file stands in for a device node, and has only its name to go by."""
+    """On a simulated node a plain file or a FIFO stands in for a device node, and has only its name to go by."""
     name = posixpath.basename(path)
     if usb := re.fullmatch(r"/dev/bus/usb/(\d+)/(\d+)", path):
         minor = (int(usb[1]) - 1) * _USB_NODES_PER_BUS + int(usb[2]) - 1

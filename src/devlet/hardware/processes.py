@@ -18,6 +18,7 @@ from pathlib import Path
 import msgspec
 
 from devlet.hardware.disks import HostFiles, read
+from devlet.model.errors import Failure
 from devlet.system.root import HostRoot
 
 COMMAND = "disk-users"
@@ -199,6 +200,8 @@ def process_uses(host: HostFiles) -> ProcessUses:
 def serve() -> None:
     """The whole program of the second container. It runs until SIGTERM."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # the first process of a container has no default action
+    if not (SOCKET.parent.is_dir() and HOST_PROC.is_dir()):
+        raise Failure(f"{COMMAND} needs {SOCKET.parent} and {HOST_PROC}; run it as 'devlet manifests --disks' does")
     SOCKET.unlink(missing_ok=True)
     with socket.create_server(str(SOCKET), family=socket.AF_UNIX) as listener:
         while True:

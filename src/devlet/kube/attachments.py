@@ -29,6 +29,11 @@ _HANDLE_FIELDS = {
     "cinder": "volumeID",
     "azureDisk": "diskURI",
 }
+RULES = (
+    {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]},
+    {"apiGroups": [""], "resources": ["persistentvolumes"], "verbs": ["get"]},
+    {"apiGroups": ["storage.k8s.io"], "resources": ["volumeattachments"], "verbs": ["list", "watch"]},
+)
 
 
 def _handle(spec: Object) -> str:

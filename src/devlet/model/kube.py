@@ -13,6 +13,12 @@ from devlet.model.errors import ConfigError
 # Below each of these are the kubelet's, a runtime's or a process's files, and so pods' secrets or logs.
 _FOLDERS_WITH_SECRETS = ("/", "/etc", "/proc", "/run", "/var", "/var/lib", "/var/log", "/var/run", "/var/snap")
 
+# Paths and globs that may name a disk, or a node that passes commands to one. The chart's _drivers.tpl repeats this.
+_DISK_PATH = re.compile(
+    r"/dev/([*?\[]|(disk|block|mapper|bsg|zvol|md)(/|$)|(sd|hd|vd|xvd|dasd)[a-z*?\[]|"
+    r"(nvme|ng|sg|sr|mmcblk|loop|nbd|rbd|md|dm-|zd|pmem)([0-9*?\[]|$)|cdrom)"
+)
+
 
 class Kube(Protocol):
     """The API server, on plain dicts. A request that fails raises `KubeError`. `labels` and `fields` are selectors."""
@@ -64,6 +70,8 @@ class Manifests:
     """For a host's program that looks itself up in /proc by its process ID, as CNI plugins do."""
     labels_node: bool = False
     """Let the agent set labels under the driver's name on its own node, and nothing else there."""
+    disks: bool = False
+    """Whether a device may be a disk. The agent then gets what it needs to check one, and withholds it otherwise."""
 
     @classmethod
     def to_see(cls, *paths: str) -> "Manifests":
@@ -71,8 +79,11 @@ class Manifests:
 
         Each is the folder above its path, since the runtime creates what it is asked to mount. But a folder that leads
         to pods' secrets, such as /var/lib or /run, is never mounted: a path directly below one is mounted itself.
+
+        A path that is named like a disk, such as /dev/sd*, sets `disks`.
         """
-        return cls(mounts=[Mount(folder, read_only=True) for folder in dict.fromkeys(map(_mount_that_shows, paths))])
+        mounts = [Mount(folder, read_only=True) for folder in dict.fromkeys(map(_mount_that_shows, paths))]
+        return cls(mounts=mounts, disks=any(map(_DISK_PATH.match, paths)))
 
 
 def _mount_that_shows(path: str) -> str:

@@ -6,7 +6,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from msgspec import Meta
@@ -54,6 +54,11 @@ class SmarterDeviceManager(devlet.Driver[None]):
 
     def __init__(self) -> None:
         self._notices = Notices()
+
+    def manifests(self) -> devlet.Manifests:
+        # Read as a glob, a pattern such as ^sd.*$ still shows whether it is meant for disks.
+        globs = (f"/dev/{rule.devicematch.removeprefix('^').replace('.', '')}" for rule in self.settings.rules)
+        return replace(super().manifests(), disks=devlet.Manifests.to_see(*globs).disks)
 
     def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
         files, found, warnings = self._files(), dict[str, tuple[str, Rule, devlet.Edits]](), []

@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from msgspec import Meta
@@ -71,7 +71,7 @@ class Volumes(devlet.Driver[None]):
         return [self.settings.directory, *[udev.DATABASE] * self._awaits_udev]
 
     def manifests(self) -> devlet.Manifests:
-        return devlet.Manifests.to_see("/dev", "/sys", "/run/udev/data", f"{self.settings.directory}/*")
+        return replace(devlet.Manifests.to_see("/dev", "/sys", f"{self.settings.directory}/*"), disks=True)
 
     def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
         """The agent checks that nothing else uses each disk, as it does for every driver."""
