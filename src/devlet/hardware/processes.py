@@ -141,12 +141,15 @@ class _Reader:
     def _read_open_files(self, process: Path) -> None:
         program = _program(process)
         for descriptor in () if _PROBERS.fullmatch(program) else os.listdir(process / "fd"):
-            link = f"{process}/fd/{descriptor}"
+            link, target = f"{process}/fd/{descriptor}", ""
             try:
-                if not os.readlink(link).startswith("/") or self._is_remote(process, descriptor):
+                target = os.readlink(link)
+                if not target.startswith("/") or self._is_remote(process, descriptor):
                     continue
                 status = os.stat(link)
             except PermissionError:
+                if target and not target.startswith("/dev/"):  # another user's FUSE file refuses even root
+                    continue
                 raise
             except OSError:  # it has been closed, or its file system has failed
                 continue
