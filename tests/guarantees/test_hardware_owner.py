@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,7 @@ from devlet.config import entry_for
 from devlet.kubelet.server import RpcError
 from devlet.model.errors import Failure
 from devlet.testing import PodFailure, Request
+from devlet.testing.agents import SHORT_TIMING
 from tests.boards import APIS, NAME, SHORT_DEADLINE, Boards, board, is_offered, raising, run_by
 
 OTHER = "other.example.com"
@@ -206,3 +208,17 @@ async def test_ledger_that_is_deleted_after_a_clean_uninstall_is_not_missed(node
     await node.start_agent(boards.entry())
 
     assert is_offered(node) == (True, True)
+
+
+async def test_pods_that_ask_two_entries_one_after_the_other_get_different_hardware(node):
+    cards = {id: [f"pci/0000:0{id[-1]}:00.0"] for id in ("b0", "b1")}
+    twins = entry_without_hooks(OTHER, *(devlet.Device(id, "card", occupies=names) for id, names in cards.items()))
+    # The other entry's list is worked out again only after the second pod has been admitted.
+    timing = replace(SHORT_TIMING, answer_first=60)
+    await node.start_agent(
+        Boards([board(id, occupies=names) for id, names in cards.items()]).entry(), twins, timing=timing
+    )
+
+    pods = [await run_by(node, "device-plugin"), await run_other(node, "device-plugin")]
+
+    assert [pod.phase for pod in pods] == ["Running", "Running"]

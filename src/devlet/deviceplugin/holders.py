@@ -112,6 +112,7 @@ class Holders:
             if (uids, name) != (record.pod_uids, record.pod):
                 record.pod_uids, record.pod = uids, name
                 self._ledger.save(record, sync=False)  # the checkpoint says the same if this is lost
+                self._lifecycle.publish_holds()
         return entries
 
     async def namespace_of(self, record: Record) -> str | None:

@@ -111,7 +111,8 @@ class Service:
             advice = await self._advice(endpoint, available, required, each.allocation_size)
             held = {slot for r in self._holders.records() if r.resource == endpoint.resource for slot in r.slots}
             chosen = required
-            for candidates in (available - self._holders.perhaps_live(endpoint.resource), available):
+            doubtful = self._holders.perhaps_live(endpoint.resource) | self._just_taken(endpoint)
+            for candidates in (available - doubtful, available):
                 chosen = choose(
                     endpoint.slots,
                     candidates,
@@ -126,6 +127,13 @@ class Service:
                     break
             reply.container_responses.add(deviceIDs=chosen)
         return reply
+
+    def _just_taken(self, endpoint: Endpoint) -> set[str]:
+        """Slots whose hardware another entry holds. The pod before may have got it too lately for our list to show."""
+        ownership = self._lifecycle.holdings.ownership
+        with ownership.granting(self._lifecycle.changed.notify):
+            rivals = ownership.rivals()
+        return {id for id, slot in endpoint.slots.items() if slot.device in rivals} if rivals else set()
 
     async def _advice(self, endpoint: Endpoint, available: set[str], required: list[str], count: int) -> list[str]:
         """The ids that the driver prefers. An error here would fail the pod, so any trouble means no advice."""
