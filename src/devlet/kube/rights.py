@@ -50,7 +50,7 @@ def rights_for(apis: Collection[Api], *, node_labels: bool = False, attaches: bo
             Right("", "events", ("create",), "report failed devices", required=False),
         ]
     if DRA in apis and attaches:
-        rights.append(Right("", "pods", ("get",), "refuse a hostNetwork pod at prepare", required=False))
+        rights.append(Right("", "pods", ("get",), "refuse a pod that could start unattached", required=False))
     if DRA in apis and DEVICE_PLUGIN in apis:
         rights.append(Right("", "nodes/status", ("patch",), "correct the allocatable count at once", required=False))
     return rights
