@@ -66,6 +66,10 @@ def test_function_moves_into_a_pod_passes_a_packet_and_comes_back_under_its_old_
         namespace.wait_for("an answer from the card", lambda: "answered" in namespace.logs(pod))
         assert (namespace.logs(pod).split(), interfaces_on_node()) == ([address, "answered"], [])
 
+    def settings():
+        return guest.shell(f"cd /sys/class/net/{name}; cat address mtu; echo promisc $(($(cat flags) & 256))")
+
+    before = settings()
     use("ends-in-order")
     namespace.delete("ends-in-order")
     assert interfaces_on_node() == [name]
@@ -74,8 +78,11 @@ def test_function_moves_into_a_pod_passes_a_packet_and_comes_back_under_its_old_
     # alternative name. The kernel refuses a rename to such a name.
     use("loses-its-namespace")
     guest.shell("""
-        ip netns exec $(ip -o netns | cut -d' ' -f1 | while read -r ns; do
-            ip -n $ns link show net1 >/dev/null 2>&1 && echo $ns; done) ip link set net1 netns 1
+        pod=$(ip -o netns | cut -d' ' -f1 | while read -r ns; do
+            if ip -n $ns link show net1 >/dev/null 2>&1; then echo $ns; fi; done)
+        ip -n $pod link set net1 address 02:00:00:00:00:99 mtu 1280 promisc on
+        ip netns exec $pod ip link set net1 netns 1
         udevadm settle""")
     namespace.delete("loses-its-namespace")
     assert interfaces_on_node() == [name]
+    assert settings() == before
