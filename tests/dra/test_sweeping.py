@@ -45,7 +45,7 @@ async def test_claim_of_a_restarting_container_is_adopted(node, boards, restarti
 
     await node.start_agent(boards.entry())
 
-    assert is_offered(node) == (False, True)
+    assert is_offered(node) == (False, False)  # it is also in quarantine, as the ledger was deleted
     await node.sync_pod(restarting)
     assert restarting.main.env["HAS_b0"] == "1"
     await node.delete_pod(restarting)

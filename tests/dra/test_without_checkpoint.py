@@ -6,7 +6,7 @@ import pytest
 
 from devlet.kubelet import checkpoints
 from devlet.testing import SHORT_TIMING
-from tests.boards import NAME, Boards, board, is_offered, request, run_by
+from tests.boards import NAME, Boards, board, request, run_by
 from tests.guarantees.test_release import looks
 
 
@@ -22,6 +22,11 @@ def boards():
 
 def claims_read(node):
     return [call for call in node.api.calls if (call.verb, call.resource) == ("get", "resourceclaims")]
+
+
+def held_claims(running):
+    [runner] = running.agent.runners
+    return [record.claim.name for record in runner.owner.lifecycle.ledger.records.values()]
 
 
 async def lose_ledger(node):
@@ -67,9 +72,9 @@ async def test_running_pods_claim_is_adopted_from_the_api_server(node, boards):
     pod = await run_by(node, "dra")
     await lose_ledger(node)
 
-    await node.start_agent(boards.entry())
+    agent = await node.start_agent(boards.entry())
 
-    assert is_offered(node) == (False, True)
+    assert held_claims(agent) == [pod.claims[0].name]
     await node.restart_container(pod)
     await node.delete_pod(pod)
     assert boards.history() == ["prepare b0", "release b0"]
@@ -77,12 +82,12 @@ async def test_running_pods_claim_is_adopted_from_the_api_server(node, boards):
 
 async def test_adoption_is_made_up_for_once_claims_can_be_listed(node, boards):
     await node.start_agent(boards.entry())
-    await run_by(node, "dra")
+    pod = await run_by(node, "dra")
     await lose_ledger(node)
     node.api.go_down()
-    await node.start_agent(boards.entry(), wait=False)
+    agent = await node.start_agent(boards.entry(), wait=False)
     await node.until(lambda: node.device_plugins.endpoints)
 
     node.api.come_back()
 
-    await node.until(lambda: is_offered(node) == (False, True))
+    await node.until(lambda: held_claims(agent) == [pod.claims[0].name])
