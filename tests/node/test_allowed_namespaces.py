@@ -73,12 +73,13 @@ def unschedulable(limits=None, **spec):
 @pytest.mark.matrix
 def test_other_namespace_is_refused_at_admission(cluster, namespace, guest, driver, config, apply_policies):
     home, lock, vol = namespace.name, f"lock.{driver}", f"vol.{driver}"
+    aliases = {"lock": f"alias.{driver}/lock"} if cluster.api.version_of("DeviceClass").endswith("/v1") else {}
     file = config(
         {
             "type": "mock",
             "name": driver,
             "resources": {"lock": {}, "lock-free": {}, "plug": {}},
-            "extendedResources": {"lock": f"alias.{driver}/lock"},
+            "extendedResources": aliases,
             "allowedNamespaces": {"l[n-p]ck*": ["tes?-*"], "lock-free": ["*"]},
         },
         {"type": "volumes", "name": vol, "when": {"names": "a"}, "allowedNamespaces": {"vol-2": [guest.name]}},
@@ -90,7 +91,7 @@ def test_other_namespace_is_refused_at_admission(cluster, namespace, guest, driv
     init = [{"name": "i", "image": "i", "resources": {"limits": {f"{driver}/lock": 1}}}]
     restricted = [
         unschedulable({f"{driver}/lock": 1}),
-        unschedulable({f"alias.{driver}/lock": 1}),
+        *(unschedulable({alias: 1}) for alias in aliases.values()),
         unschedulable({f"{vol}/vol-1": 1}),
         unschedulable(initContainers=init),
         harness.claim("probe", lock),
@@ -171,3 +172,17 @@ def test_other_namespace_is_refused_on_the_node_and_a_holder_keeps_its_device(
         "its restart", lambda: (now := namespace.container("holder"))["restartCount"] and "running" in now["state"]
     )
     namespace.exec("holder", "test -c /dev/mock/$MOCK_CARD")
+
+
+@pytest.mark.gates
+def test_limit_that_dra_serves_is_refused_on_the_node(cluster, namespace, guest, driver, config):
+    if not cluster.has_gate("DRAExtendedResource"):
+        pytest.skip("the gate DRAExtendedResource is off")
+    limits = {f"{driver}/gpu": 1}
+    entry = {"type": "mock", "name": driver, "api": "dra", "resources": {"gpu": {"count": 2}}}
+    cluster.start_agent("--config", config({**entry, "allowedNamespaces": {"gpu": [namespace.name]}}))
+    namespace.apply(harness.device_class(driver, extendedResourceName=f"{driver}/gpu"))
+
+    namespace.run(harness.pod("rightful", limits=limits))
+    guest.apply(harness.pod("other", limits=limits))
+    assert "may not use" in guest.wait_event("other", "FailedPrepareDynamicResources")
