@@ -40,7 +40,8 @@ def scan(root, **settings):
     driver = Volumes()
     driver.settings = entry_for(Volumes, **settings).settings
     driver.host = NodeHost("node-1", root, "/var/lib/volumes")
-    found = asyncio.run(discover(driver, Hooks(), guard=DiskGuard(root, None)))
+    is_node = Machine(root.mount, "/var/lib/kubelet").is_device_node  # Empty files stand in for the disks' nodes.
+    found = asyncio.run(discover(driver, Hooks(), guard=DiskGuard(root, None), is_node=is_node))
     return found.devices, {item.name: item.reason for item in found.skipped}
 
 
