@@ -147,6 +147,6 @@ spec:
         dyn(params).spec
     - name: asked
       expression: |-
-        dyn(object).status.allocation.?devices.?results.orValue([]).filter(r, r.driver == variables.slice.driver && r.pool == variables.slice.pool.name && !r.?adminAccess.orValue(false) && !dyn(object).spec.devices.requests.exists(q, q.name == r.request && q.?adminAccess.orValue(false))).map(r, variables.slice.?devices.orValue([]).filter(d, d.name == r.device).map(d, ["devices of " + r.driver + "/" + d.?basic.orValue(d).attributes.resource.string]))
+        dyn(object).status.allocation.?devices.?results.orValue([]).filter(r, r.driver == variables.slice.driver && r.pool == variables.slice.pool.name && r.?adminAccess.orValue(false) != true && !dyn(object).spec.devices.requests.exists(q, q.name == r.request && q.?adminAccess.orValue(false))).map(r, variables.slice.?devices.orValue([]).filter(d, d.name == r.device).map(d, ["devices of " + r.driver + "/" + d.?basic.orValue(d).attributes.resource.string]))
 {{- include "devlet.namespacePolicyTail" $entries }}
 {{- end }}

@@ -38,13 +38,14 @@ _CLAIM = {
     ),
 }
 # An allocation names a device but not its resource, so `params` is each labelled ResourceSlice in turn. Before v1beta2
-# a device has its attributes under `basic`. In 1.31 only the request says admin access.
+# a device has its attributes under `basic`. In 1.31 only the request says admin access, and in 1.32 a
+# result without it has `adminAccess: null`.
 _ALLOCATION = {
     "slice": "dyn(params).spec",
     "asked": (
         "dyn(object).status.allocation.?devices.?results.orValue([])"
         ".filter(r, r.driver == variables.slice.driver && r.pool == variables.slice.pool.name"
-        " && !r.?adminAccess.orValue(false)"
+        " && r.?adminAccess.orValue(false) != true"
         " && !dyn(object).spec.devices.requests.exists(q, q.name == r.request && q.?adminAccess.orValue(false)))"
         ".map(r, variables.slice.?devices.orValue([]).filter(d, d.name == r.device)"
         f'.map(d, ["{_DEVICE_PREFIX}" + r.driver + "/" + d.?basic.orValue(d).attributes.resource.string]))'
