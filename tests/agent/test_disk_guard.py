@@ -1,6 +1,7 @@
 """Every driver's disks pass the same checks. tests/drivers/test_volumes.py has each kind of use by the host."""
 
 import hashlib
+import json
 
 import pytest
 
@@ -233,3 +234,20 @@ async def test_disk_that_prepare_returns_is_checked_too(node, disks, asking):
     assert opened(await node.run_pod(**asking("nvme2n1"))) == {"/dev/nvme2n1": "/dev/nvme2n1"}
     with pytest.raises(PodFailure, match="VolumeAttachment csi-1"):
         await node.run_pod(**asking("nvme1n1"))
+
+
+async def test_start_check_in_the_cdi_file_follows_a_disk_that_is_attached_again(node, disks):
+    def checked_diskseqs():
+        specs = [json.loads(file.read_text()) for file in node.path("/var/run/cdi").glob("*.json")]
+        edits = [device["containerEdits"] for spec in specs for device in spec["devices"]]
+        return [hook["args"][5] for each in edits for hook in each.get("hooks", ())]
+
+    await node.start_agent(Cards)
+    await node.run_pod(claims=[node.claim(Request(NAME, devices=["one"]))])
+    node.machine.write("/proc/1/root/bin/sh")  # only now, as the simulated runtime would run the hook
+    rescan(node)
+    await node.until(lambda: checked_diskseqs() == ["1"])
+
+    disks.attach("nvme1n1", files={"diskseq": "3"})
+    rescan(node)
+    await node.until(lambda: checked_diskseqs() == ["3"])
