@@ -1,9 +1,11 @@
 """A driver that tests steer, and that writes down every call of its hooks."""
 
+import asyncio
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 import devlet
+from devlet.agent.control import SOCKET_NAME, ask
 from devlet.config import entry_for
 from devlet.testing import Request, Unschedulable
 
@@ -96,6 +98,16 @@ async def run_by(node, api, *devices, **spec):
     if api == "dra":
         return await node.run_pod(claims=[node.claim(request(*devices))], **spec)
     return await node.run_pod(limits=ONE, **spec)
+
+
+async def restart_with_deleted_ledger(node, boards):
+    """The holders are adopted again, and then an operator lifts the quarantine that the loss causes."""
+    folder = node.path(f"/var/lib/kubelet/plugins/{NAME}")
+    await node.stop_agent()
+    for path in folder.glob("ledger.db*"):
+        path.unlink()
+    await node.start_agent(boards.entry())
+    await asyncio.to_thread(ask, folder / SOCKET_NAME, command="clear-doubts")
 
 
 def would_get(node, asked):

@@ -354,9 +354,10 @@ async def test_agent_serves_on_after_damage_and_takes_no_affected_device_for_cle
     assert [(holder["api"], holder["podUids"]) for holder in device["holders"]] == [(api, [pod.uid])]
 
     boards.become(board("b0"), board("b1"))
-    await node.until(lambda: "b1" in node.device_plugins.unhealthy(RESOURCE))
-    assert is_offered(node, "b1") == (False, False), "it may have been held, and absent at that start"
-    assert await command(node, "clear", device="b1")
+    if kind != "one record":  # Any device may have been held, also one that was absent at that start.
+        await node.until(lambda: "b1" in node.device_plugins.unhealthy(RESOURCE))
+        assert is_offered(node, "b1") == (False, False)
+        assert await command(node, "clear", device="b1")
     await node.until(lambda: all(is_offered(node, "b1")))
     await run_by(node, "dra", "b1")
     await node.restart_container(pod)

@@ -74,6 +74,7 @@ async def test_without_counters_only_devices_that_cannot_overlap_are_offered_unt
     await node.until(lambda: node.published(NAME).keys() == ALL - {"c0-all"})
 
     for version in ("1.34.3", "1.35.0"):
+        await node.until(lambda: node.api.slices.watches)  # An upgrade shows only by ending the watch.
         node.upgrade(version, gates=True)
         await node.until(lambda v=version: len(node.slices()) == 1 + (v == "1.35.0") and len(node.published(NAME)) == 3)
         assert free(node) == ALL - {"c0-all", *other.claims[0].devices}

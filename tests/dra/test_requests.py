@@ -2,7 +2,18 @@ import pytest
 
 from devlet.agent.status import devices_status
 from devlet.testing import Container, Request
-from tests.boards import NAME, RESOURCE, Boards, board, by_id, free, partitions, request, run_claim
+from tests.boards import (
+    NAME,
+    RESOURCE,
+    Boards,
+    board,
+    by_id,
+    free,
+    partitions,
+    request,
+    restart_with_deleted_ledger,
+    run_claim,
+)
 
 
 @pytest.mark.parametrize("version", ["1.31.4", "1.34.3"])
@@ -80,11 +91,8 @@ async def test_admin_claim_that_is_adopted_holds_nothing_and_resets_nothing(node
     boards = Boards([board("b0"), board("b1")])
     await node.start_agent(boards.entry())
     admin = await node.run_pod(claims=[node.claim(request(all=True, admin=True))])
-    await node.stop_agent()
-    for path in node.path(f"/var/lib/kubelet/plugins/{NAME}").glob("ledger.db*"):
-        path.unlink()
 
-    await node.start_agent(boards.entry())
+    await restart_with_deleted_ledger(node, boards)
 
     await node.until(lambda: len(node.healthy(RESOURCE)) == 2)
     await run_claim(node, by_id("b1"))

@@ -1,7 +1,19 @@
 import pytest
 
 from devlet.testing import PodFailure
-from tests.boards import NAME, ONE, RESOURCE, SHORT_DEADLINE, Boards, board, ids, request, run_claim, would_get
+from tests.boards import (
+    NAME,
+    ONE,
+    RESOURCE,
+    SHORT_DEADLINE,
+    Boards,
+    board,
+    ids,
+    request,
+    restart_with_deleted_ledger,
+    run_claim,
+    would_get,
+)
 
 GI = 2**30
 
@@ -55,11 +67,8 @@ async def test_adopted_claim_is_counted_by_what_it_was_granted(make_node, held, 
     boards = Boards([card()])
     await node.start_agent(boards.entry())
     pod = await run_claim(node, memory(f"{held}Gi"))
-    await node.stop_agent()
-    for path in node.path(f"/var/lib/kubelet/plugins/{NAME}").glob("ledger.db*"):
-        path.unlink()
 
-    await node.start_agent(boards.entry())
+    await restart_with_deleted_ledger(node, boards)
     await node.until(lambda: [each.consumed for each in boards.driver.allocations] == [{"b0": {"memory": held * GI}}])
     await node.until(lambda: len(node.healthy(RESOURCE)) == dp_shares)
     await run_claim(node, memory(f"{80 - held}Gi"))

@@ -41,6 +41,7 @@ def test_devices_are_as_configured(configured):
         capacity={"memory": "80Gi", "cores": "1.5"},
         numa_node=1,
         edits=devlet.Edits(device_nodes=[devlet.DeviceNode("/dev/null", "/dev/mock/gpu-1")]),
+        occupies=(),
     )
 
 
