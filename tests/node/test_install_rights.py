@@ -1,5 +1,6 @@
 """The manifests grant each right that the agent needs and no other, and keep it to its own node."""
 
+import json
 import subprocess
 
 import pytest
@@ -90,8 +91,10 @@ def use_every_right(cluster, namespace, driver):
 
 
 def test_manifests_grant_no_right_that_is_not_shown_to_be_needed(granted):
-    # Only Kubernetes 1.36 asks for this one, so the simulator shows the need.
-    assert granted.keys() - NEEDS.keys() == {("associated-node:patch", "resourceclaims/driver")}
+    # Only Kubernetes 1.36 asks for the first, so the simulator shows the need. Only an agent in a pod needs the second,
+    # which `test_agent_in_its_pod_adopts_a_claim_only_once_it_may_list_claims` shows.
+    shown_elsewhere = {("associated-node:patch", "resourceclaims/driver"), ("list", "resourceclaims")}
+    assert granted.keys() - NEEDS.keys() == shown_elsewhere
 
 
 @pytest.mark.parametrize(("verb", "resource"), NEEDS)
@@ -148,6 +151,25 @@ def test_agent_in_its_pod_has_every_right_that_it_uses(cluster, install, namespa
     for what, done in use_every_right(cluster, namespace, DRIVER):
         harness.wait_for(what, lambda done=done: unrefused() and done(), explain=install.describe)
     assert unrefused()
+
+
+def test_agent_in_its_pod_adopts_a_claim_only_once_it_may_list_claims(cluster, node, install, namespace, granted):
+    namespace.apply(harness.claim("card", DRIVER))
+    namespace.run(harness.pod("user", claims=["card"]))
+    role = {"kind": "ClusterRole", "metadata": {"name": f"{install.name}.{install.name}"}}
+    namespace.apply({**role, "rules": [rule for right, rule in granted.items() if right != ("list", "resourceclaims")]})
+    for file in node.path(f"/var/lib/kubelet/plugins/{DRIVER}").glob("ledger.db*"):
+        file.unlink()
+    install.kubectl("delete", "pod", install.wait_ready()["metadata"]["name"])
+    pod = install.wait_ready()
+
+    def holders():
+        status = install.kubectl("exec", pod["metadata"]["name"], "--", "devlet", "status", "-ojson")
+        return [each["claim"] for device in json.loads(status)["drivers"][0]["devices"] for each in device["holders"]]
+
+    assert ('cannot list resource "resourceclaims"' in install.log(pod), holders()) == (True, [])
+    namespace.apply({**role, "rules": list(granted.values())})
+    assert namespace.wait_for("the claim's adoption", holders) == [f"{namespace.name}/card"]
 
 
 @pytest.fixture
