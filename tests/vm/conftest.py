@@ -78,10 +78,10 @@ def namespace(cluster, guest, agent):
         print(agent.describe())  # shown if the test failed
 
 
-@pytest.fixture(scope="session")
-def camera(lab):
+@pytest.fixture
+def camera(guest):
     """The kernel's test camera, as video5, so that the recipe has to rename it."""
-    lab[0].run("modprobe", "vivid", "n_devs=1", "node_types=0x1", "vid_cap_nr=5")
+    guest.shell("modprobe vivid n_devs=1 node_types=0x1 vid_cap_nr=5; udevadm settle")
 
 
 @pytest.fixture
