@@ -222,3 +222,58 @@ async def test_pods_that_ask_two_entries_one_after_the_other_get_different_hardw
     pods = [await run_by(node, "device-plugin"), await run_other(node, "device-plugin")]
 
     assert [pod.phase for pod in pods] == ["Running", "Running"]
+
+
+async def test_pod_that_has_been_allocated_its_device_starts_although_a_claim_waits_for_the_hardware(node, boards):
+    await node.start_agent(boards.entry(), other())
+    node.dra.deadline = SHORT_DEADLINE
+    waiting = node.create_pod(claims=[node.allocate(node.claim(Request(OTHER)))])
+    holder = node.create_pod(limits={f"{NAME}/board": 1})
+    await node.kubelet._admit(holder)
+    with pytest.raises(PodFailure, match=NAME):
+        await node.sync_pod(waiting)
+
+    assert (await node.sync_pod(holder)).phase == "Running"
+
+
+async def test_pods_that_had_the_same_hardware_before_it_had_a_name_get_it_in_turn_after_a_reboot(node):
+    await node.start_agent(Boards([board("b0")]).entry(), other(occupies=None))
+    first, second = await run_by(node, "dra"), await run_other(node, "dra")
+    await node.reboot()
+    await node.start_agent(Boards([board("b0", occupies=CARD)]).entry(), other())
+    node.dra.deadline = SHORT_DEADLINE
+
+    assert (await node.sync_pod(first)).phase == "Running"
+    with pytest.raises(PodFailure, match=NAME):
+        await node.sync_pod(second)
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_holders_of_two_devices_that_turn_out_to_be_one_can_both_restart(node, api):
+    edits = devlet.Edits(mounts=[devlet.Mount("/var", "/board")])
+    boards = Boards([board("b0", edits=edits), board("b1", edits=edits)])
+    await node.start_agent(boards.entry())
+    pods = [await run_by(node, api), await run_by(node, api)]
+    await node.stop_agent()
+    boards.devices = [replace(device, occupies=CARD) for device in boards.devices]
+
+    await node.start_agent(boards.entry())
+
+    for pod in pods:
+        await node.restart_container(pod)
+    assert [pod.phase for pod in pods] == ["Running", "Running"]
+
+
+@pytest.mark.parametrize("trouble", ["quarantine", "fault"])
+async def test_hardware_stays_withheld_while_its_own_driver_cannot_name_it(node, boards, trouble):
+    await node.start_agent(boards.entry(), other())
+    if trouble == "quarantine":
+        await asyncio.to_thread(boards.driver.quarantine, "b0", "it was not wiped")
+    else:
+        await run_by(node, "dra")
+    await node.stop_agent()
+    boards.devices = [] if trouble == "quarantine" else [board("b0", fault="its link is stale")]
+
+    await node.start_agent(boards.entry(), other())
+
+    assert other_offers(node) == (False, False)

@@ -51,9 +51,12 @@ class Holdings:
         )
 
     def as_discovered(self, record: Record) -> tuple[Device, ...]:
-        earlier = self._inventory.for_allocation(record.id)
-        find = earlier.devices.get if earlier else self.device
-        return tuple(find(device.id) or replace(device, fault=MISSING) for device in record.devices)
+        """A held device that another one has displaced is off offer, but is still there for its holder."""
+        snapshot = self._inventory.for_allocation(record.id) or self._inventory.snapshot
+        return tuple(
+            snapshot.devices.get(device.id) or snapshot.displaced.get(device.id) or replace(device, fault=MISSING)
+            for device in record.devices
+        )
 
     def is_ready(self, record: Record) -> bool:
         return record.prepared_boot == self._ledger.boot and record.edits is not None and not record.releasing

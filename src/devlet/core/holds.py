@@ -36,6 +36,8 @@ class Hold(msgspec.Struct, frozen=True, kw_only=True):
     """True if the driver has a `release` hook, so that the hardware is not clean when its pod has merely stopped."""
     waiting: bool = False
     """True for a claim that the scheduler has bound to the device, and that does not have it yet."""
+    active: bool = True
+    """False for a holder from before a reboot that has not been given its device again."""
 
 
 class NodeHolds:
@@ -54,6 +56,8 @@ class NodeHolds:
             with self.locked():
                 self.ran_before = self._summary(driver).exists()
                 """True if an earlier agent had a ledger for this driver, and did not end with nothing in it."""
+                self.inherited = self._load(driver)
+                """This driver's summary as the agent before left it."""
                 self._running = os.open(self._running_file(driver), os.O_RDONLY | os.O_CREAT, 0o600)
                 fcntl.flock(self._running, fcntl.LOCK_SH)
         except OSError as error:
@@ -84,12 +88,15 @@ class NodeHolds:
         if contents == self._contents:
             return False
         before, self._contents = self.others, contents
-        self.others = {driver: holds for driver in contents if (holds := self._decode(driver))}
+        self.others = {driver: holds for driver in contents if (holds := self._decode(driver, contents[driver]))}
         return self.others != before
 
-    def _decode(self, driver: str) -> tuple[Hold, ...]:
+    def _load(self, driver: str) -> tuple[Hold, ...]:
+        return self._decode(driver, self._summary(driver).read_bytes()) if self._summary(driver).exists() else ()
+
+    def _decode(self, driver: str, content: bytes) -> tuple[Hold, ...]:
         try:
-            return msgspec.json.decode(self._contents[driver], type=tuple[Hold, ...])
+            return msgspec.json.decode(content, type=tuple[Hold, ...])
         except msgspec.MsgspecError as error:  # A power cut can leave it empty. It ends every pod too.
             log.warning("%s is damaged, and is ignored until its driver starts: %s", self._summary(driver), error)
             return ()

@@ -5,7 +5,7 @@ inventory no longer has. `devlet.model.overlap` has the rule, and `devlet.core.h
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from devlet.core.holds import Hold, NodeHolds
@@ -38,6 +38,8 @@ class Ownership:
         self._ledger = ledger
         self._reserved = reserved
         self.node = node
+        self._granted: set[str] = set()
+        """The records that this agent has let have their devices, whether or not their prepare has begun."""
 
     def _found(self, record: Record, id: str) -> Device | None:
         """The device as discovery last saw it, whether or not it is on offer."""
@@ -47,9 +49,10 @@ class Ownership:
     def _holds(self, records: Iterable[Record], *, waiting: bool = False) -> Iterator[Hold]:
         for record in records:
             for id in record.shares:
-                # A held device that is not found keeps its last names: its prepare may have hidden it.
+                # A held device that is not found, or is faulty and unnamed, keeps the names that it was given out with.
                 recorded = next((device for device in record.devices if device.id == id), None)
-                device = self._found(record, id) or recorded
+                found = self._found(record, id)
+                device = found if found and (found.occupies or not found.fault) else recorded
                 if device and device.occupies:
                     yield Hold(
                         device=id,
@@ -59,20 +62,26 @@ class Ownership:
                         pod_uids=record.pod_uids,
                         needs_release=self._ledger.leaves_state and not waiting,
                         waiting=waiting,
+                        active=record.releasing or record.begun_boot == self._ledger.boot or record.id in self._granted,
                     )
 
-    def _quarantines(self) -> Iterator[Hold]:
+    def _quarantines(self, inherited: Sequence[Hold]) -> Iterator[Hold]:
         """A device in quarantine may still have its last holder's data, whichever entry would offer it next."""
         for id in self._ledger.quarantined:
-            if (device := self._inventory.snapshot.devices.get(id)) and device.occupies:
-                names = tuple(device.occupies)
+            # Before the first discovery, and while the device is absent, only the last summary has its names.
+            known = [self._inventory.snapshot.devices.get(id), *(hold for hold in inherited if hold.device == id)]
+            if names := next((tuple(each.occupies) for each in known if each and each.occupies), None):
                 yield Hold(device=id, occupies=names, exclusive=True, holder="a quarantine", needs_release=True)
 
-    def publish(self, new: Iterable[Record] = ()) -> None:
+    def publish(self, new: Sequence[Record] = ()) -> None:
         """Tell the other drivers what is held, with the `new` records that are about to be. Raises `LedgerError`."""
         if self.node:
+            self._granted = {*(self._granted & self._ledger.records.keys()), *(record.id for record in new)}
             held = self._holds([*self._ledger.records.values(), *new])
-            self.node.write([*held, *self._holds(self._reserved.values(), waiting=True), *self._quarantines()])
+            waiting = self._holds(self._reserved.values(), waiting=True)
+            # Until the holders of a lost ledger have been adopted, the last summary is all that is known of them.
+            unadopted = self.node.inherited if self._ledger.lost else ()
+            self.node.write([*held, *waiting, *self._quarantines(self.node.inherited), *unadopted])
 
     @contextlib.contextmanager
     def granting(self, on_change: Callable[[], None]) -> Iterator[None]:
@@ -86,8 +95,8 @@ class Ownership:
             if changed:
                 on_change()
 
-    def rivals(self, *, with_waiting: bool = True) -> dict[str, Rival]:
-        """By device id, a holder that excludes the device."""
+    def rivals(self, counts: Callable[[Hold], bool] = lambda _: True) -> dict[str, Rival]:
+        """By device id, a holder that excludes the device, of the holds that count."""
         snapshot = self._inventory.snapshot
         if not snapshot.names_hardware:
             return {}
@@ -100,7 +109,7 @@ class Ownership:
             candidates += [Rival(None, hold) for hold in own if self._found(record, hold.device)]
         rivals: dict[str, Rival] = {}
         for rival in sorted(candidates, key=lambda rival: rival.hold.waiting):
-            if with_waiting or not rival.hold.waiting:
+            if counts(rival.hold):
                 for device in snapshot.hardware.overlapping(rival.hold.occupies):
                     if rival.hold.exclusive or is_exclusive(device):
                         rivals.setdefault(device.id, rival)

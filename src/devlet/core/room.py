@@ -37,7 +37,10 @@ class Room:
         """What keeps `wanted` from being held and prepared now, all together."""
         needed: dict[str, list[tuple[Record, list[str]]]] = {}
         # Two claims that wait for the same hardware must not wait for each other.
-        rivals = self._holdings.ownership.rivals(with_waiting=bool(wanted) and wanted[0].api != DRA)
+        is_claim = bool(wanted) and wanted[0].api == DRA
+        rivals = self._holdings.ownership.rivals(lambda hold: not (hold.waiting and is_claim))
+        # A holder gives way only to one that has the hardware now. Otherwise two holders could wait for each other.
+        users = self._holdings.ownership.rivals(lambda hold: hold.active and not hold.waiting)
         for record in wanted:
             known = self._ledger.records.get(record.id)
             if known and known.releasing:
@@ -56,8 +59,8 @@ class Room:
             # A holder that has had its devices in this boot keeps them, even if it has a rival from an older release.
             has_them = begun and known is not None and (known.started or known.api == DRA)
             for id in () if record.admin else more if has_them else record.slots.values():
-                if id in rivals:
-                    return Obstacle(f"device {id} cannot be given out: {rivals[id]}")
+                if rival := (rivals if id in more else users).get(id):
+                    return Obstacle(f"device {id} cannot be given out: {rival}")
             for id, slots in () if record.admin else more.items():
                 needed.setdefault(id, []).append((record, slots))
         devices = [self._inventory.snapshot.devices[id] for id in needed]
