@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from devlet.kubelet import checkpoints
-from devlet.testing import SHORT_TIMING
-from tests.boards import NAME, Boards, board, request, run_by
+from devlet.testing import SHORT_TIMING, PodFailure
+from tests.boards import NAME, SHORT_DEADLINE, Boards, board, request, run_by
 from tests.guarantees.test_release import looks
 
 
@@ -80,14 +80,31 @@ async def test_running_pods_claim_is_adopted_from_the_api_server(node, boards):
     assert boards.history() == ["prepare b0", "release b0"]
 
 
-async def test_adoption_is_made_up_for_once_claims_can_be_listed(node, boards):
+async def test_nothing_is_offered_after_a_lost_ledger_until_claims_can_be_listed(node, boards, caplog):
     await node.start_agent(boards.entry())
     pod = await run_by(node, "dra")
     await lose_ledger(node)
     node.api.go_down()
     agent = await node.start_agent(boards.entry(), wait=False)
-    await node.until(lambda: node.device_plugins.endpoints)
+    await node.until(lambda: "cannot list claims" in caplog.text)
+    assert (node.healthy(f"{NAME}/board"), len(node.cdi_files())) == ([], 1)
 
     node.api.come_back()
 
     await node.until(lambda: held_claims(agent) == [pod.claims[0].name])
+
+
+async def test_claim_that_was_never_prepared_is_not_adopted(node, boards):
+    await node.start_agent(boards.entry())
+    await node.run_pod("unrelated")
+    holder = await run_by(node, "device-plugin")
+    node.dra.deadline = SHORT_DEADLINE
+    waiting = node.create_pod(claims=[node.claim(request("b0"))])
+    with pytest.raises(PodFailure, match="held by"):
+        await node.sync_pod(waiting)
+    node.machine.create_pod_cgroup(waiting)
+    await lose_ledger(node)
+
+    [runner] = (await node.start_agent(boards.entry())).agent.runners
+
+    assert [record.pod_uids for record in runner.owner.lifecycle.ledger.records.values()] == [(holder.uid,)]

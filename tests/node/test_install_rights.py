@@ -161,15 +161,15 @@ def test_agent_in_its_pod_adopts_a_claim_only_once_it_may_list_claims(cluster, n
     for file in node.path(f"/var/lib/kubelet/plugins/{DRIVER}").glob("ledger.db*"):
         file.unlink()
     install.kubectl("delete", "pod", install.wait_ready()["metadata"]["name"])
-    pod = install.wait_ready()
 
-    def holders():
-        status = install.kubectl("exec", pod["metadata"]["name"], "--", "devlet", "status", "-ojson")
-        return [each["claim"] for device in json.loads(status)["drivers"][0]["devices"] for each in device["holders"]]
+    def is_refused():
+        return any('cannot list resource "resourceclaims"' in install.log(pod) for pod in install.pods())
 
-    assert ('cannot list resource "resourceclaims"' in install.log(pod), holders()) == (True, [])
+    namespace.wait_for("the agent's complaint", is_refused)
     namespace.apply({**role, "rules": list(granted.values())})
-    assert namespace.wait_for("the claim's adoption", holders) == [f"{namespace.name}/card"]
+    status = install.kubectl("exec", install.wait_ready()["metadata"]["name"], "--", "devlet", "status", "-ojson")
+    holders = [each["claim"] for device in json.loads(status)["drivers"][0]["devices"] for each in device["holders"]]
+    assert holders == [f"{namespace.name}/card"]
 
 
 @pytest.fixture

@@ -126,6 +126,10 @@ class Users:
         # A whole ledger that has claims was written by the plugin that served them, and listing claims is costly.
         if reservations and not (self._ledger.complete and by_claim(self._ledger.records.values())):
             await self._adopt_from_api(reservations)
+            # With the ledger lost, serving now would offer the running claims' devices and delete their CDI files.
+            while self._adoption_problem and self._ledger.lost:
+                await asyncio.sleep(self._timing.holder_poll * _SLOW_POLLS)
+                await self._adopt_from_api(reservations)
         else:
             await self._adopt(self.checkpoint.read() or {})
 
@@ -138,7 +142,10 @@ class Users:
                 log.warning("cannot list claims to adopt those of running pods; will try again: %s", explain(error))
             return
         self._adoption_problem = ""
-        await self._adopt(allocated)
+        # The API server also lists claims that were refused or still wait. The kubelet starts no sandbox for those.
+        states = self.pods.states({pod for entry in allocated.values() for pod in entry.pod_uids})
+        running = {pod for pod, state in states.items() if state is PodState.RUNNING}
+        await self._adopt({uid: entry for uid, entry in allocated.items() if not running.isdisjoint(entry.pod_uids)})
 
     async def _adopt(self, noted: Mapping[str, ClaimEntry]) -> None:
         recorded = {claim.uid for claim in by_claim(self._ledger.records.values())}
