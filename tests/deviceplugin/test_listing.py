@@ -9,8 +9,6 @@ from devlet.testing import Container
 from tests.boards import ONE, Boards, board
 from tests.guarantees.test_release import agent_has_looked, shapes
 
-INIT_ONLY = {"init_containers": [Container("init", ONE)], "containers": [Container("main")]}
-
 
 @shapes
 async def test_nothing_is_listed_from_a_pods_admission_to_its_release(node, shape):
@@ -59,18 +57,5 @@ async def test_namespace_of_a_holder_is_known_before_its_first_container(node, n
     await node.start_agent(Boards([board("b0")]).entry())
     await node.run_pod(namespace="other", containers=[Container("main")])
     await node.run_pod(namespace="shop", **shape)
-    assert namespaces == ["shop"]
-
-
-@pytest.mark.parametrize("has_a_namesake", [False, True])
-async def test_namespace_of_an_init_container_is_not_guessed_while_another_pod_starts(node, namespaces, has_a_namesake):
-    await node.start_agent(Boards([board("b0")]).entry())
-    waiting = node.create_pod(namespace="other", containers=[Container("main")])
-    await node.kubelet._admit(waiting)
-    node.machine.create_pod_cgroup(waiting)
-    if has_a_namesake:
-        node.force_delete_pod(await node.run_pod("db-0", namespace="shop", containers=[Container("main")]))
-
-    await node.run_pod("db-0", namespace="shop", **INIT_ONLY)
-
-    assert namespaces == [None]
+    # The kubelet's list leaves out init containers, and the agent does not guess.
+    assert namespaces == [None if "init_containers" in shape else "shop"]

@@ -118,7 +118,8 @@ class Holders:
     async def namespace_of(self, record: Record) -> str | None:
         """The namespace of the record's pod, or None if it cannot be told yet. Call it from PreStartContainer.
 
-        Before the pod's first container has started, this lists pod resources.
+        Before the pod's first container has started, this lists pod resources. That list leaves out init containers,
+        so it cannot tell for a pod in which only an init container has the devices.
         """
         self.identify([record])
         names = self.pods.names()
@@ -130,8 +131,6 @@ class Holders:
                 return None
             slots = {(record.resource, slot) for slot in record.slots}
             found = {name for name, pod in listing.items() if not slots.isdisjoint(pod.slots)}
-            if not found and record.pod_uids:  # the list leaves out init containers
-                return self.pods.namespace_before_start(record.pod_uids[0], listing)
         namespaces = {name.partition("/")[0] for name in found}
         return namespaces.pop() if len(namespaces) == 1 else None
 

@@ -166,25 +166,3 @@ class Pods:
         if set(states.values()) == {PodState.UNKNOWN}:
             return None
         return {uid for uid, state in states.items() if state in (PodState.RUNNING, PodState.UNKNOWN)}
-
-    def namespace_before_start(self, uid: str, listing: Collection[str]) -> str | None:
-        """The namespace of a pod in which no container has started yet, or None if it cannot be told.
-
-        Nothing gives such a pod's name for its UID. But it is one of the listed pods that have no container, so if
-        those are all in one namespace, that is the one. Their number must be that of the cgroups with no container,
-        because a pod that has just been force-deleted, or that has an older pod's name, is not among them.
-        """
-        started = self._search()
-        if started is None:
-            return None
-        candidates = set(listing) - {pod.name for pod in started.values()}
-        # Only the cgroups below this pod's own "kubepods" belong to this kubelet.
-        cgroup = self._cgroups.pods.get(uid)
-        top = next((parent for parent in cgroup.parents if _is_kubepods(parent)), None) if cgroup else None
-        waiting = {each for each, path in self._cgroups.pods.items() if top in path.parents} - started.keys()
-        namespaces = {name.partition("/")[0] for name in candidates}
-        return namespaces.pop() if uid in waiting and len(waiting) == len(candidates) and len(namespaces) == 1 else None
-
-
-def _is_kubepods(cgroup: Path) -> bool:
-    return cgroup.name.removesuffix(".slice").endswith("kubepods")
