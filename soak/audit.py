@@ -61,7 +61,7 @@ def plugin_files(rig: Rig) -> set[str]:
     found = {path for folder in folders for path in node.path(folder).rglob("*")}
     plugins = rig.plugin_folder.parent
     found -= {plugins / driver / name for driver in rig.drivers for name in ("", "data", "links", *_LASTING)}
-    found -= {plugins / "_devlet"}
+    found -= {plugins / "_devlet", plugins / "_devlet/places"}  # The folders stay, but not what is in them.
     found -= {
         node.path(f"/var/lib/kubelet/device-plugins/{n}") for n in ("kubelet.sock", "kubelet_internal_checkpoint")
     }
