@@ -1,5 +1,6 @@
 """A driver that notes each call of its hooks, and the boot that it ran in. The guest gets it in the ConfigMap."""
 
+import contextlib
 import os
 
 import devlet
@@ -13,7 +14,11 @@ class Journal(devlet.Driver):
         return [devlet.Device(resource, resource) for resource in self.fixed_resources]
 
     def prepare(self, allocation):
-        allocation.state["prepares"] = allocation.state.get("prepares", 0) + 1
+        # Neither a refused value nor a change through the driver's own list may cost the state anything.
+        with contextlib.suppress(TypeError):
+            allocation.state["not JSON"] = {1}
+        allocation.state["prepares"] = prepares = list(allocation.state.get("prepares", ()))
+        prepares.append("one more")
         self._note("prepare", allocation)
 
     def release(self, allocation):
@@ -22,5 +27,5 @@ class Journal(devlet.Driver):
     def _note(self, hook, allocation):
         boot = self.host.path("/proc/sys/kernel/random/boot_id").read_text().strip()
         with self.host.path(f"{self.host.directory}/journal").open("a") as journal:
-            print(allocation.devices[0].id, hook, allocation.state["prepares"], boot, file=journal, flush=True)
+            print(allocation.devices[0].id, hook, len(allocation.state["prepares"]), boot, file=journal, flush=True)
             os.fsync(journal.fileno())
