@@ -25,7 +25,7 @@ from devlet.core.record import Record
 from devlet.model.errors import Failure
 from devlet.testing import PodFailure
 from tests.boards import APIS, NAME, RESOURCE, Boards, board, is_offered, raising, request, run_by
-from tests.core.ledgers import format_1, format_1_sandboxes
+from tests.core.ledgers import format_1, format_1_owners, format_1_sandboxes
 
 SAMPLE = Path(__file__).parent / "ledgers/format-1.db"
 SAMPLE_DEVICES = {id for fields in format_1.RECORDS.values() for id in fields["slots"].values()} | {"q1", "q2"}
@@ -115,6 +115,16 @@ def test_sample_with_sandboxes_opens_whole_and_is_written_back_whole(tmp_path):
             for id, values in format_1_sandboxes.RECORDS.items():
                 assert {name: getattr(ledger.records[id], name) for name in values} == values
             ledger.save(*ledger.records.values()).result()
+
+
+def test_sample_with_hardware_names_and_a_lost_ledger_opens_whole(tmp_path):
+    shutil.copy(SAMPLE.with_name("format-1-owners.db"), tmp_path / "ledger.db")
+    seen = format_1_owners.SEEN_SINCE_LOSS
+    with opened(tmp_path) as ledger:
+        assert (ledger.records["dp-owner"].devices, set(ledger.quarantined)) == ((format_1_owners.DEVICE,), {seen})
+        ledger.clear(seen, ())
+        ledger.doubt_unseen([seen, "new"])
+        assert set(ledger.quarantined) == {"new"}
 
 
 def test_every_field_is_written_so_that_format_1_readers_find_it(sample, tmp_path_factory):
