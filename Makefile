@@ -8,7 +8,7 @@ WORKERS ?= 4
 ON_CLUSTERS = --numprocesses=$(WORKERS) --dist=loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: help demo test test-node test-vm test-matrix soak soak-network bench lint proto record surface
+.PHONY: help demo test test-node test-vm test-matrix soak soak-network bench lint proto record
 # Two installs into one environment would trip over each other.
 .NOTPARALLEL:
 
@@ -24,7 +24,6 @@ help:
 	@echo "make lint       style, types and layers"
 	@echo "make proto      generate the message modules from the .proto files"
 	@echo "make record     record the virtual machine's /sys, /dev and udev database for the quick tests (needs root)"
-	@echo "make surface    add what has become public to surface/surface.txt"
 
 demo: $(VENV)/.installed
 	$(BIN)/devlet demo
@@ -40,31 +39,28 @@ test-vm: $(VENV)/.installed-dev
 
 test-matrix: WORKERS = 3
 test-matrix: $(VENV)/.installed-dev
-	@$(BIN)/python -m harness.matrix --setups="$(SETUPS)" $(ON_CLUSTERS) $(ARGS)
+	@$(BIN)/python -m dev.harness.matrix --setups="$(SETUPS)" $(ON_CLUSTERS) $(ARGS)
 
 soak: $(VENV)/.installed
-	$(BIN)/python -m soak $(ARGS)
+	$(BIN)/python -m dev.soak $(ARGS)
 
 soak-network: $(VENV)/.installed
-	$(BIN)/python -m soak.network $(ARGS)
+	$(BIN)/python -m dev.soak.network $(ARGS)
 
 bench: $(VENV)/.installed-dev
-	@$(BIN)/python -m bench $(ARGS)
+	@$(BIN)/python -m dev.bench $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy src harness soak bench surface
+	$(BIN)/mypy src dev
 	$(BIN)/lint-imports
 
 proto: $(VENV)/.installed-dev
-	$(BIN)/python scripts/generate_proto.py
+	$(BIN)/python dev/scripts/generate_proto.py
 
 record: $(VENV)/.installed
-	$(BIN)/python -m harness.record
-
-surface: $(VENV)/.installed-dev
-	$(BIN)/python -m surface
+	$(BIN)/python -m dev.harness.record
 
 $(VENV)/.installed: pyproject.toml $(BIN)/pip | $(BIN)/python
 	$(INSTALL) .

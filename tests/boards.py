@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 import devlet
 from devlet.agent.control import SOCKET_NAME, ask
 from devlet.config import entry_for
-from devlet.testing import Request, Unschedulable
+from devlet.sim.requests import Request
+from devlet.sim.scheduler import Unschedulable
 
 NAME = "fpga.example.com"
 RESOURCE = f"{NAME}/board"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from devlet.testing.node import Node
+from devlet.sim.node import Node
 
 
 def pytest_runtest_setup(item):

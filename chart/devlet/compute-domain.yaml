@@ -1,4 +1,4 @@
-# Written by scripts/generate_chart.py: do not edit. templates/_domains.tpl fills in each $WORD.
+# Written by dev/scripts/generate_chart.py: do not edit. templates/_domains.tpl fills in each $WORD.
 apis: [dra]
 resources: [channel, daemon]
 mounts: []

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from devlet.agent.host import NodeHost
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 HOST = NodeHost("node-1", HostRoot(Path("/")), "/unused")
 

@@ -13,8 +13,8 @@ import devlet
 from devlet.agent import events, health, metrics
 from devlet.drivers.computedomain.metrics import export
 from devlet.kubelet.proto.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from devlet.system.tasks import cancel
-from devlet.testing import PodFailure
+from devlet.platform.tasks import cancel
+from devlet.sim.pods import PodFailure
 from tests.boards import NAME, ONE, Boards, board, is_offered, raising, request, run_by
 
 ROOT = Path(__file__).parents[2]
@@ -137,8 +137,8 @@ async def test_metrics_count_what_happened_and_are_the_ones_that_the_manual_and_
 
     served = names(" ".join(key[0] for key in found))
     assert names((ROOT / "docs/monitoring.md").read_text().partition("### Programs")[0]) == served
-    assert names(json.dumps(yaml.safe_load((ROOT / "monitoring/alerts.yaml").read_text()))) <= served
-    assert names((ROOT / "monitoring/dashboard.json").read_text()) <= served
+    assert names(json.dumps(yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text()))) <= served
+    assert names((ROOT / "deploy/dashboard.json").read_text()) <= served
 
 
 async def test_controllers_gauges_are_served_only_while_it_exports_them():

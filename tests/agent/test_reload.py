@@ -3,7 +3,7 @@ import itertools
 import pytest
 import yaml
 
-from devlet.testing import Request
+from devlet.sim.requests import Request
 
 NAME = "gpu.example.com"
 GPU = f"{NAME}/gpu"

@@ -9,7 +9,7 @@ from devlet.agent.host import NodeHost
 from devlet.config import entry_for
 from devlet.core.device_files import DeviceFiles
 from devlet.kubelet import sockets
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 
 @pytest.mark.parametrize(

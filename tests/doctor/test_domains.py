@@ -2,7 +2,7 @@
 
 import pytest
 
-import harness
+from dev import harness
 from devlet.config import entry_for
 from devlet.drivers.computedomain import ComputeDomains
 from devlet.model.errors import ConfigError

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-import harness
+from dev import harness
 from devlet.doctor import selectors
 from devlet.doctor.pod import examine_pod
 from devlet.kube.access import Access

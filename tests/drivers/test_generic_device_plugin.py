@@ -9,8 +9,8 @@ from devlet import Device, Skipped
 from devlet.agent.dryrun import DryHost
 from devlet.config.source import Source
 from devlet.drivers.compatible import globs
-from devlet.testing import Request
-from devlet.testing.machine import Machine
+from devlet.sim.machine import Machine
+from devlet.sim.requests import Request
 from tests.drivers.imported import GITOPS, LINK, SERIAL_DEVICES, USB, counts, furnish, nodes_of, plug_usb
 
 

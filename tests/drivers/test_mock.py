@@ -9,7 +9,7 @@ from devlet.drivers.mock.devices import part_of
 from devlet.model import checks
 from devlet.model.driver import has_hook
 from devlet.model.errors import ConfigError
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 MOCK = "drivers:\n- type: mock\n  name: a.example.com\n  resources:\n"
 

@@ -14,8 +14,10 @@ from devlet.core.hooks import Hooks
 from devlet.core.inventory import discover
 from devlet.drivers.volumes import Volumes
 from devlet.model.errors import ConfigError
-from devlet.testing import PodFailure, Request, admission
-from devlet.testing.machine import Machine
+from devlet.sim import admission
+from devlet.sim.machine import Machine
+from devlet.sim.pods import PodFailure
+from devlet.sim.requests import Request
 
 NAME = "volumes.brightbox.com"
 A, B = "vol-aaaaa", "vol-bbbbb"

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import devlet
-from devlet.system.root import HostRoot
-from harness.recording import lab_recording
+from dev.harness.recording import lab_recording
+from devlet.platform.root import HostRoot
 from tests.drivers.test_volumes import scan
 
 BY_ID = "/dev/disk/by-id"

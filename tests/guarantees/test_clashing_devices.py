@@ -6,7 +6,8 @@ import pytest
 
 import devlet
 from devlet.config import entry_for
-from devlet.testing import Container, PodFailure, Request
+from devlet.sim.pods import Container, PodFailure
+from devlet.sim.requests import Request
 
 A, B = "a.example.com", "b.example.com"
 CLASHES = {
@@ -107,7 +108,9 @@ async def test_holder_whose_answer_has_one_of_two_nodes_can_still_restart(node, 
         node.machine.write(f"/dev/cam{number}")
     await node.start_agent(Cameras)
     with monkeypatch.context() as earlier:
-        earlier.setattr("devlet.deviceplugin.answers.side_by_side", lambda found, _: {d.id: d.edits for d in found})
+        earlier.setattr(
+            "devlet.plugins.deviceplugin.answers.side_by_side", lambda found, _: {d.id: d.edits for d in found}
+        )
         pod = await node.run_pod(limits={f"{A}/camera": 2})
     given = pod.main.device_nodes
     await node.restart_container(pod)

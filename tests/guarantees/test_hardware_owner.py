@@ -11,8 +11,9 @@ from devlet.agent.control import SOCKET_NAME, ask
 from devlet.config import entry_for
 from devlet.kubelet.server import RpcError
 from devlet.model.errors import Failure
-from devlet.testing import PodFailure, Request
-from devlet.testing.agents import SHORT_TIMING
+from devlet.sim.agents import SHORT_TIMING
+from devlet.sim.pods import PodFailure
+from devlet.sim.requests import Request
 from tests.boards import APIS, NAME, SHORT_DEADLINE, Boards, board, is_offered, raising, run_by
 
 OTHER = "other.example.com"

@@ -10,7 +10,8 @@ import pytest
 import devlet
 from devlet.kubelet import methods
 from devlet.kubelet.proto import deviceplugin_pb2
-from devlet.testing import SHORT_TIMING, PodFailure
+from devlet.sim.agents import SHORT_TIMING
+from devlet.sim.pods import PodFailure
 from tests.boards import APIS, NAME, ONE, RESOURCE, SHORT_DEADLINE, Boards, ids, raising, request, run_by
 
 

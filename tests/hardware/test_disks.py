@@ -4,12 +4,12 @@ import os
 
 import pytest
 
+from dev.harness.recording import lab_recording
 from devlet import DeviceNode
 from devlet.hardware import udev
 from devlet.hardware.disks import disk_named, disks_behind
 from devlet.hardware.processes import read_processes
-from devlet.system.root import HostRoot
-from harness.recording import lab_recording
+from devlet.platform.root import HostRoot
 
 BY_PATH = "/dev/disk/by-path/virtio-pci-0000:02:00.0"
 

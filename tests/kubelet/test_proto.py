@@ -10,7 +10,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from devlet.kubelet import methods, proto
 
 SOURCES = sorted(Path(proto.__file__).parents[2].glob("*/proto/*.proto"))
-GENERATOR = Path(__file__).parents[2] / "scripts/generate_proto.py"
+GENERATOR = Path(__file__).parents[2] / "dev/scripts/generate_proto.py"
 
 
 def committed(source):

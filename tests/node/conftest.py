@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-import harness
-from soak import journal
-from soak.rig import Rig
+from dev import harness
+from dev.soak import journal
+from dev.soak.rig import Rig
+from devlet.agent.control import SOCKET_NAME
+from devlet.kubelet.sockets import remove_dead
 
 NUMBERS = itertools.count()
 
@@ -80,6 +82,10 @@ def namespace(cluster):
     finally:
         print(cluster.describe_agents())  # shown if the test failed
         cluster.stop_agents()
+        # A killed agent leaves its control socket. `devlet status` in a later test would report that driver as down.
+        for node in cluster.nodes:
+            for folder in node.path("/var/lib/kubelet/plugins").glob("*.example.com"):
+                remove_dead(folder, SOCKET_NAME)
 
 
 @pytest.fixture

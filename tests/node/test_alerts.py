@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-import harness
+from dev import harness
 
-MONITORING = Path(__file__).parents[2] / "monitoring"
+MONITORING = Path(__file__).parents[2] / "deploy"
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-import harness
-from harness.api import ApiError
+from dev import harness
+from dev.harness.api import ApiError
 
 PAGE = Path(__file__).parents[2] / "docs/config.md"
 

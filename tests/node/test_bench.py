@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from bench.__main__ import run
-from bench.rig import Rig
+from dev.bench.__main__ import run
+from dev.bench.rig import Rig
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-import harness
+from dev import harness
 from devlet.cli.app import app
 from devlet.config.importing import BUILT_IN
 from devlet.deploy.presets import PRESETS
@@ -208,8 +208,8 @@ def test_every_built_in_driver_is_compared():
 
 
 def test_generated_part_is_current():
-    script = runpy.run_path(ROOT / "scripts/generate_chart.py")
-    assert script["TARGET"].read_text() == script["text"](), "run: python scripts/generate_chart.py"
+    script = runpy.run_path(ROOT / "dev/scripts/generate_chart.py")
+    assert script["TARGET"].read_text() == script["text"](), "run: python dev/scripts/generate_chart.py"
 
 
 def test_every_pod_of_devlets_image_has_the_pull_secrets(template):

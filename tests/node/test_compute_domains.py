@@ -8,11 +8,11 @@ import time
 
 import pytest
 
-import harness
+from dev import harness
+from dev.harness.objects import IDLE
+from dev.harness.setups import settings_of
 from devlet.drivers.computedomain.names import Names
 from devlet.drivers.computedomain.settings import Settings
-from harness.objects import IDLE
-from harness.setups import settings_of
 
 SETUPS_GATES = settings_of(os.environ.get("SETUP") or "1.34.3")["GATES"]
 # Or each further kill of a container would double the 10 s that the kubelet waits before it starts it again.

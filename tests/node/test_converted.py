@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-import harness
+from dev import harness
 from tests.node.test_drop_in import CONFIG, SCRIPT, stand_in
 
 

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-import harness
+from dev import harness
 
 VOLUME = "vol0a1b2c3d4e5f60718"
 LINK = f"/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{VOLUME}"

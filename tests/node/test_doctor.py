@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-import harness
+from dev import harness
 
 TROUBLED = """
 import devlet

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-import harness
+from dev import harness
 
 pytestmark = [pytest.mark.matrix, pytest.mark.gates]
 

@@ -2,7 +2,7 @@
 
 import sys
 
-import harness
+from dev import harness
 
 DRIVER = """
 from dataclasses import dataclass

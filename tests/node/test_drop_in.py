@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-import harness
+from dev import harness
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 
 IDS = [hashlib.sha1(f"{copy}/dev/zero".encode()).hexdigest() for copy in range(2)]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-import harness
+from dev import harness
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 DICE = f"{EXAMPLES / 'dice.py'}:Dice"

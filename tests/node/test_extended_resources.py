@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-import harness
+from dev import harness
 
 PAGE = Path(__file__).parents[2] / "docs/migrating.md"
 

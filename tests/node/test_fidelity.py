@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from devlet.testing import Node
-from devlet.testing.release import Release
+from devlet.sim.node import Node
+from devlet.sim.release import Release
 from tests.node.fidelity import plugin
 from tests.node.fidelity.scenarios import LAST, TOGETHER
 from tests.node.fidelity.stage import Names, Stage

@@ -2,7 +2,7 @@
 
 import pytest
 
-import harness
+from dev import harness
 
 SLOW = """
 import asyncio, pathlib, devlet

@@ -7,7 +7,7 @@ from urllib.parse import quote
 import pytest
 
 import devlet.kubelet.proto
-import harness
+from dev import harness
 
 PROTOS = Path(devlet.kubelet.proto.__file__).parent
 AUTHORITIES = {"localhost": lambda _: "localhost", "path": str, "encoded path": lambda path: quote(path, safe="")}

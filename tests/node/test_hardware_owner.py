@@ -4,8 +4,8 @@ import json
 import shutil
 import sys
 
-import harness
-from soak.rig import FOREVER, Rig, hold
+from dev import harness
+from dev.soak.rig import FOREVER, Rig, hold
 
 # The kernel keeps major 60 for local use, so these nodes open nothing.
 NODES = "mkdir -p /dev/twins; cd /dev/twins; rm -f ./*; mknod first c 60 1; mknod second c 60 1"

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-import harness
-from harness.setups import SETUPS
+from dev import harness
+from dev.harness.setups import SETUPS
 
 CHECKOUT = Path(__file__).parents[2]
 OWNER = """

@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-import harness
+from dev import harness
 from devlet.core.holdings import MISSING
 from tests.drivers.host.tree import Tree
 

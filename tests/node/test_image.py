@@ -5,9 +5,9 @@ import tarfile
 
 import pytest
 
-import harness
+from dev import harness
+from dev.harness.image import CHECKOUT, build_driver_image, build_image, import_archive
 from devlet.cli.new import new
-from harness.image import CHECKOUT, build_driver_image, build_image, import_archive
 
 
 def output_of(namespace, image, **container):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-import harness
+from dev import harness
 
 WAYS = ["manifests-config", "manifests-driver", "helm-config", "helm-driver"]
 CONFIG = """

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-import harness
+from dev import harness
 
 DRIVER = "rights.example.com"
 SOURCE = f"""

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-import harness
+from dev import harness
 
 MOCK, HOST, VOLUMES = (f"{kind}.running.example.com" for kind in ("mock", "host", "volumes"))
 # Cards are asked for by limit and chips by claim, so that the two APIs never want the same device.

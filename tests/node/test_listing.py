@@ -2,8 +2,8 @@
 
 import re
 
-import harness
-from soak.rig import APIS, FOREVER, hold
+from dev import harness
+from dev.soak.rig import APIS, FOREVER, hold
 
 
 def test_nothing_is_listed_while_the_holders_run(cluster, node, namespace, make_rig):

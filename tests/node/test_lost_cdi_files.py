@@ -2,7 +2,7 @@
 
 import pytest
 
-import harness
+from dev import harness
 
 DRIVER = """
 import devlet

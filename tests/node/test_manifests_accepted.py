@@ -4,7 +4,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-import harness
+from dev import harness
 from devlet.cli.app import app
 from devlet.deploy.text import as_yaml
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-import harness
+from dev import harness
 
 
 @pytest.mark.gates

@@ -5,7 +5,7 @@ import re
 import pytest
 import yaml
 
-import harness
+from dev import harness
 
 # What the container sees as it starts.
 LOOK = "echo $(ls /sys/class/net); " + harness.objects.IDLE

@@ -2,9 +2,9 @@
 
 import json
 
-import harness
-from devlet.dra.start_order import waiver
-from soak.network.rig import cni_path
+from dev import harness
+from dev.soak.network.rig import cni_path
+from devlet.plugins.dra.start_order import waiver
 
 SUBNET = "198.19.1"
 LOOK = "ip -o -4 address show dev net1 up; " + harness.objects.IDLE

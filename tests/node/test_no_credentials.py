@@ -1,4 +1,4 @@
-import harness
+from dev import harness
 
 
 def test_both_apis_without_credentials_serves_limits_and_says_why_not_claims(

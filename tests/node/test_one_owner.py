@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-import harness
+from dev import harness
+from dev.soak.rig import APIS, FOREVER, Rig, hold
 from devlet.kubelet import methods
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import dra_pb2
-from soak.rig import APIS, FOREVER, Rig, hold
 
 BOTH = {"lock-0", "lock-1"}
 ONLY = {"lock-0"}

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from soak.rig import FOREVER, hold
+from dev.soak.rig import FOREVER, hold
 
 PROMISED_SECONDS = 10
 GRACE_SECONDS = 6

@@ -1,6 +1,6 @@
 import pytest
 
-import harness
+from dev import harness
 
 ALL_DEVICES = ["card-0", "card-1", "chip-0", "chip-1"]
 

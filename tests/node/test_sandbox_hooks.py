@@ -1,6 +1,6 @@
 import pytest
 
-import harness
+from dev import harness
 
 DRIVER = """
 import devlet

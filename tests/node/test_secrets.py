@@ -4,7 +4,7 @@ import secrets
 
 import yaml
 
-import harness
+from dev import harness
 
 # It reads every small regular file that the agent's container has, but for those of its image and the kernel's own.
 SEARCH = """

@@ -1,7 +1,7 @@
 """The kubelet takes the socket names for a long folder, and the scheduler sees the capacity of each share."""
 
-import harness
-from tests.dra.test_long_paths import LONGEST
+from dev import harness
+from tests.plugins.dra.test_long_paths import LONGEST
 
 
 def test_share_is_claimed_by_its_capacity_through_the_shortest_socket_names(cluster, node, namespace, driver, config):

@@ -4,9 +4,9 @@ import sys
 import pytest
 import yaml
 
-import harness
+from dev import harness
+from dev.harness.versions import from_v1
 from devlet.cli.new import new
-from harness.versions import from_v1
 from tests import tutorial
 
 

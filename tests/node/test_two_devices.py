@@ -2,7 +2,7 @@
 
 import pytest
 
-import harness
+from dev import harness
 from tests.node.test_host_driver import FULL, ZERO, make_node, published, selector
 
 MINORS = "stat -c %n=%T /dev/video*"

@@ -1,6 +1,6 @@
 import pytest
 
-import harness
+from dev import harness
 
 pytestmark = pytest.mark.cluster(NODES="2", SUITE="trixie")
 

@@ -1,4 +1,4 @@
-import harness
+from dev import harness
 
 DRIVER = """
 import devlet

@@ -2,7 +2,7 @@
 
 import pytest
 
-from soak.rig import APIS, FOREVER, hold
+from dev.soak.rig import APIS, FOREVER, hold
 
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-import harness
-from harness.image import CHECKOUT, build_driver_image, import_archive
+from dev import harness
+from dev.harness.image import CHECKOUT, build_driver_image, import_archive
 
 RELEASE = "19d3dd8"
 RELEASE_IMAGE = f"localhost/devlet:{RELEASE}"

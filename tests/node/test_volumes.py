@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-import harness
-from harness.objects import IMAGE
+from dev import harness
+from dev.harness.objects import IMAGE
 
 MANUAL = (Path(__file__).parents[2] / "docs/volumes.md").read_text()
 RECIPE = MANUAL.partition("## Give a pod")[2].partition("\n## ")[0]

@@ -18,8 +18,8 @@ from unittest import mock
 import devlet
 from devlet.cli import main
 from devlet.core.database import Database
-from devlet.system import files
-from devlet.testing import SHORT_TIMING
+from devlet.platform import files
+from devlet.sim.agents import SHORT_TIMING
 from tests.boards import NAME
 from tests.proofs import faults
 
@@ -97,7 +97,13 @@ def _run_agent(driver, flags, journal, kill_at, fault, log):
 
 def _serve():
     """Answers each request with the agent's process ID, and later with its exit status."""
-    for module in ("devlet.dra.front", "devlet.kube.client", "httpcore2", "truststore", "anyio._backends._asyncio"):
+    for module in (
+        "devlet.plugins.dra.front",
+        "devlet.kube.client",
+        "httpcore2",
+        "truststore",
+        "anyio._backends._asyncio",
+    ):
         with contextlib.suppress(ImportError):  # only to save time
             importlib.import_module(module)
     gc.freeze()

@@ -14,8 +14,9 @@ import pytest
 
 from devlet.agent.control import SOCKET_NAME, ask
 from devlet.kubelet.server import RpcError
-from devlet.testing import Node, PodFailure
-from devlet.testing.waiting import PATIENCE_SECONDS, POLL_SECONDS
+from devlet.sim.node import Node
+from devlet.sim.pods import PodFailure
+from devlet.sim.waiting import PATIENCE_SECONDS, POLL_SECONDS
 from tests.boards import NAME, ONE, RESOURCE, SHORT_DEADLINE, is_offered, request
 
 

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 import devlet
+from devlet.platform.root import HostRoot
 from devlet.runtime.cdi import container_edits, refusal, spec
-from devlet.system.root import HostRoot
 
 ROOT = HostRoot(Path("/"))
 

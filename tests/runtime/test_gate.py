@@ -10,7 +10,7 @@ import pytest
 from devlet.core.gate import Gate
 from devlet.core.record import Record
 from devlet.model.allocation import Claim
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 OURS, OTHER = "a" * 64, "b" * 64
 KEY = "io.kubernetes.cri.sandbox-id"

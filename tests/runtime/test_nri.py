@@ -8,7 +8,7 @@ import pytest
 
 from devlet.model.errors import Failure
 from devlet.runtime.nri import Listener, Session
-from devlet.testing.ttrpc import Link, PluginError, message
+from devlet.sim.ttrpc import Link, PluginError, message
 
 
 @pytest.fixture

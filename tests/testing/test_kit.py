@@ -229,7 +229,7 @@ class Untidy(devlet.Driver):
         self.host.path("/run/left").touch()
 
 def test_plugin_alone_loads_no_simulator():
-    assert not {"grpclib", "lightkube", "devlet.testing.node"} & set(sys.modules)
+    assert not {"grpclib", "lightkube", "devlet.sim.node"} & set(sys.modules)
 
 def test_leaks(devlet_node):
     devlet_node.start(Untidy)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-import harness
-from harness.image import build_image
+from dev import harness
+from dev.harness.image import build_image
 from tests.node.conftest import skipped_if_unavailable
 from tests.vm.installed import config_text
 

@@ -4,7 +4,7 @@ import re
 import textwrap
 from pathlib import Path
 
-import harness
+from dev import harness
 
 HOST = "home.example.com"
 VOLUMES = "volumes.example.com"

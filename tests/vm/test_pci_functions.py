@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-import harness
-from soak.network.rig import cni_path
+from dev import harness
+from dev.soak.network.rig import cni_path
 from tests.vm.installed import APIS, HOST, output_of, pod_with
 
 NETWORK = "net.example.com"

@@ -18,9 +18,9 @@ from devlet.kube.access import NO_CREDENTIALS, Access
 from devlet.kubelet.pods import Pods
 from devlet.model.allocation import DRA
 from devlet.model.errors import ConfigError
-from devlet.system.folders import folder_events
-from devlet.system.root import HostRoot
-from devlet.system.tasks import cancel, keep_running
+from devlet.platform.folders import folder_events
+from devlet.platform.root import HostRoot
+from devlet.platform.tasks import cancel, keep_running
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from devlet.kube.access import Access
 from devlet.kube.objects import Objects
 from devlet.model.allocation import Allocation
 from devlet.model.driver import Driver
-from devlet.system.tasks import from_any_thread
+from devlet.platform.tasks import from_any_thread
 
 log = logging.getLogger(__name__)
 

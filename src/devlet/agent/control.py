@@ -12,7 +12,7 @@ from typing import Any
 
 from devlet.kubelet import sockets
 from devlet.model.errors import Failure, explain
-from devlet.system.tasks import cancel
+from devlet.platform.tasks import cancel
 
 SOCKET_NAME = "devlet.sock"
 _SECONDS = 30

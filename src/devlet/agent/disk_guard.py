@@ -31,9 +31,9 @@ from devlet.model.checks import device_problems
 from devlet.model.device import Device, Skipped
 from devlet.model.edits import Edits, OciHook, path_inside
 from devlet.model.errors import Failure, Rejected
-from devlet.system.root import HostRoot
-from devlet.system.tasks import Backoff, in_thread
-from devlet.system.uevents import uevents
+from devlet.platform.root import HostRoot
+from devlet.platform.tasks import Backoff, in_thread
+from devlet.platform.uevents import uevents
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from devlet.hardware.disks import Disk
-from devlet.system import files
+from devlet.platform import files
 
 log = logging.getLogger(__name__)
 

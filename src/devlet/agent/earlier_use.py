@@ -6,8 +6,8 @@ files. Another plugin that served the same resources leaves none of these, so a 
 
 from devlet.agent.options import Options, driver_dir
 from devlet.kubelet import checkpoints
-from devlet.system.files import names_in
-from devlet.system.root import HostRoot
+from devlet.platform.files import names_in
+from devlet.platform.root import HostRoot
 
 
 def has_signs_of_use(driver: str, root: HostRoot, options: Options) -> bool:

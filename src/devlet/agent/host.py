@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from devlet.model.edits import HostPath
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 _SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The agent's pod does not have the host's /proc. Its own shows the same, but for processes and the network.

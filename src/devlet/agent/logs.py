@@ -6,7 +6,7 @@ import time
 import traceback
 
 from devlet.model.names import printable
-from devlet.system.logcontext import subject
+from devlet.platform.logcontext import subject
 
 _FRAMES = 4
 

@@ -5,14 +5,14 @@ import logging
 from typing import TYPE_CHECKING, Any, get_args
 
 from devlet.core.lifecycle import Lifecycle
-from devlet.deviceplugin.front import DevicePluginFront
 from devlet.drivers.mock import Mock
 from devlet.drivers.mock.mishaps import Action
 from devlet.model.driver import Driver
 from devlet.model.errors import Failure
+from devlet.plugins.deviceplugin.front import DevicePluginFront
 
 if TYPE_CHECKING:
-    from devlet.dra.front import DraFront
+    from devlet.plugins.dra.front import DraFront
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from devlet.core.lifecycle import Lifecycle
 from devlet.core.timing import Timing
 from devlet.kubelet.pods import Pods
 from devlet.model.errors import Failure
-from devlet.system.folders import FolderEvents
-from devlet.system.signal import Signal
+from devlet.platform.folders import FolderEvents
+from devlet.platform.signal import Signal
 
 log = logging.getLogger(__name__)
 

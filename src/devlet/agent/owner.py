@@ -27,30 +27,30 @@ from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.naming import with_hardware_names
-from devlet.deviceplugin.allocatable import Allocatable
-from devlet.deviceplugin.allocator import Allocator
-from devlet.deviceplugin.answers import Links
-from devlet.deviceplugin.former_ids import FormerIds
-from devlet.deviceplugin.front import DevicePluginFront
-from devlet.deviceplugin.holders import Holders
-from devlet.deviceplugin.service import Service
-from devlet.dra.metadata import MetadataFiles
-from devlet.dra.other_drivers import OtherDrivers
-from devlet.dra.specs import Specs
-from devlet.dra.users import Users
 from devlet.kube.access import Access
 from devlet.kubelet import checkpoints
 from devlet.kubelet.pods import Pods
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.driver import attaches, has_hook
 from devlet.model.errors import Failure, explain
-from devlet.system.folders import FolderEvents
-from devlet.system.root import HostRoot
-from devlet.system.tasks import in_thread, supervised, unexpected
+from devlet.platform.folders import FolderEvents
+from devlet.platform.root import HostRoot
+from devlet.platform.tasks import in_thread, supervised, unexpected
+from devlet.plugins.deviceplugin.allocatable import Allocatable
+from devlet.plugins.deviceplugin.allocator import Allocator
+from devlet.plugins.deviceplugin.answers import Links
+from devlet.plugins.deviceplugin.former_ids import FormerIds
+from devlet.plugins.deviceplugin.front import DevicePluginFront
+from devlet.plugins.deviceplugin.holders import Holders
+from devlet.plugins.deviceplugin.service import Service
+from devlet.plugins.dra.metadata import MetadataFiles
+from devlet.plugins.dra.other_drivers import OtherDrivers
+from devlet.plugins.dra.specs import Specs
+from devlet.plugins.dra.users import Users
 
 if TYPE_CHECKING:
-    from devlet.dra.front import DraFront
-    from devlet.dra.runtime_link import RuntimeLink
+    from devlet.plugins.dra.front import DraFront
+    from devlet.plugins.dra.runtime_link import RuntimeLink
 
 log = logging.getLogger(__name__)
 
@@ -180,8 +180,8 @@ class Owner:
         await enter(self._supervised("following pods", partial(holders.run, folders)))
         await enter(self._supervised("sweeping claims", users.run))
         if self._dra and attaches(self._driver):
-            from devlet.dra import runtime_link
-            from devlet.dra.sandboxes import Sandboxes
+            from devlet.plugins.dra import runtime_link
+            from devlet.plugins.dra.sandboxes import Sandboxes
 
             attaching.restore_gates()
             sandboxes = Sandboxes(lifecycle, attaching, users, self._timing, events.started_unattached)

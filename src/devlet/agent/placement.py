@@ -9,7 +9,7 @@ from devlet.config.entry import ApiChoice, Entry
 from devlet.kube.access import NO_CREDENTIALS, SLOWEST_RETRY_SECONDS, Access, ApiError
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.errors import ConfigError
-from devlet.system.tasks import Backoff
+from devlet.platform.tasks import Backoff
 
 log = logging.getLogger(__name__)
 

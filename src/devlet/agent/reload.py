@@ -8,9 +8,9 @@ from pathlib import Path
 from devlet.config.entry import Entry
 from devlet.core.timing import Timing
 from devlet.model.errors import ConfigError, Failure
-from devlet.system.folders import FolderEvents
-from devlet.system.signal import Signal
-from devlet.system.tasks import in_thread
+from devlet.platform.folders import FolderEvents
+from devlet.platform.signal import Signal
+from devlet.platform.tasks import in_thread
 
 log = logging.getLogger(__name__)
 

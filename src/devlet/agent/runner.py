@@ -19,13 +19,13 @@ from devlet.kubelet.server import Server
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.driver import has_hook
 from devlet.model.errors import Failure, explain
-from devlet.system.lock import FileLock
-from devlet.system.logcontext import about
-from devlet.system.signal import Signal
-from devlet.system.tasks import supervised
+from devlet.platform.files import FileLock
+from devlet.platform.logcontext import about
+from devlet.platform.signal import Signal
+from devlet.platform.tasks import supervised
 
 if TYPE_CHECKING:
-    from devlet.dra.front import DraFront
+    from devlet.plugins.dra.front import DraFront
 
 log = logging.getLogger(__name__)
 
@@ -138,8 +138,8 @@ class Runner:
         if not self._around.access.has_credentials:
             log.warning("DRA is not served: %s", NO_CREDENTIALS)
             return None
-        from devlet.dra.front import DraFront
-        from devlet.dra.registrar import Registrar
+        from devlet.plugins.dra.front import DraFront
+        from devlet.plugins.dra.registrar import Registrar
 
         registrar = Registrar(self.entry.name, self._around.root, self._around.options.kubelet_dir, self._timing)
         return DraFront(self.entry.name, self._around.access, registrar, self._timing)

@@ -5,10 +5,10 @@ from typing import Any
 
 from devlet.core.inventory import Inventory
 from devlet.model.driver import Driver
-from devlet.system.folders import FolderEvents
-from devlet.system.root import HostRoot
-from devlet.system.tasks import in_thread
-from devlet.system.uevents import uevents
+from devlet.platform.folders import FolderEvents
+from devlet.platform.root import HostRoot
+from devlet.platform.tasks import in_thread
+from devlet.platform.uevents import uevents
 
 
 async def follow_hardware(driver: Driver[Any], inventory: Inventory, root: HostRoot, folders: FolderEvents) -> None:

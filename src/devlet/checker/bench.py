@@ -20,12 +20,12 @@ from devlet.checker.process import NoNamespaces, Process, environment
 from devlet.checker.verdicts import Failed, some
 from devlet.kubelet.server import RpcError
 from devlet.model.errors import ConfigError
-from devlet.testing.machine import Machine, replace_file
-from devlet.testing.pods import Container, Pod
-from devlet.testing.release import HEALTH, Release
-from devlet.testing.requests import ResourceClaim
-from devlet.testing.runtime import Runtime
-from devlet.testing.scheduler import Scheduler
+from devlet.sim.machine import Machine, replace_file
+from devlet.sim.pods import Container, Pod
+from devlet.sim.release import HEALTH, Release
+from devlet.sim.requests import ResourceClaim
+from devlet.sim.runtime import Runtime
+from devlet.sim.scheduler import Scheduler
 
 T = TypeVar("T")
 

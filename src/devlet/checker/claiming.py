@@ -6,10 +6,10 @@ from devlet.checker.bench import Bench
 from devlet.checker.verdicts import Failed, NotApplicable
 from devlet.kubelet.proto import dra_pb2 as dra
 from devlet.kubelet.server import RpcError
-from devlet.testing.pods import Given, Pod
-from devlet.testing.requests import Request, ResourceClaim
-from devlet.testing.runtime import CreateError
-from devlet.testing.scheduler import Unschedulable
+from devlet.sim.pods import Given, Pod
+from devlet.sim.requests import Request, ResourceClaim
+from devlet.sim.runtime import CreateError
+from devlet.sim.scheduler import Unschedulable
 
 
 async def new_claim(bench: Bench, driver: str) -> ResourceClaim:

@@ -13,12 +13,12 @@ from devlet.kubelet import methods
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.proto import registration_pb2 as registration
-from devlet.testing.apiserver import ApiServer
-from devlet.testing.kubelet import Kubelet
-from devlet.testing.machine import Machine
-from devlet.testing.status import Refusal
-from devlet.testing.watcher import CALL_SECONDS, PluginWatcher
-from devlet.testing.web import HttpRequest, Json, Response
+from devlet.sim.apiserver import ApiServer
+from devlet.sim.kubelet import Kubelet
+from devlet.sim.machine import Machine
+from devlet.sim.status import Refusal
+from devlet.sim.watcher import CALL_SECONDS, PluginWatcher
+from devlet.sim.web import HttpRequest, Json, Response
 
 # Real fields that the simulator does not know. They are dropped, as a server does whose gate for them is off.
 _SPEC_FIELDS = ("nodeSelector", "allNodes", "perDeviceNodeSelection", "skipNodeOperations", "partitionTypeAttribute")

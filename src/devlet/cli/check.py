@@ -52,7 +52,7 @@ def _variables(pairs: list[str]) -> dict[str, str]:
 def _refuse_on_a_node() -> None:
     """The plugin gets an empty ledger and a pretend kubelet, so nothing would keep it from a real pod's device."""
     from devlet.agent.options import DEVICE_PLUGIN_DIR
-    from devlet.deviceplugin.endpoint import KUBELET_SOCKET
+    from devlet.plugins.deviceplugin.endpoint import KUBELET_SOCKET
 
     # Only root can look inside this folder on most nodes, and its being closed says as much as the socket does.
     socket = Path(DEVICE_PLUGIN_DIR, KUBELET_SOCKET)
@@ -87,7 +87,7 @@ def check(
     from devlet.checker import reports, rules, session
     from devlet.checker.bench import Settings
     from devlet.checker.verdicts import Verdict
-    from devlet.testing.release import Release
+    from devlet.sim.release import Release
 
     command = context.meta["command"]
     if sum(map(bool, (driver, config, command))) != 1:

@@ -23,7 +23,7 @@ def convert(
     from devlet.agent.binding import make_driver
     from devlet.agent.host import NodeHost
     from devlet.config import conversion
-    from devlet.system.root import HostRoot
+    from devlet.platform.root import HostRoot
 
     def discover(entry: Entry) -> list[Device]:
         driver: Any = make_driver(entry, NodeHost("", HostRoot(host_root.resolve()), ""))

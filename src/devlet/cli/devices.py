@@ -13,7 +13,7 @@ from devlet.agent.options import KUBELET_DIR
 from devlet.cli import flags, values
 from devlet.config import Entry
 from devlet.model.names import printable
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 if TYPE_CHECKING:
     from devlet.model.driver import Host

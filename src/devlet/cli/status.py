@@ -11,8 +11,8 @@ from devlet.agent.options import KUBELET_DIR
 from devlet.cli import flags
 from devlet.model.errors import Failure
 from devlet.model.names import printable
-from devlet.system.files import names_in
-from devlet.system.root import HostRoot
+from devlet.platform.files import names_in
+from devlet.platform.root import HostRoot
 
 
 def agent_sockets(host_root: Path, kubelet_dir: str) -> dict[str, Path]:

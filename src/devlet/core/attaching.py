@@ -13,7 +13,7 @@ from devlet.core.writer import written
 from devlet.model.allocation import Allocation, Sandbox
 from devlet.model.driver import has_hook
 from devlet.model.errors import NotYet
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from devlet.model.device import Device
 from devlet.model.driver import Driver, attaches, has_hook
 from devlet.model.edits import NO_EDITS, Edits
 from devlet.model.errors import Rejected
-from devlet.system.signal import Signal
+from devlet.platform.signal import Signal
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from devlet.model.errors import Failure
-from devlet.system import files
+from devlet.platform import files
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import shutil
 
 from devlet.core.record import Record
 from devlet.model.edits import OciHook
-from devlet.system import files
-from devlet.system.root import HostRoot
+from devlet.platform import files
+from devlet.platform.root import HostRoot
 
 SHELL = "/bin/sh"
 SEARCH_PATH = "/usr/bin:/bin:/run/current-system/sw/bin"

@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 
 from devlet.core.database import LedgerError
-from devlet.system import files
+from devlet.platform import files
 
 log = logging.getLogger(__name__)
 

@@ -23,8 +23,8 @@ from devlet.model.names import dns_label, resource_problem
 from devlet.model.namespaces import AllowedNamespaces
 from devlet.model.overlap import HardwareIndex, is_exclusive
 from devlet.model.quantity import quantity
-from devlet.system.signal import Signal
-from devlet.system.tasks import Backoff, in_thread, unexpected
+from devlet.platform.signal import Signal
+from devlet.platform.tasks import Backoff, in_thread, unexpected
 
 log = logging.getLogger(__name__)
 

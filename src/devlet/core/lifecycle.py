@@ -27,9 +27,9 @@ from devlet.core.writer import written
 from devlet.model.driver import Driver
 from devlet.model.errors import Failure, NotYet, Rejected, explain
 from devlet.model.names import printable
-from devlet.system.logcontext import about
-from devlet.system.signal import Signal
-from devlet.system.tasks import Backoff, cancel, unexpected
+from devlet.platform.logcontext import about
+from devlet.platform.signal import Signal
+from devlet.platform.tasks import Backoff, cancel, unexpected
 
 log = logging.getLogger(__name__)
 

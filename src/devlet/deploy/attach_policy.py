@@ -1,8 +1,8 @@
 """An admission policy that refuses a pod which could start before a shared claim is attached.
 
-The agent refuses such a pod at prepare (see `devlet.dra.start_order`). But the kubelet does not prepare a claim again
-for its later pods, so only the API server sees those if the agent is away. A pod names its claim and nothing more, so
-the policy's `params` is each ResourceClaim of the pod's namespace in turn.
+The agent refuses such a pod at prepare (see `devlet.plugins.dra.start_order`). But the kubelet does not prepare a claim
+again for its later pods, so only the API server sees those if the agent is away. A pod names its claim and nothing
+more, so the policy's `params` is each ResourceClaim of the pod's namespace in turn.
 """
 
 import json
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from devlet.deploy.install import Install, Object
 from devlet.deploy.policy import matching, policy_and_binding
-from devlet.dra.start_order import waiver
+from devlet.plugins.dra.start_order import waiver
 
 _SHARES_A_CLAIM = "dyn(object).spec.?resourceClaims.orValue([]).exists(c, has(c.resourceClaimName))"
 _VARIABLES = {

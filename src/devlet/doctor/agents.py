@@ -6,12 +6,12 @@ from functools import partial
 
 from devlet.agent.control import SOCKET_NAME, ask
 from devlet.doctor.results import Result, finding, not_checked, ok
-from devlet.dra.front import NO_DRA
 from devlet.kube.access import Object
 from devlet.model.errors import Failure
-from devlet.system.files import names_in
-from devlet.system.root import HostRoot
-from devlet.system.tasks import in_thread
+from devlet.platform.files import names_in
+from devlet.platform.root import HostRoot
+from devlet.platform.tasks import in_thread
+from devlet.plugins.dra.front import NO_DRA
 
 
 async def local_agents(root: HostRoot, kubelet_dir: str) -> dict[str, Object]:

@@ -8,7 +8,7 @@ from devlet.agent.options import DEVICE_PLUGIN_DIR, KUBELET_DIR, Options, holds_
 from devlet.doctor.processes import Process
 from devlet.doctor.results import Result, finding, not_checked, ok
 from devlet.kubelet import sockets
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 
 def write_problem(folder: Path) -> str | None:

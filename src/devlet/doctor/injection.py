@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from devlet.doctor.folders import write_problem
 from devlet.doctor.results import Result, Unseen, finding, not_checked, ok, some
 from devlet.doctor.runtimes import Runtime, plain, release_of
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 # The first to read CDI IDs from the CRI field, which is the only place where the kubelet puts them.
 _FIRST_CONTAINERD = (1, 7, 2)

@@ -10,7 +10,7 @@ from asyncinotify import Inotify, Mask
 
 from devlet.doctor.processes import Process, read
 from devlet.doctor.results import Result, finding, not_checked, ok
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 # Each pod's shim takes some more, so a node this close will run out.
 _NEARLY = 0.9

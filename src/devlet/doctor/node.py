@@ -23,7 +23,7 @@ from devlet.kube.access import NO_CREDENTIALS, Access, ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.driver import attaches
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 
 @dataclass

@@ -16,7 +16,7 @@ from devlet.doctor.limits import explain_limit
 from devlet.doctor.results import Result, Unseen, finding, not_checked, ok, some
 from devlet.kube.access import Access, Object, segment
 from devlet.kube.resource import ResourceApi
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 _CLASS_RESOURCE = "deviceclass.resource.kubernetes.io/"
 _ABOUT_DEVICES = re.compile(r"CDI|device(?<!left on device)|PreStart", re.IGNORECASE)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from devlet.doctor.results import Unseen
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 # A start time is known to the second at best, and a config is often written just before.
 _CLOCK_SLACK_SECONDS = 2

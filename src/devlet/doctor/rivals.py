@@ -10,16 +10,16 @@ from pathlib import Path
 import msgspec
 
 from devlet.agent.options import Options
-from devlet.deviceplugin.endpoint import KUBELET_SOCKET, socket_prefix
 from devlet.doctor.results import Result, finding, not_checked, ok, some
-from devlet.dra.registrar import INSTANCE_LENGTH
 from devlet.kubelet import methods, sockets
 from devlet.kubelet.checkpoints import DEVICE_CHECKPOINT
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2, registration_pb2
 from devlet.kubelet.server import RpcError
-from devlet.system.files import names_in
-from devlet.system.root import HostRoot
+from devlet.platform.files import names_in
+from devlet.platform.root import HostRoot
+from devlet.plugins.deviceplugin.endpoint import KUBELET_SOCKET, socket_prefix
+from devlet.plugins.dra.registrar import INSTANCE_LENGTH
 
 _CALL_SECONDS = 3
 _OUR_ENDPOINT = re.compile(rf".*/(dra|devlet-\w{{8}})-\w{{{INSTANCE_LENGTH}}}\.sock")

@@ -7,7 +7,7 @@ from devlet.core.gate import SEARCH_PATH, SHELL
 from devlet.doctor.injection import NO_RELEASE
 from devlet.doctor.results import Result, Unseen, finding, not_checked, ok, some
 from devlet.doctor.runtimes import Runtime
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 
 def _lacks_socket(root: HostRoot, socket: str) -> bool:

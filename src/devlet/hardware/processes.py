@@ -19,7 +19,7 @@ import msgspec
 
 from devlet.hardware.disks import HostFiles, read
 from devlet.model.errors import Failure
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 COMMAND = "disk-users"
 SOCKET = Path("/run/devlet-disk-users/socket")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from devlet.model.errors import Failure, KubeError
-from devlet.system.tasks import in_thread
+from devlet.platform.tasks import in_thread
 
 if TYPE_CHECKING:
     from devlet.kube.client import Client

@@ -14,8 +14,8 @@ from collections.abc import Callable, Collection
 from devlet.hardware.attached import TRANSPORTS, Attachment
 from devlet.kube.access import NO_CREDENTIALS, SLOWEST_RETRY_SECONDS, WATCH_SECONDS, Access, ApiError, Object, segment
 from devlet.model.errors import Failure, explain
-from devlet.system.signal import Signal
-from devlet.system.tasks import Backoff, cancel
+from devlet.platform.signal import Signal
+from devlet.platform.tasks import Backoff, cancel
 
 _PATH = "/apis/storage.k8s.io/v1/volumeattachments"
 _PAGE_SIZE = 500

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from devlet.kube.access import SLOWEST_RETRY_SECONDS, WATCH_SECONDS, Access, ApiError, Object, segment
-from devlet.system.tasks import Backoff
+from devlet.platform.tasks import Backoff
 
 
 def _selectors(labels: str, fields: str) -> dict[str, str]:

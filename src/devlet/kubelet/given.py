@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from devlet.kubelet.checkpoints import DeviceEntry
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.model.clashes import is_path, path_place, variable_place
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 
 def places_in(entry: DeviceEntry) -> dict[str, str]:

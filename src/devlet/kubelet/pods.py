@@ -17,7 +17,7 @@ from devlet.kubelet.client import Client
 from devlet.kubelet.containers import CONTAINER_LINKS_DIR, StartedPod, started_pods
 from devlet.kubelet.proto import podresources_pb2 as wire
 from devlet.kubelet.server import RpcError
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 _CALL_SECONDS = 2
 # The service allows bursts of 10 calls, then 100 a second among all its users.

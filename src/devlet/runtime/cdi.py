@@ -10,7 +10,7 @@ import msgspec
 
 from devlet.model.edits import DeviceNode, Edits, OciHook, path_inside
 from devlet.model.missing import is_stand_in, refusal_path
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 
 def _assignments(env: Mapping[str, str]) -> list[str]:

@@ -1,291 +1,343 @@
-"""One simulated node with its cluster: all that a test needs to hold."""
+"""The simulated node that a driver's tests hold: blocking calls over the simulator, which runs on its own thread."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+import copy
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from devlet.agent.options import CDI_DIR, KUBELET_DIR, Options
 from devlet.config import entry_for
-from devlet.config.entry import ApiChoice, Entry
+from devlet.config.entry import Entry
+from devlet.config.importing import import_driver
 from devlet.config.source import Source
-from devlet.model.driver import Driver
-from devlet.testing import cdi, waiting
-from devlet.testing.agents import SHORT_TIMING, RunningAgent
-from devlet.testing.apiserver import ApiServer
-from devlet.testing.health import Health
-from devlet.testing.kubelet import Kubelet
-from devlet.testing.machine import Machine
-from devlet.testing.pods import Container, Pod
-from devlet.testing.release import Gates, Release
-from devlet.testing.requests import Request, ResourceClaim
-from devlet.testing.runtime import Runtime
-from devlet.testing.scheduler import Scheduler
-from devlet.testing.web import Json
+from devlet.core.timing import Timing
+from devlet.model.driver import Driver, attaches
+from devlet.model.schema import Invalid
+from devlet.sim.agents import RunningAgent
+from devlet.sim.node import Node
+from devlet.sim.pods import PodFailure
+from devlet.sim.release import Release
+from devlet.sim.requests import Request
+from devlet.sim.waiting import until
+from devlet.testing import clock, refusals
+from devlet.testing.leaks import MadeFiles
+from devlet.testing.thread import SETTLE_SECONDS, NodeThread
+from devlet.testing.workloads import SimulatedClaim, SimulatedPod, held
 
 T = TypeVar("T")
 
-# A real kubelet's second, on the scale of SHORT_TIMING.
-BLANK_SECONDS = 0.08
+# Time for the agent's slowest retry and its sweep.
+_LAST_RELEASE_SECONDS = 130
+# For so long a restarted kubelet lists no pods.
+_BLANK_SECONDS = 1
 
 
-class Node:
-    """Use with `async with`. `folder` becomes the host's root, and every host path is resolved under it.
+def _memory_folder() -> str | None:
+    """On a disk, the ledger's syncs would take much of a test's time."""
+    return "/dev/shm" if "TMPDIR" not in os.environ and os.access("/dev/shm", os.W_OK) else None
 
-    With `kubelet_link`, the standard kubelet folder is a link to `kubelet_dir`, as on MicroK8s.
-    `gates` overrides feature gates by name; True turns on all that the release has.
-    With `nri`, the runtime serves NRI from the start.
+
+class SimulatedNode:
+    """A Kubernetes node with its cluster, for a `with` block. Leaving the block raises AssertionError for a leak.
+
+    Every call returns when the node has come to rest. Waits in between are skipped, not slept through.
     """
 
     def __init__(
         self,
-        folder: Path,
-        version: str = "1.34.3",
+        release: str = "1.34.3",
         *,
+        gates: Mapping[str, bool] | bool | None = None,
         dra: bool = True,
         nri: bool = False,
-        gates: Gates = None,
-        name: str = "node-1",
         labels: Mapping[str, str] | None = None,
-        kubelet_dir: str = KUBELET_DIR,
-        kubelet_link: bool = False,
-        cdi_dir: str = CDI_DIR,
+        check_leaks: bool = True,
     ) -> None:
-        self.name, self.folder, self.cdi_dir = name, folder.resolve(), cdi_dir
-        self.machine = Machine(self.folder, kubelet_dir)
-        if kubelet_link:
-            self.machine.link(KUBELET_DIR, kubelet_dir)
-        self.machine.boot()
-        labels = {"kubernetes.io/hostname": name, **(labels or {})}
-        self.api = ApiServer(self.folder / "etc/kubernetes", Release.parse(version, gates), name, labels, dra)
-        self.scheduler = Scheduler(self.api, name)
-        self.kubelet = Kubelet(self.machine, self.api, Runtime(self.machine, cdi_dir))
-        self.device_plugins, self.watcher = self.kubelet.device_plugins, self.kubelet.watcher
-        self.dra, self.pod_resources = self.kubelet.dra, self.kubelet.pod_resources
-        self.sandboxes, self.nri, self._starts_nri = self.kubelet.sandboxes, self.kubelet.sandboxes.nri, nri
-        self.agents: list[RunningAgent] = []
-        self._numbers = itertools.count(1)
+        Release.parse(release, gates)
+        self._make = partial(Node, version=release, gates=gates, dra=dra, nri=nri, labels=labels)
+        self._check_leaks = check_leaks
+        self._entries: list[Entry] = []
+        self._source: Source | None = None
+        self._pods: list[SimulatedPod] = []
+        self._stack = contextlib.ExitStack()
+        self._open: tuple[NodeThread, Node] | None = None
 
-    async def __aenter__(self) -> "Node":
-        async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(self.api.stop)
-            stack.push_async_callback(self.kubelet.stop)
-            stack.push_async_callback(self.nri.stop)
-            stack.push_async_callback(self.stop_agent)
-            if self._starts_nri:
-                await self.nri.start()
-            await self.api.start()
-            await self.kubelet.start()
-            self._stack = stack.pop_all()
+    def __enter__(self) -> Self:
+        if self._open:
+            raise ValueError("a SimulatedNode starts once, and the fixture's has started already; make another")
+        clock.share_with_devlet()
+        with contextlib.ExitStack() as stack:
+            folder = Path(tempfile.mkdtemp(prefix="devlet-node-", dir=_memory_folder())).resolve()
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            self._files, node = MadeFiles(folder), self._make(folder)
+            thread = stack.enter_context(contextlib.closing(NodeThread(self._files)))
+            # The gate is a process, and so waits in real time.
+            node.sandboxes.gate_seconds, node.sandboxes.around_gate = 1, thread.loop.working
+            thread.run(node.__aenter__)
+            stack.callback(thread.run, node.__aexit__)
+            self._open, self._stack = (thread, node), stack.pop_all()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self._stack.aclose()
+    def __exit__(self, failure: object, *_: object) -> None:
+        __tracebackhide__ = True
+        with self._stack:
+            if failure is None and (leaks := self._leaks()):
+                raise AssertionError(leaks)
 
-    async def until(self, condition: Callable[[], T], timeout: float = waiting.PATIENCE_SECONDS) -> T:
-        return await waiting.until(condition, timeout)
+    def _close(self) -> None:
+        self._stack.close()
+
+    def _parts(self) -> tuple[NodeThread, Node]:
+        if not self._open:
+            raise ValueError("the node has not started; write `with SimulatedNode() as node:`")
+        return self._open
+
+    @property
+    def _thread(self) -> NodeThread:
+        return self._parts()[0]
+
+    @property
+    def _node(self) -> Node:
+        return self._parts()[1]
+
+    # The host
+
+    def path(self, host_path: str) -> Path:
+        """Where the test can open a path of the simulated host."""
+        return self._node.path(refusals.absolute(host_path))
+
+    def write(self, host_path: str, text: str = "") -> None:
+        """Make a file on the host, with its folders. An empty one stands in for a device node."""
+        self._node.machine.write(refusals.absolute(host_path), text)
+
+    def keep(self, pattern: str) -> None:
+        """The host paths that match this glob are meant to outlast their pods, and are no leak."""
+        self._files.kept.append(refusals.absolute(pattern).replace("/var/run/", "/run/", 1))
 
     # The agent
 
-    def options(self, **overrides: Any) -> Options:
-        placed: dict[str, Any] = {
-            "node_name": self.name,
-            "host_root": self.folder,
-            "kubeconfig": str(self.api.kubeconfig),
-            "kubelet_dir": self.machine.kubelet_dir,
-            "cdi_dir": self.cdi_dir,
-            "timing": SHORT_TIMING,
-            "is_device_node": self.machine.is_device_node,
-        }
-        return Options(**placed | overrides)
+    def start(self, driver: type[Driver[Any]] | str, settings: Any = None) -> None:
+        """Run the agent with one driver, a class or a config's `type`, until it is ready.
 
-    def flags(self) -> list[str]:
-        """What points a `devlet run` process at this node. Start it with asyncio, so that the node can answer."""
-        self.machine.make_fifos()
-        names = ("node_name", "host_root", "kubeconfig", "kubelet_dir", "cdi_dir")
-        return [f"--{name.replace('_', '-')}={getattr(self.options(), name)}" for name in names]
+        `settings` is the driver's settings object, or a mapping of the keys of a config entry.
+        """
+        __tracebackhide__ = True
+        try:
+            found = import_driver(driver, Path()) if isinstance(driver, str) else refusals.driver_class(driver)
+        except Invalid as error:
+            raise ValueError(f"{driver}: {error}") from None
+        self._start([entry_for(found, settings=refusals.settings(found, settings))], None)
 
-    async def start_agent(
-        self, *drivers: type[Driver[Any]] | Entry, api: ApiChoice | None = None, wait: bool = True, **options: Any
-    ) -> RunningAgent:
-        entries = [driver if isinstance(driver, Entry) else entry_for(driver) for driver in drivers]
-        agent = RunningAgent(entries, self.options(api=api, **options))
-        self.agents.append(agent)
-        if wait:
-            await self.settled(agent)
-        return agent
+    def start_config(self, config: str | os.PathLike[str]) -> None:
+        """Run the agent with a config file, until it is ready. It follows edits of the file."""
+        __tracebackhide__ = True
+        source = Source(config=Path(config).absolute())
+        self._start(source.load(), source)
 
-    async def start_agent_from(self, config: Path, **options: Any) -> RunningAgent:
-        """An agent that follows edits of `config`."""
-        source = Source(config=config)
-        self.agents.append(agent := RunningAgent(source.load(), self.options(**options), source))
-        await self.settled(agent)
-        return agent
+    def _start(self, entries: list[Entry], source: Source | None) -> None:
+        __tracebackhide__ = True
+        if self._node.agents:
+            raise ValueError("the agent is running already; call stop_agent(), or list several drivers in one config")
+        for entry in entries:
+            refusals.check_servable(entry, self._node, attaches(entry.driver))
+        self._entries, self._source = entries, source
+        self._thread.act(self._run_agent)
 
-    async def settled(self, agent: RunningAgent) -> None:
-        """Wait until the agent is ready, and the kubelet has read the list of each resource that it registered."""
-        await agent.ready()
-        await self.until(self.device_plugins.caught_up)
+    async def _run_agent(self) -> None:
+        clock.share_with_devlet()  # a built-in driver may have been loaded since
+        options = self._node.options(timing=Timing())
+        self._node.agents.append(agent := RunningAgent(self._entries, options, self._source))
+        await self._node.settled(agent)
 
-    async def stop_agent(self) -> None:
-        """Stop every agent cleanly."""
-        async with contextlib.AsyncExitStack() as stack:
-            while self.agents:
-                stack.push_async_callback(self.agents.pop().stop)
+    def start_agent(self) -> None:
+        """Run the agent again as it was last started, with a new instance of each driver."""
+        __tracebackhide__ = True
+        if not self._entries:
+            raise ValueError("no driver has been started yet; call start(YourDriver)")
+        self._start(self._source.load() if self._source else self._entries, self._source)
+
+    def stop_agent(self) -> None:
+        """As on SIGTERM. Pods keep running."""
+        self._require_agent()
+        self._thread.act(self._node.stop_agent)
+
+    def crash_agent(self) -> None:
+        """End the agent with no orderly stop, and no `stop` hook. Pods keep running."""
+        self._require_agent()
+        self._thread.act(self._crash)
+
+    async def _crash(self) -> None:
+        for driver in self._drivers():
+            vars(driver)["stop"] = lambda: None
+        while self._node.agents:
+            await self._node.agents.pop().kill()
+
+    def _require_agent(self) -> None:
+        if not self._node.agents:
+            raise ValueError(f"the agent is not running; call {'start_agent()' if self._entries else 'start()'}")
+
+    def _drivers(self) -> list[Driver[Any]]:
+        return [runner.owner._driver for agent in self._node.agents for runner in agent.agent.runners if runner.owner]
+
+    @property
+    def driver(self) -> Any:
+        """The running instance of the driver, or of a config's first."""
+        self._require_agent()
+        if not (drivers := self._thread.look(self._drivers)):
+            raise ValueError("no driver is running: it cannot start, or no entry's `when` fits this node")
+        return drivers[0]
 
     # What the cluster sees
 
-    def path(self, host_path: str) -> Path:
-        return self.machine.path(host_path)
-
     def healthy(self, resource: str) -> list[str]:
-        """The IDs of a Device Plugin resource that the kubelet would give out, held ones included."""
-        return self.device_plugins.healthy(resource)
+        """The IDs that the kubelet counts as healthy for a Device Plugin resource, held ones included."""
+        return self._thread.look(lambda: self._node.healthy(refusals.registered(resource, self._node)))
 
-    def slices(self, driver: str | None = None) -> list[Json]:
-        """In the v1 shape, whichever version they were written in."""
-        return self.api.slices.select({"driver": driver} if driver else {})
-
-    def published(self, driver: str) -> dict[str, Json]:
-        """The devices that the scheduler sees, by name."""
-        return {device["name"]: device for _, device in self.scheduler.offered(driver)}
-
-    def health(self, pod: Pod) -> dict[str, Health]:
-        """What a running pod's status says of its first container's DRA devices, by their names in the slices."""
-        return self.kubelet.health_of(pod.containers[0])
-
-    def evicted(self, pod: Pod) -> bool:
-        """Whether a NoExecute taint has ever hit it. It runs on until `delete_pod`."""
-        return pod.uid in self.scheduler.evicted
-
-    def cdi_files(self) -> list[Path]:
-        return cdi.files(self.path(self.cdi_dir))
-
-    def report_status(self) -> None:
-        """Copy the device counts to the Node object, as the kubelet does about every 10 s."""
-        for resource, devices in self.device_plugins.devices.items():
-            self.api.node["status"]["capacity"][resource] = str(len(devices))
-            self.api.node["status"]["allocatable"][resource] = str(len(self.healthy(resource)))
-
-    def wipe_slices(self) -> None:
-        self.api.slices.wipe({})
+    def published(self, driver: str | None = None) -> dict[str, dict[str, Any]]:
+        """The devices in a driver's ResourceSlices by name, in the shape of `resource.k8s.io/v1`."""
+        name = refusals.dra_driver(driver, self._entries, self._node)
+        return self._thread.look(lambda: copy.deepcopy(self._node.published(name)))
 
     # Claims and pods
 
-    def claim(self, *requests: Request, name: str = "", namespace: str = "default") -> ResourceClaim:
-        """Create a claim, in place of any other of that name. Its first pod, or `allocate`, gives it devices."""
-        claim = ResourceClaim(name or f"claim-{next(self._numbers)}", namespace, requests)
-        self.scheduler.create(claim)
-        return claim
-
-    def allocate(self, claim: ResourceClaim) -> ResourceClaim:
-        self.scheduler.allocate(claim)
-        return claim
-
-    def delete_claim(self, claim: ResourceClaim) -> None:
-        del self.api.claims[claim.namespace, claim.name]
+    def claim(
+        self,
+        resource: str | None = None,
+        *,
+        driver: str | None = None,
+        count: int = 1,
+        selector: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        class_parameters: Mapping[str, Any] | None = None,
+        capacity: Mapping[str, str | int] | None = None,
+        tolerations: Sequence[Mapping[str, Any]] = (),
+        admin: bool = False,
+    ) -> SimulatedClaim:
+        """Create a claim for devices of `resource`, or of any. Its first pod has it allocated. `selector` is CEL."""
+        __tracebackhide__ = True
+        request = Request(
+            refusals.dra_driver(driver, self._entries, self._node),
+            refusals.bare(resource),
+            count=refusals.count(count, "count"),
+            selector=selector,
+            parameters=refusals.json_object(parameters, "parameters"),
+            class_parameters=refusals.json_object(class_parameters, "class_parameters"),
+            capacity=dict(capacity or {}),
+            tolerations=[dict(toleration) for toleration in tolerations],
+            admin=admin,
+        )
+        return SimulatedClaim(self._thread, self._thread.look(lambda: self._node.claim(request)))
 
     def create_pod(
-        self,
-        name: str = "",
-        *,
-        limits: Mapping[str, int] | None = None,
-        claims: Sequence[ResourceClaim] = (),
-        containers: Sequence[Container] = (),
-        init_containers: Sequence[Container] = (),
-        namespace: str = "default",
-        token_volume: bool = True,
-        host_network: bool = False,
-    ) -> Pod:
-        """Schedule a pod, for `sync_pod` to start. `limits` and `claims` are short for one container, `main`."""
-        if containers and (limits or claims):
-            raise ValueError("give `limits` and `claims` to the containers, or leave `containers` out")
-        containers = containers or [Container("main", limits or {}, claims)]
-        pod = Pod(name or f"pod-{next(self._numbers)}", namespace, containers, init_containers, token_volume)
-        pod.host_network = host_network
-        if len({container.name for container in pod.all_containers}) < len(pod.all_containers):
-            raise ValueError(f"pod {pod.name} has two containers of one name")
-        if any(claim.namespace != namespace for claim in pod.claims):
-            raise ValueError(f"pod {pod.name} can use only claims in its own namespace, {namespace}")
-        for claim in pod.claims:
-            self.scheduler.allocate(claim)
-        for claim in pod.claims:
-            self.scheduler.reserve(claim, pod.name, pod.uid)
-        if host_network:  # the one thing that the agent reads from a pod
-            metadata = {"namespace": namespace, "name": pod.name, "uid": pod.uid}
-            self.api.objects["pods"].append({"metadata": metadata, "spec": {"hostNetwork": True}})
+        self, *, limits: Mapping[str, int] | None = None, claims: Sequence[SimulatedClaim] = ()
+    ) -> SimulatedPod:
+        """Schedule a pod, and leave it for its `start`. Raises Unschedulable."""
+        __tracebackhide__ = True
+        if not isinstance(claims, Sequence) or not all(isinstance(claim, SimulatedClaim) for claim in claims):
+            raise ValueError("`claims` takes a list of claims, as in claims=[node.claim()]")
+        if any(claim._thread is not self._thread for claim in claims):
+            raise ValueError("a claim belongs to the node that made it; make one with this node's claim()")
+
+        def schedule() -> SimulatedPod:
+            refusals.check_limits(limits or {}, self._node, [pod._pod for pod in self._pods])
+            pod = self._node.create_pod(limits=dict(limits or {}), claims=[claim._claim for claim in claims])
+            self._pods.append(SimulatedPod(self._thread, self._node, self._files, pod))
+            return self._pods[-1]
+
+        return self._thread.look(schedule)
+
+    def run_pod(
+        self, *, limits: Mapping[str, int] | None = None, claims: Sequence[SimulatedClaim] = ()
+    ) -> SimulatedPod:
+        """Schedule a pod and start it. Raises Unschedulable or PodFailure."""
+        __tracebackhide__ = True
+        pod = self.create_pod(limits=limits, claims=claims)
+        pod.start()
         return pod
 
-    async def sync_pod(self, pod: Pod) -> Pod:
-        """One attempt to start what is not running: at first, after a `PodFailure`, an exit or a reboot."""
-        await self.kubelet.sync(pod)
-        return pod
+    # Outages and time
 
-    async def run_pod(self, name: str = "", **spec: Any) -> Pod:
-        """`create_pod`, then `sync_pod`."""
-        return await self.sync_pod(self.create_pod(name, **spec))
+    def restart_kubelet(self) -> None:
+        """It deletes the plugins' sockets and the node's slices. Returns once the agent has put them back."""
 
-    def exit_container(self, pod: Pod, name: str = "main") -> None:
-        self.kubelet.exit_container(pod, name)
+        async def restart() -> None:
+            resources = {endpoint.resource for endpoint in self._node.device_plugins.endpoints}
+            drivers = {plugin.driver for plugin in self._node.watcher.plugins}
+            await self._node.restart_kubelet(_BLANK_SECONDS)
+            await until(lambda: all(map(self._node.device_plugins.endpoint, resources)))
+            await until(lambda: all(map(self._node.watcher.plugin, drivers)))
+            await self._thread.loop.advance(2 * _BLANK_SECONDS)
 
-    async def restart_container(self, pod: Pod, name: str = "main") -> None:
-        self.exit_container(pod, name)
-        await self.sync_pod(pod)
+        self._thread.act(restart)
 
-    async def kill_sandbox(self, pod: Pod) -> None:
-        """It dies with its containers, and stays listed. `sync_pod` then makes a new one."""
-        self.kubelet.stop_containers(pod)
-        pod.completed.clear()
-        await self.sandboxes.stop(pod)
+    def reboot(self) -> None:
+        """Cut the power and empty /run. What was running then starts again. Raises the first PodFailure."""
+        __tracebackhide__ = True
+        had_agent, failures = bool(self._node.agents), []
+        running = [pod for pod in self._pods if pod._pod.active and pod._pod.pids]
+        self._thread.act(self._crash)
+        self._thread.act(self._node.reboot)
+        if had_agent:
+            self.start_agent()
+        for pod in running:
+            try:
+                pod.start()
+            except PodFailure as failure:
+                failures.append(failure)
+        if failures:
+            raise failures[0]
 
-    async def finish_pod(self, pod: Pod) -> None:
-        """Its containers exit for good, and the pod object stays."""
-        await self.kubelet.terminate(pod)
-        self._unreserve(pod)
+    @contextlib.contextmanager
+    def api_server_cut_off(self) -> Iterator[None]:
+        """Inside this `with` block, every connection from the agent to the API server is reset."""
+        self._thread.look(self._node.api.go_down)
+        try:
+            yield
+        finally:
+            self._thread.look(self._node.api.come_back)
 
-    async def delete_pod(self, pod: Pod) -> None:
-        """Also what ends a force-deleted pod. After a failed unprepare, call it again to retry."""
-        await self.finish_pod(pod)
-        pod.deleted = True
-        await self.kubelet.clean_up(pod)
+    def advance(self, seconds: float) -> None:
+        """Let that much time pass. Every timer of the agent, the kubelet and async hooks fires in its turn."""
+        if not 0 <= seconds < math.inf:
+            raise ValueError(f"cannot advance the clock by {seconds} seconds; give a finite number, 0 or more")
+        self._thread.run(lambda: self._thread.loop.advance(seconds))
 
-    def force_delete_pod(self, pod: Pod) -> None:
-        """The cluster forgets the pod and frees its devices, while its containers run on until `delete_pod`."""
-        pod.deleted = True
-        self._unreserve(pod)
+    def wait_until(self, condition: Callable[[], T], seconds: float = 120) -> T:
+        """Advance the clock until `condition` gives a true value, and return that. Raises TimeoutError."""
+        __tracebackhide__ = True
+        began = self._thread.loop.time()
+        while not (value := condition()):
+            if (passed := self._thread.loop.time() - began) > seconds:
+                raise TimeoutError(f"the condition is still false after {seconds} s on the node's clock")
+            self.advance(max(SETTLE_SECONDS, passed / 10))
+        return value
 
-    def _unreserve(self, pod: Pod) -> None:
-        for claim in pod.claims:
-            self.scheduler.unreserve(claim, pod.uid)
-
-    # Outages
-
-    def upgrade(self, version: str, gates: Gates = None) -> None:
-        """The control plane changes at once, and ends its watches. The kubelet follows when it is next started."""
-        self.api.upgrade(Release.parse(version, gates))
-
-    async def stop_kubelet(self) -> None:
-        await self.kubelet.stop()
-
-    async def start_kubelet(self, blank_seconds: float = BLANK_SECONDS) -> None:
-        """It deletes device plugins' sockets and the node's slices, and for `blank_seconds` it lists no pods."""
-        self.pod_resources.blank_for(blank_seconds)
-        await self.kubelet.start()
-
-    async def restart_kubelet(self, blank_seconds: float = BLANK_SECONDS) -> None:
-        await self.stop_kubelet()
-        await self.start_kubelet(blank_seconds)
-
-    async def reboot(self) -> None:
-        """Kill the agents and every container, and start the kubelet. `sync_pod` then brings each pod back."""
-        while self.agents:
-            await self.agents.pop().kill()
-        await self.stop_kubelet()
-        had_nri = self.nri.running
-        await self.nri.stop()
-        self.kubelet.lose_power()
-        self.machine.boot()
-        if had_nri:
-            await self.nri.start()
-        await self.start_kubelet()
+    def _leaks(self) -> str:
+        """Delete every pod, and describe what stays behind."""
+        if not self._check_leaks or not self._pods:
+            return ""
+        found = []
+        if not self._node.agents and self._entries:
+            self.start_agent()
+        for pod in self._pods:
+            try:
+                if not pod._pod.deleted or pod._pod in self._node.kubelet.pods:
+                    pod.delete()
+            except PodFailure as failure:
+                found.append(f"{pod.name} cannot be deleted: {failure}")
+        with contextlib.suppress(TimeoutError):
+            self._thread.run(lambda: until(lambda: not held(self._node), _LAST_RELEASE_SECONDS))
+        for record in held(self._node):
+            cause = record.release_error or "release has not succeeded"
+            found.append(f"device {', '.join(record.shares)} is still held for {record.holder}: {cause}")
+        found += [
+            f"{path} was made for a pod and is still there; remove it in release(), or call keep({path!r})"
+            for path in self._files.left()
+        ]
+        found += [f"the CDI file {path.name} is still there" for path in self._node.cdi_files()]
+        return "\n  ".join(["with every pod deleted, the node is not clean:", *found]) if found else ""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from devlet.testing.kit.node import SimulatedNode
+    from devlet.testing.node import SimulatedNode
 
 _NODE = pytest.StashKey["SimulatedNode"]()
 
@@ -18,7 +18,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def devlet_node(request: pytest.FixtureRequest) -> Iterator["SimulatedNode"]:
     """A simulated Kubernetes node on which to start a driver and pods. The mark `devlet_node` sets it up."""
-    from devlet.testing.kit.node import SimulatedNode
+    from devlet.testing.node import SimulatedNode
 
     mark = request.node.get_closest_marker("devlet_node")
     node = request.node.stash[_NODE] = SimulatedNode(*mark.args, **mark.kwargs) if mark else SimulatedNode()

@@ -8,8 +8,8 @@ from devlet.drivers.computedomain.controller import Controller
 from devlet.drivers.computedomain.folder import Folder
 from devlet.drivers.computedomain.member import Identity, Member
 from devlet.drivers.computedomain.names import DOMAIN, MEMBER, Domain, Names, nodes_of
-from devlet.system.tasks import cancel
-from devlet.testing.waiting import Tasks
+from devlet.platform.tasks import cancel
+from devlet.sim.waiting import Tasks
 from tests.drivers.computedomain.memory import HOME, Kube, Store, now
 
 NAME = "domain.example.com"

@@ -11,8 +11,8 @@ from devlet.drivers.computedomain.names import MEMBER
 from devlet.drivers.computedomain.settings import Settings
 from devlet.drivers.computedomain.status import status_of
 from devlet.kube.access import ApiError
-from devlet.system.tasks import cancel
-from devlet.testing import until
+from devlet.platform.tasks import cancel
+from devlet.sim.waiting import until
 from tests.drivers.computedomain.cluster import NAME, NAMES, TEMPLATE, Cluster
 from tests.drivers.computedomain.memory import HOME
 

@@ -11,8 +11,8 @@ import devlet
 from devlet.drivers.computedomain import daemon, mesh
 from devlet.drivers.computedomain.mesh import Mesh
 from devlet.drivers.computedomain.settings import Program, Settings
-from devlet.system.tasks import cancel
-from devlet.testing import until
+from devlet.platform.tasks import cancel
+from devlet.sim.waiting import until
 from tests.drivers.computedomain.cluster import NAME, NAMES
 from tests.drivers.computedomain.memory import HOME
 

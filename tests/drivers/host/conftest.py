@@ -6,7 +6,7 @@ import pytest
 from devlet.agent.host import NodeHost
 from devlet.config import load_config
 from devlet.core.inventory import examine
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 from tests.drivers.host.tree import Tree
 
 

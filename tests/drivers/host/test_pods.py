@@ -2,7 +2,8 @@
 
 import pytest
 
-from devlet.testing import PodFailure, Request
+from devlet.sim.pods import PodFailure
+from devlet.sim.requests import Request
 
 NAME = "home.example.com"
 ZIGBEE = "zigbee: {usb: {vendor: 10c4, product: ea60}, ttyPath: /dev/zigbee}"
@@ -115,7 +116,7 @@ async def test_long_link_is_served_under_a_short_name(tree, serve, run, caplog):
     tree.link(link, "../../ttyUSB0")
     await serve(f"zigbee: {{path: {link}}}")
     assert opened(await run("zigbee")) == {link: "/dev/ttyUSB0"}
-    assert not [r for r in caplog.records if r.levelname == "WARNING" and r.name != "devlet.dra.registrar"]
+    assert not [r for r in caplog.records if r.levelname == "WARNING" and r.name != "devlet.plugins.dra.registrar"]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +152,7 @@ async def test_holder_does_not_get_the_stick_that_took_its_port_and_name(node, t
     tree.plug("3-1", "0403:6001", "ttyUSB0")
 
     await offers("a", "usb-3-1/1.0/tty+")
-    monkeypatch.setattr("devlet.testing.admission.PRE_START_SECONDS", 6)  # the agent waits for all but 5 s of it
+    monkeypatch.setattr("devlet.sim.admission.PRE_START_SECONDS", 6)  # the agent waits for all but 5 s of it
     with pytest.raises(PodFailure, match=r"device usb-3-1/1\.0/tty is unusable"):
         await node.restart_container(pod)
 

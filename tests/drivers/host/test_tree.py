@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.recording import lab_recording
+from dev.harness.recording import lab_recording
 
 # Each makes by hand one of the devices that were recorded.
 COPIES = {

@@ -4,7 +4,8 @@ import stat
 
 import pytest
 
-from devlet.testing import PodFailure, Request
+from devlet.sim.pods import PodFailure
+from devlet.sim.requests import Request
 from tests.drivers.host.test_recipes import BLOCKS
 
 NAME = "home.example.com"

@@ -8,7 +8,7 @@ import itertools
 import os
 import shutil
 
-from harness.recording import lab_recording
+from dev.harness.recording import lab_recording
 
 CONTROLLER = "sys/devices/pci0000:00/0000:00:04.0"
 CLASS_FOLDERS = {

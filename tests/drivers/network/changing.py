@@ -17,7 +17,7 @@ from devlet.agent.host import NodeHost
 from devlet.drivers.network import link_settings, moving, netlink
 from devlet.drivers.network.interfaces import MOVED
 from devlet.drivers.network.settings import Interfaces, NetworkSettings
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 DEVICE = devlet.Device("link-spare", "fast", data={"name": "spare", "folder": None})
 BPF_CALL = {"x86_64": 321, "aarch64": 280}[platform.machine()]

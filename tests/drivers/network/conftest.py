@@ -4,7 +4,7 @@ import pytest
 
 from devlet.agent.host import NodeHost
 from devlet.drivers.network import netlink
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 from tests.drivers.network.pretend import Kernel, Plugins
 
 

@@ -17,7 +17,7 @@ from devlet.agent.host import NodeHost
 from devlet.drivers.network import moving, netlink
 from devlet.drivers.network.interfaces import MOVED
 from devlet.drivers.network.settings import Interfaces, NetworkSettings
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 
 ID, FOLDER = "pci-0000-01-10-0", "/sys/devices/0000:01:10.0"
 INDEX = 70

@@ -12,7 +12,7 @@ from devlet.agent.host import NodeHost
 from devlet.drivers.network import Networks
 from devlet.drivers.network.netlink import Link
 from devlet.drivers.network.plans import NetworkParams
-from devlet.system.root import HostRoot
+from devlet.platform.root import HostRoot
 from tests.drivers.network.pretend import NAME, chain, entry
 
 TWO = ({"type": "main", "ipam": {"type": "leases"}}, {"type": "tuner"})

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from devlet.deviceplugin.endpoint import socket_prefix
-from devlet.testing import until
+from devlet.plugins.deviceplugin.endpoint import socket_prefix
+from devlet.sim.waiting import until
 
 PATIENCE_SECONDS = 50
 

@@ -6,9 +6,10 @@ import os
 
 import pytest
 
-import harness
-from devlet.testing import Container, PodFailure, Request
-from harness.api import ApiError
+from dev import harness
+from dev.harness.api import ApiError
+from devlet.sim.pods import Container, PodFailure
+from devlet.sim.requests import Request
 from tests.node.fidelity.plugin import DEVICES
 
 # A container's own account of itself. Each mounted file holds its host path.

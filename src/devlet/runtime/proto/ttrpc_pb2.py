@@ -1,4 +1,4 @@
 # Generated from ttrpc.proto by `make proto`. Do not edit.
-from devlet.system.descriptors import load
+from devlet.platform.descriptors import load
 
 globals().update(load(b'\n\x0bttrpc.proto\x12\x05ttrpc"x\n\x07Request\x12\x18\n\x07service\x18\x01 \x01(\tR\x07service\x12\x16\n\x06method\x18\x02 \x01(\tR\x06method\x12\x18\n\x07payload\x18\x03 \x01(\x0cR\x07payload\x12!\n\x0ctimeout_nano\x18\x04 \x01(\x03R\x0btimeoutNano"K\n\x08Response\x12%\n\x06status\x18\x01 \x01(\x0b2\r.ttrpc.StatusR\x06status\x12\x18\n\x07payload\x18\x02 \x01(\x0cR\x07payload"6\n\x06Status\x12\x12\n\x04code\x18\x01 \x01(\x05R\x04code\x12\x18\n\x07message\x18\x02 \x01(\tR\x07messageb\x06proto3'))

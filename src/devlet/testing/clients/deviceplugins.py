@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
-from devlet.testing.admission import Admission
-from devlet.testing.deviceplugins import DevicePlugins
-from devlet.testing.pods import Container, Pod
-from devlet.testing.waiting import until
+from devlet.sim.admission import Admission
+from devlet.sim.deviceplugins import DevicePlugins
+from devlet.sim.pods import Container, Pod
+from devlet.sim.waiting import until
 
 
 @dataclass(frozen=True, kw_only=True)

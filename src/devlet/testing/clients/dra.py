@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from devlet.kubelet.proto import dra_pb2
 from devlet.model.allocation import Claim
-from devlet.testing.claims import DraCalls
-from devlet.testing.health import HealthStreams
-from devlet.testing.waiting import until
-from devlet.testing.watcher import PluginWatcher
+from devlet.sim.claims import DraCalls
+from devlet.sim.health import HealthStreams
+from devlet.sim.waiting import until
+from devlet.sim.watcher import PluginWatcher
 
 
 @dataclass(frozen=True, kw_only=True)

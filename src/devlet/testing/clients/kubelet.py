@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Self
 
 from devlet.agent.options import KUBELET_DIR
-from devlet.testing.admission import Admission
-from devlet.testing.calls import Call
-from devlet.testing.claims import DraCalls
+from devlet.sim.admission import Admission
+from devlet.sim.calls import Call
+from devlet.sim.claims import DraCalls
+from devlet.sim.deviceplugins import DevicePlugins
+from devlet.sim.health import HealthStreams
+from devlet.sim.machine import Machine
+from devlet.sim.podresources import PodResources
+from devlet.sim.pods import Pod
+from devlet.sim.release import Release
+from devlet.sim.watcher import PluginWatcher, listening
 from devlet.testing.clients.deviceplugins import DevicePluginClient
 from devlet.testing.clients.dra import DraClient
-from devlet.testing.deviceplugins import DevicePlugins
-from devlet.testing.health import HealthStreams
-from devlet.testing.machine import Machine
-from devlet.testing.podresources import PodResources
-from devlet.testing.pods import Pod
-from devlet.testing.release import Release
-from devlet.testing.watcher import PluginWatcher, listening
 
 
 class KubeletClients:

@@ -1,0 +1,1 @@
+"""Tools for developing devlet: the real node and virtual machine, the soak, the benchmark and the generators."""

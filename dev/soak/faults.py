@@ -1,0 +1,73 @@
+"""Kills one program at a time and starts it again, while the pods go on."""
+
+import contextlib
+import http.client
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from dev import harness
+
+# How a call fails while the API server is away or starting.
+OUTAGE = (OSError, http.client.HTTPException, harness.ApiError)
+_RECOVERY_SECONDS = 120
+# These go with the API server, as they do on losing their lease. Left running through one outage after another, their
+# watches back off until nothing is scheduled for minutes.
+_CONTROLLERS = ("kube-scheduler", "kube-controller-manager")
+
+
+class Faults:
+    def __init__(self, cluster: harness.Cluster, agent: harness.Agent) -> None:
+        self._cluster = cluster
+        self._agent = agent
+        self._thread = ThreadPoolExecutor(1, "faults")
+        self._last: Future[None] | None = None
+        self.done: Counter[str] = Counter()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def busy(self) -> bool:
+        """Raises if the last program did not come back."""
+        if self._last and self._last.done():
+            self._last.result()
+        return self._last is not None and not self._last.done()
+
+    def begin(self, program: str, delay: float) -> None:
+        self._last = self._thread.submit(self._restart, program, delay)
+
+    def _restart(self, program: str, delay: float) -> None:
+        time.sleep(delay)
+        assert self._agent.running, f"the agent ended by itself\n{self._agent.describe()}"
+        with (self._cluster.logs / "faults.log").open("a") as log:
+            # On the clocks of the agent's log and of the journal.
+            print(
+                time.strftime("%FT%T", time.gmtime()),
+                f"{time.clock_gettime(time.CLOCK_BOOTTIME):.2f}",
+                program,
+                file=log,
+            )
+        node = self._cluster.node
+        if program == "agent":
+            self._agent.kill()
+            self._agent.start(wait=False)
+        elif program == "kube-apiserver":
+            for each in (program, *_CONTROLLERS):
+                node.stop(each)
+            node.start(program)
+            self._wait(program, lambda: self._cluster.api.request("GET", "/readyz"))
+            for each in _CONTROLLERS:
+                node.start(each)
+        else:
+            node.restart(program)
+        self.done[program] += 1
+        self._wait(program, lambda: self._agent.readiness()[0] and node.run("ctr", "version"))
+
+    def _wait(self, program: str, probe: Callable[[], object]) -> None:
+        def is_up() -> bool:
+            with contextlib.suppress(*OUTAGE, RuntimeError):
+                return bool(probe())
+            return False
+
+        harness.wait_for(f"recovery from {program}", is_up, timeout=_RECOVERY_SECONDS, explain=self._agent.describe)

@@ -1,0 +1,129 @@
+"""The lock driver on a node, and pods that lock the devices that they are given."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, Literal
+
+from dev import harness
+from dev.harness.api import Object
+from dev.soak.journal import Line, read
+
+Api = Literal["device-plugin", "dra"]
+APIS: tuple[Api, ...] = ("device-plugin", "dra")
+
+FOREVER = 2**31 - 1
+
+# The shell keeps each lock's descriptor, so the kernel frees it when the container's last process dies, and no sooner.
+_HOLD = """
+note() { read now _ </proc/uptime; echo "$now $1 $HOSTNAME $2" >>/shared/journal; }
+trap 'exit 0' TERM
+%(trap)s
+descriptor=20 devices=%(devices)s
+for device in $devices; do
+  eval "exec $descriptor>>/shared/$device.lock"
+  /shared/bin/loader --library-path /shared/bin /shared/bin/flock --nonblock $descriptor || note clash $device
+  descriptor=$((descriptor + 1))
+done
+for device in $devices; do note start $device; done
+sleep %(seconds)s & wait
+for device in $devices; do note end $device; done
+"""
+
+
+def hold(seconds: float, *, ignores_sigterm: bool = False, devices: str = "$(ls /dev/locks)") -> str:
+    return _HOLD % {"trap": "trap '' TERM" if ignores_sigterm else "", "devices": devices, "seconds": seconds}
+
+
+class Rig:
+    def __init__(
+        self, cluster: harness.Cluster, driver: str, count: int, *, entries: int = 1, **settings: object
+    ) -> None:
+        """With several `entries`, each offers the same devices under a driver name of its own."""
+        self.cluster = cluster
+        self.driver = driver
+        self.drivers = [driver, *(f"twin-{number}.{driver}" for number in range(1, entries))]
+        self.count = count
+        self.resource = f"{driver}/lock"
+        self.plugin_folder = cluster.node.path(f"/var/lib/kubelet/plugins/{driver}")
+        self._shared_on_node = f"/var/lib/kubelet/plugins/{driver}/data"
+        self.shared = cluster.node.path(self._shared_on_node)
+        self.config = cluster.logs / f"{driver}.yaml"
+        entry = {"type": f"{Path(__file__).with_name('driver.py')}:Locks", "folder": self._shared_on_node}
+        listed = [{**entry, "name": name, "count": count, **settings} for name in self.drivers]
+        self.config.write_text(json.dumps({"drivers": listed}))
+        _install_flock(self.shared / "bin")
+        (self.shared / "journal").touch()
+
+    def start_agent(self, *arguments: str, wait: bool = True) -> harness.Agent:
+        return self.cluster.start_agent("--config", self.config, *arguments, wait=wait)
+
+    def pod(
+        self,
+        name: str,
+        api: Api | None,
+        script: str,
+        *,
+        count: int = 1,
+        init: str | None = None,
+        entry: int = 0,
+        **spec: Any,
+    ) -> Object:
+        """`init` is an init container's script. With it, a `script` that locks nothing gets no devices."""
+        limits = {f"{self.drivers[entry]}/lock": count} if api == "device-plugin" else {}
+        claims = ["locks"] if api == "dra" else []
+        body = harness.pod(name, limits=limits, claims=claims, script=script, **spec)
+        [main] = body["spec"]["containers"]
+        main["volumeMounts"] = [{"name": "shared", "mountPath": "/shared"}]
+        body["spec"]["volumes"] = [{"name": "shared", "hostPath": {"path": self._shared_on_node}}]
+        template = self.template(count, entry)["metadata"]["name"]
+        body["spec"]["resourceClaims"] = [{"name": each, "resourceClaimTemplateName": template} for each in claims]
+        if init is not None:
+            body["spec"]["initContainers"] = [{**main, "name": "init", "command": ["sh", "-c", init]}]
+            if "flock" not in script:
+                del main["resources"]
+        return body
+
+    def template(self, count: int = 1, entry: int = 0) -> Object:
+        """What `pod` needs in its namespace to claim `count` devices."""
+        return harness.claim_template(f"x{count}-of-entry-{entry}", self.drivers[entry], count=count)
+
+    def journal(self) -> list[Line]:
+        return read(self.shared)
+
+    def noted(self, what: str, who: str | None = None) -> list[Line]:
+        return [line for line in self.journal() if line.what == what and who in (None, line.who)]
+
+    def run(self, namespace: harness.Namespace, pod: Object) -> str:
+        """Create the pod, and return the device that it locks."""
+        name = pod["metadata"]["name"]
+        namespace.apply(pod)
+        return namespace.wait_for(f"pod {name} to lock its device", lambda: self.noted("start", name))[0].device
+
+    def status(self) -> dict[str, Object]:
+        """By device, as `devlet status` shows it."""
+        # It fails if another driver's agent has died, and reports on ours all the same.
+        command = ["sh", "-c", '"$0" -m devlet status -o json || true', sys.executable]
+        drivers = json.loads(self.cluster.node.run(*command))["drivers"]
+        return {device["id"]: device for each in drivers if each["name"] == self.driver for device in each["devices"]}
+
+    def healthy(self) -> set[str]:
+        """The DP list, as the kubelet has it."""
+        checkpoint = self.cluster.node.path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
+        return set(json.loads(checkpoint.read_text())["Data"]["RegisteredDevices"].get(self.resource) or ())
+
+    def published(self) -> set[str]:
+        return set(self.cluster.devices(self.driver))
+
+
+def _install_flock(folder: Path) -> None:
+    """Debian's busybox has no flock, so pods borrow the machine's, with its libraries."""
+    program = shutil.which("flock") or "flock"
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(program, folder)
+    needs = subprocess.run(["ldd", program], capture_output=True, text=True, check=True).stdout
+    for arrow, library in re.findall(r"(=> )?(/\S+)", needs):
+        shutil.copy(library, folder if arrow else folder / "loader")

@@ -1,0 +1,182 @@
+"""Finds the running pods that hold a driver's hardware under a device ID that the driver no longer has.
+
+The kubelet knows a device only by its ID. If the same hardware comes back under another ID, the kubelet takes it for a
+free device. That happens in two ways:
+
+- The driver has replaced a plugin whose IDs differ, as after `devlet convert`. The kubelet's checkpoint has the
+  answer that each container got, and the host paths in that answer say which hardware the pod has.
+- An ID is made from a device's paths, as generic-device-plugin's are, and the set of paths has changed.
+
+Either way the pod is recorded as a holder of the present device, and is released like any other when it has stopped.
+"""
+
+import itertools
+import logging
+import posixpath
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from google.protobuf.message import DecodeError
+
+from devlet.core.inventory import Snapshot
+from devlet.core.lifecycle import Lifecycle
+from devlet.core.record import Record
+from devlet.hardware.paths import names_at
+from devlet.kubelet.checkpoints import DeviceEntry
+from devlet.kubelet.pods import PodState
+from devlet.kubelet.proto import deviceplugin_pb2 as wire
+from devlet.model.device import Device, slot_ids
+from devlet.model.edits import NO_EDITS
+from devlet.model.names import digest
+from devlet.model.overlap import is_exclusive
+from devlet.plugins.deviceplugin.holders import Holders, new_record
+
+log = logging.getLogger(__name__)
+
+
+def _answered_paths(entry: DeviceEntry, devices: Iterable[Device]) -> list[str]:
+    """The host paths that the container got.
+
+    If another driver of devlet's answered, each is a link in a folder that this agent may not have mounted. Such a
+    link is named after its target (see `Links`), so a guess at the target can be checked.
+    """
+    try:
+        answer = wire.ContainerAllocateResponse.FromString(entry.answer)
+    except DecodeError:
+        return []
+    # Beside device nodes, a mount is usually a library or udev's database, which many devices have.
+    given = [(item.host_path, item.container_path) for item in answer.devices or answer.mounts]
+    guesses = {inside for _, inside in given}.union(*map(_host_paths, devices))
+    targets = {digest(path, 16): path for path in guesses}
+    return [targets.get(posixpath.basename(path), path) for path, _ in given]
+
+
+def _devices_behind(names_by_path: Iterable[Collection[str]], resource: str, snapshot: Snapshot) -> list[Device]:
+    """The devices that a container of `resource` has, given the names of the hardware behind each of its paths."""
+    matches = [set(snapshot.hardware.overlapping(names)) for names in names_by_path]
+    exclusive = {device for devices in matches for device in devices if is_exclusive(device)}
+    # Another resource that shares the hardware keeps a count of its own.
+    shared = [{device for device in devices - exclusive if device.resource == resource} for devices in matches]
+    # A control node belongs to several shared devices. It counts only if no other path tells them apart.
+    telling = [devices for devices in shared if len(devices) == 1] or shared
+    return sorted(exclusive.union(*telling), key=lambda device: (device.resource != resource, device.id))
+
+
+def _extra_slot(slot: str, device: Device) -> str:
+    """A name for a share that the kubelet does not know to be held. It is listed as unhealthy."""
+    return f"{slot}+{digest(device.id, 8)}"
+
+
+def _host_paths(device: Device) -> set[str]:
+    return {node.host_path for node in device.edits.device_nodes}
+
+
+class FormerIds:
+    def __init__(self, lifecycle: Lifecycle, holders: Holders, domain: str) -> None:
+        self._lifecycle = lifecycle
+        self._holders = holders
+        self._domain = domain
+        self._known_ids: Collection[str] = ()
+
+    def _running_holder(self, resource: str, slots: dict[str, str], pod_uids: tuple[str, ...], pod: str) -> Record:
+        record, boot = new_record(resource, slots, {}), self._lifecycle.ledger.boot
+        record.pod_uids, record.pod = pod_uids, pod
+        record.started, record.begun_boot, record.prepared_boot, record.edits = True, boot, boot, NO_EDITS
+        return record
+
+    def _unknown_entries(self) -> list[DeviceEntry]:
+        """The checkpoint's entries for this driver's resources, with only the slots that nothing accounts for."""
+        snapshot = self._lifecycle.inventory.snapshot
+        resources = {*snapshot.fixed_resources, *(device.resource for device in snapshot.devices.values())}
+        served = {f"{self._domain}/{resource}" for resource in resources}
+        entries = [entry for entry in self._holders.checkpoint.read() or () if entry.resource in served]
+        known: dict[str, set[str]] = defaultdict(set)
+        for device in snapshot.devices.values() if entries else ():
+            known[f"{self._domain}/{device.resource}"].update(slot_ids(device))
+        for record in self._holders.records():
+            known[record.resource].update(record.slots)
+        entries = [replace(entry, slots=entry.slots - known[entry.resource]) for entry in entries]
+        return [entry for entry in entries if entry.slots]
+
+    def _slots_of(self, entries: Sequence[DeviceEntry]) -> dict[str, str]:
+        """One pod's slots of one resource, with their devices. An answer does not say which slot had which path."""
+        snapshot, host = self._lifecycle.inventory.snapshot, self._lifecycle.driver.host
+        slots: dict[str, str] = {}
+        # An init container's slots come again in the entries of later containers.
+        for entry in sorted(entries, key=lambda entry: len(entry.slots)):
+            names = (names_at(host, path) for path in _answered_paths(entry, snapshot.devices.values()))
+            devices = _devices_behind(names, entry.resource.partition("/")[2], snapshot)
+            unseen = [device for device in devices if device.id not in slots.values()]
+            fresh = sorted(entry.slots - slots.keys())
+            slots |= {slot: device.id for slot, device in zip(fresh, itertools.cycle(unseen or devices))}
+            slots |= {_extra_slot(min(entry.slots), device): device.id for device in unseen[len(fresh) :]}
+        return slots
+
+    async def adopt(self) -> None:
+        """Take on the running pods that hold one of the driver's resources under IDs that it does not know."""
+        by_pod: dict[tuple[str, str], list[DeviceEntry]] = defaultdict(list)
+        for entry in self._unknown_entries():
+            by_pod[entry.pod_uid, entry.resource].append(entry)
+        pods, devices = self._holders.pods, self._lifecycle.inventory.snapshot.devices
+        states, names = pods.states({uid for uid, _ in by_pod}), pods.names() if by_pod else {}
+        records: list[Record] = []
+        old_slots: dict[str, list[str]] = defaultdict(list)
+        for (uid, resource), entries in by_pod.items():
+            if states[uid] in (PodState.RUNNING, PodState.UNKNOWN) and (slots := self._slots_of(entries)):
+                records.append(self._running_holder(resource, slots, (uid,), names.get(uid, "")))
+                for slot in sorted({slot for entry in entries for slot in entry.slots} & slots.keys()):
+                    if resource == f"{self._domain}/{devices[slots[slot]].resource}":
+                        old_slots[slots[slot]].append(slot)
+        held = {id: self._with_old_slots(devices[id], slots) for id, slots in old_slots.items()}
+        for record in records:
+            record.devices = tuple(held[id] for id in record.shares if id in held)
+            await self._lifecycle.adopt(record)
+        if records:
+            self._lifecycle.inventory.stale.notify()
+        self._lifecycle.contended.notify()  # Pods are followed only while there are holders.
+
+    def _with_old_slots(self, device: Device, old: Sequence[str]) -> Device:
+        """The device, with the old IDs in the place of free ones.
+
+        The `host` driver offers a held device as it was recorded. Its old IDs then stay healthy, and so the scheduler
+        does not count the device twice, once as unhealthy and once for its pod.
+        """
+        taken = {slot for holder in self._lifecycle.ledger.holders(device.id) for slot in holder.slots}
+        own = slot_ids(device)
+        slots = [*(slot for slot in own if slot in taken), *old, *(slot for slot in own if slot not in taken)]
+        return replace(device, slot_ids=tuple(dict.fromkeys(slots))[: device.shares])
+
+    def follow_changed_ids(self) -> None:
+        """Call this before any task can see a new inventory.
+
+        The overlap rule lets devices with `shares_hardware` be held at once, so it does not see that a held device
+        and its successor are one. The holder gets a second record, so that its first is whole if the old ID returns.
+        """
+        devices, ledger = self._lifecycle.inventory.snapshot.devices, self._lifecycle.ledger
+        known, self._known_ids = self._known_ids, devices.keys()
+        for record in self._holders.records():
+            for old in record.devices:
+                if old.id in devices or not (old.slot_ids and old.shares_hardware) or record.releasing:
+                    continue
+                self._holders.identify([record])
+                successors = [
+                    new
+                    for new in devices.values()
+                    if new.id not in known
+                    and new.resource == old.resource
+                    and _host_paths(new) & _host_paths(old)
+                    and all(holder.pod_uids != record.pod_uids for holder in ledger.holders(new.id))
+                ]
+                if successors and record.pod_uids and record.started and record.prepared_boot == ledger.boot:
+                    self._hold_successors(record, old, successors)
+
+    def _hold_successors(self, record: Record, old: Device, successors: Sequence[Device]) -> None:
+        held = [slot for slot, id in record.slots.items() if id == old.id]
+        slots = {_extra_slot(slot, new): new.id for new in successors for slot in held}
+        second = self._running_holder(record.resource, slots, record.pod_uids, record.pod)
+        second.devices = tuple(successors)
+        log.info("%s holds %s, and so also %s", record.holder, old.id, ", ".join(second.shares))
+        self._lifecycle.ledger.add(second)
+        self._lifecycle.ledger.save(second, sync=False)  # The next start works it out again if this is lost.
+        self._lifecycle.changed.notify()

@@ -1,0 +1,156 @@
+"""The calls that the kubelet makes for a container: preferred allocation, Allocate and pre-start."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from devlet.core.hooks import Hooks
+from devlet.core.lifecycle import Lifecycle
+from devlet.core.timing import Timing
+from devlet.kubelet import methods
+from devlet.kubelet.proto import deviceplugin_pb2 as wire
+from devlet.kubelet.server import Route, RpcError, answer_by, unary
+from devlet.model.device import Device
+from devlet.model.driver import Driver, has_hook
+from devlet.model.errors import explain
+from devlet.platform.logcontext import about
+from devlet.platform.root import HostRoot
+from devlet.plugins.deviceplugin.allocator import Allocator
+from devlet.plugins.deviceplugin.endpoint import Endpoint
+from devlet.plugins.deviceplugin.holders import Holders
+from devlet.plugins.deviceplugin.offers import choose
+from devlet.plugins.deviceplugin.other_resources import refuse_clash
+
+log = logging.getLogger(__name__)
+
+_PRE_START_SECONDS = 30
+# Advice is not worth holding up the node's admissions for.
+_ADVICE_SECONDS = 2
+
+
+class Service:
+    def __init__(
+        self,
+        driver: Driver[Any],
+        hooks: Hooks,
+        lifecycle: Lifecycle,
+        holders: Holders,
+        allocator: Allocator,
+        root: HostRoot,
+        timing: Timing,
+    ) -> None:
+        self._driver = driver
+        self._hooks = hooks
+        self._lifecycle = lifecycle
+        self._holders = holders
+        self._allocator = allocator
+        self._root = root
+        self._timing = timing
+        self._advising: asyncio.Task[Any] | None = None
+        self.allocating: Counter[str] = Counter()
+        """Allocate calls in flight, by resource."""
+
+    def routes(self, endpoint: Endpoint) -> list[Route]:
+        return [
+            unary(methods.GET_PREFERRED, partial(self._preferred, endpoint)),
+            unary(methods.ALLOCATE, partial(self._allocate, endpoint)),
+            unary(methods.PRE_START, partial(self._pre_start, endpoint)),
+        ]
+
+    def tasks(self) -> list[asyncio.Task[Any]]:
+        return [self._advising] if self._advising else []
+
+    def _slots(self, endpoint: Endpoint, ids: Sequence[str]) -> dict[str, str]:
+        for id in ids:
+            if id not in endpoint.slots:
+                raise RpcError("NOT_FOUND", f"{endpoint.resource} has no device {id!r:.100}")
+        if not ids:
+            raise RpcError("INVALID_ARGUMENT", "the request names no devices")
+        return {id: endpoint.slots[id].device for id in sorted(ids)}
+
+    async def _allocate(
+        self, endpoint: Endpoint, request: wire.AllocateRequest, seconds: float | None
+    ) -> wire.AllocateResponse:
+        deadline = min(time.monotonic() + self._timing.allocate_wait, answer_by(seconds or float("inf")))
+        self.allocating[endpoint.resource] += 1
+        try:
+            answers = []
+            for slots in [self._slots(endpoint, each.devices_ids) for each in request.container_requests]:
+                with about(device=",".join(dict.fromkeys(slots.values()))):
+                    answers.append(await self._allocator.allocate(endpoint.resource, slots, deadline))
+            return wire.AllocateResponse(container_responses=answers)
+        except Exception as error:
+            log.warning("refused a pod that asked for %s: %s", endpoint.resource, explain(error))
+            raise
+        finally:
+            self.allocating[endpoint.resource] -= 1
+
+    async def _pre_start(
+        self, endpoint: Endpoint, request: wire.PreStartContainerRequest, seconds: float | None
+    ) -> wire.PreStartContainerResponse:
+        slots = self._slots(endpoint, request.devices_ids)
+        with about(device=",".join(dict.fromkeys(slots.values()))):
+            try:
+                refuse_clash(self._holders, self._root, endpoint.resource, slots)
+                await self._allocator.pre_start(endpoint.resource, slots, answer_by(seconds or _PRE_START_SECONDS))
+            except Exception as error:
+                log.warning("kept a container from starting: %s", explain(error))
+                raise
+        return wire.PreStartContainerResponse()
+
+    async def _preferred(
+        self, endpoint: Endpoint, request: wire.PreferredAllocationRequest, _: float | None
+    ) -> wire.PreferredAllocationResponse:
+        reply = wire.PreferredAllocationResponse()
+        for each in request.container_requests:
+            available, required = set(each.available_deviceIDs), list(each.must_include_deviceIDs)
+            advice = await self._advice(endpoint, available, required, each.allocation_size)
+            held = {slot for r in self._holders.records() if r.resource == endpoint.resource for slot in r.slots}
+            chosen = required
+            doubtful = self._holders.perhaps_live(endpoint.resource) | self._just_taken(endpoint)
+            for candidates in (available - doubtful, available):
+                chosen = choose(
+                    endpoint.slots,
+                    candidates,
+                    chosen,
+                    each.allocation_size,
+                    held=held,
+                    advice=advice,
+                    pack=self._driver.share_policy == "pack",
+                    fit_together=self._lifecycle.room.fit_together,
+                )
+                if len(chosen) >= each.allocation_size:
+                    break
+            reply.container_responses.add(deviceIDs=chosen)
+        return reply
+
+    def _just_taken(self, endpoint: Endpoint) -> set[str]:
+        """Slots whose hardware another entry holds. The pod before may have got it too lately for our list to show."""
+        ownership = self._lifecycle.holdings.ownership
+        with ownership.granting(self._lifecycle.changed.notify):
+            rivals = ownership.rivals()
+        return {id for id, slot in endpoint.slots.items() if slot.device in rivals} if rivals else set()
+
+    async def _advice(self, endpoint: Endpoint, available: set[str], required: list[str], count: int) -> list[str]:
+        """The ids that the driver prefers. An error here would fail the pod, so any trouble means no advice."""
+        if not has_hook(self._driver, "prefer") or (self._advising and not self._advising.done()):
+            return []
+
+        def devices(ids: Sequence[str]) -> list[Device]:
+            found = dict.fromkeys(endpoint.slots[id].device for id in ids if id in endpoint.slots)
+            return list(filter(None, map(self._lifecycle.holdings.device, found)))
+
+        # Last first, so that a driver with no opinion between two keeps away from the scheduler's first choice.
+        offered = [id for id in reversed(endpoint.slots) if id in available and endpoint.slots[id].healthy]
+        call = self._hooks.call(self._driver.prefer, devices([*offered, *required]), devices(required), count)
+        self._advising = asyncio.create_task(call)
+        try:
+            advice = await asyncio.wait_for(asyncio.shield(self._advising), _ADVICE_SECONDS)
+            return [item.id if isinstance(item, Device) else str(item) for item in advice or ()]
+        except Exception as error:
+            log.warning("prefer gave no advice: %s", explain(error))
+            return []

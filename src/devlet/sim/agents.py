@@ -1,0 +1,71 @@
+"""The real agent, run inside the test's own event loop."""
+
+import asyncio
+from collections.abc import Sequence
+
+from devlet.agent.agent import Agent
+from devlet.agent.options import Options
+from devlet.config.entry import Entry
+from devlet.config.source import Source
+from devlet.core.timing import Timing
+from devlet.sim.waiting import until
+
+# The sweep keeps its real length: shortened, it would hide a missed event.
+SHORT_TIMING = Timing(
+    allocate_wait=3,
+    first_retry=0.01,
+    slowest_prepare_retry=0.05,
+    slowest_retry=0.2,
+    registration_wait=0.5,
+    kubelet_settle=0.4,
+    start_grace=0.5,
+    holder_poll=0.05,
+    reservation=3,
+    settle=0.005,
+    config_settle=0.01,
+    departure=0.02,
+    wipe_window=5,
+    wipe_check=0.3,
+    drain=1,
+    health_resend=0.1,
+)
+
+
+class RunningAgent:
+    def __init__(self, entries: Sequence[Entry], options: Options, source: Source | None = None) -> None:
+        self.agent = Agent(entries, options, source)
+        self.options = options
+        self._stopping = asyncio.Event()
+        self._task = asyncio.create_task(self.agent.run(self._stopping))
+        self._collected = False
+
+    @property
+    def running(self) -> bool:
+        return not self._task.done()
+
+    async def ready(self) -> None:
+        """Wait until every driver has discovered, registered and published. Raises what the agent raised."""
+        await asyncio.sleep(0)  # the agent's first step
+        try:
+            await until(lambda: not self.running or not self.agent.unready())
+        except TimeoutError:
+            raise TimeoutError(f"the agent did not become ready: {'; '.join(self.agent.unready())}") from None
+        if not self.running:
+            await self._ended()
+            raise RuntimeError("the agent stopped before it was ready")
+
+    async def stop(self) -> None:
+        """As on SIGTERM."""
+        self._stopping.set()
+        await self._ended()
+
+    async def kill(self) -> None:
+        """With no orderly stop. Unlike SIGKILL, this still runs `finally` blocks."""
+        self._task.cancel()
+        await self._ended()
+
+    async def _ended(self) -> None:
+        await asyncio.wait([self._task])
+        if not self._collected and not self._task.cancelled():
+            self._collected = True
+            self._task.result()

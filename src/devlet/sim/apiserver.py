@@ -1,0 +1,322 @@
+"""The part of the Kubernetes API that a node agent uses, with switches for the ways in which it fails."""
+
+import json
+import re
+import secrets
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from devlet.sim import attachments
+from devlet.sim.claimstatus import ClaimStatuses
+from devlet.sim.release import Release
+from devlet.sim.shapes import GROUP, served_claim, served_slice, stored_slice
+from devlet.sim.slices import SliceStore, parse_selector
+from devlet.sim.status import Refusal, not_found
+from devlet.sim.web import HttpRequest, Json, Response, WebServer
+
+_PATH = re.compile(
+    rf"(?:/api/v1|/apis/{re.escape(GROUP)}/(?P<version>\w+))(?:/namespaces/(?P<namespace>[^/]+))?"
+    r"/(?P<resource>\w+)(?:/(?P<name>[^/]+)(?P<subresource>/\w+)?)?"
+)
+_WRITES = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
+_CLAIM_CALLS = (("get", "resourceclaims"), ("patch", "resourceclaims/status"))
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+DRIVER_RULE = ("associated-node:patch", "resourceclaims/driver")
+_NO_SUCH_PATH = (404, "NotFound", "the server could not find the requested resource")
+
+
+@dataclass
+class Call:
+    """One request. `verb` and `resource` are as RBAC spells them; for discovery, `resource` is the path."""
+
+    verb: str
+    resource: str
+    name: str = ""
+    namespace: str = ""
+    version: str = ""
+    status: int = 0
+    query: dict[str, str] = field(default_factory=dict, compare=False)
+    at: float = field(default_factory=time.monotonic, compare=False)
+
+    @property
+    def dry_run(self) -> bool:
+        return self.query.get("dryRun") == "All"
+
+
+def _classify(request: HttpRequest) -> Call:
+    if request.path == attachments.PATH:
+        return Call("watch" if request.query.get("watch") else "list", "volumeattachments")
+    match = _PATH.fullmatch(request.path)
+    if not match:
+        return Call(request.method.lower(), request.path.rstrip("/"))
+    part = match.groupdict("")
+    watching = request.query.get("watch", "").lower() in ("true", "1")
+    verb = _WRITES.get(request.method) or ("get" if part["name"] else "watch" if watching else "list")
+    return Call(verb, part["resource"] + part["subresource"], part["name"], part["namespace"], part["version"])
+
+
+def _merged(target: Any, patch: Any) -> Any:
+    if not isinstance(patch, dict):
+        return patch
+    base = target if isinstance(target, dict) else {}
+    merged = base | {key: _merged(base.get(key), value) for key, value in patch.items()}
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def _has_fields(item: Json, selector: str) -> bool:
+    for term in filter(None, selector.split(",")):
+        path, _, wanted = term.partition("=")
+        value: Any = item
+        for key in ("source.component" if path == "source" else path).split("."):
+            value = (value or {}).get(key)
+        if value != wanted:
+            return False
+    return True
+
+
+class ApiServer:
+    def __init__(self, folder: Path, release: Release, node_name: str, labels: Mapping[str, str], dra: bool) -> None:
+        self.release = release
+        self.versions = release.api_versions if dra else []
+        self.kubeconfig = folder / "kubeconfig"
+        self.calls: list[Call] = []
+        """Every request, oldest first."""
+        self.events: list[Json] = []
+        self.slices = SliceStore(release)
+        self.attachments = attachments.AttachmentStore()
+        self.claims: dict[tuple[str, str], Json] = {}
+        """By namespace and name."""
+        self.objects: dict[str, list[Json]] = {
+            "pods": [],
+            "deviceclasses": [],
+            "resourceclaimtemplates": [],
+            "persistentvolumes": [],
+        }
+        """Served as a test wrote them. Nothing in the simulator acts on them."""
+        self.node: Json = {
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": node_name, "uid": str(uuid.uuid4()), "labels": dict(labels)},
+            "status": {"nodeInfo": {"kubeletVersion": str(release)}, "capacity": {}, "allocatable": {}},
+        }
+        self._token_file = folder / "token"
+        self._forbidden: set[tuple[str, str]] = set()
+        self._statuses = ClaimStatuses()
+        self._throttled, self._retry_after = 0, 0
+        self._driver_refusal = 422
+        self._web = WebServer(self._answer)
+
+    async def start(self) -> None:
+        await self._web.start()
+        self.url = f"http://127.0.0.1:{self._web.port}"
+        self.kubeconfig.parent.mkdir(parents=True, exist_ok=True)
+        self.rotate_token()
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            # There is no TLS. Saying so spares a client the loading of the system's certificates.
+            "clusters": [{"name": "simulated", "cluster": {"server": self.url, "insecure-skip-tls-verify": True}}],
+            "users": [{"name": "agent", "user": {"tokenFile": str(self._token_file)}}],
+            "contexts": [{"name": "simulated", "context": {"cluster": "simulated", "user": "agent"}}],
+            "current-context": "simulated",
+        }
+        self.kubeconfig.write_text(json.dumps(config))
+
+    async def stop(self) -> None:
+        await self._web.stop()
+
+    def writes(self, resource: str = "resourceslices") -> list[Call]:
+        """Every attempt to change `resource`, refused ones included and dry runs left out."""
+        attempts = (call for call in self.calls if call.verb in _WRITES.values() and not call.dry_run)
+        return [call for call in attempts if call.resource == resource]
+
+    def upgrade(self, release: Release) -> None:
+        self.release.become(release)
+        self.versions = release.api_versions if self.versions else []
+        self.slices.end_watches()
+
+    def throttle(self, requests: int, retry_after: int = 1) -> None:
+        """Answer the next `requests` with 429, and a Retry-After in seconds."""
+        self._throttled, self._retry_after = requests, retry_after
+
+    def forbid_driver_status(self, code: int = 403) -> None:
+        """Refuse changes to claims' `status.devices`, as for a role with no `resourceclaims/driver` rule.
+
+        Kubernetes 1.36 makes that check while it validates, and so gives it the `code` 422.
+        """
+        self.forbid(*DRIVER_RULE)
+        self._driver_refusal = code
+
+    def rotate_token(self) -> None:
+        """The old token is refused from now on. Open watches carry on, as real ones do."""
+        self.token = secrets.token_hex(16)
+        draft = self._token_file.with_suffix(".new")
+        draft.write_text(self.token)
+        draft.replace(self._token_file)
+
+    def stall_watches(self) -> None:
+        """The open watches say nothing ever again, not even at their time limit, like a connection that a NAT lost."""
+        for watch in self.slices.watches:
+            watch.stalled = True
+
+    def expire_watches(self) -> None:
+        self.slices.compact()
+
+    def go_down(self) -> None:
+        self._web.refusing = True
+        self._web.hang_up()
+
+    def come_back(self) -> None:
+        self._web.refusing = False
+
+    def forbid(self, verb: str, resource: str) -> None:
+        self._forbidden.add((verb, resource))
+
+    def allow(self, verb: str, resource: str) -> None:
+        self._forbidden.discard((verb, resource))
+
+    def _answer(self, request: HttpRequest) -> Response:
+        call = _classify(request)
+        call.query = request.query
+        self.calls.append(call)
+        try:
+            if self._throttled:
+                self._throttled -= 1
+                raise Refusal(429, "TooManyRequests", "Too many requests", retryAfterSeconds=self._retry_after)
+            self._authorize(call, request)
+            response = self._route(call, request)
+        except Refusal as refusal:
+            response = refusal.code, refusal.status
+        call.status = response[0]
+        return response
+
+    def _authorize(self, call: Call, request: HttpRequest) -> None:
+        if request.headers.get("authorization") != f"Bearer {self.token}":
+            raise Refusal(401, "Unauthorized", "Unauthorized")
+        if (call.verb, call.resource) in self._forbidden:
+            group = GROUP if call.version else ""
+            denial = f'User "agent" cannot {call.verb} resource "{call.resource}" in API group "{group}"'
+            raise Refusal(403, "Forbidden", f"{call.resource} is forbidden: {denial}")
+
+    def _route(self, call: Call, request: HttpRequest) -> Response:
+        try:
+            body = json.loads(request.body or "{}")
+        except ValueError as error:
+            raise Refusal(400, "BadRequest", f"the body is not JSON: {error}") from None
+        if (call.verb, call.resource) == ("post", _REVIEWS):
+            return 201, {**body, "status": {"allowed": self._review(body["spec"])}}
+        if call.resource == "volumeattachments":
+            return self.attachments.answer(request.query)
+        stored = call.verb == "list" or call.resource in self.objects
+        if stored and call.version in ("", *self.versions) and (found := self._stored(call, request.query)):
+            return 200, found
+        if call.resource.startswith("/"):
+            return 200, self._discovery(call.resource)
+        if not call.version and call.resource in ("nodes", "nodes/status"):
+            return 200, self._node(call, body, request.headers.get("content-type", ""))
+        if (call.version, call.verb, call.resource) == ("", "create", "events"):
+            self.events.append(body)
+            return 201, body
+        if call.version in self.versions and call.resource == "resourceslices":
+            return self._slices(call, body, request.query)
+        if call.version in self.versions and (call.verb, call.resource) == ("list", "resourceclaims"):
+            claims = [claim for (namespace, _), claim in self.claims.items() if call.namespace in ("", namespace)]
+            return 200, {"metadata": {}, "items": [served_claim(claim, call.version) for claim in claims]}
+        if call.version in self.versions and (call.verb, call.resource) in _CLAIM_CALLS:
+            if not (claim := self.claims.get((call.namespace, call.name))):
+                raise not_found(f"resourceclaims.{GROUP}", call.name)
+            if call.verb == "patch":
+                self._apply_status(call, claim, body, request.headers.get("content-type", ""))
+            return 200, served_claim(claim, call.version)
+        raise Refusal(*_NO_SUCH_PATH)
+
+    def _apply_status(self, call: Call, claim: Json, body: Json, content_type: str) -> None:
+        if "apply-patch+yaml" not in content_type:
+            raise Refusal(415, "UnsupportedMediaType", f"a patch of type {content_type!r} is not simulated")
+        if not (manager := call.query.get("fieldManager")):
+            raise Refusal(422, "Invalid", "fieldManager: Required value: is required for apply patch")
+        if (body.get("apiVersion"), body.get("kind")) != (f"{GROUP}/{call.version}", "ResourceClaim"):
+            raise Refusal(400, "BadRequest", f"an apply patch must say that it is a ResourceClaim of {call.version}")
+        devices = self._statuses.applied(claim, body, manager, call.query.get("force") == "true", self.release)
+        if devices != claim["status"].get("devices", []) and DRIVER_RULE in self._forbidden:
+            if self._driver_refusal == 422:
+                need = f'requires resource="{DRIVER_RULE[1]}", verb="[{DRIVER_RULE[0]}]" permission'
+                problem = f"status.devices: Forbidden: changing status.devices {need}"
+                raise Refusal(422, "Invalid", f'ResourceClaim "{call.name}" is invalid: {problem}')
+            # It does not name the rule, so that a test sees whether the agent does.
+            raise Refusal(403, "Forbidden", f'resourceclaims "{call.name}" is forbidden: cannot change status.devices')
+        self._statuses.store(claim, devices, body, manager)
+
+    def _review(self, spec: Json) -> bool:
+        about = spec.get("resourceAttributes") or spec["nonResourceAttributes"]
+        resource = about.get("path") or "/".join(filter(None, [about["resource"], about.get("subresource")]))
+        return (about["verb"], resource) not in self._forbidden
+
+    def _stored(self, call: Call, query: dict[str, str]) -> Json | None:
+        """The answer to a plain list, or to a get of one of `objects`."""
+        kinds = {**self.objects, "nodes": [self.node], "events": self.events}
+        if call.resource == "resourceclaims":
+            kinds[call.resource] = [served_claim(claim, call.version) for claim in self.claims.values()]
+        items = [
+            item for item in kinds.get(call.resource, ()) if call.namespace in ("", item["metadata"].get("namespace"))
+        ]
+        if call.verb == "list" and call.resource in kinds:
+            return {"metadata": {}, "items": [i for i in items if _has_fields(i, query.get("fieldSelector", ""))]}
+        if call.verb == "get" and call.resource in self.objects:
+            if found := [item for item in items if item["metadata"]["name"] == call.name]:
+                return found[0]
+            raise not_found(call.resource, call.name)
+        return None
+
+    def _discovery(self, path: str) -> Json:
+        if path == "/version":
+            return {"major": "1", "minor": str(self.release.minor), "gitVersion": str(self.release)}
+        served = {version: ["deviceclasses", "resourceclaims", "resourceslices"] for version in self.versions}
+        if served and self.release.minor >= 34:
+            served["v1alpha3"] = ["devicetaintrules"]  # a version can be served and have no slices
+        versions = [{"groupVersion": f"{GROUP}/{version}", "version": version} for version in served]
+        if served and path == f"/apis/{GROUP}":
+            return {"kind": "APIGroup", "name": GROUP, "versions": versions, "preferredVersion": versions[0]}
+        if (version := path.removeprefix(f"/apis/{GROUP}/")) in served:
+            resources = [{"name": name, "namespaced": name == "resourceclaims"} for name in served[version]]
+            return {"kind": "APIResourceList", "groupVersion": f"{GROUP}/{version}", "resources": resources}
+        raise Refusal(*_NO_SUCH_PATH)
+
+    def _node(self, call: Call, body: Json, content_type: str) -> Json:
+        if call.name != self.node["metadata"]["name"]:
+            raise not_found("nodes", call.name)
+        if (call.verb, call.resource) == ("patch", "nodes/status"):
+            if "merge-patch+json" not in content_type:
+                raise Refusal(415, "UnsupportedMediaType", f"cannot apply a patch of type {content_type!r}")
+            self.node["status"] = _merged(self.node["status"], body.get("status", {}))
+        elif call.verb != "get":
+            raise Refusal(405, "MethodNotAllowed", f"{call.verb} of {call.resource} is not simulated")
+        return self.node
+
+    def _slices(self, call: Call, body: Json, query: dict[str, str]) -> Response:
+        store, version = self.slices, call.version
+        selector = parse_selector(query.get("fieldSelector", ""))
+        match call.verb:
+            case "list":
+                return 200, {
+                    "apiVersion": f"{GROUP}/{version}",
+                    "kind": "ResourceSliceList",
+                    "metadata": {"resourceVersion": str(store.revision)},
+                    "items": [served_slice(item, version) for item in store.select(selector)],
+                }
+            case "watch":
+                since, seconds = int(query.get("resourceVersion", 0)), int(query.get("timeoutSeconds", 0))
+                return 200, store.watch(selector, since, version, seconds or None)
+            case "get":
+                return 200, served_slice(store.get(call.name), version)
+            case "create":
+                return 201, served_slice(store.create(stored_slice(body, version), call.dry_run), version)
+            case "update":
+                return 200, served_slice(store.update(call.name, stored_slice(body, version)), version)
+            case "delete":
+                return 200, served_slice(store.delete(call.name, body.get("preconditions") or {}), version)
+        raise Refusal(405, "MethodNotAllowed", f"{call.verb} of {call.resource} is not simulated")

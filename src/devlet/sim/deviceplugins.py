@@ -1,0 +1,155 @@
+"""The kubelet's connections to device plugins: registration, and the lists of devices."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from devlet.agent.options import DEVICE_PLUGIN_DIR
+from devlet.kubelet import methods
+from devlet.kubelet.client import Client
+from devlet.kubelet.methods import Method, Reply, Request
+from devlet.kubelet.proto import deviceplugin_pb2 as dp
+from devlet.kubelet.server import RpcError, Server, unary
+from devlet.sim.calls import Call, timed
+from devlet.sim.machine import Machine
+from devlet.sim.release import Release
+from devlet.sim.validation import is_resource_name
+from devlet.sim.waiting import Tasks
+
+CHECKPOINT = "kubelet_internal_checkpoint"
+DIAL_SECONDS = 10
+MESSAGE_BYTES_LIMIT = 4 * 2**20
+
+
+@dataclass(eq=False)
+class Endpoint:
+    resource: str
+    socket_name: str
+    client: Client
+    listed: bool = False
+
+
+class DevicePlugins:
+    def __init__(self, machine: Machine, release: Release) -> None:
+        self.folder = machine.folder(DEVICE_PLUGIN_DIR)
+        self.devices: dict[str, dict[str, dp.Device]] = {}
+        """By resource and ID, as the kubelet sees them now."""
+        self.options: dict[str, dp.DevicePluginOptions] = {}
+        """By resource. They outlast the plugin, but not the kubelet."""
+        self.lists: dict[str, list[dp.ListAndWatchResponse]] = {}
+        """Every list that has arrived, by resource."""
+        self.registrations: list[dp.RegisterRequest] = []
+        """Every Register call that has arrived, answered or not."""
+        self.calls: list[Call] = []
+        self.answering = asyncio.Event()
+        """Clear it to hold Register calls before the kubelet dials back."""
+        self.answering.set()
+        self.on_list: Callable[[], None] = lambda: None
+        self._release = release
+        self.endpoints: list[Endpoint] = []
+        self._tasks = Tasks()
+        self._serving = contextlib.AsyncExitStack()
+
+    async def start(self) -> None:
+        for path in self.folder.iterdir():
+            if path.is_socket() or (self._release.minor <= 32 and not path.is_dir() and path.name != CHECKPOINT):
+                path.unlink(missing_ok=True)
+        server = Server(self.folder / "kubelet.sock", [unary(methods.REGISTER, self._register)])
+        await self._serving.enter_async_context(server)
+
+    async def stop(self) -> None:
+        await self._serving.aclose()
+        await self._tasks.stop()
+        for endpoint in list(self.endpoints):
+            self._disconnect(endpoint)
+        self.options.clear()
+        self.devices = {resource: {} for resource in self.devices}
+
+    def healthy(self, resource: str) -> list[str]:
+        return [device.ID for device in self.devices.get(resource, {}).values() if device.health == "Healthy"]
+
+    def unhealthy(self, resource: str) -> list[str]:
+        return [device.ID for device in self.devices.get(resource, {}).values() if device.health != "Healthy"]
+
+    def caught_up(self) -> bool:
+        return all(endpoint.listed for endpoint in self.endpoints)
+
+    def endpoint(self, resource: str) -> Endpoint | None:
+        """The connection that calls for `resource` go to: the newest."""
+        return next((endpoint for endpoint in reversed(self.endpoints) if endpoint.resource == resource), None)
+
+    async def call(
+        self, resource: str, method: Method[Request, Reply], request: Request, timeout: float | None = None
+    ) -> Reply:
+        if not (endpoint := self.endpoint(resource)):
+            raise RpcError("UNAVAILABLE", f"no plugin is connected for {resource}")
+        with timed(self.calls, resource, method.name):
+            return await endpoint.client.call(method, request, timeout)
+
+    async def allocate(self, resource: str, ids: Sequence[str]) -> dp.ContainerAllocateResponse:
+        """The bare call: the kubelet keeps no record of it."""
+        request = dp.AllocateRequest(container_requests=[dp.ContainerAllocateRequest(devices_ids=ids)])
+        reply = await self.call(resource, methods.ALLOCATE, request)
+        if not reply.container_responses:
+            raise RpcError("UNKNOWN", "no containers return in allocation response")
+        return reply.container_responses[0]
+
+    async def _register(self, request: dp.RegisterRequest, _: float | None) -> dp.Empty:
+        self.registrations.append(request)
+        await self.answering.wait()
+        resource = request.resource_name
+        if request.version != "v1beta1":
+            raise RpcError("UNKNOWN", f'requested API version "{request.version}" is not supported by kubelet')
+        if not is_resource_name(resource):
+            raise RpcError("UNKNOWN", f'the ResourceName "{resource}" is invalid')
+        if len(f"{DEVICE_PLUGIN_DIR}/{request.endpoint}".encode()) > 107:
+            raise RpcError("UNKNOWN", f"failed to dial device plugin: the path of {request.endpoint} is too long")
+        connected = {(endpoint.resource, endpoint.socket_name) for endpoint in self.endpoints}
+        if self._release.minor >= 37 and (resource, request.endpoint) in connected:
+            raise RpcError("UNKNOWN", "device plugin already connected")
+        with contextlib.ExitStack() as on_failure:
+            client = on_failure.enter_context(Client(self.folder / request.endpoint.lstrip("/")))
+            try:
+                # A real kubelet sends no deadline, and would wait for ever.
+                async with asyncio.timeout(DIAL_SECONDS):
+                    options = await client.call(methods.GET_OPTIONS, dp.Empty(), None)
+            except TimeoutError:
+                raise RpcError("UNKNOWN", f"failed to get device plugin options in {DIAL_SECONDS} s") from None
+            except RpcError as error:
+                raise RpcError("UNKNOWN", f"failed to get device plugin options: {error}") from None
+            on_failure.pop_all()
+        endpoint = Endpoint(resource, request.endpoint, client)
+        self.options[resource] = options
+        self.endpoints.append(endpoint)
+        self._tasks.start(self._listen(endpoint))
+        return dp.Empty()
+
+    async def _listen(self, endpoint: Endpoint) -> None:
+        with contextlib.suppress(RpcError), endpoint.client:
+            async with contextlib.aclosing(endpoint.client.stream(methods.LIST_AND_WATCH, dp.Empty())) as lists:
+                async for message in lists:
+                    if message.ByteSize() > MESSAGE_BYTES_LIMIT or endpoint not in self.endpoints:
+                        break
+                    endpoint.listed = True
+                    self.lists.setdefault(endpoint.resource, []).append(message)
+                    self.devices[endpoint.resource] = {device.ID: device for device in message.devices}
+                    self.on_list()
+        if endpoint in self.endpoints:
+            # Up to 1.36 the kubelet looks the plugin up by name here, and so drops a successor too.
+            by_name = self._release.minor <= 36
+            for other in list(self.endpoints):
+                if other is endpoint or (by_name and other is self.endpoint(endpoint.resource)):
+                    self._disconnect(other)
+            if by_name or not self.endpoint(endpoint.resource):
+                self._mark_unhealthy(endpoint.resource)
+
+    def _disconnect(self, endpoint: Endpoint) -> None:
+        self.endpoints.remove(endpoint)
+        endpoint.client.close()
+
+    def _mark_unhealthy(self, resource: str) -> None:
+        self.devices[resource] = {
+            name: dp.Device(ID=name, health="Unhealthy", topology=device.topology)
+            for name, device in self.devices.get(resource, {}).items()
+        }

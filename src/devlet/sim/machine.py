@@ -1,0 +1,166 @@
+"""The files that a host, its kubelet and its containers leave under a pretend root."""
+
+import itertools
+import os
+import secrets
+import shutil
+import stat
+import uuid
+from pathlib import Path
+from typing import Literal
+
+from devlet.core.device_files import is_device_node
+from devlet.kubelet.cgroups import CGROUP_DIR
+from devlet.kubelet.containers import CONTAINER_LINKS_DIR
+from devlet.platform.root import HostRoot
+from devlet.sim.pods import Pod
+
+_ROOT_MOUNT = "25 1 8:1 / / rw,relatime - ext4 /dev/sda1 rw\n"
+_TOKEN_VOLUME = "volumes/kubernetes.io~projected/kube-api-access-x7k2p"
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Write and rename, as the kubelet does: a watcher of the folder sees a move, and a reader never half a file."""
+    draft = path.with_name(f".{secrets.token_hex(4)}")
+    draft.write_text(text)
+    draft.replace(path)
+
+
+class Machine:
+    def __init__(self, folder: Path, kubelet_dir: str) -> None:
+        self.root = HostRoot(folder)
+        self.kubelet_dir = kubelet_dir
+        self.cgroups: Literal["cgroupfs", "systemd", "flat"] = "cgroupfs"
+        """How containers' cgroups are named. Without per-pod cgroups they are flat, and do not name the pod."""
+        self._pids = itertools.count(1000)
+        self._stand_ins: set[Path] = set()
+        self._container_cgroups: dict[int, str] = {}
+
+    def path(self, host_path: str) -> Path:
+        """Where `host_path` is, with every link followed as the host would."""
+        return self.root.mount / self.root.resolve(host_path).lstrip("/")
+
+    def folder(self, host_path: str) -> Path:
+        path = self.path(host_path)
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def write(self, host_path: str, text: str = "") -> None:
+        """Make a file. An empty one stands in for a device node, which only root could make."""
+        path = self.path(host_path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.is_fifo():  # it stands for a node already, and to open it would block
+            path.write_text(text)
+
+    def is_device_node(self, path: Path, status: os.stat_result) -> bool:
+        """What the simulated runtime takes as one. An empty file stays a stand-in after a driver has written to it."""
+        if stat.S_ISREG(status.st_mode) and not status.st_size:
+            self._stand_ins.add(path)
+        return path in self._stand_ins or is_device_node(path, status)
+
+    def make_fifos(self) -> None:
+        """Turn the stand-ins in /dev into FIFOs, which need no root, and which an agent in another process accepts."""
+        for path in list(self.path("/dev").rglob("*")):
+            status = path.lstat()
+            if stat.S_ISREG(status.st_mode) and not status.st_size:
+                path.unlink()
+                os.mkfifo(path, stat.S_IMODE(status.st_mode))
+
+    def link(self, host_path: str, target: str) -> None:
+        parent, _, name = host_path.rpartition("/")
+        path = self.folder(parent) / name
+        path.unlink(missing_ok=True)
+        path.symlink_to(target)
+
+    def boot(self) -> None:
+        for volatile in ("/run", "/proc", CGROUP_DIR):
+            shutil.rmtree(self.folder(volatile))
+            self.folder(volatile)
+        self.link("/var/run", "../run")
+        for name in ("null", "zero", "full", "random", "urandom"):
+            self.write(f"/dev/{name}")
+        self.write("/proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
+        self._write_process(1, "systemd", "/init.scope", _ROOT_MOUNT)
+        self.folder(f"{self.kubelet_dir}/pods")
+        self.folder("/var/log/pods")
+        self.folder(CONTAINER_LINKS_DIR)
+        self.write(f"{CGROUP_DIR}/cgroup.controllers", "cpu memory pids\n")
+
+    def _write_process(self, pid: int, command: str, cgroup: str, mounts: str) -> None:
+        for name, text in {"comm": f"{command}\n", "cgroup": f"0::{cgroup}\n", "mountinfo": mounts}.items():
+            self.write(f"/proc/.new/{name}", text)
+        self.path("/proc/.new").rename(self.path(f"/proc/{pid}"))
+
+    def _pod_dir(self, pod: Pod) -> str:
+        return f"{self.kubelet_dir}/pods/{pod.uid}"
+
+    def _log_dir(self, pod: Pod) -> str:
+        return f"/var/log/pods/{pod.namespace}_{pod.name}_{pod.uid}"
+
+    def _pod_cgroup(self, pod: Pod) -> str | None:
+        pod_slice = f"kubepods-besteffort-pod{pod.uid.replace('-', '_')}.slice"
+        return {
+            "cgroupfs": f"/kubepods/besteffort/pod{pod.uid}",
+            "systemd": f"/kubepods.slice/kubepods-besteffort.slice/{pod_slice}",
+            "flat": None,
+        }[self.cgroups]
+
+    def _write_cgroup(self, cgroup: str | None, *, populated: bool) -> None:
+        if cgroup:
+            replace_file(self.folder(CGROUP_DIR + cgroup) / "cgroup.events", f"populated {populated:d}\nfrozen 0\n")
+
+    def create_pod_cgroup(self, pod: Pod) -> None:
+        """A sandbox has no process here, as under CRI-O, so the cgroup is empty while no container runs."""
+        self._write_cgroup(self._pod_cgroup(pod), populated=bool(pod.pids))
+
+    def remove_pod_cgroup(self, pod: Pod) -> None:
+        if cgroup := self._pod_cgroup(pod):
+            shutil.rmtree(self.path(CGROUP_DIR + cgroup), ignore_errors=True)
+
+    def mount_volumes(self, pod: Pod) -> None:
+        for name in ("plugins", "volumes"):
+            self.folder(f"{self._pod_dir(pod)}/{name}")
+        if pod.token_volume:
+            self.write(f"{self._pod_dir(pod)}/{_TOKEN_VOLUME}/token", "simulated")
+
+    def unmount_volumes(self, pod: Pod) -> None:
+        shutil.rmtree(self.path(f"{self._pod_dir(pod)}/{_TOKEN_VOLUME}"), ignore_errors=True)
+
+    def create_sandbox(self, pod: Pod) -> None:
+        self.folder(self._log_dir(pod))
+
+    def start_container(self, pod: Pod, name: str) -> None:
+        container_id = secrets.token_hex(32)
+        termination_log = f"containers/{name}/{container_id[:8]}"
+        self.write(f"{self._pod_dir(pod)}/etc-hosts", f"# Kubernetes-managed hosts file.\n10.0.0.2\t{pod.name}\n")
+        self.write(f"{self._pod_dir(pod)}/{termination_log}")
+        self.write(f"{self._log_dir(pod)}/{name}/0.log")
+        leaf = f"cri-containerd-{container_id}.scope" if self.cgroups == "systemd" else container_id
+        cgroup = f"{self._pod_cgroup(pod) or '/k8s.io'}/{leaf}"
+        source = self.root.resolve(self._pod_dir(pod))
+        mounts = (
+            "700 600 0:90 / / rw,relatime - overlay overlay rw\n"
+            f"701 700 8:1 {source}/etc-hosts /etc/hosts rw,relatime - ext4 /dev/sda1 rw\n"
+            f"702 700 8:1 {source}/{termination_log} /dev/termination-log rw,relatime - ext4 /dev/sda1 rw\n"
+        )
+        pod.pids[name] = next(self._pids)
+        self._write_process(pod.pids[name], "sleep", cgroup, mounts)
+        self._container_cgroups[pod.pids[name]] = cgroup
+        for each in (self._pod_cgroup(pod), cgroup):
+            self._write_cgroup(each, populated=True)
+        link = f"{pod.name}_{pod.namespace}_{name}-{container_id}"[:251]
+        self.link(f"{CONTAINER_LINKS_DIR}/{link}.log", f"{self._log_dir(pod)}/{name}/0.log")
+
+    def stop_container(self, pod: Pod, name: str) -> None:
+        pid = pod.pids.pop(name)
+        shutil.rmtree(self.path(f"/proc/{pid}"))
+        shutil.rmtree(self.path(CGROUP_DIR + self._container_cgroups.pop(pid)))
+        self._write_cgroup(self._pod_cgroup(pod), populated=bool(pod.pids))
+
+    def remove_pod(self, pod: Pod) -> None:
+        """Its log folder stays: a real kubelet removes that only at a later garbage collection."""
+        shutil.rmtree(self.path(self._pod_dir(pod)), ignore_errors=True)
+        self.remove_pod_cgroup(pod)
+        for link in self.folder(CONTAINER_LINKS_DIR).iterdir():
+            if link.readlink().is_relative_to(self._log_dir(pod)):
+                link.unlink()

@@ -1,0 +1,98 @@
+"""The shapes of slices and claims in each version of resource.k8s.io. The simulator stores the v1 shape."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+from devlet.sim.quantity import canonical
+from devlet.sim.status import Refusal
+from devlet.sim.web import Json
+
+GROUP = "resource.k8s.io"
+_NESTED = ("v1alpha3", "v1beta1")
+_SPEC_FIELDS = ("driver", "pool", "nodeName", "devices", "sharedCounters")
+_DEVICE_FIELDS = ("attributes", "capacity", "taints", "consumesCounters", "allowMultipleAllocations")
+
+
+def _fields(value: Any, allowed: Collection[str], where: str) -> Json:
+    """`value` less its empty fields. A real server only warns of an unknown field, which would hide a wrong shape."""
+    if not isinstance(value, dict):
+        raise ValueError(f"{where} must be an object")
+    if unknown := value.keys() - allowed:
+        raise ValueError(f'unknown field "{where}.{min(unknown)}"')
+    return {name: item for name, item in value.items() if item not in (None, {}, [])}
+
+
+def _stored_counters(sent: Any, key: str, where: str) -> Json:
+    entry = _fields(sent, (key, "counters"), where)
+    for name, counter in entry.get("counters", {}).items():
+        entry["counters"][name] = {"value": canonical(_fields(counter, ("value",), f"{where}.{name}").get("value"))}
+    return entry
+
+
+def _stored_capacity(sent: Any, where: str) -> Json:
+    capacity = _fields(sent, ("value", "requestPolicy"), where)
+    capacity["value"] = canonical(capacity.get("value"))
+    if "requestPolicy" in capacity:
+        policy = _fields(capacity["requestPolicy"], ("default", "validValues", "validRange"), f"{where}.requestPolicy")
+        if "default" in policy:
+            policy["default"] = canonical(policy["default"])
+        if "validValues" in policy:
+            policy["validValues"] = [canonical(value) for value in policy["validValues"]]
+        if "validRange" in policy:
+            span = _fields(policy["validRange"], ("min", "max", "step"), f"{where}.requestPolicy.validRange")
+            policy["validRange"] = {name: canonical(value) for name, value in span.items()}
+        capacity["requestPolicy"] = policy
+    return capacity
+
+
+def _stored_device(sent: Any, version: str) -> Json:
+    if version in _NESTED:
+        outer = _fields(sent, ("name", "basic"), "spec.devices[]")
+        inner = _fields(outer.pop("basic", {}), _DEVICE_FIELDS, "spec.devices[].basic")
+        device = outer | inner
+    else:
+        device = _fields(sent, ("name", *_DEVICE_FIELDS), "spec.devices[]")
+    for name, amount in device.get("capacity", {}).items():
+        device["capacity"][name] = _stored_capacity({"value": amount} if version == "v1alpha3" else amount, name)
+    for index, entry in enumerate(device.get("consumesCounters", [])):
+        device["consumesCounters"][index] = _stored_counters(entry, "counterSet", "consumesCounters[]")
+    for index, taint in enumerate(device.get("taints", [])):
+        fields = _fields(taint, ("key", "value", "effect", "timeAdded"), "taints[]")
+        device["taints"][index] = {name: value for name, value in fields.items() if value != ""}
+    return device
+
+
+def stored_slice(sent: Json, version: str) -> Json:
+    try:
+        if (sent.get("apiVersion"), sent.get("kind")) != (f"{GROUP}/{version}", "ResourceSlice"):
+            raise ValueError(f"it is a {sent.get('kind')} of {sent.get('apiVersion')}")
+        spec = _fields(copy.deepcopy(sent.get("spec")), _SPEC_FIELDS, "spec")
+        spec["pool"] = _fields(spec.get("pool"), ("name", "generation", "resourceSliceCount"), "spec.pool")
+        spec["pool"].setdefault("generation", 0)
+        if "devices" in spec:
+            spec["devices"] = [_stored_device(device, version) for device in spec["devices"]]
+        for index, entry in enumerate(spec.get("sharedCounters", [])):
+            spec["sharedCounters"][index] = _stored_counters(entry, "name", "spec.sharedCounters[]")
+    except ValueError as error:
+        message = f'ResourceSlice in version "{version}" cannot be handled as a ResourceSlice: {error}'
+        raise Refusal(400, "BadRequest", message) from None
+    return {"metadata": dict(sent.get("metadata", {})), "spec": spec}
+
+
+def served_slice(stored: Json, version: str) -> Json:
+    served = {"apiVersion": f"{GROUP}/{version}", "kind": "ResourceSlice", **copy.deepcopy(stored)}
+    for device in served["spec"].get("devices", []):
+        if version == "v1alpha3" and "capacity" in device:
+            device["capacity"] = {name: amount["value"] for name, amount in device["capacity"].items()}
+        if version in _NESTED:
+            device["basic"] = {field: device.pop(field) for field in list(device) if field != "name"}
+    return served
+
+
+def served_claim(stored: Json, version: str) -> Json:
+    served = {"apiVersion": f"{GROUP}/{version}", "kind": "ResourceClaim", **copy.deepcopy(stored)}
+    if version in _NESTED:
+        for request in served["spec"]["devices"]["requests"]:
+            request.update(request.pop("exactly", {}))
+    return served

@@ -1,0 +1,166 @@
+"""The API server's store of ResourceSlices, with the history that watches read."""
+
+import asyncio
+import contextlib
+import random
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from devlet.sim.features import admit, feature_problems
+from devlet.sim.release import Release
+from devlet.sim.shapes import GROUP, served_slice
+from devlet.sim.status import Refusal, not_found
+from devlet.sim.validation import slice_problems
+from devlet.sim.web import Events, Json
+
+RESOURCE = f"resourceslices.{GROUP}"
+Selector = dict[str, str]
+
+
+def parse_selector(text: str) -> Selector:
+    """The required value of each field of the spec."""
+    selector = {}
+    for term in filter(None, text.split(",")):
+        name, _, value = term.replace("==", "=").partition("=")
+        if name not in ("spec.nodeName", "spec.driver"):
+            raise Refusal(400, "BadRequest", f"field label not supported: {name}")
+        selector[name.removeprefix("spec.")] = value
+    return selector
+
+
+def _selects(selector: Selector, item: Json) -> bool:
+    return all(item["spec"].get(name) == value for name, value in selector.items())
+
+
+@dataclass(eq=False)
+class Watch:
+    selector: Selector
+    pending: asyncio.Queue[tuple[str, Json] | Refusal | None] = field(default_factory=asyncio.Queue)
+    stalled: bool = False
+
+    def offer(self, kind: str, item: Json) -> None:
+        if _selects(self.selector, item):
+            self.pending.put_nowait((kind, item))
+
+
+class SliceStore:
+    """Stored objects are never changed in place, so the history and the callers can share them."""
+
+    def __init__(self, release: Release) -> None:
+        self._release = release
+        self.on_write: Callable[[Json], None] = lambda item: None
+        self.revision = 1
+        self.watches: list[Watch] = []
+        self._items: dict[str, Json] = {}
+        self._history: list[tuple[str, Json]] = []
+        self._oldest = 0
+
+    def select(self, selector: Selector) -> list[Json]:
+        return [item for _, item in sorted(self._items.items()) if _selects(selector, item)]
+
+    def get(self, name: str) -> Json:
+        if name not in self._items:
+            raise not_found(RESOURCE, name)
+        return self._items[name]
+
+    def create(self, new: Json, dry_run: bool = False) -> Json:
+        metadata = dict(new["metadata"])
+        if metadata.get("resourceVersion"):
+            raise Refusal(500, "InternalError", "resourceVersion should not be set on objects to be created")
+        if not metadata.get("name") and metadata.get("generateName"):
+            suffix = "".join(random.choices("bcdfghjklmnpqrstvwxz2456789", k=5))
+            metadata["name"] = metadata["generateName"][:58] + suffix
+        created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        new = new | {"metadata": metadata | {"uid": str(uuid.uuid4()), "generation": 1, "creationTimestamp": created}}
+        admit(new["spec"], None, self._release)
+        self._validate(new, None)
+        if metadata["name"] in self._items:
+            raise Refusal(409, "AlreadyExists", f'{RESOURCE} "{metadata["name"]}" already exists')
+        return new if dry_run else self._record("ADDED", new)
+
+    def update(self, name: str, new: Json) -> Json:
+        if new["metadata"].get("name") != name:
+            raise Refusal(400, "BadRequest", f"the name of the object does not match the name on the URL ({name})")
+        old = self._unchanged(name, new["metadata"])
+        admit(new["spec"], old["spec"], self._release)
+        kept = {key: old["metadata"][key] for key in ("uid", "generation", "creationTimestamp", "resourceVersion")}
+        kept["generation"] += new["spec"] != old["spec"]
+        new = new | {"metadata": new["metadata"] | kept}
+        self._validate(new, old)
+        return old if new == old else self._record("MODIFIED", new)
+
+    def delete(self, name: str, preconditions: Json) -> Json:
+        return self._record("DELETED", self._unchanged(name, preconditions))
+
+    def wipe(self, selector: Selector) -> None:
+        for item in self.select(selector):
+            self._record("DELETED", item)
+
+    def _unchanged(self, name: str, expected: Json) -> Json:
+        old = self.get(name)
+        for key in ("uid", "resourceVersion"):
+            if expected.get(key) and expected[key] != old["metadata"][key]:
+                reason = f"the object has been modified: its {key} is {old['metadata'][key]}, not {expected[key]}"
+                raise Refusal(409, "Conflict", f'Operation cannot be fulfilled on {RESOURCE} "{name}": {reason}')
+        return old
+
+    def _validate(self, new: Json, old: Json | None) -> None:
+        if problems := "; ".join([*slice_problems(new, old), *feature_problems(new["spec"], self._release)]):
+            raise Refusal(422, "Invalid", f'ResourceSlice "{new["metadata"].get("name")}" is invalid: {problems}')
+
+    def _record(self, kind: str, item: Json) -> Json:
+        self.revision += 1
+        item = item | {"metadata": item["metadata"] | {"resourceVersion": str(self.revision)}}
+        self._items[item["metadata"]["name"]] = item
+        if kind == "DELETED":
+            del self._items[item["metadata"]["name"]]
+        else:
+            self.on_write(item)
+        self._history.append((kind, item))
+        for watch in self.watches:
+            watch.offer(kind, item)
+        return item
+
+    def compact(self) -> None:
+        """Forget the history, and end the open watches with a 410."""
+        self.revision += 1
+        self._oldest = self.revision
+        self._history.clear()
+        for watch in self.watches:
+            watch.pending.put_nowait(self._expired())
+
+    def end_watches(self) -> None:
+        """With no error, as when the server shuts down."""
+        for watch in self.watches:
+            watch.pending.put_nowait(None)
+
+    def _expired(self) -> Refusal:
+        return Refusal(410, "Expired", f"too old resource version ({self._oldest})")
+
+    async def watch(self, selector: Selector, since: int, version: str, seconds: float | None) -> Events:
+        """Changes after the revision `since`. From 0, what exists now comes first."""
+        watch = Watch(selector)
+        if 0 < since < self._oldest:
+            watch.pending.put_nowait(self._expired())
+        for kind, item in self._history if since else [("ADDED", item) for item in self._items.values()]:
+            if int(item["metadata"]["resourceVersion"]) > since:
+                watch.offer(kind, item)
+        deadline = seconds and asyncio.get_running_loop().time() + seconds
+        self.watches.append(watch)
+        try:
+            while True:
+                change = None
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout_at(deadline):
+                        change = await watch.pending.get()
+                if watch.stalled:
+                    await asyncio.Event().wait()
+                if not isinstance(change, tuple):
+                    break
+                yield {"type": change[0], "object": served_slice(change[1], version)}
+            if change:
+                yield {"type": "ERROR", "object": change.status}
+        finally:
+            self.watches.remove(watch)

@@ -1,0 +1,106 @@
+"""Just enough HTTP/1.1 to serve JSON, and streams of it, on the loopback interface."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from devlet.sim.waiting import Tasks
+
+Json = dict[str, Any]
+Events = AsyncGenerator[Json, None]
+Response = tuple[int, Json | Events]
+
+
+@dataclass(frozen=True)
+class HttpRequest:
+    method: str
+    path: str
+    query: dict[str, str]
+    headers: dict[str, str]
+    body: bytes
+
+
+async def _read(reader: asyncio.StreamReader) -> HttpRequest:
+    first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").strip().split("\r\n")
+    method, target, _ = first.split(" ")
+    headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    body = await reader.readexactly(int(headers.get("content-length", 0)))
+    url = urlsplit(target)
+    return HttpRequest(method, unquote(url.path), dict(parse_qsl(url.query)), headers, body)
+
+
+def _head(status: int, framing: str) -> bytes:
+    lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", "Content-Type: application/json", framing, "", ""]
+    return "\r\n".join(lines).encode()
+
+
+async def _stream(events: Events, writer: asyncio.StreamWriter) -> None:
+    async with contextlib.aclosing(events):
+        async for event in events:
+            line = json.dumps(event).encode() + b"\n"
+            writer.write(b"%x\r\n%b\r\n" % (len(line), line))
+    writer.write(b"0\r\n\r\n")
+    writer.close()
+
+
+class WebServer:
+    """Listens on a free port, and gives every request to `answer`."""
+
+    def __init__(self, answer: Callable[[HttpRequest], Response]) -> None:
+        self.port = 0
+        self._answer = answer
+        self._server: asyncio.Server | None = None
+        self._writers: set[asyncio.StreamWriter] = set()
+        self._tasks = Tasks()
+        self.refusing = False
+        """Reset every connection. Closing the port instead would let another process take it."""
+
+    async def start(self) -> None:
+        self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
+        self.port = self._server.sockets[0].getsockname()[1]
+
+    def hang_up(self) -> None:
+        for writer in list(self._writers):
+            writer.transport.abort()
+        self._writers.clear()
+
+    async def stop(self) -> None:
+        if self._server:
+            self.refusing = True
+            for _ in range(3):  # the turns that asyncio takes from accepting a connection to handing it over
+                await asyncio.sleep(0)
+            self._server.close()
+            self.hang_up()
+            await self._tasks.stop()
+            await self._server.wait_closed()
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if self.refusing:
+            writer.transport.abort()
+        else:
+            self._writers.add(writer)
+            self._tasks.start(self._converse(reader, writer))
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            while True:
+                status, body = self._answer(await _read(reader))
+                if not isinstance(body, dict):
+                    break
+                data = json.dumps(body).encode()
+                framing = f"Content-Length: {len(data)}"
+                if status == HTTPStatus.TOO_MANY_REQUESTS:
+                    framing += f"\r\nRetry-After: {body['details']['retryAfterSeconds']}"
+                writer.write(_head(status, framing) + data)
+            writer.write(_head(status, "Transfer-Encoding: chunked\r\nConnection: close"))
+            sending = self._tasks.start(_stream(body, writer))
+            try:
+                await reader.read()  # returns when either side closes
+            finally:
+                sending.cancel()
+        self._writers.discard(writer)

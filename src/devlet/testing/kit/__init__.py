@@ -1,1 +1,0 @@
-"""The public face of the simulator."""

@@ -1,0 +1,145 @@
+"""Pods and claims, as a test sees them."""
+
+import contextlib
+import copy
+from typing import Any
+
+from devlet.core.record import Record
+from devlet.sim.node import Node
+from devlet.sim.pods import Given, Pod
+from devlet.sim.release import HEALTH
+from devlet.sim.requests import ResourceClaim
+from devlet.sim.waiting import until
+from devlet.testing.leaks import MadeFiles
+from devlet.testing.thread import NodeThread
+
+# The agent promises to release a device this soon after its pod has gone.
+RELEASE_SECONDS = 10
+
+
+def held(node: Node) -> list[Record]:
+    owners = (runner.owner for agent in node.agents for runner in agent.agent.runners)
+    ledgers = [owner.lifecycle.ledger for owner in owners if owner and owner.lifecycle]
+    return [record for ledger in ledgers for record in list(ledger.records.values())]
+
+
+class SimulatedClaim:
+    """A ResourceClaim with one request. `SimulatedNode.claim` makes it."""
+
+    def __init__(self, thread: NodeThread, claim: ResourceClaim) -> None:
+        self._thread, self._claim = thread, claim
+
+    @property
+    def name(self) -> str:
+        return self._claim.name
+
+    @property
+    def devices(self) -> list[str]:
+        """The names of the devices that it has been allocated: none before its first pod, or after its last."""
+        return self._thread.look(lambda: self._claim.devices)
+
+    @property
+    def status(self) -> dict[str, Any]:
+        """A copy of its status in the API server. What the driver reported is under `devices`."""
+        return self._thread.look(lambda: copy.deepcopy(self._claim.status))
+
+
+class SimulatedPod:
+    """A pod with one container. `SimulatedNode.run_pod` and `create_pod` make it."""
+
+    def __init__(self, thread: NodeThread, node: Node, files: MadeFiles, pod: Pod) -> None:
+        self._thread, self._node, self._files, self._pod = thread, node, files, pod
+
+    def __repr__(self) -> str:
+        return f"<SimulatedPod {self.name}: {self.phase}>"
+
+    @property
+    def name(self) -> str:
+        return self._pod.name
+
+    @property
+    def phase(self) -> str:
+        """Pending, Running, Succeeded or Failed."""
+        return self._pod.phase
+
+    @property
+    def _given(self) -> Given:
+        if not self._pod.given:
+            raise ValueError(f"the container of {self.name} has never started, so it has nothing; call start()")
+        return self._pod.main
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The variables that the container got at its latest start."""
+        return dict(self._given.env)
+
+    @property
+    def device_nodes(self) -> dict[str, str | None]:
+        """Host paths, by their path in the container. None for a node that is made from its numbers alone."""
+        return {path: node.host_path for path, node in self._given.device_nodes.items()}
+
+    @property
+    def mounts(self) -> dict[str, str]:
+        """Host paths, by their path in the container."""
+        return {path: mount.host_path for path, mount in self._given.mounts.items()}
+
+    @property
+    def read_only_mounts(self) -> dict[str, str]:
+        """Those of `mounts` that the container cannot write to."""
+        return {path: mount.host_path for path, mount in self._given.mounts.items() if mount.read_only}
+
+    @property
+    def health(self) -> dict[str, str]:
+        """Healthy, Unhealthy or Unknown for each of its devices, as the pod's status would say."""
+        if not self._node.kubelet.release.has(HEALTH):
+            raise ValueError(f"a pod shows health only with the gate {HEALTH}; give a node of 1.34 or later `gates`")
+        if not self._pod.pids:
+            raise ValueError(f"{self.name} is not running, so its status shows no health")
+        return self._thread.look(self._health)
+
+    def _health(self) -> dict[str, str]:
+        found: dict[str, str] = {name: health.status for name, health in self._node.health(self._pod).items()}
+        for resource, ids in self._given.device_ids.items():
+            healthy = self._node.healthy(resource)
+            found |= {id: "Healthy" if id in healthy else "Unhealthy" for id in ids}
+        return found
+
+    @property
+    def evicted(self) -> bool:
+        """Whether a device's taint has told Kubernetes to evict it. It runs on until `delete`."""
+        return self._thread.look(lambda: self._node.evicted(self._pod))
+
+    def start(self) -> None:
+        """Have the kubelet try once to start it. Raises PodFailure."""
+        __tracebackhide__ = True
+        self._thread.act(self._start)
+
+    async def _start(self) -> None:
+        await self._node.sync_pod(self._pod)
+        self._files.mounted.update(self.mounts.values())
+
+    def restart_container(self) -> None:
+        """The container exits, and the kubelet starts it again. Raises PodFailure."""
+        __tracebackhide__ = True
+        if not self._pod.pids:
+            raise ValueError(f"{self.name} is not running, so it has no container to restart; call start()")
+        self._thread.act(lambda: self._node.restart_container(self._pod))
+
+    def delete(self) -> None:
+        """Stop it, and give the agent its time to release the devices. Raises PodFailure if an unprepare fails."""
+        __tracebackhide__ = True
+        self._thread.act(self._delete)
+
+    async def _delete(self) -> None:
+        pod, node = self._pod, self._node
+        grants = pod.main.device_ids.items() if pod.given else ()
+        slots = {(resource, id) for resource, ids in grants for id in ids}
+        await node.delete_pod(pod)
+        # Under DP no call says that the pod has gone, so the agent has to find out.
+        ours = [r for r in held(node) if not r.claim and any((r.resource, slot) in slots for slot in r.slots)]
+        with contextlib.suppress(TimeoutError):
+            await until(lambda: set(ours).isdisjoint(held(node)), RELEASE_SECONDS)
+
+    def force_delete(self) -> None:
+        """The cluster forgets it and frees its devices, while its container runs on until `delete`."""
+        self._thread.look(lambda: self._node.force_delete_pod(self._pod))

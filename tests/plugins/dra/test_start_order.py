@@ -1,0 +1,76 @@
+"""A pod is refused at prepare if one of its containers could start before its attach while the agent is away."""
+
+import pytest
+
+import devlet
+from devlet.plugins.dra.start_order import unguarded, waiver
+from devlet.sim.pods import PodFailure
+from devlet.sim.requests import Request
+
+NAME = "marks.example.com"
+
+
+class Marks(devlet.Driver):
+    name = NAME
+    apis = ("dra",)
+
+    def discover(self):
+        yield devlet.Device("mark", "mark", shares=4)
+
+    def attach(self, allocation, sandbox):
+        pass
+
+
+def container(name, *uses):
+    return {"name": name, "resources": {"claims": list(uses)}}
+
+
+WHOLE = {"name": "net"}
+LISTING, OTHER = container("listing", WHOLE), container("other")
+
+
+def pod_object(containers, init=(), annotations=None, status=None):
+    spec = {"containers": containers, "initContainers": init, "resourceClaims": [{**WHOLE, "resourceClaimName": "lan"}]}
+    return {"metadata": {"annotations": annotations}, "spec": spec, "status": status or {}}
+
+
+@pytest.mark.parametrize(
+    ("pod", "blamed"),
+    [
+        (pod_object([LISTING]), None),
+        (pod_object([LISTING, OTHER]), "other"),
+        (pod_object([OTHER], init=[LISTING, OTHER]), None),
+        (pod_object([LISTING], init=[OTHER, LISTING]), "other"),
+        (pod_object([container("part", {**WHOLE, "request": "device"})]), None),
+        (pod_object([container("part", {**WHOLE, "request": "gpu"})]), "part"),
+        (pod_object([OTHER], annotations={waiver(NAME): "true"}), None),
+        (pod_object([OTHER], status={"containerStatuses": [{"containerID": "containerd://1"}]}), None),
+        (pod_object([OTHER], status={"containerStatuses": [{"name": "other"}]}), "other"),
+    ],
+)
+def test_pod_must_list_the_claim_wherever_a_container_can_start_first(pod, blamed):
+    problem = unguarded(pod, NAME, "lan", {"device"})
+    assert (problem and problem.split()[1]) == blamed
+
+
+def test_claim_from_a_template_or_for_a_limit_is_found_by_the_pods_status():
+    templated = pod_object([LISTING], status={"resourceClaimStatuses": [{**WHOLE, "resourceClaimName": "made"}]})
+    mappings = [{"containerName": "other", "requestName": "device"}]
+    extended = {"extendedResourceClaimStatus": {"resourceClaimName": "made", "requestMappings": mappings}}
+    assert unguarded(templated, NAME, "made", {"device"}) is None
+    assert unguarded(pod_object([OTHER], status=extended), NAME, "made", {"device"}) is None
+    assert unguarded(pod_object([OTHER, LISTING], status=extended), NAME, "made", {"device"})
+
+
+async def test_prepare_refuses_the_pod_before_any_container_starts(make_node):
+    node = await make_node(nri=True)
+    await node.start_agent(Marks)
+    pod = node.create_pod(claims=[node.claim(Request(NAME), name="lan")])
+    stored = pod_object([LISTING, OTHER])
+    stored["metadata"] |= {"namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
+    node.api.objects["pods"].append(stored)
+    with pytest.raises(PodFailure, match=r"FailedPrepareDynamicResources.*container other"):
+        await node.sync_pod(pod)
+
+    stored["metadata"]["annotations"] = {waiver(NAME): "true"}
+    assert (await node.sync_pod(pod)).phase == "Running"
