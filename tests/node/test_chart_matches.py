@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from dev import harness
 from devlet.cli.app import app
-from devlet.config.importing import BUILT_IN
 from devlet.deploy.presets import PRESETS
+from devlet.drivers import BUILT_IN
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "chart/devlet"

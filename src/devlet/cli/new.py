@@ -25,7 +25,7 @@ FILES = {
 
 
 def _check(name: str) -> None:
-    from devlet.config.importing import BUILT_IN
+    from devlet.drivers import BUILT_IN
 
     if len(name) > NAME_LIMIT or not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name):
         raise ConfigError(

@@ -9,18 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from devlet.drivers import BUILT_IN
 from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError, explain
 from devlet.model.names import digest, printable
 from devlet.model.schema import Invalid, suggestion
 
-BUILT_IN = {
-    "compute-domain": "devlet.drivers.computedomain:ComputeDomains",
-    "mock": "devlet.drivers.mock:Mock",
-    "host": "devlet.drivers.host:HostDevices",
-    "volumes": "devlet.drivers.volumes:Volumes",
-    "network": "devlet.drivers.network:Networks",
-}
 ENTRY_POINT_GROUP = "devlet.drivers"
 
 

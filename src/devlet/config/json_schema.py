@@ -9,8 +9,9 @@ from typing import Any
 
 from devlet.config.driver_class import settings_shape
 from devlet.config.entry_keys import FEATURE_KEYS, OwnKeys
-from devlet.config.importing import BUILT_IN, import_driver
+from devlet.config.importing import import_driver
 from devlet.config.loading import ENTRIES_LIMIT
+from devlet.drivers import BUILT_IN
 from devlet.model.names import LABEL_LIMIT
 from devlet.model.schema import Field, Shape, encode, fields_of
 
