@@ -7,8 +7,7 @@ from typing import Annotated, Literal
 import devlet
 from devlet.agent.control import SOCKET_NAME, ask
 from devlet.config import entry_for
-from devlet.sim.requests import Request
-from devlet.sim.scheduler import Unschedulable
+from devlet.sim import Request, Unschedulable
 
 NAME = "fpga.example.com"
 RESOURCE = f"{NAME}/board"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from devlet.sim.node import Node
+from devlet.sim import Node
 
 
 def pytest_runtest_setup(item):

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import devlet
 from devlet.cli.app import app
 from devlet.config import load_driver
-from devlet.sim.requests import Request
+from devlet.sim import Request
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]

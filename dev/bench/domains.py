@@ -9,7 +9,7 @@ from pathlib import Path
 from dev.bench.report import table
 from dev.bench.rig import Rig
 from devlet.drivers.computedomain.names import MEMBER
-from devlet.sim.waiting import until
+from devlet.sim import until
 from tests.drivers.computedomain.cluster import Cluster
 
 REQUEST_SECONDS, CONNECT_SECONDS = 0.01, 0.1

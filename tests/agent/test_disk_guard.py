@@ -8,8 +8,7 @@ import pytest
 import devlet
 from devlet.config import entry_for
 from devlet.drivers.host import HostDevices
-from devlet.sim.pods import PodFailure
-from devlet.sim.requests import Request
+from devlet.sim import PodFailure, Request
 from tests.drivers.test_volumes import BY_ID, EBS, Disks, opened, refusal
 
 NAME = "disks.example.com"

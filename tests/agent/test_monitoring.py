@@ -14,7 +14,7 @@ from devlet.agent import events, health, metrics
 from devlet.drivers.computedomain.metrics import export
 from devlet.kubelet.proto.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from devlet.platform.tasks import cancel
-from devlet.sim.pods import PodFailure
+from devlet.sim import PodFailure
 from tests.boards import NAME, ONE, Boards, board, is_offered, raising, request, run_by
 
 ROOT = Path(__file__).parents[2]

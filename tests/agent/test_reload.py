@@ -3,7 +3,7 @@ import itertools
 import pytest
 import yaml
 
-from devlet.sim.requests import Request
+from devlet.sim import Request
 
 NAME = "gpu.example.com"
 GPU = f"{NAME}/gpu"

@@ -16,7 +16,7 @@ from devlet.checker import reports, rules
 from devlet.checker.verdicts import Verdict
 from devlet.cli.app import app
 from devlet.model.errors import ConfigError
-from devlet.sim.waiting import until
+from devlet.sim import until
 
 HERE = Path(__file__).parent
 CHECK = [sys.executable, "-m", "devlet", "check"]

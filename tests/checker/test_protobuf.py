@@ -11,7 +11,7 @@ import pytest
 
 from devlet.checker import protobuf
 from devlet.checker.cluster import LenientApi
-from devlet.sim.release import Release
+from devlet.sim import Release
 
 SAMPLES = json.loads(Path(__file__).with_name("slices-from-1.33.json").read_text())
 

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from devlet.sim.requests import Request
+from devlet.sim import Request
 
 CONFIG = "drivers: [{type: mock, name: gpu.example.com, resources: {gpu: {count: 2}}}]"
 

@@ -4,7 +4,7 @@ import stat
 import pytest
 
 import devlet as api
-from devlet.sim.pods import PodFailure
+from devlet.sim import PodFailure
 from tests.boards import NAME, ONE, Boards, board, is_offered, raising, request
 
 

@@ -7,7 +7,7 @@ import pytest
 import devlet
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import discover, examine
-from devlet.sim.pods import PodFailure
+from devlet.sim import PodFailure
 from tests.boards import APIS, NAME, RESOURCE, SHORT_DEADLINE, board, run_by
 
 

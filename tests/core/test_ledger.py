@@ -23,7 +23,7 @@ from devlet.core.database import Database, LedgerError
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
 from devlet.model.errors import Failure
-from devlet.sim.pods import PodFailure
+from devlet.sim import PodFailure
 from tests.boards import APIS, NAME, RESOURCE, Boards, board, is_offered, raising, request, run_by
 from tests.core.ledgers import format_1, format_1_owners, format_1_sandboxes
 

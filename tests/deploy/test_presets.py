@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from devlet.deploy.presets import PRESETS
-from devlet.sim.requests import Request
+from devlet.sim import Request
 
 LAYOUTS = {
     "k3s": {},

@@ -9,8 +9,7 @@ from devlet import Device, Skipped
 from devlet.agent.dryrun import DryHost
 from devlet.config.source import Source
 from devlet.drivers.compatible import globs
-from devlet.sim.machine import Machine
-from devlet.sim.requests import Request
+from devlet.sim import Machine, Request
 from tests.drivers.imported import GITOPS, LINK, SERIAL_DEVICES, USB, counts, furnish, nodes_of, plug_usb
 
 

@@ -3,7 +3,7 @@ import pytest
 from devlet.agent.dryrun import DryHost
 from devlet.config import load_config
 from devlet.drivers.compatible.regexes import compile_regex
-from devlet.sim.machine import Machine
+from devlet.sim import Machine
 from tests.drivers.imported import SMARTER, counts, furnish, nodes_of
 
 

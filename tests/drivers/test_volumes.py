@@ -14,10 +14,8 @@ from devlet.core.hooks import Hooks
 from devlet.core.inventory import discover
 from devlet.drivers.volumes import Volumes
 from devlet.model.errors import ConfigError
-from devlet.sim import admission
-from devlet.sim.machine import Machine
-from devlet.sim.pods import PodFailure
-from devlet.sim.requests import Request
+from devlet.sim import Machine, PodFailure, Request
+from devlet.sim.kubelet import device_manager
 
 NAME = "volumes.brightbox.com"
 A, B = "vol-aaaaa", "vol-bbbbb"
@@ -125,7 +123,7 @@ def refusal(node, words):
     """The agent waits for a disk to mend until 5.25 s before the kubelet's deadline, so that is brought forward."""
     with pytest.MonkeyPatch.context() as patch, pytest.raises(PodFailure, match=words) as caught:
         patch.setattr(node.dra, "deadline", 7)
-        patch.setattr(admission, "PRE_START_SECONDS", 7)
+        patch.setattr(device_manager, "PRE_START_SECONDS", 7)
         yield caught
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from devlet.sim.requests import Request
+from devlet.sim import Request
 
 EXAMPLE = Path(__file__).parents[2] / "examples/vfio.py"
 NAME, ADDRESS = "vfio.example.com", "0000:3b:00.1"

@@ -6,8 +6,7 @@ import pytest
 
 import devlet
 from devlet.config import entry_for
-from devlet.sim.pods import Container, PodFailure
-from devlet.sim.requests import Request
+from devlet.sim import Container, PodFailure, Request
 
 A, B = "a.example.com", "b.example.com"
 CLASHES = {

@@ -11,9 +11,7 @@ from devlet.agent.control import SOCKET_NAME, ask
 from devlet.config import entry_for
 from devlet.kubelet.server import RpcError
 from devlet.model.errors import Failure
-from devlet.sim.agents import SHORT_TIMING
-from devlet.sim.pods import PodFailure
-from devlet.sim.requests import Request
+from devlet.sim import SHORT_TIMING, PodFailure, Request
 from tests.boards import APIS, NAME, SHORT_DEADLINE, Boards, board, is_offered, raising, run_by
 
 OTHER = "other.example.com"

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from devlet.kubelet.server import RpcError
-from devlet.sim.pods import PodFailure
+from devlet.sim import PodFailure
 from tests.boards import APIS, NAME, ONE, RESOURCE, SHORT_DEADLINE, Boards, board, ids, is_offered, request, run_by
 
 

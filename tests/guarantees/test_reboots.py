@@ -3,7 +3,7 @@
 import pytest
 
 import devlet
-from devlet.sim.pods import PodFailure
+from devlet.sim import PodFailure
 from tests.boards import APIS, NAME, ONE, RESOURCE, board, ids, request, run_by
 
 

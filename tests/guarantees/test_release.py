@@ -9,8 +9,7 @@ import pytest
 
 import devlet
 from devlet.kubelet.pods import Pods
-from devlet.sim.agents import SHORT_TIMING
-from devlet.sim.pods import Container, PodFailure
+from devlet.sim import SHORT_TIMING, Container, PodFailure
 from tests.boards import APIS, NAME, ONE, RESOURCE, Boards, is_offered, raising, request, run_by
 
 INIT_ONLY = {"init_containers": [Container("init", ONE)], "containers": [Container("main")]}

@@ -10,8 +10,7 @@ import pytest
 import devlet
 from devlet.kubelet import methods
 from devlet.kubelet.proto import deviceplugin_pb2
-from devlet.sim.agents import SHORT_TIMING
-from devlet.sim.pods import PodFailure
+from devlet.sim import SHORT_TIMING, PodFailure
 from tests.boards import APIS, NAME, ONE, RESOURCE, SHORT_DEADLINE, Boards, ids, raising, request, run_by
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from devlet.kubelet.pods import Pods, PodState
-from devlet.sim.pods import Container
+from devlet.sim import Container
 
 UID, STATIC = "0f3c2a1e-7b1d-4c55-9a40-1d2e3f4a5b6c", "5d41402abc4b2a76b9719d911017c592"
 UNDERSCORED = UID.replace("-", "_")

@@ -9,7 +9,7 @@ from devlet.kubelet import methods, sockets
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.server import RpcError, Server, streaming, unary
-from devlet.sim.waiting import until
+from devlet.sim import until
 
 
 async def options(*_):

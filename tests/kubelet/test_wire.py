@@ -13,7 +13,7 @@ from devlet.kubelet import methods, sockets
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.server import RpcError, Server, streaming, unary
-from devlet.sim.waiting import until
+from devlet.sim import until
 
 SOCKET = "/var/lib/kubelet/plugins_registry/gpu.example.com-reg.sock"
 HEADERS, PING, ACK = 1, 6, 1

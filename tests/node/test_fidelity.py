@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from devlet.sim.node import Node
-from devlet.sim.release import Release
+from devlet.sim import Node, Release
 from tests.node.fidelity import plugin
 from tests.node.fidelity.scenarios import LAST, TOGETHER
 from tests.node.fidelity.stage import Names, Stage

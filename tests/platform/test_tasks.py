@@ -2,7 +2,7 @@ import asyncio
 
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import supervised
-from devlet.sim.waiting import until
+from devlet.sim import until
 
 
 async def test_work_that_a_library_cancels_is_reported_and_run_again(caplog):

@@ -19,7 +19,7 @@ import devlet
 from devlet.cli import main
 from devlet.core.database import Database
 from devlet.platform import files
-from devlet.sim.agents import SHORT_TIMING
+from devlet.sim import SHORT_TIMING
 from tests.boards import NAME
 from tests.proofs import faults
 

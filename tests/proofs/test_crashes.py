@@ -14,8 +14,7 @@ import pytest
 
 from devlet.agent.control import SOCKET_NAME, ask
 from devlet.kubelet.server import RpcError
-from devlet.sim.node import Node
-from devlet.sim.pods import PodFailure
+from devlet.sim import Node, PodFailure
 from devlet.sim.waiting import PATIENCE_SECONDS, POLL_SECONDS
 from tests.boards import NAME, ONE, RESOURCE, SHORT_DEADLINE, is_offered, request
 

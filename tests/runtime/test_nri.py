@@ -8,7 +8,7 @@ import pytest
 
 from devlet.model.errors import Failure
 from devlet.runtime.nri import Listener, Session
-from devlet.sim.ttrpc import Link, PluginError, message
+from devlet.sim.runtime.nri import PluginError, TtrpcConnection, message
 
 
 @pytest.fixture
@@ -17,7 +17,10 @@ async def connect():
 
     async def connected(refusal=None):
         ours, theirs = socket.socketpair()
-        link, listener = Link(*await asyncio.open_unix_connection(sock=theirs)), mock.create_autospec(Listener)
+        link, listener = (
+            TtrpcConnection(*await asyncio.open_unix_connection(sock=theirs)),
+            mock.create_autospec(Listener),
+        )
         session = asyncio.create_task(Session("test", listener).run(ours))
         ends.append((link, asyncio.create_task(link.read(lambda *_: refusal))))
         return link, listener, session

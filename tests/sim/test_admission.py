@@ -9,7 +9,7 @@ from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.proto import podresources_pb2 as podresources
 from devlet.kubelet.server import RpcError
-from devlet.sim.pods import Container, PodFailure
+from devlet.sim import Container, PodFailure
 
 THING = "example.com/thing"
 

@@ -5,9 +5,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from devlet.sim.quantity import canonical
-from devlet.sim.requests import Request
-from devlet.sim.scheduler import Unschedulable
+from devlet.sim import Request, Unschedulable
+from devlet.sim.controlplane.schema import canonical
 
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
 

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from devlet.sim.pods import Container, PodFailure
-from devlet.sim.requests import Request
+from devlet.sim import Container, PodFailure, Request
 
 DRIVER = "example.com"
 

@@ -2,10 +2,9 @@
 
 import pytest
 
-from devlet.sim.claimstatus import ClaimStatuses
-from devlet.sim.requests import Request
-from devlet.sim.scheduler import Unschedulable
-from devlet.sim.status import Refusal
+from devlet.sim import Request, Unschedulable
+from devlet.sim.controlplane.claim_status import ClaimStatuses
+from devlet.sim.controlplane.http import ApiError
 from tests.sim.test_apiserver import SLICES, a_slice, call
 
 DRIVER = "example.com"
@@ -102,7 +101,7 @@ async def test_apply_changes_only_the_managers_own_entries_of_allocated_devices(
         return [entry["device"] for entry in claim.status.get("devices", [])]
 
     assert [apply("x", "a"), apply("y", "b"), apply("x")] == [["a"], ["a", "b"], ["b"]]
-    with pytest.raises(Refusal, match="must be an allocated device"):
+    with pytest.raises(ApiError, match="must be an allocated device"):
         apply("x", "c")
-    with pytest.raises(Refusal, match="uid mismatch"):
+    with pytest.raises(ApiError, match="uid mismatch"):
         apply("x", "a", uid="another")

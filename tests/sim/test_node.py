@@ -5,7 +5,7 @@ import pytest
 
 import devlet
 from devlet.model.errors import ConfigError
-from devlet.sim.requests import Request
+from devlet.sim import Request
 
 CONFIG = "drivers: [{type: mock, name: gpu.example.com, resources: {gpu: {count: 2}}}]"
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from devlet.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse
-from devlet.sim.machine import Machine
-from devlet.sim.runtime import CreateError, Runtime
+from devlet.sim import Machine
+from devlet.sim.runtime.containers import CreateError, Runtime
 
 
 @pytest.fixture

@@ -11,8 +11,7 @@ from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.proto import dra_pb2, drahealth_pb2, podresources_pb2, registration_pb2
 from devlet.kubelet.server import Server, streaming, unary
-from devlet.sim.pods import PodFailure
-from devlet.sim.waiting import until
+from devlet.sim import PodFailure, until
 from devlet.testing.clients import KubeletClients, RpcError
 
 NAME, RESOURCE = "a.example.com", "a.example.com/b"

@@ -20,12 +20,11 @@ from devlet.checker.process import NoNamespaces, Process, environment
 from devlet.checker.verdicts import Failed, some
 from devlet.kubelet.server import RpcError
 from devlet.model.errors import ConfigError
+from devlet.sim.controlplane.scheduler import Scheduler
 from devlet.sim.machine import Machine, replace_file
-from devlet.sim.pods import Container, Pod
+from devlet.sim.objects import Container, Pod, ResourceClaim
 from devlet.sim.release import HEALTH, Release
-from devlet.sim.requests import ResourceClaim
-from devlet.sim.runtime import Runtime
-from devlet.sim.scheduler import Scheduler
+from devlet.sim.runtime.containers import Runtime
 
 T = TypeVar("T")
 

@@ -6,10 +6,9 @@ from devlet.checker.bench import Bench
 from devlet.checker.verdicts import Failed, NotApplicable
 from devlet.kubelet.proto import dra_pb2 as dra
 from devlet.kubelet.server import RpcError
-from devlet.sim.pods import Given, Pod
-from devlet.sim.requests import Request, ResourceClaim
-from devlet.sim.runtime import CreateError
-from devlet.sim.scheduler import Unschedulable
+from devlet.sim.controlplane.scheduler import Unschedulable
+from devlet.sim.objects import ContainerConfig, Pod, Request, ResourceClaim
+from devlet.sim.runtime.containers import CreateError
 
 
 async def new_claim(bench: Bench, driver: str) -> ResourceClaim:
@@ -59,7 +58,7 @@ def cdi_ids(devices: list[dra.Device]) -> list[str]:
     return sorted(id for device in devices for id in device.cdi_device_ids)
 
 
-def container(bench: Bench, devices: list[dra.Device]) -> Given:
+def container(bench: Bench, devices: list[dra.Device]) -> ContainerConfig:
     try:
         return bench.runtime.create([], cdi_ids(devices))
     except CreateError as error:

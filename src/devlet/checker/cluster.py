@@ -13,12 +13,12 @@ from devlet.kubelet import methods
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.proto import registration_pb2 as registration
-from devlet.sim.apiserver import ApiServer
-from devlet.sim.kubelet import Kubelet
+from devlet.sim.controlplane.apiserver import ApiServer
+from devlet.sim.controlplane.http import ApiError, HttpRequest, Response
+from devlet.sim.kubelet.plugin_watcher import CALL_SECONDS, PluginWatcher
+from devlet.sim.kubelet.pod_sync import Kubelet
 from devlet.sim.machine import Machine
-from devlet.sim.status import Refusal
-from devlet.sim.watcher import CALL_SECONDS, PluginWatcher
-from devlet.sim.web import HttpRequest, Json, Response
+from devlet.sim.objects import Json
 
 # Real fields that the simulator does not know. They are dropped, as a server does whose gate for them is off.
 _SPEC_FIELDS = ("nodeSelector", "allNodes", "perDeviceNodeSelection", "skipNodeOperations", "partitionTypeAttribute")
@@ -83,7 +83,7 @@ class LenientApi(ApiServer):
         body = request.body
         if body.startswith(protobuf.MAGIC):
             if (sent := protobuf.decoded(body)) is None:
-                raise Refusal(415, "UnsupportedMediaType", "this kind is read only as JSON")
+                raise ApiError(415, "UnsupportedMediaType", "this kind is read only as JSON")
             body = json.dumps(sent).encode()
         if body and "/resourceslices" in request.path and request.method in ("POST", "PUT"):
             body = json.dumps(_simplified(json.loads(body))).encode()
@@ -93,10 +93,10 @@ class LenientApi(ApiServer):
     def _answer(self, request: HttpRequest) -> Response:
         try:
             code, body = super()._answer(self._plain(request))
-        except Refusal as refusal:
+        except ApiError as refusal:
             code, body = refusal.code, refusal.status
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            code, body = 400, Refusal(400, "BadRequest", f"the object is malformed: {error}").status
+            code, body = 400, ApiError(400, "BadRequest", f"the object is malformed: {error}").status
         if isinstance(body, dict) and code >= 400:
             message, what = body.get("message", ""), f"{request.method} {request.path}"
             if code in (405, 415) or "could not find the requested" in message:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from devlet.sim.web import Json
+from devlet.sim.objects import Json
 
 MAGIC = b"k8s\0"
 

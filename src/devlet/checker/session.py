@@ -14,7 +14,7 @@ from devlet.checker.rules import startup
 from devlet.checker.verdicts import Failed, NotApplicable, Outcome, Rule, Verdict, some
 from devlet.kubelet.server import RpcError
 from devlet.model.errors import ConfigError
-from devlet.sim.pods import PodFailure
+from devlet.sim.objects import PodFailure
 
 T = TypeVar("T")
 

@@ -14,10 +14,9 @@ from rich.markup import escape
 
 import devlet
 from devlet.model.errors import Failure, explain
+from devlet.sim.controlplane.scheduler import Unschedulable
 from devlet.sim.node import Node
-from devlet.sim.pods import Pod, PodFailure
-from devlet.sim.requests import Request
-from devlet.sim.scheduler import Unschedulable
+from devlet.sim.objects import Pod, PodFailure, Request
 
 BOARDS = {"fpga0": "small", "fpga1": "large", "fpga2": "large"}
 RESOURCE = "fpga.example.com/board"

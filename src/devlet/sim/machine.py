@@ -13,7 +13,7 @@ from devlet.core.device_files import is_device_node
 from devlet.kubelet.cgroups import CGROUP_DIR
 from devlet.kubelet.containers import CONTAINER_LINKS_DIR
 from devlet.platform.root import HostRoot
-from devlet.sim.pods import Pod
+from devlet.sim.objects import Pod
 
 _ROOT_MOUNT = "25 1 8:1 / / rw,relatime - ext4 /dev/sda1 rw\n"
 _TOKEN_VOLUME = "volumes/kubernetes.io~projected/kube-api-access-x7k2p"

@@ -11,18 +11,17 @@ from devlet.config import entry_for
 from devlet.config.entry import ApiChoice, Entry
 from devlet.config.source import Source
 from devlet.model.driver import Driver
-from devlet.sim import cdi, waiting
-from devlet.sim.agents import SHORT_TIMING, RunningAgent
-from devlet.sim.apiserver import ApiServer
-from devlet.sim.health import Health
-from devlet.sim.kubelet import Kubelet
+from devlet.sim.agent import SHORT_TIMING, RunningAgent
+from devlet.sim.controlplane.apiserver import ApiServer
+from devlet.sim.controlplane.scheduler import Scheduler
+from devlet.sim.kubelet.dra_manager import Health
+from devlet.sim.kubelet.pod_sync import Kubelet
 from devlet.sim.machine import Machine
-from devlet.sim.pods import Container, Pod
+from devlet.sim.objects import Container, Json, Pod, Request, ResourceClaim
 from devlet.sim.release import Gates, Release
-from devlet.sim.requests import Request, ResourceClaim
-from devlet.sim.runtime import Runtime
-from devlet.sim.scheduler import Scheduler
-from devlet.sim.web import Json
+from devlet.sim.runtime import cdi
+from devlet.sim.runtime.containers import Runtime
+from devlet.sim.waiting import PATIENCE_SECONDS, until
 
 T = TypeVar("T")
 
@@ -83,8 +82,8 @@ class Node:
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
-    async def until(self, condition: Callable[[], T], timeout: float = waiting.PATIENCE_SECONDS) -> T:
-        return await waiting.until(condition, timeout)
+    async def until(self, condition: Callable[[], T], timeout: float = PATIENCE_SECONDS) -> T:
+        return await until(condition, timeout)
 
     # The agent
 

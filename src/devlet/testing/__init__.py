@@ -7,19 +7,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from devlet.sim.pods import PodFailure
-    from devlet.sim.scheduler import Unschedulable
+    from devlet.sim.controlplane.scheduler import Unschedulable
+    from devlet.sim.objects import PodFailure
     from devlet.testing.node import SimulatedNode
     from devlet.testing.workloads import SimulatedClaim, SimulatedPod
 
 __all__ = ["PodFailure", "SimulatedClaim", "SimulatedNode", "SimulatedPod", "Unschedulable"]
 
 _MODULE_OF = {
-    "PodFailure": "devlet.sim.pods",
+    "PodFailure": "devlet.sim.objects",
     "SimulatedClaim": "devlet.testing.workloads",
     "SimulatedNode": "devlet.testing.node",
     "SimulatedPod": "devlet.testing.workloads",
-    "Unschedulable": "devlet.sim.scheduler",
+    "Unschedulable": "devlet.sim.controlplane.scheduler",
 }
 
 

@@ -18,11 +18,10 @@ from devlet.config.source import Source
 from devlet.core.timing import Timing
 from devlet.model.driver import Driver, attaches
 from devlet.model.schema import Invalid
-from devlet.sim.agents import RunningAgent
+from devlet.sim.agent import RunningAgent
 from devlet.sim.node import Node
-from devlet.sim.pods import PodFailure
+from devlet.sim.objects import PodFailure, Request
 from devlet.sim.release import Release
-from devlet.sim.requests import Request
 from devlet.sim.waiting import until
 from devlet.testing import clock, refusals
 from devlet.testing.leaks import MadeFiles

@@ -7,9 +7,9 @@ from typing import Any
 from devlet.config.driver_class import settings_shape
 from devlet.config.entry import Entry
 from devlet.model.driver import Driver
+from devlet.sim.controlplane.scheduler import Unschedulable
 from devlet.sim.node import Node
-from devlet.sim.pods import Pod
-from devlet.sim.scheduler import Unschedulable
+from devlet.sim.objects import Pod
 
 
 def absolute(host_path: str) -> str:

@@ -6,9 +6,8 @@ from typing import Any
 
 from devlet.core.record import Record
 from devlet.sim.node import Node
-from devlet.sim.pods import Given, Pod
+from devlet.sim.objects import ContainerConfig, Pod, ResourceClaim
 from devlet.sim.release import HEALTH
-from devlet.sim.requests import ResourceClaim
 from devlet.sim.waiting import until
 from devlet.testing.leaks import MadeFiles
 from devlet.testing.thread import NodeThread
@@ -63,7 +62,7 @@ class SimulatedPod:
         return self._pod.phase
 
     @property
-    def _given(self) -> Given:
+    def _given(self) -> ContainerConfig:
         if not self._pod.given:
             raise ValueError(f"the container of {self.name} has never started, so it has nothing; call start()")
         return self._pod.main

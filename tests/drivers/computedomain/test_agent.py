@@ -11,9 +11,7 @@ import yaml
 
 from devlet.agent import binding
 from devlet.drivers.computedomain.folder import INSIDE, Folder
-from devlet.sim.pods import PodFailure
-from devlet.sim.requests import Request
-from devlet.sim.waiting import until
+from devlet.sim import PodFailure, Request, until
 from tests.drivers.computedomain.cluster import NAME, NAMES, TEMPLATE
 from tests.drivers.computedomain.memory import HOME
 

@@ -12,7 +12,7 @@ from devlet.drivers.computedomain.settings import Settings
 from devlet.drivers.computedomain.status import status_of
 from devlet.kube.access import ApiError
 from devlet.platform.tasks import cancel
-from devlet.sim.waiting import until
+from devlet.sim import until
 from tests.drivers.computedomain.cluster import NAME, NAMES, TEMPLATE, Cluster
 from tests.drivers.computedomain.memory import HOME
 

@@ -12,7 +12,7 @@ from devlet.drivers.computedomain import daemon, mesh
 from devlet.drivers.computedomain.mesh import Mesh
 from devlet.drivers.computedomain.settings import Program, Settings
 from devlet.platform.tasks import cancel
-from devlet.sim.waiting import until
+from devlet.sim import until
 from tests.drivers.computedomain.cluster import NAME, NAMES
 from tests.drivers.computedomain.memory import HOME
 

@@ -8,7 +8,7 @@ from devlet.drivers.computedomain.imex import ImexFiles
 from devlet.drivers.computedomain.settings import Program
 from devlet.drivers.computedomain.supervisor import Supervisor
 from devlet.platform.tasks import cancel
-from devlet.sim.waiting import until
+from devlet.sim import until
 
 DAEMON = 'trap "echo reload >> log" HUP USR1; echo $$ >> log; while :; do sleep 0.05; done'
 

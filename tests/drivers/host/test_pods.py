@@ -2,8 +2,7 @@
 
 import pytest
 
-from devlet.sim.pods import PodFailure
-from devlet.sim.requests import Request
+from devlet.sim import PodFailure, Request
 
 NAME = "home.example.com"
 ZIGBEE = "zigbee: {usb: {vendor: 10c4, product: ea60}, ttyPath: /dev/zigbee}"
@@ -152,7 +151,8 @@ async def test_holder_does_not_get_the_stick_that_took_its_port_and_name(node, t
     tree.plug("3-1", "0403:6001", "ttyUSB0")
 
     await offers("a", "usb-3-1/1.0/tty+")
-    monkeypatch.setattr("devlet.sim.admission.PRE_START_SECONDS", 6)  # the agent waits for all but 5 s of it
+    # The agent waits for all but 5 s of the limit.
+    monkeypatch.setattr("devlet.sim.kubelet.device_manager.PRE_START_SECONDS", 6)
     with pytest.raises(PodFailure, match=r"device usb-3-1/1\.0/tty is unusable"):
         await node.restart_container(pod)
 

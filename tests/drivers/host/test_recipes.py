@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from devlet.sim.requests import Request
+from devlet.sim import Request
 
 NAME = "home.example.com"
 PAGE = (Path(__file__).parents[3] / "docs/host.md").read_text()

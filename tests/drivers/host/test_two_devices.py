@@ -4,8 +4,7 @@ import stat
 
 import pytest
 
-from devlet.sim.pods import PodFailure
-from devlet.sim.requests import Request
+from devlet.sim import PodFailure, Request
 from tests.drivers.host.test_recipes import BLOCKS
 
 NAME = "home.example.com"

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from devlet.config import entry_for
 from devlet.drivers.network import Networks
 from devlet.drivers.network.netlink import Link
-from devlet.sim.requests import Request
+from devlet.sim import Request
 
 NAME = "net.example.com"
 _PLUGIN = r"""#!/bin/sh

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from devlet.sim.pods import PodFailure
+from devlet.sim import PodFailure
 from tests.boards import Boards
 from tests.drivers.network.pretend import NAME, chain, entry, start, wants
 

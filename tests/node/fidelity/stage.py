@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from devlet.plugins.deviceplugin.endpoint import socket_prefix
-from devlet.sim.waiting import until
+from devlet.sim import until
 
 PATIENCE_SECONDS = 50
 

@@ -8,8 +8,7 @@ import pytest
 
 from dev import harness
 from dev.harness.api import ApiError
-from devlet.sim.pods import Container, PodFailure
-from devlet.sim.requests import Request
+from devlet.sim import Container, PodFailure, Request
 from tests.node.fidelity.plugin import DEVICES
 
 # A container's own account of itself. Each mounted file holds its host path.

@@ -5,7 +5,7 @@ import pytest
 import devlet
 from devlet.config import entry_for
 from devlet.kubelet.server import RpcError
-from devlet.sim.pods import Container, PodFailure
+from devlet.sim import Container, PodFailure
 from tests.boards import NAME, ONE, RESOURCE, Boards, board, ids, raising
 
 

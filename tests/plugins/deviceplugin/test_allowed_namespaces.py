@@ -5,7 +5,7 @@ import shutil
 import pytest
 import yaml
 
-from devlet.sim.pods import Container, PodFailure
+from devlet.sim import Container, PodFailure
 
 NAME = "home.example.com"
 LOCK = {f"{NAME}/lock": 1}

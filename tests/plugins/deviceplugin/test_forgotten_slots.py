@@ -7,8 +7,8 @@ import pytest
 from devlet.kubelet import methods
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.kubelet.server import RpcError
-from devlet.sim.admission import Admission
-from devlet.sim.pods import Container, PodFailure
+from devlet.sim import Container, PodFailure
+from devlet.sim.kubelet.device_manager import DeviceManager
 from tests.boards import ONE, RESOURCE, SHORT_DEADLINE, Boards, board
 
 
@@ -45,7 +45,7 @@ async def test_init_container_that_has_yet_to_start_does_not_join_the_slots_next
     await node.start_agent(Boards([board("b0")]).entry())
     first = node.create_pod("first", init_containers=[Container("init", limits=ONE)])
     await node.kubelet._admit(first)
-    with mock.patch.object(Admission, "_choose", return_value=["b0"]):
+    with mock.patch.object(DeviceManager, "_choose", return_value=["b0"]):
         second = await node.run_pod(limits=ONE)
 
     with pytest.raises(PodFailure, match=r"the kubelet has given these devices to the pods with UIDs"):

@@ -7,8 +7,7 @@ import pytest
 
 from devlet.config import load_config
 from devlet.config.source import Source
-from devlet.sim.pods import PodFailure
-from devlet.sim.requests import Request
+from devlet.sim import PodFailure, Request
 from tests.drivers.imported import furnish, nodes_of
 
 DOMAIN, RESOURCE = "squat.ai", "squat.ai/thing"

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from devlet.plugins.deviceplugin.allocator import Allocator
-from devlet.sim.pods import Container
+from devlet.sim import Container
 from tests.boards import ONE, Boards, board
 from tests.guarantees.test_release import agent_has_looked, shapes
 

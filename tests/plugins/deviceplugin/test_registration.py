@@ -6,7 +6,7 @@ import pytest
 
 import devlet
 from devlet.kubelet import sockets
-from devlet.sim.agents import SHORT_TIMING
+from devlet.sim import SHORT_TIMING
 
 GPU, NIC = "lab.example.com/gpu", "lab.example.com/nic"
 # Only an event can make the agent act in time.

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from devlet.sim.agents import SHORT_TIMING
+from devlet.sim import SHORT_TIMING
 from tests.boards import ONE, Boards, board
 
 

@@ -9,8 +9,7 @@ from devlet.agent.host import NodeHost
 from devlet.config import entry_for
 from devlet.model.namespaces import RESTRICTED_LABEL
 from devlet.platform.root import HostRoot
-from devlet.sim.pods import PodFailure
-from devlet.sim.requests import Request
+from devlet.sim import PodFailure, Request
 
 NAME = "home.example.com"
 

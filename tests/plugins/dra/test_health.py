@@ -6,8 +6,7 @@ import pytest
 
 import devlet
 from devlet.core.timing import Timing
-from devlet.sim.agents import SHORT_TIMING
-from devlet.sim.pods import PodFailure
+from devlet.sim import SHORT_TIMING, PodFailure
 from tests.boards import NAME, RESOURCE, SHORT_DEADLINE, Boards, board, by_id, free, request, run_by, run_claim
 
 HEALTHY = ("Healthy", "")

@@ -7,8 +7,7 @@ import threading
 import pytest
 
 from devlet.agent.host import NodeHost
-from devlet.sim.pods import PodFailure
-from devlet.sim.requests import Request
+from devlet.sim import PodFailure, Request
 from tests.plugins.dra.test_sandboxes import impatient, insist
 
 NAME = "net.example.com"

@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 
 import devlet
-from devlet.sim.pods import PodFailure
-from devlet.sim.scheduler import Unschedulable
+from devlet.sim import PodFailure, Unschedulable
 from tests.boards import NAME, SHORT_DEADLINE, Boards, board, by_id, free, partitions, request, run_claim, would_get
 
 WHOLE, HALF = f"{NAME}/whole", f"{NAME}/half"

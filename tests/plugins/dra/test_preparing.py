@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import devlet
-from devlet.sim.pods import Container, PodFailure
+from devlet.sim import Container, PodFailure
 from tests.boards import NAME, Boards, board, ids, raising, request
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import devlet
 from devlet.config import entry_for
-from devlet.sim.agents import SHORT_TIMING
+from devlet.sim import SHORT_TIMING
 
 NAME = "gpu.example.com"
 # With the checks for a stalled watch off, only the watch can tell the agent of a change.

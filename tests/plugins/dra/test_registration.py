@@ -3,7 +3,7 @@ import pytest
 import devlet
 from devlet.config import entry_for
 from devlet.kubelet import sockets
-from devlet.sim.requests import Request
+from devlet.sim import Request
 
 MICROK8S = "/var/snap/microk8s/common/var/lib/kubelet"
 

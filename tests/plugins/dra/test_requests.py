@@ -1,8 +1,7 @@
 import pytest
 
 from devlet.agent.status import devices_status
-from devlet.sim.pods import Container
-from devlet.sim.requests import Request
+from devlet.sim import Container, Request
 from tests.boards import (
     NAME,
     RESOURCE,

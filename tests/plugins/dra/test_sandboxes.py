@@ -12,7 +12,7 @@ from devlet.agent.control import SOCKET_NAME, ask
 from devlet.core.attaching import Attaching
 from devlet.core.gate import Gate
 from devlet.plugins.dra.sandboxes import Sandboxes
-from devlet.sim.pods import Container, PodFailure
+from devlet.sim import Container, PodFailure
 from tests.boards import NAME, SHORT_DEADLINE, Boards, board, ids, request
 
 FOLDER = f"/var/lib/kubelet/plugins/{NAME}"

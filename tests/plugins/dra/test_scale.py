@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from devlet.core.timing import Timing
-from devlet.sim.agents import SHORT_TIMING
+from devlet.sim import SHORT_TIMING
 from tests.boards import NAME, Boards, board, free, partitions, request, run_by, run_claim
 
 AT_REST = replace(SHORT_TIMING, wipe_window=0, wipe_check=3600)

@@ -1,6 +1,6 @@
 import pytest
 
-from devlet.sim.pods import PodFailure
+from devlet.sim import PodFailure
 from tests.boards import (
     NAME,
     ONE,

@@ -4,8 +4,7 @@ import pytest
 
 import devlet
 from devlet.plugins.dra.start_order import unguarded, waiver
-from devlet.sim.pods import PodFailure
-from devlet.sim.requests import Request
+from devlet.sim import PodFailure, Request
 
 NAME = "marks.example.com"
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from devlet.sim.agents import SHORT_TIMING
+from devlet.sim import SHORT_TIMING
 from tests.boards import NAME, Boards, board, is_offered, request, run_by
 
 QUICK_SWEEP = replace(SHORT_TIMING, sweep=0.05)

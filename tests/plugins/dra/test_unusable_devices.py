@@ -6,7 +6,7 @@ import pytest
 
 import devlet
 from devlet.core.holdings import MISSING
-from devlet.sim.pods import Container, PodFailure
+from devlet.sim import Container, PodFailure
 from tests.boards import NAME, Boards, board, request
 
 

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from devlet.sim.agents import SHORT_TIMING
+from devlet.sim import SHORT_TIMING
 from devlet.sim.release import TAINTS
 from tests.boards import NAME, Boards, board, by_id, free, partitions, run_claim
 

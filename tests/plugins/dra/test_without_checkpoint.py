@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 
 from devlet.kubelet import checkpoints
-from devlet.sim.agents import SHORT_TIMING
-from devlet.sim.pods import PodFailure
+from devlet.sim import SHORT_TIMING, PodFailure
 from tests.boards import NAME, SHORT_DEADLINE, Boards, board, request, run_by
 from tests.guarantees.test_release import looks
 

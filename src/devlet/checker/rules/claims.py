@@ -9,9 +9,8 @@ from devlet.checker.bench import Bench
 from devlet.checker.claiming import cdi_ids, container, new_claim, prepare, prepared, unprepare
 from devlet.checker.verdicts import Failed, NotApplicable, Rule, some
 from devlet.kubelet.server import RpcError
-from devlet.sim import cdi
-from devlet.sim.pods import PodFailure
-from devlet.sim.requests import Request, ResourceClaim
+from devlet.sim.objects import PodFailure, Request, ResourceClaim
+from devlet.sim.runtime import cdi
 
 _REFUSED = "failed for claim"
 

@@ -10,7 +10,7 @@ from devlet.checker.verdicts import Failed, NotApplicable, Rule, some
 from devlet.kubelet import methods
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.server import RpcError
-from devlet.sim.pods import Container, Pod, PodFailure
+from devlet.sim.objects import Container, Pod, PodFailure
 
 _UNKNOWN_ID = "devlet-check-unknown"
 _STAGES = ("UnexpectedAdmissionError", "CreateContainerConfigError", "CreateContainerError")

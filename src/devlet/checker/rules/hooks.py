@@ -5,7 +5,7 @@ from devlet.checker.claiming import prepared
 from devlet.checker.inside import Inside
 from devlet.checker.rules import deviceplugins, startup
 from devlet.checker.verdicts import Failed, NotApplicable, Rule, some
-from devlet.sim.pods import PodFailure
+from devlet.sim.objects import PodFailure
 
 
 def _inside(bench: Bench) -> Inside:

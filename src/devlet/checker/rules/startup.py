@@ -6,8 +6,8 @@ from devlet.kubelet import methods
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import registration_pb2 as registration
 from devlet.kubelet.server import RpcError
-from devlet.sim.requests import ResourceClaim
-from devlet.sim.validation import is_driver_name, is_resource_name
+from devlet.sim.controlplane.validation import is_driver_name, is_resource_name
+from devlet.sim.objects import ResourceClaim
 
 
 def _has_called(bench: Bench) -> bool:

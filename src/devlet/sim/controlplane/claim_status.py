@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from devlet.sim.controlplane.http import ApiError
+from devlet.sim.objects import Json
 from devlet.sim.release import CLAIM_STATUS, Release
-from devlet.sim.status import Refusal
-from devlet.sim.web import Json
 
 Key = tuple[str | None, ...]
 _KEY = ("driver", "pool", "device", "shareID")
@@ -62,24 +62,24 @@ class ClaimStatuses:
         """What the claim's `status.devices` would become."""
         uid = claim["metadata"]["uid"]
         if sent.get("metadata", {}).get("uid", uid) != uid:
-            raise Refusal(409, "Conflict", f"uid mismatch: the provided object specified another UID than {uid}")
+            raise ApiError(409, "Conflict", f"uid mismatch: the provided object specified another UID than {uid}")
         entries: list[Json] = copy.deepcopy(sent.get("status", {}).get("devices") or [])
         declared = {*_KEY[: 4 if release.minor >= 34 else 3], "conditions", "data", "networkData"}
         if entries and (release.minor == 31 or any(entry.keys() - declared for entry in entries)):
-            raise Refusal(500, "InternalError", "failed to create typed patch object: field not declared in schema")
+            raise ApiError(500, "InternalError", "failed to create typed patch object: field not declared in schema")
         mine = {_key(entry): entry for entry in entries}
         if len(mine) < len(entries):
-            raise Refusal(500, "InternalError", "failed to create typed patch object: duplicate entries for a key")
+            raise ApiError(500, "InternalError", "failed to create typed patch object: duplicate entries for a key")
         old = {_key(entry): entry for entry in claim["status"].get("devices", [])}
         if not old and not release.has(CLAIM_STATUS):
             return []
         others = {key: entry for key, entry in old.items() if self._managers.get((uid, key)) != manager}
         if not force and any(others.get(key, entry) != entry for key, entry in mine.items()):
-            raise Refusal(409, "Conflict", "Apply failed with a conflict: another manager owns the entry")
+            raise ApiError(409, "Conflict", "Apply failed with a conflict: another manager owns the entry")
         allocated = set(map(_key, claim["status"].get("allocation", {}).get("devices", {}).get("results", [])))
         if problems := "; ".join(problem for entry in entries for problem in _problems(entry, allocated)):
             name = claim["metadata"]["name"]
-            raise Refusal(422, "Invalid", f'ResourceClaim "{name}" is invalid: status.devices: {problems}')
+            raise ApiError(422, "Invalid", f'ResourceClaim "{name}" is invalid: status.devices: {problems}')
         return list((others | mine).values())
 
     def store(self, claim: Json, devices: list[Json], sent: Json, manager: str) -> None:

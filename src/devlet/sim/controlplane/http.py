@@ -6,12 +6,11 @@ import json
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from devlet.sim.objects import Json
 from devlet.sim.waiting import Tasks
 
-Json = dict[str, Any]
 Events = AsyncGenerator[Json, None]
 Response = tuple[int, Json | Events]
 
@@ -104,3 +103,31 @@ class WebServer:
             finally:
                 sending.cancel()
         self._writers.discard(writer)
+
+
+# MERGED: The API server's refusals.
+
+
+class ApiError(Exception):
+    def __init__(self, code: int, reason: str, message: str, **details: object) -> None:
+        super().__init__(message)
+        self.code = code
+        self.reason = reason
+        self.details = details
+
+    @property
+    def status(self) -> Json:
+        return {
+            "kind": "Status",
+            "apiVersion": "v1",
+            "metadata": {},
+            "status": "Failure",
+            "message": str(self),
+            "reason": self.reason,
+            "code": self.code,
+            **({"details": self.details} if self.details else {}),
+        }
+
+
+def not_found(resource: str, name: str) -> ApiError:
+    return ApiError(404, "NotFound", f'{resource} "{name}" not found')

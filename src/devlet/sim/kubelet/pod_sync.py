@@ -3,18 +3,15 @@
 import copy
 
 from devlet.kubelet.server import RpcError
-from devlet.sim.admission import Admission
-from devlet.sim.apiserver import ApiServer
-from devlet.sim.claims import Claims
-from devlet.sim.deviceplugins import DevicePlugins
-from devlet.sim.health import Health, HealthStreams
+from devlet.sim.controlplane.apiserver import ApiServer
+from devlet.sim.kubelet.device_manager import DeviceManager, PodResources
+from devlet.sim.kubelet.device_plugins import DevicePlugins
+from devlet.sim.kubelet.dra_manager import DraManager, Health, HealthStreams
+from devlet.sim.kubelet.plugin_watcher import PluginWatcher
 from devlet.sim.machine import Machine
-from devlet.sim.podresources import PodResources
-from devlet.sim.pods import Container, Pod, PodFailure
+from devlet.sim.objects import Container, Pod, PodFailure
 from devlet.sim.release import HEALTH
-from devlet.sim.runtime import CreateError, Runtime
-from devlet.sim.sandboxes import Sandboxes
-from devlet.sim.watcher import PluginWatcher
+from devlet.sim.runtime.containers import CreateError, Runtime, Sandboxes
 
 
 class Kubelet:
@@ -27,9 +24,9 @@ class Kubelet:
         self.device_plugins = DevicePlugins(machine, self.release)
         here = {"nodeName": api.node["metadata"]["name"]}
         self.watcher = self.Watcher(machine, self.release, lambda of: api.slices.wipe(here | of), bool(api.versions))
-        self.dra = Claims(machine, self.release, self.watcher)
+        self.dra = DraManager(machine, self.release, self.watcher)
         self.health = HealthStreams(machine, self.release, self.watcher)
-        self._admission = Admission(self.device_plugins)
+        self._admission = DeviceManager(self.device_plugins)
         self.pod_resources = PodResources(machine, self.release, self._admission, self.pods)
         self.sandboxes = Sandboxes(machine)
         self._machine, self._runtime = machine, runtime

@@ -8,12 +8,11 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from devlet.sim.features import admit, feature_problems
+from devlet.sim.controlplane.http import ApiError, Events, Response, not_found
+from devlet.sim.controlplane.schema import GROUP, served_slice
+from devlet.sim.controlplane.validation import admit, feature_problems, slice_problems
+from devlet.sim.objects import Json
 from devlet.sim.release import Release
-from devlet.sim.shapes import GROUP, served_slice
-from devlet.sim.status import Refusal, not_found
-from devlet.sim.validation import slice_problems
-from devlet.sim.web import Events, Json
 
 RESOURCE = f"resourceslices.{GROUP}"
 Selector = dict[str, str]
@@ -25,7 +24,7 @@ def parse_selector(text: str) -> Selector:
     for term in filter(None, text.split(",")):
         name, _, value = term.replace("==", "=").partition("=")
         if name not in ("spec.nodeName", "spec.driver"):
-            raise Refusal(400, "BadRequest", f"field label not supported: {name}")
+            raise ApiError(400, "BadRequest", f"field label not supported: {name}")
         selector[name.removeprefix("spec.")] = value
     return selector
 
@@ -35,9 +34,9 @@ def _selects(selector: Selector, item: Json) -> bool:
 
 
 @dataclass(eq=False)
-class Watch:
+class SliceWatch:
     selector: Selector
-    pending: asyncio.Queue[tuple[str, Json] | Refusal | None] = field(default_factory=asyncio.Queue)
+    pending: asyncio.Queue[tuple[str, Json] | ApiError | None] = field(default_factory=asyncio.Queue)
     stalled: bool = False
 
     def offer(self, kind: str, item: Json) -> None:
@@ -52,7 +51,7 @@ class SliceStore:
         self._release = release
         self.on_write: Callable[[Json], None] = lambda item: None
         self.revision = 1
-        self.watches: list[Watch] = []
+        self.watches: list[SliceWatch] = []
         self._items: dict[str, Json] = {}
         self._history: list[tuple[str, Json]] = []
         self._oldest = 0
@@ -68,7 +67,7 @@ class SliceStore:
     def create(self, new: Json, dry_run: bool = False) -> Json:
         metadata = dict(new["metadata"])
         if metadata.get("resourceVersion"):
-            raise Refusal(500, "InternalError", "resourceVersion should not be set on objects to be created")
+            raise ApiError(500, "InternalError", "resourceVersion should not be set on objects to be created")
         if not metadata.get("name") and metadata.get("generateName"):
             suffix = "".join(random.choices("bcdfghjklmnpqrstvwxz2456789", k=5))
             metadata["name"] = metadata["generateName"][:58] + suffix
@@ -77,12 +76,12 @@ class SliceStore:
         admit(new["spec"], None, self._release)
         self._validate(new, None)
         if metadata["name"] in self._items:
-            raise Refusal(409, "AlreadyExists", f'{RESOURCE} "{metadata["name"]}" already exists')
+            raise ApiError(409, "AlreadyExists", f'{RESOURCE} "{metadata["name"]}" already exists')
         return new if dry_run else self._record("ADDED", new)
 
     def update(self, name: str, new: Json) -> Json:
         if new["metadata"].get("name") != name:
-            raise Refusal(400, "BadRequest", f"the name of the object does not match the name on the URL ({name})")
+            raise ApiError(400, "BadRequest", f"the name of the object does not match the name on the URL ({name})")
         old = self._unchanged(name, new["metadata"])
         admit(new["spec"], old["spec"], self._release)
         kept = {key: old["metadata"][key] for key in ("uid", "generation", "creationTimestamp", "resourceVersion")}
@@ -103,12 +102,12 @@ class SliceStore:
         for key in ("uid", "resourceVersion"):
             if expected.get(key) and expected[key] != old["metadata"][key]:
                 reason = f"the object has been modified: its {key} is {old['metadata'][key]}, not {expected[key]}"
-                raise Refusal(409, "Conflict", f'Operation cannot be fulfilled on {RESOURCE} "{name}": {reason}')
+                raise ApiError(409, "Conflict", f'Operation cannot be fulfilled on {RESOURCE} "{name}": {reason}')
         return old
 
     def _validate(self, new: Json, old: Json | None) -> None:
         if problems := "; ".join([*slice_problems(new, old), *feature_problems(new["spec"], self._release)]):
-            raise Refusal(422, "Invalid", f'ResourceSlice "{new["metadata"].get("name")}" is invalid: {problems}')
+            raise ApiError(422, "Invalid", f'ResourceSlice "{new["metadata"].get("name")}" is invalid: {problems}')
 
     def _record(self, kind: str, item: Json) -> Json:
         self.revision += 1
@@ -136,12 +135,12 @@ class SliceStore:
         for watch in self.watches:
             watch.pending.put_nowait(None)
 
-    def _expired(self) -> Refusal:
-        return Refusal(410, "Expired", f"too old resource version ({self._oldest})")
+    def _expired(self) -> ApiError:
+        return ApiError(410, "Expired", f"too old resource version ({self._oldest})")
 
     async def watch(self, selector: Selector, since: int, version: str, seconds: float | None) -> Events:
         """Changes after the revision `since`. From 0, what exists now comes first."""
-        watch = Watch(selector)
+        watch = SliceWatch(selector)
         if 0 < since < self._oldest:
             watch.pending.put_nowait(self._expired())
         for kind, item in self._history if since else [("ADDED", item) for item in self._items.values()]:
@@ -164,3 +163,52 @@ class SliceStore:
                 yield {"type": "ERROR", "object": change.status}
         finally:
             self.watches.remove(watch)
+
+
+# MERGED: The API server's VolumeAttachments, which an agent that offers a disk lists and watches.
+
+PATH = "/apis/storage.k8s.io/v1/volumeattachments"
+
+
+class AttachmentStore:
+    def __init__(self) -> None:
+        self.lagging = False
+        """While this is set, watches hear of no change."""
+        self._items: dict[str, Json] = {}
+        self._history: list[Json] = []
+        self._watches: list[asyncio.Queue[Json]] = []
+
+    def put(self, item: Json) -> None:
+        name = item["metadata"]["name"]
+        kind = "MODIFIED" if name in self._items else "ADDED"
+        self._items[name] = item
+        self._announce(kind, item)
+
+    def delete(self, name: str) -> None:
+        self._announce("DELETED", self._items.pop(name))
+
+    def _announce(self, kind: str, item: Json) -> None:
+        metadata = {**item["metadata"], "resourceVersion": str(len(self._history) + 1)}
+        self._history.append({"type": kind, "object": {**item, "metadata": metadata}})
+        for watch in () if self.lagging else self._watches:
+            watch.put_nowait(self._history[-1])
+
+    def answer(self, query: dict[str, str]) -> Response:
+        if query.get("watch"):
+            return 200, self._watch(int(query["resourceVersion"]))
+        items = [item for _, item in sorted(self._items.items())]
+        start = int(query.get("continue", 0))
+        end = start + int(query.get("limit", len(items)))
+        more = {"continue": str(end)} if end < len(items) else {}
+        return 200, {"metadata": {"resourceVersion": str(len(self._history)), **more}, "items": items[start:end]}
+
+    async def _watch(self, since: int) -> Events:
+        pending = asyncio.Queue[Json]()
+        for event in () if self.lagging else self._history[since:]:
+            pending.put_nowait(event)
+        self._watches.append(pending)
+        try:
+            while True:
+                yield await pending.get()
+        finally:
+            self._watches.remove(pending)

@@ -10,13 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from devlet.sim import attachments
-from devlet.sim.claimstatus import ClaimStatuses
+from devlet.sim.controlplane.claim_status import ClaimStatuses
+from devlet.sim.controlplane.http import ApiError, HttpRequest, Response, WebServer, not_found
+from devlet.sim.controlplane.schema import GROUP, served_claim, served_slice, stored_slice
+from devlet.sim.controlplane.stores import PATH, AttachmentStore, SliceStore, parse_selector
+from devlet.sim.objects import Json
 from devlet.sim.release import Release
-from devlet.sim.shapes import GROUP, served_claim, served_slice, stored_slice
-from devlet.sim.slices import SliceStore, parse_selector
-from devlet.sim.status import Refusal, not_found
-from devlet.sim.web import HttpRequest, Json, Response, WebServer
 
 _PATH = re.compile(
     rf"(?:/api/v1|/apis/{re.escape(GROUP)}/(?P<version>\w+))(?:/namespaces/(?P<namespace>[^/]+))?"
@@ -30,7 +29,7 @@ _NO_SUCH_PATH = (404, "NotFound", "the server could not find the requested resou
 
 
 @dataclass
-class Call:
+class ApiCall:
     """One request. `verb` and `resource` are as RBAC spells them; for discovery, `resource` is the path."""
 
     verb: str
@@ -47,16 +46,16 @@ class Call:
         return self.query.get("dryRun") == "All"
 
 
-def _classify(request: HttpRequest) -> Call:
-    if request.path == attachments.PATH:
-        return Call("watch" if request.query.get("watch") else "list", "volumeattachments")
+def _classify(request: HttpRequest) -> ApiCall:
+    if request.path == PATH:
+        return ApiCall("watch" if request.query.get("watch") else "list", "volumeattachments")
     match = _PATH.fullmatch(request.path)
     if not match:
-        return Call(request.method.lower(), request.path.rstrip("/"))
+        return ApiCall(request.method.lower(), request.path.rstrip("/"))
     part = match.groupdict("")
     watching = request.query.get("watch", "").lower() in ("true", "1")
     verb = _WRITES.get(request.method) or ("get" if part["name"] else "watch" if watching else "list")
-    return Call(verb, part["resource"] + part["subresource"], part["name"], part["namespace"], part["version"])
+    return ApiCall(verb, part["resource"] + part["subresource"], part["name"], part["namespace"], part["version"])
 
 
 def _merged(target: Any, patch: Any) -> Any:
@@ -83,11 +82,11 @@ class ApiServer:
         self.release = release
         self.versions = release.api_versions if dra else []
         self.kubeconfig = folder / "kubeconfig"
-        self.calls: list[Call] = []
+        self.calls: list[ApiCall] = []
         """Every request, oldest first."""
         self.events: list[Json] = []
         self.slices = SliceStore(release)
-        self.attachments = attachments.AttachmentStore()
+        self.attachments = AttachmentStore()
         self.claims: dict[tuple[str, str], Json] = {}
         """By namespace and name."""
         self.objects: dict[str, list[Json]] = {
@@ -129,7 +128,7 @@ class ApiServer:
     async def stop(self) -> None:
         await self._web.stop()
 
-    def writes(self, resource: str = "resourceslices") -> list[Call]:
+    def writes(self, resource: str = "resourceslices") -> list[ApiCall]:
         """Every attempt to change `resource`, refused ones included and dry runs left out."""
         attempts = (call for call in self.calls if call.verb in _WRITES.values() and not call.dry_run)
         return [call for call in attempts if call.resource == resource]
@@ -186,27 +185,27 @@ class ApiServer:
         try:
             if self._throttled:
                 self._throttled -= 1
-                raise Refusal(429, "TooManyRequests", "Too many requests", retryAfterSeconds=self._retry_after)
+                raise ApiError(429, "TooManyRequests", "Too many requests", retryAfterSeconds=self._retry_after)
             self._authorize(call, request)
             response = self._route(call, request)
-        except Refusal as refusal:
+        except ApiError as refusal:
             response = refusal.code, refusal.status
         call.status = response[0]
         return response
 
-    def _authorize(self, call: Call, request: HttpRequest) -> None:
+    def _authorize(self, call: ApiCall, request: HttpRequest) -> None:
         if request.headers.get("authorization") != f"Bearer {self.token}":
-            raise Refusal(401, "Unauthorized", "Unauthorized")
+            raise ApiError(401, "Unauthorized", "Unauthorized")
         if (call.verb, call.resource) in self._forbidden:
             group = GROUP if call.version else ""
             denial = f'User "agent" cannot {call.verb} resource "{call.resource}" in API group "{group}"'
-            raise Refusal(403, "Forbidden", f"{call.resource} is forbidden: {denial}")
+            raise ApiError(403, "Forbidden", f"{call.resource} is forbidden: {denial}")
 
-    def _route(self, call: Call, request: HttpRequest) -> Response:
+    def _route(self, call: ApiCall, request: HttpRequest) -> Response:
         try:
             body = json.loads(request.body or "{}")
         except ValueError as error:
-            raise Refusal(400, "BadRequest", f"the body is not JSON: {error}") from None
+            raise ApiError(400, "BadRequest", f"the body is not JSON: {error}") from None
         if (call.verb, call.resource) == ("post", _REVIEWS):
             return 201, {**body, "status": {"allowed": self._review(body["spec"])}}
         if call.resource == "volumeattachments":
@@ -232,23 +231,23 @@ class ApiServer:
             if call.verb == "patch":
                 self._apply_status(call, claim, body, request.headers.get("content-type", ""))
             return 200, served_claim(claim, call.version)
-        raise Refusal(*_NO_SUCH_PATH)
+        raise ApiError(*_NO_SUCH_PATH)
 
-    def _apply_status(self, call: Call, claim: Json, body: Json, content_type: str) -> None:
+    def _apply_status(self, call: ApiCall, claim: Json, body: Json, content_type: str) -> None:
         if "apply-patch+yaml" not in content_type:
-            raise Refusal(415, "UnsupportedMediaType", f"a patch of type {content_type!r} is not simulated")
+            raise ApiError(415, "UnsupportedMediaType", f"a patch of type {content_type!r} is not simulated")
         if not (manager := call.query.get("fieldManager")):
-            raise Refusal(422, "Invalid", "fieldManager: Required value: is required for apply patch")
+            raise ApiError(422, "Invalid", "fieldManager: Required value: is required for apply patch")
         if (body.get("apiVersion"), body.get("kind")) != (f"{GROUP}/{call.version}", "ResourceClaim"):
-            raise Refusal(400, "BadRequest", f"an apply patch must say that it is a ResourceClaim of {call.version}")
+            raise ApiError(400, "BadRequest", f"an apply patch must say that it is a ResourceClaim of {call.version}")
         devices = self._statuses.applied(claim, body, manager, call.query.get("force") == "true", self.release)
         if devices != claim["status"].get("devices", []) and DRIVER_RULE in self._forbidden:
             if self._driver_refusal == 422:
                 need = f'requires resource="{DRIVER_RULE[1]}", verb="[{DRIVER_RULE[0]}]" permission'
                 problem = f"status.devices: Forbidden: changing status.devices {need}"
-                raise Refusal(422, "Invalid", f'ResourceClaim "{call.name}" is invalid: {problem}')
+                raise ApiError(422, "Invalid", f'ResourceClaim "{call.name}" is invalid: {problem}')
             # It does not name the rule, so that a test sees whether the agent does.
-            raise Refusal(403, "Forbidden", f'resourceclaims "{call.name}" is forbidden: cannot change status.devices')
+            raise ApiError(403, "Forbidden", f'resourceclaims "{call.name}" is forbidden: cannot change status.devices')
         self._statuses.store(claim, devices, body, manager)
 
     def _review(self, spec: Json) -> bool:
@@ -256,7 +255,7 @@ class ApiServer:
         resource = about.get("path") or "/".join(filter(None, [about["resource"], about.get("subresource")]))
         return (about["verb"], resource) not in self._forbidden
 
-    def _stored(self, call: Call, query: dict[str, str]) -> Json | None:
+    def _stored(self, call: ApiCall, query: dict[str, str]) -> Json | None:
         """The answer to a plain list, or to a get of one of `objects`."""
         kinds = {**self.objects, "nodes": [self.node], "events": self.events}
         if call.resource == "resourceclaims":
@@ -284,20 +283,20 @@ class ApiServer:
         if (version := path.removeprefix(f"/apis/{GROUP}/")) in served:
             resources = [{"name": name, "namespaced": name == "resourceclaims"} for name in served[version]]
             return {"kind": "APIResourceList", "groupVersion": f"{GROUP}/{version}", "resources": resources}
-        raise Refusal(*_NO_SUCH_PATH)
+        raise ApiError(*_NO_SUCH_PATH)
 
-    def _node(self, call: Call, body: Json, content_type: str) -> Json:
+    def _node(self, call: ApiCall, body: Json, content_type: str) -> Json:
         if call.name != self.node["metadata"]["name"]:
             raise not_found("nodes", call.name)
         if (call.verb, call.resource) == ("patch", "nodes/status"):
             if "merge-patch+json" not in content_type:
-                raise Refusal(415, "UnsupportedMediaType", f"cannot apply a patch of type {content_type!r}")
+                raise ApiError(415, "UnsupportedMediaType", f"cannot apply a patch of type {content_type!r}")
             self.node["status"] = _merged(self.node["status"], body.get("status", {}))
         elif call.verb != "get":
-            raise Refusal(405, "MethodNotAllowed", f"{call.verb} of {call.resource} is not simulated")
+            raise ApiError(405, "MethodNotAllowed", f"{call.verb} of {call.resource} is not simulated")
         return self.node
 
-    def _slices(self, call: Call, body: Json, query: dict[str, str]) -> Response:
+    def _slices(self, call: ApiCall, body: Json, query: dict[str, str]) -> Response:
         store, version = self.slices, call.version
         selector = parse_selector(query.get("fieldSelector", ""))
         match call.verb:
@@ -319,4 +318,4 @@ class ApiServer:
                 return 200, served_slice(store.update(call.name, stored_slice(body, version)), version)
             case "delete":
                 return 200, served_slice(store.delete(call.name, body.get("preconditions") or {}), version)
-        raise Refusal(405, "MethodNotAllowed", f"{call.verb} of {call.resource} is not simulated")
+        raise ApiError(405, "MethodNotAllowed", f"{call.verb} of {call.resource} is not simulated")

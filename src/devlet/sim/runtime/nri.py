@@ -1,17 +1,132 @@
-"""NRI as containerd serves it: one call at a time, no queue for a plugin that is away, and no long wait for any."""
+"""The runtime's end of one NRI connection. It shares no code with the agent's end, so that each checks the other."""
 
 import asyncio
+import itertools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from devlet.agent.options import NRI_SOCKET
 from devlet.kubelet import sockets
 from devlet.sim.machine import Machine
-from devlet.sim.pods import PodSandbox
-from devlet.sim.ttrpc import SERVICES, Fields, Link, PluginError, message
+from devlet.sim.objects import PodSandbox
 from devlet.sim.waiting import Tasks
+
+SERVICES = "nri.pkg.api.v1alpha1"
+_CALLS_TO_PLUGIN, _CALLS_TO_RUNTIME = 1, 2
+_READ_BUFFER = 4096
+
+Fields = defaultdict[int, list[Any]]
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+def message(*fields: tuple[int, int | str | bytes]) -> bytes:
+    """Protobuf, from field numbers and values."""
+    encoded = b""
+    for number, value in fields:
+        if isinstance(value, int):
+            encoded += _varint(number << 3) + _varint(value)
+        else:
+            data = value.encode() if isinstance(value, str) else value
+            encoded += _varint(number << 3 | 2) + _varint(len(data)) + data
+    return encoded
+
+
+def fields_of(data: bytes) -> Fields:
+    rest = iter(data)
+
+    def varint(byte: int) -> int:
+        return byte if byte < 128 else byte & 127 | varint(next(rest)) << 7
+
+    fields: Fields = defaultdict(list)
+    for first in rest:
+        key, value = varint(first), varint(next(rest))
+        fields[key >> 3].append(bytes(itertools.islice(rest, value)) if key & 7 == 2 else value)
+    return fields
+
+
+class PluginError(Exception):
+    def __init__(self, code: int, text: str) -> None:
+        super().__init__(text)
+        self.code = code
+
+
+def _number(value: int) -> bytes:
+    return value.to_bytes(4, "big")
+
+
+class TtrpcConnection:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        self._streams = itertools.count(1, 2)
+        self._awaited: dict[int, asyncio.Future[Fields | None]] = {}
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+        for answer in self._awaited.values():
+            if not answer.done():
+                answer.set_result(None)
+
+    def _send(self, channel: int, stream: int, kind: int, data: bytes) -> None:
+        """The header goes in a frame of its own, as Go's buffering may have it."""
+        for part in (_number(len(data)) + _number(stream) + bytes([kind, 0]), data):
+            if part and not self._writer.is_closing():
+                self._writer.write(_number(channel) + _number(len(part)) + part)
+
+    async def call(self, method: str, payload: bytes) -> Fields:
+        """Raises `PluginError` for an answer that is one, and `ConnectionError` if the plugin has gone."""
+        if self._writer.is_closing():
+            raise ConnectionError
+        stream = next(self._streams)
+        self._awaited[stream] = asyncio.get_running_loop().create_future()
+        self._send(_CALLS_TO_PLUGIN, stream, 1, message((1, f"{SERVICES}.Plugin"), (2, method), (3, payload)))
+        try:
+            response = await self._awaited[stream]
+        finally:
+            del self._awaited[stream]
+        if response is None:
+            raise ConnectionError
+        status = fields_of(b"".join(response[1]))
+        if any(status[1]):
+            raise PluginError(status[1][0], b"".join(status[2]).decode())
+        return fields_of(b"".join(response[2]))
+
+    async def read(self, serve: Callable[[str, Fields], str | None]) -> None:
+        """Until the plugin hangs up. `serve` takes each of its calls, and returns the reason if it refuses one."""
+        pending = {_CALLS_TO_PLUGIN: b"", _CALLS_TO_RUNTIME: b""}
+        try:
+            while True:
+                header = await self._reader.readexactly(8)
+                channel, size = int.from_bytes(header[:4], "big"), int.from_bytes(header[4:], "big")
+                assert size <= _READ_BUFFER, f"a frame of {size} bytes does not fit the runtime's buffer"
+                data = pending[channel] + await self._reader.readexactly(size)
+                while len(data) >= (end := 10 + int.from_bytes(data[:4], "big")):
+                    self._take(channel, int.from_bytes(data[4:8], "big"), data[8], fields_of(data[10:end]), serve)
+                    data = data[end:]
+                pending[channel] = data
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return
+        finally:
+            self.close()
+
+    def _take(
+        self, channel: int, stream: int, kind: int, body: Fields, serve: Callable[[str, Fields], str | None]
+    ) -> None:
+        assert stream % 2 and kind == (2 if channel == _CALLS_TO_PLUGIN else 1), "not a unary call or its answer"
+        if channel == _CALLS_TO_RUNTIME:
+            refusal = serve(b".".join([*body[1], *body[2]]).decode(), fields_of(b"".join(body[3])))
+            self._send(channel, stream, 2, message((1, message((1, 2), (2, refusal)))) if refusal else b"")
+        elif (answer := self._awaited.get(stream)) and not answer.done():
+            answer.set_result(body)
+
+
+# MERGED: NRI as containerd serves it: one call at a time, no queue for a plugin that is away, and no long wait for any.
 
 _EVENTS = {"RunPodSandbox": 1, "StopPodSandbox": 2, "RemovePodSandbox": 3, "CreateContainer": 4}
 _CREATED, _RUNNING = 1, 3
@@ -20,7 +135,7 @@ _UNIMPLEMENTED = 12
 
 @dataclass(eq=False)
 class _Plugin:
-    link: Link
+    link: TtrpcConnection
     name: str = ""
     index: str = ""
     events: int = 0
@@ -56,7 +171,7 @@ class Nri:
         """The calls that ran out of time."""
         self._machine, self._sandboxes = machine, sandboxes
         self._plugins: list[_Plugin] = []
-        self._links: set[Link] = set()
+        self._links: set[TtrpcConnection] = set()
         self._server: asyncio.Server | None = None
         self._turn, self._tasks = asyncio.Lock(), Tasks()
 
@@ -95,7 +210,7 @@ class Nri:
         self._plugins.clear()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        link = Link(reader, writer)
+        link = TtrpcConnection(reader, writer)
         if not self.running:
             link.close()
             return
@@ -134,7 +249,7 @@ class Nri:
         except (TimeoutError, ConnectionError, PluginError):
             self._drop(plugin)
 
-    async def _synchronize(self, link: Link) -> None:
+    async def _synchronize(self, link: TtrpcConnection) -> None:
         """Stopped sandboxes are listed like the others, with the path that their namespace had."""
         sandboxes = self._sandboxes()
         pods, containers = list(map(_pod, sandboxes)), [each for box in sandboxes for each in _containers(box)]
@@ -166,7 +281,7 @@ class Nri:
                     self._drop(plugin)
         return None
 
-    async def _deliver(self, link: Link, event: str, pod: bytes) -> None:
+    async def _deliver(self, link: TtrpcConnection, event: str, pod: bytes) -> None:
         if self.own_calls or event == "CreateContainer":
             try:
                 await link.call(event, message((1, pod)))

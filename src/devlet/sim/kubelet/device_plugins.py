@@ -11,10 +11,10 @@ from devlet.kubelet.client import Client
 from devlet.kubelet.methods import Method, Reply, Request
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.server import RpcError, Server, unary
-from devlet.sim.calls import Call, timed
+from devlet.sim.controlplane.validation import is_resource_name
+from devlet.sim.kubelet import Call, timed
 from devlet.sim.machine import Machine
 from devlet.sim.release import Release
-from devlet.sim.validation import is_resource_name
 from devlet.sim.waiting import Tasks
 
 CHECKPOINT = "kubelet_internal_checkpoint"
