@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import devlet
 from devlet.agent import events, health, metrics
-from devlet.drivers.computedomain.metrics import export
+from devlet.drivers.computedomain.status import export_metrics
 from devlet.kubelet.proto.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from devlet.platform.tasks import cancel
 from devlet.sim import PodFailure
@@ -152,7 +152,7 @@ async def test_controllers_gauges_are_served_only_while_it_exports_them():
         {"metadata": {}, "status": {"status": "NotReady", "nodes": nodes}},
         {"metadata": {"deletionTimestamp": "now"}, "status": {"status": "Ready"}},
     ]
-    leading = asyncio.create_task(export("a.io", {"ComputeDomain": domains}))
+    leading = asyncio.create_task(export_metrics("a.io", {"ComputeDomain": domains}))
     await asyncio.sleep(0)
     found = served()
     await cancel([leading])

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from devlet.kube.access import Access, ApiError
+from devlet.kube.access import Access
+from devlet.kube.api import ApiError
 from devlet.model.errors import ConfigError
 
 

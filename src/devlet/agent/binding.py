@@ -9,7 +9,7 @@ from devlet.agent.host import NodeHost
 from devlet.config.entry import Entry
 from devlet.core.lifecycle import Lifecycle
 from devlet.kube.access import Access
-from devlet.kube.objects import Objects
+from devlet.kube.objects import DriverKube
 from devlet.model.allocation import Allocation
 from devlet.model.driver import Driver
 from devlet.platform.tasks import from_any_thread
@@ -23,7 +23,7 @@ def make_driver(entry: Entry, host: NodeHost, access: Access | None = None) -> D
     for name, value in entry.attributes.items():
         setattr(driver, name, value)
     if access and access.has_credentials:
-        driver.kube = Objects(access, manager=entry.name)
+        driver.kube = DriverKube(access, manager=entry.name)
     return driver
 
 

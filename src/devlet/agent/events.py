@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
-from devlet.kube.access import Access, ApiError, Object, segment
+from devlet.kube.access import Access
+from devlet.kube.api import ApiError, Object, segment
 from devlet.model.allocation import Claim
 from devlet.model.names import printable
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from devlet.config.entry import ApiChoice, Entry
-from devlet.kube.access import NO_CREDENTIALS, SLOWEST_RETRY_SECONDS, Access, ApiError
+from devlet.kube.access import NO_CREDENTIALS, Access
+from devlet.kube.api import SLOWEST_RETRY_SECONDS, ApiError
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.errors import ConfigError
 from devlet.platform.tasks import Backoff

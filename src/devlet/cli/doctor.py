@@ -18,7 +18,7 @@ from devlet.model.errors import ConfigError
 from devlet.model.names import is_dns_label, is_dns_subdomain, printable
 
 if TYPE_CHECKING:
-    from devlet.doctor.results import Result
+    from devlet.model.doctor import Result
 
 _MARKS = {"ok": ("ok", "green"), "finding": ("FINDING", "red"), "not-checked": ("not checked", "yellow")}
 

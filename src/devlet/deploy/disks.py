@@ -2,7 +2,7 @@
 
 from devlet.deploy.install import Install, Object
 from devlet.hardware.processes import COMMAND, HOST_PROC, SOCKET
-from devlet.kube.access import POD_ACCOUNT
+from devlet.kube.api import POD_ACCOUNT
 
 _REQUESTS = {"cpu": "1m", "memory": "24Mi"}
 

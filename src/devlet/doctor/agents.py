@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from devlet.agent.control import SOCKET_NAME, ask
-from devlet.doctor.results import Result, finding, not_checked, ok
-from devlet.kube.access import Object
+from devlet.kube.api import Object
+from devlet.model.doctor import Result, finding, not_checked, ok
 from devlet.model.errors import Failure
 from devlet.platform.files import names_in
 from devlet.platform.root import HostRoot

@@ -3,8 +3,8 @@
 import re
 
 from devlet.doctor.cluster import Cluster, container_states
-from devlet.doctor.results import Result, finding
-from devlet.kube.access import Object
+from devlet.kube.api import Object
+from devlet.model.doctor import Result, finding
 
 # As the NRI plugin and the OCI hook word it, inside the runtime's own text.
 _HELD = re.compile(r"claim \S+ is not attached (yet|to this pod)\b.*")

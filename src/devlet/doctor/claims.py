@@ -9,9 +9,9 @@ from collections.abc import Collection
 from devlet.doctor.cluster import Cluster, Offered, limits_of, name_of
 from devlet.doctor.faults import Faults, fault_findings
 from devlet.doctor.limits import FREE_ONE, SEE_AGENT
-from devlet.doctor.results import Result, finding, ok, some
 from devlet.doctor.selectors import SelectorError, compile_selector
-from devlet.kube.access import Object
+from devlet.kube.api import Object
+from devlet.model.doctor import Result, finding, ok, some
 
 _DRIVER = re.compile(r"""device\.driver\s*==\s*["']([^"']+)""")
 _RESOURCE = re.compile(r"""\.resource\s*==\s*["']([^"']+)""")

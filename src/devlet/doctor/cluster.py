@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from devlet.doctor.results import Unseen
-from devlet.kube.access import ApiError, Object, segment
+from devlet.kube.api import ApiError, Object, segment
 from devlet.kube.client import Client
 from devlet.kube.resource import GROUP, ResourceApi
+from devlet.model.doctor import CannotCheck
 from devlet.model.quantity import quantity
 
 
@@ -69,7 +69,7 @@ def limits_of(pod: Object) -> Counter[str]:
 
 
 class Cluster:
-    """What these credentials may not read raises Unseen."""
+    """What these credentials may not read raises CannotCheck."""
 
     def __init__(self, client: Client, dra: ResourceApi | None) -> None:
         self._client = client
@@ -89,7 +89,7 @@ class Cluster:
                 found = await self._client.request("GET", path, query={"fieldSelector": fields} if fields else None)
             except ApiError as error:
                 if error.status != 404:
-                    raise Unseen(str(error)) from None
+                    raise CannotCheck(str(error)) from None
                 found = None
             self._answers[path, fields] = found
         return self._answers[path, fields]
@@ -121,7 +121,7 @@ class Cluster:
             try:
                 specs = [each["spec"] for each in (await self.dra.slices(""))[0]] if self.dra else []
             except ApiError as error:
-                raise Unseen(str(error)) from None
+                raise CannotCheck(str(error)) from None
             newest: dict[tuple[str, str], int] = defaultdict(int)
             for spec in specs:
                 pool = spec["driver"], spec["pool"]["name"]

@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator
 
 from devlet.doctor.cluster import Cluster, awaits_its_sandbox, claim_name, name_of, results_of
 from devlet.doctor.objects import check_controller
-from devlet.doctor.results import Result, Unseen, finding, not_checked, ok
 from devlet.drivers.computedomain.names import CHANNEL, Domain, Names, nodes_of
-from devlet.kube.access import Object
+from devlet.kube.api import Object
 from devlet.kube.client import Client
+from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok
 
 _FROM_TEMPLATE = "replace the pod with one whose claim comes from the template of a domain in its namespace"
 
@@ -83,7 +83,7 @@ async def awaited_domains(cluster: Cluster, client: Client, pod: Object) -> list
                     results.append(found)
                 else:
                     results += await _explain(client, Names(driver), found, pod["spec"].get("nodeName"))
-        except Unseen as unseen:
+        except CannotCheck as unseen:
             if "computedomains" in str(unseen):  # the check of the claim says what else cannot be read
                 results.append(not_checked("domain", unseen))
     return results

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from devlet.doctor.cluster import Cluster
-from devlet.doctor.results import Result, Unseen, finding
-from devlet.kube.access import Object
+from devlet.kube.api import Object
+from devlet.model.doctor import CannotCheck, Result, finding
 
 _EVENT = re.compile(r"device (.+?) of (\S+) on (\S+) (is .*)")
 _ABOUT_FAULTS = ("DeviceFailed", "DeviceQuarantined", "DeviceRecovered", "ReleaseFailed")
@@ -33,7 +33,7 @@ def _age(event: Object) -> tuple[str, int]:
 async def _from_events(cluster: Cluster) -> list[Fault]:
     try:
         events = await cluster.find("events", fields="source=devlet")
-    except Unseen:  # those of nodes are all in this namespace
+    except CannotCheck:  # those of nodes are all in this namespace
         events = await cluster.find("events", "default", "source=devlet")
     latest: dict[tuple[str, str, str], Fault | None] = {}
     for event in sorted(events, key=_age):
@@ -55,12 +55,12 @@ class Faults:
         self._cluster = cluster
         self._node = node
         self._agents = agents
-        self.unseen: Unseen | None = None
+        self.unseen: CannotCheck | None = None
 
     async def all(self) -> list[Fault]:
         try:
             told = await _from_events(self._cluster)
-        except Unseen as unseen:
+        except CannotCheck as unseen:
             told, self.unseen = [], unseen
         faults = [fault for fault in told if fault.node != self._node or fault.driver not in self._agents]
         for driver, status in self._agents.items():

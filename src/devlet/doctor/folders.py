@@ -6,8 +6,8 @@ from pathlib import Path
 
 from devlet.agent.options import DEVICE_PLUGIN_DIR, KUBELET_DIR, Options, holds_dir
 from devlet.doctor.processes import Process
-from devlet.doctor.results import Result, finding, not_checked, ok
 from devlet.kubelet import sockets
+from devlet.model.doctor import Result, finding, not_checked, ok
 from devlet.platform.root import HostRoot
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import yaml
 
 from devlet.doctor.processes import Process
-from devlet.doctor.results import Result, Unseen, finding, not_checked, ok, some
 from devlet.doctor.runtimes import release_of
+from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok, some
 
 _OLDEST = (1, 31)
 _DRA_BY_DEFAULT = (1, 34)
@@ -21,7 +21,7 @@ TURN_ON_DRA = (
 def kubelet_config(kubelet: Process | None) -> dict[str, Any]:
     """Its feature gates and runtime endpoint: the file, then the drop-ins, then the flags."""
     if kubelet is None:
-        raise Unseen("no process named kubelet shows in /proc")
+        raise CannotCheck("no process named kubelet shows in /proc")
     gates: dict[str, bool] = {}
     endpoint = None
     try:
@@ -33,7 +33,7 @@ def kubelet_config(kubelet: Process | None) -> dict[str, Any]:
             gates.update(file.get("featureGates") or {})
             endpoint = file.get("containerRuntimeEndpoint", endpoint)
     except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
-        raise Unseen(f"the kubelet's config cannot be read: {error}") from None
+        raise CannotCheck(f"the kubelet's config cannot be read: {error}") from None
     for pair in ",".join(kubelet.flags("--feature-gates")).split(","):
         name, _, value = pair.partition("=")
         gates[name.strip()] = value.strip().lower() in ("true", "t", "1")
@@ -61,7 +61,7 @@ def check_dra(served: str | None, needed_by: Sequence[str], version: str, kubele
         # From 1.32 it is a beta gate, and before that an alpha one.
         on = gates.get(_GATE, by_default or gates.get("AllBeta" if release >= (1, 32) else "AllAlpha", by_default))
         reason = "the kubelet's release is not known"
-    except Unseen as unseen:
+    except CannotCheck as unseen:
         on, reason = by_default or None, str(unseen)
     if on is None:
         yield not_checked("dra", f"{api}; the kubelet's {_GATE} gate is unknown: {reason}")

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 from devlet.doctor.folders import write_problem
-from devlet.doctor.results import Result, Unseen, finding, not_checked, ok, some
 from devlet.doctor.runtimes import Runtime, plain, release_of
+from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok, some
 from devlet.platform.root import HostRoot
 
 # The first to read CDI IDs from the CRI field, which is the only place where the kubelet puts them.
@@ -13,11 +13,11 @@ _FIRST_CONTAINERD = (1, 7, 2)
 NO_RELEASE = "containerd's default depends on its release, which is read from the Node object"
 
 
-def check_cdi(runtime: Runtime | Unseen, reported: str) -> Iterator[Result]:
+def check_cdi(runtime: Runtime | CannotCheck, reported: str) -> Iterator[Result]:
     if reported.startswith("containerd://") and () < release_of(reported) < _FIRST_CONTAINERD:
         yield finding("cdi", f"{reported} ignores the kubelet's CDI devices", "upgrade containerd to 1.7.2 or later")
-    elif isinstance(runtime, Unseen) or runtime.cdi is None:
-        yield not_checked("cdi", runtime if isinstance(runtime, Unseen) else NO_RELEASE)
+    elif isinstance(runtime, CannotCheck) or runtime.cdi is None:
+        yield not_checked("cdi", runtime if isinstance(runtime, CannotCheck) else NO_RELEASE)
     elif not runtime.cdi:
         problem = "CDI is off in containerd, so a container with a claim starts without its devices, and no error shows"
         yield finding("cdi", problem, f"set enable_cdi = true {runtime.cdi_place}, and restart containerd")
@@ -39,15 +39,15 @@ def _not_read(runtime: Runtime, root: HostRoot, cdi_dir: str) -> Result | None:
     return None
 
 
-def check_cdi_dir(runtime: Runtime | Unseen, root: HostRoot, cdi_dir: str) -> Iterator[Result]:
+def check_cdi_dir(runtime: Runtime | CannotCheck, root: HostRoot, cdi_dir: str) -> Iterator[Result]:
     try:
         if problem := write_problem(root.path(cdi_dir)):
             fix = "mount it writable, or pass a writable folder that is in the runtime's cdi_spec_dirs as --cdi-dir"
             yield finding("cdi-dir", f"{cdi_dir} cannot be written: {problem}", fix)
-        elif isinstance(runtime, Unseen):
+        elif isinstance(runtime, CannotCheck):
             yield not_checked("cdi-dir", f"{cdi_dir} is writable; whether the runtime reads it is unknown: {runtime}")
         else:
             sound = ok("cdi-dir", f"{cdi_dir} is writable, and {runtime.process.name} reads it")
             yield _not_read(runtime, root, cdi_dir) or sound
-    except (OSError, Unseen) as error:
+    except (OSError, CannotCheck) as error:
         yield not_checked("cdi-dir", f"{cdi_dir}: {error}")

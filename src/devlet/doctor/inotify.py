@@ -9,7 +9,7 @@ from pathlib import Path
 from asyncinotify import Inotify, Mask
 
 from devlet.doctor.processes import Process, read
-from devlet.doctor.results import Result, finding, not_checked, ok
+from devlet.model.doctor import Result, finding, not_checked, ok
 from devlet.platform.root import HostRoot
 
 # Each pod's shim takes some more, so a node this close will run out.

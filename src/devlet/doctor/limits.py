@@ -5,8 +5,8 @@ import difflib
 
 from devlet.doctor.cluster import Cluster, limits_of, name_of
 from devlet.doctor.faults import Faults, fault_findings
-from devlet.doctor.results import Result, finding, ok, some
-from devlet.kube.access import Object
+from devlet.kube.api import Object
+from devlet.model.doctor import Result, finding, ok, some
 from devlet.model.quantity import quantity
 
 FREE_ONE = "wait for a holder to end, delete one, or add devices"

@@ -16,12 +16,13 @@ from devlet.doctor.inotify import check_inotify
 from devlet.doctor.objects import check_objects
 from devlet.doctor.permissions import check_permissions, own_needs, server_release
 from devlet.doctor.processes import Process, all_processes, named
-from devlet.doctor.results import Result, Unseen, finding, not_checked, some
 from devlet.doctor.rivals import check_rivals
 from devlet.doctor.runtimes import Runtime, find_runtime
-from devlet.kube.access import NO_CREDENTIALS, Access, ApiError, Object
+from devlet.kube.access import NO_CREDENTIALS, Access
+from devlet.kube.api import ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
+from devlet.model.doctor import CannotCheck, Result, finding, not_checked, some
 from devlet.model.driver import attaches
 from devlet.platform.root import HostRoot
 
@@ -62,13 +63,13 @@ async def _ask_cluster(access: Access) -> _Cluster:
     return cluster
 
 
-def _runtime(processes: list[Process], kubelet: Process | None, reported: str) -> Runtime | Unseen:
+def _runtime(processes: list[Process], kubelet: Process | None, reported: str) -> Runtime | CannotCheck:
     endpoint = kubelet.flag("--container-runtime-endpoint") if kubelet else None
-    with contextlib.suppress(Unseen):
+    with contextlib.suppress(CannotCheck):
         endpoint = gates.kubelet_config(kubelet)["endpoint"]
     try:
         return find_runtime(processes, reported, endpoint)
-    except Unseen as unseen:
+    except CannotCheck as unseen:
         return unseen
 
 

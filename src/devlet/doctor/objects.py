@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Sequence
 
 from devlet.config.entry import Entry
-from devlet.doctor.results import Result, finding, not_checked, ok, some
-from devlet.kube.access import Access, ApiError, Object, segment
+from devlet.kube.access import Access
+from devlet.kube.api import ApiError, Object, segment
 from devlet.kube.client import Client
+from devlet.model.doctor import Result, finding, not_checked, ok, some
 
 APPLY = "apply what 'devlet manifests' prints for this config, or upgrade the chart's release with it"
 

@@ -8,11 +8,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from devlet.config.entry import Entry
-from devlet.doctor.results import Result, finding, not_checked, ok
 from devlet.kube import attachments
-from devlet.kube.access import Access, ApiError, Object
+from devlet.kube.access import Access
+from devlet.kube.api import ApiError, Object
 from devlet.kube.rights import rights_for
 from devlet.model.allocation import Api
+from devlet.model.doctor import Result, finding, not_checked, ok
 from devlet.model.errors import explain
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"

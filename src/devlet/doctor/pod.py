@@ -13,9 +13,10 @@ from devlet.doctor.domains import awaited_domains
 from devlet.doctor.faults import Faults
 from devlet.doctor.gates import TURN_ON_DRA
 from devlet.doctor.limits import explain_limit
-from devlet.doctor.results import Result, Unseen, finding, not_checked, ok, some
-from devlet.kube.access import Access, Object, segment
+from devlet.kube.access import Access
+from devlet.kube.api import Object, segment
 from devlet.kube.resource import ResourceApi
+from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok, some
 from devlet.platform.root import HostRoot
 
 _CLASS_RESOURCE = "deviceclass.resource.kubernetes.io/"
@@ -26,7 +27,7 @@ _START_ERRORS = ("CreateContainerError", "CreateContainerConfigError", "RunConta
 async def _seen(check: str, work: Awaitable[list[Result]]) -> list[Result]:
     try:
         return await work
-    except Unseen as unseen:
+    except CannotCheck as unseen:
         return [not_checked(check, unseen)]
 
 
@@ -123,7 +124,7 @@ async def _on_its_node(cluster: Cluster, requests: Requests, pod: Object) -> lis
     results = []
     for listed in pod["spec"].get("resourceClaims") or ():
         results += await _seen("claim", _claim(cluster, requests, pod, listed))
-    with contextlib.suppress(Unseen):  # events only add to the above
+    with contextlib.suppress(CannotCheck):  # events only add to the above
         results += await late_attaches(cluster, pod) if results else []
         if results and status["phase"] == "Pending" and await waits_in_a_hook(cluster, pod):
             doubt = f"a container is created and not started; if it waits for an attach, see 'devlet status' on {node}"

@@ -5,7 +5,7 @@ import posixpath
 from dataclasses import dataclass
 from pathlib import Path
 
-from devlet.doctor.results import Unseen
+from devlet.model.doctor import CannotCheck
 from devlet.platform.root import HostRoot
 
 # A start time is known to the second at best, and a config is often written just before.
@@ -42,7 +42,9 @@ class Process:
         try:
             os.listdir(self.folder / "root")
         except OSError as error:
-            raise Unseen(f"{self.name}'s files cannot be read ({error.strerror}); run as root on the node") from None
+            raise CannotCheck(
+                f"{self.name}'s files cannot be read ({error.strerror}); run as root on the node"
+            ) from None
         return HostRoot(self.folder / "root")
 
     def path(self, name: str) -> Path:

@@ -10,12 +10,12 @@ from pathlib import Path
 import msgspec
 
 from devlet.agent.options import Options
-from devlet.doctor.results import Result, finding, not_checked, ok, some
 from devlet.kubelet import methods, sockets
 from devlet.kubelet.checkpoints import DEVICE_CHECKPOINT
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2, registration_pb2
 from devlet.kubelet.server import RpcError
+from devlet.model.doctor import Result, finding, not_checked, ok, some
 from devlet.platform.files import names_in
 from devlet.platform.root import HostRoot
 from devlet.plugins.deviceplugin.endpoint import KUBELET_SOCKET, socket_prefix

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from devlet.doctor.processes import Process, named
-from devlet.doctor.results import Unseen
+from devlet.model.doctor import CannotCheck
 
 _CDI_DIRS = ["/etc/cdi", "/var/run/cdi"]
 _CRI, _CRI_2, _NRI = "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime", "io.containerd.nri.v1.nri"
@@ -53,7 +53,7 @@ def _containerd_files(process: Process, main: str) -> Iterator[tuple[str, _Conta
         for pattern in file.imports:
             folder, last = posixpath.split(posixpath.normpath(posixpath.join(posixpath.dirname(name), pattern)))
             if "*" in folder:
-                raise Unseen(f"{name} imports {pattern}, and a pattern for folders is not followed")
+                raise CannotCheck(f"{name} imports {pattern}, and a pattern for folders is not followed")
             matches = sorted(path.name for path in process.path(folder).glob(last)) if "*" in last else [last]
             pending += [path for match in matches if (path := posixpath.join(folder, match)) not in pending]
 
@@ -136,18 +136,18 @@ def find_runtime(processes: list[Process], reported: str, endpoint: str | None) 
     kind = reported.partition("://")[0]
     names = {"containerd": ["containerd"], "cri-o": ["crio"], "": ["containerd", "crio"]}.get(kind)
     if names is None:
-        raise Unseen(f"the runtime is {reported}, and only containerd's and CRI-O's configs are understood")
+        raise CannotCheck(f"the runtime is {reported}, and only containerd's and CRI-O's configs are understood")
     major = min(release[0], 2) if (release := release_of(reported)) else None
     try:
         found = [_crio(each) if each.name == "crio" else _containerd(each, major) for each in named(processes, *names)]
     except (OSError, ValueError, AttributeError, IndexError, msgspec.MsgspecError) as error:
-        raise Unseen(f"the runtime's config cannot be read: {error}") from None
+        raise CannotCheck(f"the runtime's config cannot be read: {error}") from None
     # Docker and Talos each run a containerd that is not the kubelet's.
     found = [runtime for runtime in found if runtime.socket]
     if len(found) > 1 and endpoint:
         found = [runtime for runtime in found if plain(runtime.socket or "") == plain(endpoint.removeprefix("unix://"))]
     if len(found) > 1:
-        raise Unseen("several runtimes are running, and the kubelet's flags do not show which is its own")
+        raise CannotCheck("several runtimes are running, and the kubelet's flags do not show which is its own")
     if not found:
-        raise Unseen("no containerd or CRI-O shows in /proc; run as root on the node")
+        raise CannotCheck("no containerd or CRI-O shows in /proc; run as root on the node")
     return found[0]

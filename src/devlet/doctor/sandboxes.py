@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from devlet.core.gate import SEARCH_PATH, SHELL
 from devlet.doctor.injection import NO_RELEASE
-from devlet.doctor.results import Result, Unseen, finding, not_checked, ok, some
 from devlet.doctor.runtimes import Runtime
+from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok, some
 from devlet.platform.root import HostRoot
 
 
@@ -17,7 +17,9 @@ def _lacks_socket(root: HostRoot, socket: str) -> bool:
         return False
 
 
-def check_nri(runtime: Runtime | Unseen, root: HostRoot, socket: str, needed_by: Sequence[str]) -> Iterator[Result]:
+def check_nri(
+    runtime: Runtime | CannotCheck, root: HostRoot, socket: str, needed_by: Sequence[str]
+) -> Iterator[Result]:
     """It does not connect: the runtime admits one plugin at a time, and logs each that fails to register."""
     if needed_by and isinstance(runtime, Runtime) and runtime.nri is False:
         problem = f"NRI is off in {runtime.process.name}, and {some(needed_by)} needs it"
@@ -25,8 +27,8 @@ def check_nri(runtime: Runtime | Unseen, root: HostRoot, socket: str, needed_by:
     elif needed_by and _lacks_socket(root, socket):
         fix = "turn NRI on in the runtime, or pass its socket as --nri-socket; in a pod, mount the socket's folder"
         yield finding("nri", f"there is no socket at {socket}, and {some(needed_by)} needs NRI", fix)
-    elif isinstance(runtime, Unseen) or runtime.nri is None:
-        reason = runtime if isinstance(runtime, Unseen) else NO_RELEASE
+    elif isinstance(runtime, CannotCheck) or runtime.nri is None:
+        reason = runtime if isinstance(runtime, CannotCheck) else NO_RELEASE
         yield not_checked("nri", reason) if needed_by else ok("nri", "no driver needs NRI")
     elif runtime.nri:
         yield ok("nri", f"NRI is on in {runtime.process.name}")
@@ -34,12 +36,12 @@ def check_nri(runtime: Runtime | Unseen, root: HostRoot, socket: str, needed_by:
         yield ok("nri", f"NRI is off in {runtime.process.name}, and no driver needs it")
 
 
-def check_shell(runtime: Runtime | Unseen, root: HostRoot, needed_by: Sequence[str]) -> Iterator[Result]:
+def check_shell(runtime: Runtime | CannotCheck, root: HostRoot, needed_by: Sequence[str]) -> Iterator[Result]:
     """The runtime runs the hook, so its own view of the files is the one that counts."""
     if not needed_by:
         return
     files = root if root.path("/usr").is_dir() else None
-    with contextlib.suppress(Unseen):
+    with contextlib.suppress(CannotCheck):
         files = runtime.process.files() if isinstance(runtime, Runtime) else files
     if files is None:
         yield not_checked("shell", "the host's programs do not show from here; run as root on the node")

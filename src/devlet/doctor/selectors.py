@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from devlet.doctor.results import Unseen
-from devlet.kube.access import Object
+from devlet.kube.api import Object
+from devlet.model.doctor import CannotCheck
 from devlet.model.quantity import quantity
 
 _DOMAIN = re.compile(r"""\[\s*["']([^"']+)["']\s*\]""")
@@ -35,7 +35,9 @@ def _environment() -> Any:
         from cel_expr_python import cel
         from cel_expr_python.ext import ext_bindings, ext_lists, ext_optional, ext_strings
     except ImportError:
-        raise Unseen("selectors are not evaluated without a CEL library; install devlet with its extra 'cel'") from None
+        raise CannotCheck(
+            "selectors are not evaluated without a CEL library; install devlet with its extra 'cel'"
+        ) from None
     kind = cel.Type
     overloads: dict[str, list[Any]] = {}
 
@@ -72,12 +74,14 @@ def _attribute(typed: Object) -> Any:
 
 
 def compile_selector(expression: str) -> Callable[[str, Object], bool]:
-    """A test of a driver's name and one of its devices. Raises Unseen where our CEL falls short of the scheduler's."""
+    """A test of a driver's name and one of its devices. Raises CannotCheck where our CEL falls short of the scheduler's."""
     try:
         program = _environment().compile(expression)
     except RuntimeError as error:
         # The API server has accepted it, so the lack is ours.
-        raise Unseen(f"the selector {expression!r} cannot be evaluated here: {str(error).splitlines()[0]}") from None
+        raise CannotCheck(
+            f"the selector {expression!r} cannot be evaluated here: {str(error).splitlines()[0]}"
+        ) from None
 
     def by_domain(driver: str, values: Object) -> Object:
         domains: Object = {domain: {} for domain in _DOMAIN.findall(expression)}  # an unknown one is empty, no error

@@ -1,46 +1,28 @@
-"""The way to the API server, opened only when something needs it."""
+"""The agent's handle on the API server, which loads the credentials and the HTTP client on first use.
+
+An agent that serves only the Device Plugin API may never make a request, and may have no credentials at all. It must
+not pay the memory of the HTTP client and of TLS, so this module imports them only inside the methods that need them.
+"""
 
 import asyncio
 import functools
 import os
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
+from typing import TYPE_CHECKING
 
-from devlet.model.errors import Failure, KubeError
+from devlet.kube.api import POD_ACCOUNT, Object, segment
+from devlet.model.errors import Failure
 from devlet.platform.tasks import in_thread
 
 if TYPE_CHECKING:
     from devlet.kube.client import Client
     from devlet.kube.credentials import Credentials
 
-Object = dict[str, Any]
-
-POD_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-# The range of a watch's length, so that nodes do not renew theirs in step.
-WATCH_SECONDS = (300, 600)
-# What the API server has lost or missed is due within 10 s of its return.
-SLOWEST_RETRY_SECONDS = 8
 NO_CREDENTIALS = "there are no credentials for the API server; pass --kubeconfig, or run in a pod with a token"
 
 
-class ApiError(Failure, KubeError):
-    def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.status = status
-        self.retry_after = retry_after
-
-    @property
-    def transient(self) -> bool:
-        return self.status in (0, 401, 408, 429) or self.status >= 500
-
-
-def segment(name: str) -> str:
-    """`name` as one step of a URL's path."""
-    return quote(name, safe="") if name.strip(".") else name.replace(".", "%2E")
-
-
 class Access:
+    """One is shared by the whole process. With no `kubeconfig`, it uses the pod's service account."""
+
     def __init__(self, kubeconfig: str | None, node_name: str) -> None:
         self._kubeconfig = kubeconfig
         self._client: Client | None = None
@@ -63,13 +45,16 @@ class Access:
 
     @property
     def namespace(self) -> str:
+        """The namespace of this pod, or of the kubeconfig's current context."""
         return self._credentials.namespace
 
     async def client(self) -> "Client":
+        """Raises `Failure` if there are no credentials, and `ConfigError` if they cannot be loaded."""
         if not self.has_credentials:
             raise Failure(NO_CREDENTIALS)
         async with self._opening:
             if self._client is None:
+                # The imports and the loading of certificates would block the event loop.
                 self._client = await in_thread(self._open)
         return self._client
 

@@ -12,7 +12,8 @@ import time
 from collections.abc import Callable, Collection
 
 from devlet.hardware.attached import TRANSPORTS, Attachment
-from devlet.kube.access import NO_CREDENTIALS, SLOWEST_RETRY_SECONDS, WATCH_SECONDS, Access, ApiError, Object, segment
+from devlet.kube.access import NO_CREDENTIALS, Access
+from devlet.kube.api import SLOWEST_RETRY_SECONDS, WATCH_SECONDS, ApiError, Object, segment
 from devlet.model.errors import Failure, explain
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff, cancel

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import h11
 import msgspec
 
-from devlet.kube.access import ApiError, Object
+from devlet.kube.api import ApiError, Object
 from devlet.kube.connections import Connection, Connections
 from devlet.kube.credentials import Credentials
 from devlet.model.errors import explain

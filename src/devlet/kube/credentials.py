@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 import yaml
 
-from devlet.kube.access import POD_ACCOUNT, ApiError, Object
+from devlet.kube.api import POD_ACCOUNT, ApiError, Object
 from devlet.model.errors import ConfigError, explain
 
 # The kubelet replaces a pod's token minutes before it expires.

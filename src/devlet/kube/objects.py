@@ -8,7 +8,8 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-from devlet.kube.access import SLOWEST_RETRY_SECONDS, WATCH_SECONDS, Access, ApiError, Object, segment
+from devlet.kube.access import Access
+from devlet.kube.api import SLOWEST_RETRY_SECONDS, WATCH_SECONDS, ApiError, Object, segment
 from devlet.platform.tasks import Backoff
 
 
@@ -20,7 +21,7 @@ def _key(found: Object) -> tuple[str, str]:
     return found["metadata"].get("namespace", ""), found["metadata"]["name"]
 
 
-class Objects:
+class DriverKube:
     def __init__(self, access: Access, manager: str) -> None:
         self._access = access
         self._manager = manager

@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING
 
-from devlet.kube.access import ApiError, Object, segment
+from devlet.kube.api import ApiError, Object, segment
 from devlet.model.allocation import Claim
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
-from devlet.doctor.results import Unseen
 from devlet.doctor.selectors import compile_selector
+from devlet.model.doctor import CannotCheck
 from devlet.sim.release import ADMIN_ACCESS, CAPACITY, PRIORITIZED_LIST, TAINTS, Release
 
 Json = dict[str, Any]
@@ -76,7 +76,7 @@ class Request:
 def compiled(selector: str) -> Callable[[str, Json], bool]:
     try:
         return compile_selector(selector)
-    except Unseen as error:
+    except CannotCheck as error:
         raise ValueError(str(error)) from None
 
 

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections import defaultdict
 
-from devlet.kube.access import ApiError
+from devlet.kube.api import ApiError
 
 HOME = "devlet"
 

@@ -25,7 +25,7 @@ async def node(running, make_node, monkeypatch):
     running.node(node.name)
     running.agent = running.client()
     running.folder_of = lambda uid, name: node.path(f"{FOLDERS}/{uid}") if name == node.name else elsewhere(uid, name)
-    monkeypatch.setattr(binding, "Objects", lambda access, manager: running.agent)
+    monkeypatch.setattr(binding, "DriverKube", lambda access, manager: running.agent)
     return node
 
 

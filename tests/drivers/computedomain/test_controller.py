@@ -10,7 +10,7 @@ from devlet.drivers.computedomain.leader import Election
 from devlet.drivers.computedomain.names import MEMBER
 from devlet.drivers.computedomain.settings import Settings
 from devlet.drivers.computedomain.status import status_of
-from devlet.kube.access import ApiError
+from devlet.kube.api import ApiError
 from devlet.platform.tasks import cancel
 from devlet.sim import until
 from tests.drivers.computedomain.cluster import NAME, NAMES, TEMPLATE, Cluster

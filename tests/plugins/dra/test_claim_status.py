@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from devlet.kube.access import ApiError
+from devlet.kube.api import ApiError
 from devlet.kube.resource import ResourceApi
 from tests.boards import NAME, SHORT_DEADLINE, Boards, board, request, run_by, run_claim
 

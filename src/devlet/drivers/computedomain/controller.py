@@ -12,9 +12,8 @@ from typing import Any
 import devlet
 from devlet.drivers.computedomain.failure import first_failure
 from devlet.drivers.computedomain.leader import Election
-from devlet.drivers.computedomain.metrics import export
 from devlet.drivers.computedomain.names import DAEMON, DOMAIN, MEMBER, Domain, Names, Object
-from devlet.drivers.computedomain.status import status_of
+from devlet.drivers.computedomain.status import export_metrics, status_of
 from devlet.drivers.computedomain.wanted import RESOURCE_APIS, TEMPLATE, Wanted
 
 log = logging.getLogger(__name__)
@@ -74,7 +73,7 @@ class Controller:
         }
         pod_watches: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(export(names.driver, self._seen))
+            tasks.create_task(export_metrics(names.driver, self._seen))
             for kind, (version, namespace, labels) in watched.items():
                 tasks.create_task(self._follow(self._seen, kind, version, kind, namespace, labels=labels))
             again = False

@@ -7,7 +7,8 @@ the kubelet must reject, and a Deployment can burn dozens.
 import asyncio
 import logging
 
-from devlet.kube.access import Access, ApiError
+from devlet.kube.access import Access
+from devlet.kube.api import ApiError
 from devlet.platform.signal import Signal
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from devlet.core.params import ParamsSchema
 from devlet.core.record import Record
-from devlet.kube.access import Object
+from devlet.kube.api import Object
 from devlet.model.allocation import DRA, Claim
 from devlet.model.errors import Failure
 from devlet.model.names import dns_label, is_dns_label

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from devlet.core.amounts import even_share
-from devlet.kube.access import Object
+from devlet.kube.api import Object
 from devlet.model.checks import ATTRIBUTES_LIMIT, VALUE_BYTES_LIMIT
 from devlet.model.device import Device, Version
 from devlet.model.names import dns_label

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from devlet.core.lifecycle import Lifecycle
-from devlet.kube.access import Object
+from devlet.kube.api import Object
 from devlet.model.device import Device
 from devlet.plugins.dra.slots import single_name, slot_names
 from devlet.plugins.dra.stock import lost_devices

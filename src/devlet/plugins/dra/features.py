@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from devlet.kube.access import ApiError, Object
+from devlet.kube.api import ApiError, Object
 from devlet.kube.resource import ResourceApi
 
 

@@ -10,7 +10,8 @@ from functools import partial
 
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.timing import Timing
-from devlet.kube.access import SLOWEST_RETRY_SECONDS, Access, ApiError
+from devlet.kube.access import Access
+from devlet.kube.api import SLOWEST_RETRY_SECONDS, ApiError
 from devlet.kube.resource import GROUP, ResourceApi
 from devlet.model.allocation import Claim
 from devlet.platform.folders import FolderEvents

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from devlet.core.amounts import draws, short_counter, total
-from devlet.kube.access import Object
+from devlet.kube.api import Object
 from devlet.model.device import Device
 from devlet.model.names import dns_label
 from devlet.model.quantity import quantity, spelled

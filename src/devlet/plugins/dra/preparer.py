@@ -10,7 +10,7 @@ from devlet.core.holdings import unsafe_to_open
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.core.timing import Timing
-from devlet.kube.access import ApiError, Object
+from devlet.kube.api import ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.kubelet.proto import dra_pb2 as wire
 from devlet.model.allocation import Claim

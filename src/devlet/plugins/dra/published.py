@@ -12,7 +12,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 
 from devlet.core.timing import Timing
-from devlet.kube.access import WATCH_SECONDS, ApiError, Object
+from devlet.kube.api import WATCH_SECONDS, ApiError, Object
 from devlet.kube.client import CONCURRENT_REQUESTS
 from devlet.kube.resource import ResourceApi
 from devlet.platform.meters import meters

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.timing import Timing
-from devlet.kube.access import SLOWEST_RETRY_SECONDS, Access, ApiError
+from devlet.kube.access import Access
+from devlet.kube.api import SLOWEST_RETRY_SECONDS, ApiError
 from devlet.kube.resource import ResourceApi
 from devlet.model.errors import Failure
 from devlet.platform.signal import Signal

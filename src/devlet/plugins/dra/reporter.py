@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from devlet.core.lifecycle import Lifecycle, as_reason
 from devlet.core.record import Record
 from devlet.core.timing import Timing
-from devlet.kube.access import ApiError, Object
+from devlet.kube.api import ApiError, Object
 from devlet.kube.resource import GROUP, ResourceApi
 from devlet.model.allocation import Claim
 from devlet.model.errors import Failure

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
-from devlet.kube.access import ApiError, Object
+from devlet.kube.api import ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.kubelet.checkpoints import ClaimEntry
 from devlet.kubelet.pods import Pods, PodState

@@ -6,7 +6,8 @@ import time
 from collections.abc import Collection, Sequence
 
 from devlet.core.timing import Timing
-from devlet.kube.access import Access, ApiError, Object, segment
+from devlet.kube.access import Access
+from devlet.kube.api import ApiError, Object, segment
 from devlet.kubelet import sockets
 from devlet.model.errors import Failure
 from devlet.platform.folders import FolderEvents

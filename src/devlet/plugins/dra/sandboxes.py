@@ -18,7 +18,7 @@ from devlet.core.attaching import Attaching
 from devlet.core.lifecycle import Lifecycle, as_reason, describe
 from devlet.core.record import Attachment, Record
 from devlet.core.timing import Timing
-from devlet.kube.access import ApiError
+from devlet.kube.api import ApiError
 from devlet.model.errors import Failure, NotYet, Rejected, explain
 from devlet.platform.logcontext import about
 from devlet.platform.signal import Signal

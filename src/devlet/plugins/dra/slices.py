@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
-from devlet.kube.access import Object
+from devlet.kube.api import Object
 from devlet.model.names import digest
 from devlet.model.namespaces import RESTRICTED_LABEL
 from devlet.model.quantity import quantity

@@ -11,7 +11,7 @@ fails to start (SyncPod in pkg/kubelet/kuberuntime/kuberuntime_manager.go), so e
 
 from collections.abc import Collection
 
-from devlet.kube.access import Object
+from devlet.kube.api import Object
 
 
 def waiver(driver: str) -> str:

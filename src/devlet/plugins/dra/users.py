@@ -11,7 +11,7 @@ from devlet.core.inventory import Snapshot
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.core.timing import Timing
-from devlet.kube.access import ApiError
+from devlet.kube.api import ApiError
 from devlet.kubelet.checkpoints import Checkpoint, ClaimEntry
 from devlet.kubelet.pods import Pods, PodState
 from devlet.model.allocation import DRA, Claim

@@ -15,7 +15,7 @@ class Result:
     fix: str | None = None
 
 
-class Unseen(Exception):
+class CannotCheck(Exception):
     """What a check needs cannot be seen from here, which is no fault. The text says why."""
 
 
