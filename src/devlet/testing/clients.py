@@ -117,7 +117,7 @@ class ClaimAnswer:
     devices: tuple[PreparedDevice, ...] = ()
 
 
-def _plain(device: dra_pb2.Device) -> PreparedDevice:
+def _prepared_device(device: dra_pb2.Device) -> PreparedDevice:
     return PreparedDevice(
         pool=device.pool_name,
         name=device.device_name,
@@ -155,7 +155,10 @@ class DraClient:
     async def prepare(self, driver: str, *claims: Claim) -> dict[str, ClaimAnswer]:
         """NodePrepareResources. The answers are by claim UID. Raises RpcError if the call as a whole fails."""
         answers = await self._calls.prepare(driver, *claims)
-        return {uid: ClaimAnswer(error=a.error, devices=tuple(map(_plain, a.devices))) for uid, a in answers.items()}
+        return {
+            uid: ClaimAnswer(error=a.error, devices=tuple(map(_prepared_device, a.devices)))
+            for uid, a in answers.items()
+        }
 
     async def unprepare(self, driver: str, *claims: Claim) -> dict[str, ClaimAnswer]:
         """NodeUnprepareResources, answered like `prepare`."""
