@@ -1,7 +1,7 @@
 import logging
 
 from devlet.agent.logs import TextFormatter
-from devlet.platform.logcontext import about
+from devlet.platform.telemetry import about
 
 
 def test_line_is_one_line_that_a_terminal_cannot_act_on_and_says_where_an_error_came_from():

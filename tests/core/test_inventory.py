@@ -6,7 +6,8 @@ import pytest
 
 import devlet
 from devlet.core.hooks import Hooks
-from devlet.core.inventory import discover, examine
+from devlet.core.inventory import discover
+from devlet.core.snapshot import examine
 from devlet.sim import PodFailure
 from tests.boards import APIS, NAME, RESOURCE, SHORT_DEADLINE, board, run_by
 

@@ -33,7 +33,7 @@ SEEDS = int(os.environ.get("DEVLET_TEST_EXAMPLES", "150"))
 
 
 def opened(folder, boot="boot-1"):
-    return contextlib.closing(Ledger(folder, boot, leaves_state=True))
+    return contextlib.closing(Ledger(folder, boot, has_release_hook=True))
 
 
 def sql(folder, statement, *values):

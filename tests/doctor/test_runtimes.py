@@ -23,7 +23,7 @@ def equip_for_hooks(node):
         node.machine.write(program, "")
 
 
-class Attaching(devlet.Driver):
+class AttachRunner(devlet.Driver):
     name = NAME
 
     def discover(self):
@@ -150,7 +150,7 @@ async def test_nri_that_is_off_is_a_fault_only_for_a_driver_that_needs_it(node, 
     equip(node, **runtime)
     assert findings(await examine(node)) == []
     equip_for_hooks(node)
-    results = await examine(node, entry_for(Attaching), nri_socket=SOCKET)
+    results = await examine(node, entry_for(AttachRunner), nri_socket=SOCKET)
     assert [fix in each for each in findings(results)] == [True] * bool(fix)
 
 
@@ -162,4 +162,4 @@ async def test_what_sandbox_hooks_lack_on_the_host_is_named(node, lost, check, s
     equip(node)
     equip_for_hooks(node)
     node.path(lost).unlink()
-    assert said in only(await examine(node, entry_for(Attaching), nri_socket=SOCKET), check)
+    assert said in only(await examine(node, entry_for(AttachRunner), nri_socket=SOCKET), check)

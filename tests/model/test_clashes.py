@@ -1,7 +1,7 @@
 import pytest
 
 from devlet import Device, DeviceNode, Edits, Mount
-from devlet.model.clashes import Clash, side_by_side
+from devlet.model.clashes import Clash, resolve_clashes
 from devlet.model.edits import NO_EDITS, path_inside
 
 
@@ -11,7 +11,7 @@ def paths_of(*devices):
         Device(f"d{n}", "r", edits=Edits(device_nodes=[DeviceNode(f"/dev/{n}-{i}", p) for i, p in enumerate(paths)]))
         for n, paths in enumerate(devices)
     ]
-    return [[path_inside(node) for node in edits.device_nodes] for edits in side_by_side(made, NO_EDITS).values()]
+    return [[path_inside(node) for node in edits.device_nodes] for edits in resolve_clashes(made, NO_EDITS).values()]
 
 
 @pytest.mark.parametrize(
@@ -36,12 +36,12 @@ def test_moved_node_takes_no_path_that_another_asks_for():
 
 def test_variable_that_prepare_sets_is_no_clash():
     devices = [Device(id, "r", edits=Edits(env={"GPU": id})) for id in "ab"]
-    assert [edits.env for edits in side_by_side(devices, Edits(env={"GPU": "a,b"})).values()] == [{"GPU": "a,b"}] * 2
+    assert [edits.env for edits in resolve_clashes(devices, Edits(env={"GPU": "a,b"})).values()] == [{"GPU": "a,b"}] * 2
     with pytest.raises(Clash, match="GPU"):
-        side_by_side(devices, NO_EDITS)
+        resolve_clashes(devices, NO_EDITS)
 
 
 def test_mount_over_another_devices_node_is_a_clash():
     node, mount = Edits(device_nodes=["/dev/x"]), Edits(mounts=[Mount("/srv/x", "/dev/x")])
     with pytest.raises(Clash, match="/dev/x"):
-        side_by_side([Device("a", "r", edits=node), Device("b", "r", edits=mount)], NO_EDITS)
+        resolve_clashes([Device("a", "r", edits=node), Device("b", "r", edits=mount)], NO_EDITS)

@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from dev import harness
-from devlet.core.holdings import MISSING
+from devlet.core.usage import MISSING
 from tests.drivers.host.tree import Tree
 
 DIALOUT = 20

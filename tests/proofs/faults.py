@@ -2,21 +2,21 @@
 
 from unittest import mock
 
-from devlet.core.attaching import Attaching
-from devlet.core.attempts import Attempts
-from devlet.core.room import Room
+from devlet.core.admission import Admission
+from devlet.core.attaching import AttachRunner
+from devlet.core.preparing import PrepareRunner
 
 
 def no_exclusivity_check():
-    return mock.patch.object(Room, "_no_room", lambda *_: None)
+    return mock.patch.object(Admission, "_no_room", lambda *_: None)
 
 
 def no_gate_restored():
-    return mock.patch.object(Attaching, "restore_gates", lambda _: None)
+    return mock.patch.object(AttachRunner, "restore_gates", lambda _: None)
 
 
 def no_write_before_the_hook():
-    save = Attempts._save
+    save = PrepareRunner._save
 
     async def save_all_but_intent(self, record, *others, **changes):
         if "begun_boot" in changes and "prepared_boot" not in changes:
@@ -24,4 +24,4 @@ def no_write_before_the_hook():
         else:
             await save(self, record, *others, **changes)
 
-    return mock.patch.object(Attempts, "_save", save_all_but_intent)
+    return mock.patch.object(PrepareRunner, "_save", save_all_but_intent)

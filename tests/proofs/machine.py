@@ -77,7 +77,7 @@ class Machine(RuleBasedStateMachine):
 
     async def _start(self, pod):
         with contextlib.suppress(Failure):
-            await self.lifecycle.prepare(pod.wanted(), self._deadline(), patient=True)
+            await self.lifecycle.prepare(pod.wanted(), self._deadline(), wait_if_held=True)
             for id, request in zip(pod.ids, pod.requests, strict=True):
                 if not pod.admin:
                     self.hardware.start_container(id, Counter(request))
@@ -88,7 +88,7 @@ class Machine(RuleBasedStateMachine):
         try:
             for size in range(1, len(request) + 1):
                 pod.requests = [request[:size]]
-                await self.lifecycle.prepare(pod.wanted(), self._deadline(), patient=False)
+                await self.lifecycle.prepare(pod.wanted(), self._deadline(), wait_if_held=False)
         except Failure:
             pod.ended = True
             await self._release(pod)
@@ -191,10 +191,10 @@ class Machine(RuleBasedStateMachine):
 
     # The operator and the agent
 
-    @precondition(lambda self: self.lifecycle.holdings.unserviceable())
+    @precondition(lambda self: self.lifecycle.holdings.out_of_service_ids())
     @rule(pick=picks)
     def clear(self, pick):
-        broken = sorted(self.lifecycle.holdings.unserviceable())
+        broken = sorted(self.lifecycle.holdings.out_of_service_ids())
         device = broken[pick % len(broken)]
 
         async def clear():

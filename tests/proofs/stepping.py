@@ -7,13 +7,13 @@ import sqlite3
 from types import SimpleNamespace
 from unittest import mock
 
-from devlet.core.database import LedgerError
+from devlet.core.database import LedgerError, Written
 from devlet.core.hooks import Hooks
-from devlet.core.inventory import Inventory, examine
+from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import Lifecycle
+from devlet.core.snapshot import examine
 from devlet.core.timing import Timing
-from devlet.core.writer import Written
 
 TIMING = Timing(first_retry=1, slowest_prepare_retry=2, slowest_retry=4, reservation=10)
 
@@ -116,7 +116,7 @@ class Agent:
         self._clock = mock.patch("devlet.core.lifecycle.time", SimpleNamespace(monotonic=self.loop.time))
         self._clock.start()
         with mock.patch("devlet.core.ledger.Writer", disk.attach):
-            self.ledger = Ledger(disk.folder, boot, leaves_state=True)
+            self.ledger = Ledger(disk.folder, boot, has_release_hook=True)
         hooks = Hooks()
         self.lifecycle = Lifecycle(driver, hooks, Inventory(driver, hooks, TIMING), self.ledger, TIMING)
         self._calls = []

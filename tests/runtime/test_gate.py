@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from devlet.core.gate import Gate
 from devlet.core.record import Record
+from devlet.core.start_gate import ContainerStartGate
 from devlet.model.allocation import Claim
 from devlet.platform.root import HostRoot
 
@@ -20,7 +20,7 @@ RECORD = Record(id="claim.net", api="dra", slots={}, claim=Claim("default", HOST
 
 @pytest.fixture
 def gate(tmp_path):
-    return Gate(HostRoot(Path("/")), f"{tmp_path}/odd *[name] $HOME")
+    return ContainerStartGate(HostRoot(Path("/")), f"{tmp_path}/odd *[name] $HOME")
 
 
 @pytest.fixture(params=sorted({str(Path(path).resolve()) for path in map(shutil.which, ("sh", "bash")) if path}))

@@ -158,7 +158,7 @@ def test_config_file_is_served_and_followed(devlet_node, tmp_path):
     devlet_node.wait_until(lambda: len(devlet_node.published()) == 3)
 
 
-class Attaching(Lamps):
+class AttachRunner(Lamps):
     def attach(self, allocation, sandbox):
         time.sleep(0.05)  # slower than the runtime, which has to be made to wait
         self.host.path("/run/attached").write_text(sandbox.pod_name)
@@ -169,7 +169,7 @@ class Attaching(Lamps):
 
 @pytest.mark.devlet_node(nri=True)
 def test_driver_attaches_through_nri(devlet_node):
-    devlet_node.start(Attaching)
+    devlet_node.start(AttachRunner)
     devlet_node.advance(100)
     pod = devlet_node.run_pod(claims=[devlet_node.claim()])
     assert devlet_node.path("/run/attached").read_text() == pod.name
@@ -189,7 +189,7 @@ def test_impossible_set_ups_are_refused(devlet_node):
     refused(node.claim, "call start")
     refused(node.crash_agent, "not running")
     refused(lambda: node.start(Lamps()), "not an instance")
-    refused(lambda: node.start(Attaching), "nri=True")
+    refused(lambda: node.start(AttachRunner), "nri=True")
     refused(lambda: node.start(Lamps, Params()), "give a Settings")
     node.start(Lamps)
     refused(lambda: node.start(Lamps), "running already")

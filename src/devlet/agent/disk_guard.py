@@ -16,9 +16,9 @@ from pathlib import Path
 
 from devlet.agent import disk_history
 from devlet.agent.disk_history import History, Passed
-from devlet.core.gate import SHELL
 from devlet.core.inventory import Inventory
 from devlet.core.lifecycle import Lifecycle
+from devlet.core.start_gate import SHELL
 from devlet.hardware import udev
 from devlet.hardware.attached import AttachedDisks
 from devlet.hardware.disks import BLOCK_CLASS, Disk, HostFiles, disks_behind

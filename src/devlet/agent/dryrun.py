@@ -12,7 +12,8 @@ from devlet.agent.disk_guard import DiskGuard
 from devlet.agent.host import NodeHost
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
-from devlet.core.inventory import Snapshot, closed_devices, discover, on_offer
+from devlet.core.inventory import discover
+from devlet.core.snapshot import Snapshot, closed_devices, on_offer
 from devlet.kube.access import Access
 from devlet.kube.attachments import Attachments
 from devlet.model.device import Device, Version

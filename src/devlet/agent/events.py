@@ -45,7 +45,7 @@ def troubles(lifecycle: Lifecycle, faults: Mapping[str, str]) -> dict[str, Notic
     holdings = lifecycle.holdings
     missing = {device.id: device.fault for device in holdings.missing()}
     found = {id: Notice("DeviceFailed", f"is unusable: {why}") for id, why in {**faults, **missing}.items()}
-    for id in holdings.unserviceable():
+    for id in holdings.out_of_service_ids():
         failing = next((holder for holder in lifecycle.ledger.holders(id) if holder.release_error), None)
         message = f"is out of service: {holdings.out_of_service(id)}"
         about = _reference("resource.k8s.io/v1", "ResourceClaim", failing.claim) if failing and failing.claim else None

@@ -6,7 +6,7 @@ import time
 import traceback
 
 from devlet.model.names import printable
-from devlet.platform.logcontext import subject
+from devlet.platform.telemetry import subject
 
 _FRAMES = 4
 

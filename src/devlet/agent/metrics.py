@@ -15,8 +15,7 @@ from prometheus_client.registry import Collector
 from devlet.agent.status import STATES, devices_status
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
 from devlet.model.errors import NotYet, Rejected, explain
-from devlet.platform.logcontext import subject
-from devlet.platform.meters import Meters, Outcome
+from devlet.platform.telemetry import Meters, Outcome, subject
 
 if TYPE_CHECKING:
     from devlet.agent.agent import Agent

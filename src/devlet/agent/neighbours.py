@@ -8,7 +8,7 @@ import asyncio
 import logging
 from collections.abc import Iterator
 
-from devlet.core.holds import Hold, NodeHolds
+from devlet.core.holds import Hold, HoldSummaries
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.timing import Timing
 from devlet.kubelet.pods import Pods
@@ -42,7 +42,7 @@ class StartingDrivers:
 
 
 class Neighbours:
-    def __init__(self, lifecycle: Lifecycle, node: NodeHolds, pods: Pods, timing: Timing) -> None:
+    def __init__(self, lifecycle: Lifecycle, node: HoldSummaries, pods: Pods, timing: Timing) -> None:
         self._lifecycle = lifecycle
         self._ownership = lifecycle.holdings.ownership
         self._node = node
@@ -52,7 +52,7 @@ class Neighbours:
 
     def problems(self) -> Iterator[str]:
         stopped = self._node.stopped_drivers()
-        for id, rival in self._ownership.rivals().items():
+        for id, rival in self._ownership.blocking_holds().items():
             if rival.driver in stopped:
                 fix = f"put {rival.driver} back in the config"
                 if rival.hold.needs_release:
@@ -64,7 +64,7 @@ class Neighbours:
     async def clear(self, id: str) -> bool:
         """On an operator's word, drop the holds that stopped drivers have on a device. False if there were none."""
         dropped = False
-        while (rival := self._ownership.rivals().get(id)) and rival.driver in self._node.stopped_drivers():
+        while (rival := self._ownership.blocking_holds().get(id)) and rival.driver in self._node.stopped_drivers():
             if await self._pods.running(rival.hold.pod_uids):
                 raise Failure(f"device {id} cannot be cleared: {rival}; end that pod first")
             self._node.forget(str(rival.driver), rival.hold.__eq__)

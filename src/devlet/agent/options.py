@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from devlet.config.entry import ApiChoice
-from devlet.core.device_files import NodeTest, is_device_node
+from devlet.core.device_nodes import NodeTest, is_device_node
 from devlet.core.timing import Timing
 
 KUBELET_DIR = "/var/lib/kubelet"

@@ -19,14 +19,14 @@ from devlet.agent.options import Options, data_dir, driver_dir, holds_dir
 from devlet.agent.status import devices_status
 from devlet.agent.triggers import follow_hardware
 from devlet.config.entry import Entry
-from devlet.core.attaching import Attaching
-from devlet.core.gate import Gate
-from devlet.core.holds import NodeHolds
+from devlet.core.attaching import AttachRunner
+from devlet.core.device_nodes import with_hardware_names
+from devlet.core.holds import HoldSummaries
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import Lifecycle
-from devlet.core.naming import with_hardware_names
+from devlet.core.start_gate import ContainerStartGate
 from devlet.kube.access import Access
 from devlet.kubelet import checkpoints
 from devlet.kubelet.pods import Pods
@@ -114,11 +114,11 @@ class Owner:
             except Exception as error:
                 log.error("stop failed: %s", explain(error), exc_info=unexpected(error))
 
-    def _open_ledger(self, node: NodeHolds) -> Ledger:
+    def _open_ledger(self, node: HoldSummaries) -> Ledger:
         root, name = self._around.root, self._entry.name
         existed = node.ran_before or has_signs_of_use(name, root, self._options)
-        leaves_state = has_hook(self._driver, "release")
-        ledger = Ledger(root.path(self._directory), boot_id(root), leaves_state=leaves_state, existed=existed)
+        has_release_hook = has_hook(self._driver, "release")
+        ledger = Ledger(root.path(self._directory), boot_id(root), has_release_hook=has_release_hook, existed=existed)
         # The other drivers need these holders' hardware named even if this one's `discover` never succeeds.
         for record in ledger.records.values():
             record.devices = tuple(with_hardware_names(record.devices, self._driver.host))
@@ -128,7 +128,7 @@ class Owner:
         driver, root, folder = self._driver, self._around.root, self._around.root.path(self._directory)
         async with contextlib.AsyncExitStack() as stack:
             enter = stack.enter_async_context
-            node = NodeHolds(root.path(holds_dir(self._options.kubelet_dir)), self._entry.name)
+            node = HoldSummaries(root.path(holds_dir(self._options.kubelet_dir)), self._entry.name)
             ledger: Ledger | None = None
             stack.callback(lambda: node.close(leave_summary=ledger is None or not ledger.is_empty))
             ledger = await in_thread(partial(self._open_ledger, node))
@@ -167,11 +167,14 @@ class Owner:
         holders = Holders(lifecycle, pods, checkpoints.Checkpoint(devices, checkpoints.parse_devices), self._timing)
         users = Users(name, lifecycle, pods, checkpoints.Checkpoint(claims, checkpoints.parse_claims), self._timing)
         metadata = MetadataFiles(name, self._options.node_name, root, self._directory)
-        gate = Gate(root, self._directory)
+        gate = ContainerStartGate(root, self._directory)
         links = Links(root, self._directory)
         others = OtherDrivers(name, root, holds_dir(self._options.kubelet_dir), holders.checkpoint)
         specs = Specs(name, root, self._options.cdi_dir, lifecycle, metadata, gate, others)
-        events, attaching = Events(name, self._around.access, lifecycle), Attaching(lifecycle, self._hooks, root, gate)
+        events, attaching = (
+            Events(name, self._around.access, lifecycle),
+            AttachRunner(lifecycle, self._hooks, root, gate),
+        )
         lifecycle.attempts.detach_all = attaching.detach_all
         lifecycle.attempts.revoke.update({DEVICE_PLUGIN: links.remove, DRA: specs.remove})
 

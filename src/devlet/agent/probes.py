@@ -12,8 +12,8 @@ from devlet.agent.options import Options
 from devlet.kubelet.server import serve_tcp
 from devlet.model.errors import Failure
 from devlet.model.names import printable
-from devlet.platform.meters import meters
 from devlet.platform.tasks import cancel
+from devlet.platform.telemetry import meters
 
 if TYPE_CHECKING:
     from devlet.agent.agent import Agent

@@ -14,9 +14,9 @@ from devlet.core.hooks import Hooks
 from devlet.kube.access import Access
 from devlet.model.errors import ConfigError, Failure, explain
 from devlet.model.schema import suggestion
-from devlet.platform.logcontext import about
 from devlet.platform.root import HostRoot
 from devlet.platform.tasks import cancel, unexpected
+from devlet.platform.telemetry import about
 
 log = logging.getLogger(__name__)
 

@@ -20,9 +20,9 @@ from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.driver import has_hook
 from devlet.model.errors import Failure, explain
 from devlet.platform.files import FileLock
-from devlet.platform.logcontext import about
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import supervised
+from devlet.platform.telemetry import about
 
 if TYPE_CHECKING:
     from devlet.plugins.dra.front import DraFront

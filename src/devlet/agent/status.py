@@ -3,7 +3,7 @@
 from typing import Any
 
 from devlet.core.lifecycle import Lifecycle
-from devlet.core.ownership import Rival
+from devlet.core.ownership import BlockingHold
 from devlet.core.record import Record
 from devlet.model.device import Device
 
@@ -28,7 +28,7 @@ def _holder(lifecycle: Lifecycle, record: Record) -> dict[str, Any]:
     }
 
 
-def device_status(lifecycle: Lifecycle, device: Device, rival: Rival | None) -> dict[str, Any]:
+def device_status(lifecycle: Lifecycle, device: Device, rival: BlockingHold | None) -> dict[str, Any]:
     holders = [_holder(lifecycle, record) for record in lifecycle.ledger.holders(device.id)]
     states = {holder["state"] for holder in holders}
     reason = lifecycle.holdings.out_of_service(device.id)
@@ -54,5 +54,5 @@ def device_status(lifecycle: Lifecycle, device: Device, rival: Rival | None) -> 
 
 
 def devices_status(lifecycle: Lifecycle) -> list[dict[str, Any]]:
-    rivals = lifecycle.holdings.ownership.rivals()
+    rivals = lifecycle.holdings.ownership.blocking_holds()
     return [device_status(lifecycle, device, rivals.get(device.id)) for device in lifecycle.holdings.devices()]

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from devlet.model import checks
+from devlet.model.allocation import checked_report
 from devlet.model.names import resource_problem
-from devlet.model.reports import checked_report
 from devlet.model.schema import Invalid, KeyPath, dotted
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from devlet.core.gate import Gate
+from devlet.core.database import written
 from devlet.core.hooks import Hooks
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Attachment, Record
+from devlet.core.start_gate import ContainerStartGate
 from devlet.core.state import durable_state
-from devlet.core.writer import written
 from devlet.model.allocation import Allocation, Sandbox
 from devlet.model.driver import has_hook
 from devlet.model.errors import NotYet
@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 _GONE = "its network namespace has gone"
 
 
-class Attaching:
-    def __init__(self, lifecycle: Lifecycle, hooks: Hooks, root: HostRoot, gate: Gate) -> None:
+class AttachRunner:
+    def __init__(self, lifecycle: Lifecycle, hooks: Hooks, root: HostRoot, gate: ContainerStartGate) -> None:
         self._driver = lifecycle.driver
         self._ledger = lifecycle.ledger
         self._holdings = lifecycle.holdings

@@ -40,7 +40,7 @@ class Hold(msgspec.Struct, frozen=True, kw_only=True):
     """False for a holder from before a reboot that has not been given its device again."""
 
 
-class NodeHolds:
+class HoldSummaries:
     """One driver's view of the shared folder. While it is open, other agents can see that the driver runs."""
 
     def __init__(self, folder: Path, driver: str) -> None:

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from typing import Any
 
 from devlet.core.state import saves_at_hook_end
-from devlet.platform.meters import meters
 from devlet.platform.tasks import in_thread
+from devlet.platform.telemetry import meters
 
 # A `monitor` hook may never end, and must not keep every state that it has ever written.
 _SAVES_LIMIT = 1000

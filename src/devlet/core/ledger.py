@@ -16,9 +16,8 @@ from typing import Any
 import msgspec
 
 from devlet.core import record
-from devlet.core.database import DELETED, MARK_LOST, Database, LedgerError, Statement, keep_copy
+from devlet.core.database import DELETED, MARK_LOST, Database, LedgerError, Statement, Writer, Written, keep_copy
 from devlet.core.record import Record
-from devlet.core.writer import Writer, Written
 from devlet.model.names import printable
 
 log = logging.getLogger(__name__)
@@ -58,8 +57,8 @@ def _forget(record_id: str) -> Statement:
 
 
 class Ledger:
-    def __init__(self, folder: Path, boot: str, *, leaves_state: bool, existed: bool = False) -> None:
-        """`leaves_state` says that the driver has a `release` hook, so that a lost record may mean a dirty device.
+    def __init__(self, folder: Path, boot: str, *, has_release_hook: bool, existed: bool = False) -> None:
+        """`has_release_hook` says that the driver has a `release` hook, so that a lost record may mean a dirty device.
 
         `existed` says that the node shows signs of an earlier ledger.
         """
@@ -74,7 +73,7 @@ class Ledger:
         """Like `lost`, until the operator ends it: a device that was absent at that start may be dirty too."""
         self._seen_since_loss: set[str] = set()
         self._doubted: set[str] = set()
-        self.leaves_state = leaves_state
+        self.has_release_hook = has_release_hook
         self._by_device: dict[str, dict[str, Record]] = {}
         self._by_claim: dict[str, dict[str, Record]] = {}
         self._erasures: dict[Record, Written] = {}
@@ -106,7 +105,7 @@ class Ledger:
             repairs.append(_forget(record_id))
             try:
                 listed = json.loads(_unsealed(devices, crc))
-                repairs += [self._doubt(device, copy.name) for device in listed if self.leaves_state]
+                repairs += [self._doubt(device, copy.name) for device in listed if self.has_release_hook]
             except ValueError:
                 self.lost = copy.name
                 repairs.append((MARK_LOST, (copy.name,)))
@@ -192,7 +191,7 @@ class Ledger:
             if not self._by_device[device]:
                 del self._by_device[device]
 
-    def is_kept(self, kept: Record) -> bool:
+    def is_recorded(self, kept: Record) -> bool:
         """False from the moment that its erasure is queued: a write behind that would bring it back."""
         erasure = self._erasures.get(kept)
         return self.records.get(kept.id) is kept and (not erasure or (erasure.done() and bool(erasure.exception())))
@@ -200,7 +199,7 @@ class Ledger:
     def save(self, *changed: Record, sync: bool = True) -> Written:
         with self._order:
             for each in changed:
-                if not self.is_kept(each):
+                if not self.is_recorded(each):
                     raise LedgerError(f"allocation {each.id} has been released")
             return self._writer.submit(list(map(_save, changed)), sync)
 
@@ -218,7 +217,7 @@ class Ledger:
     def save_report(self, changed: Record, device: str, report: dict[str, Any]) -> None:
         """Not synced, and not waited for. A report that comes after the release is dropped."""
         with self._order:
-            if self.is_kept(changed) and changed.reports.get(device) != report:
+            if self.is_recorded(changed) and changed.reports.get(device) != report:
                 changed.reports = {**changed.reports, device: report}
                 self.save(changed, sync=False)
 
@@ -235,7 +234,7 @@ class Ledger:
     def save_clearance(self, device: str, holders: Iterable[Record]) -> Written:
         """On disk alone: the device has no quarantine, and `holders` do not have it."""
         with self._order:
-            rows = [_save(holder.without(device)) for holder in holders if self.is_kept(holder)]
+            rows = [_save(holder.without(device)) for holder in holders if self.is_recorded(holder)]
             return self._writer.submit([*rows, ("DELETE FROM quarantine WHERE device = ?", (device,))], sync=True)
 
     def clear(self, device: str, holders: Iterable[Record]) -> None:
@@ -243,7 +242,7 @@ class Ledger:
         with self._order:
             self.quarantined = {other: reason for other, reason in self.quarantined.items() if other != device}
             self._doubted.discard(device)
-            for holder in filter(self.is_kept, holders):
+            for holder in filter(self.is_recorded, holders):
                 self.drop(holder)
                 rest = holder.without(device)
                 holder.slots, holder.devices = rest.slots, rest.devices
@@ -252,7 +251,7 @@ class Ledger:
     def mark_complete(self, devices: Collection[str]) -> Written:
         """If records were lost, they may have been about any of `devices`."""
         with self._order:
-            if self.lost and self.leaves_state:
+            if self.lost and self.has_release_hook:
                 self.unchecked, self._seen_since_loss = self.lost, set()
             statements = self._doubt_unseen(devices)
             statements.append(("DELETE FROM meta WHERE key = 'lost'", ()))

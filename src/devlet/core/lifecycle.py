@@ -13,23 +13,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from devlet.core.attempts import Attempts
-from devlet.core.database import LedgerError
-from devlet.core.holdings import Holdings
-from devlet.core.holds import NodeHolds
+from devlet.core.admission import Admission
+from devlet.core.database import LedgerError, written
+from devlet.core.holds import HoldSummaries
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
+from devlet.core.preparing import PrepareRunner
 from devlet.core.record import Record
-from devlet.core.room import Room
 from devlet.core.timing import Timing
-from devlet.core.writer import written
+from devlet.core.usage import DeviceUsage
 from devlet.model.driver import Driver
 from devlet.model.errors import Failure, NotYet, Rejected, explain
 from devlet.model.names import printable
-from devlet.platform.logcontext import about
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff, cancel, unexpected
+from devlet.platform.telemetry import about
 
 log = logging.getLogger(__name__)
 
@@ -66,14 +65,14 @@ class Lifecycle:
         inventory: Inventory,
         ledger: Ledger,
         timing: Timing,
-        node: NodeHolds | None = None,
+        node: HoldSummaries | None = None,
     ) -> None:
         self.driver = driver
         self.inventory = inventory
         self.ledger = ledger
-        self.holdings = Holdings(inventory, ledger, node)
-        self.room = Room(inventory, ledger, self.holdings)
-        self.attempts = Attempts(driver, hooks, ledger, self.holdings)
+        self.holdings = DeviceUsage(inventory, ledger, node)
+        self.room = Admission(inventory, ledger, self.holdings)
+        self.attempts = PrepareRunner(driver, hooks, ledger, self.holdings)
         self.changed = Signal()
         """Notified whenever what can be offered, or who holds it, may have changed."""
         self.contended = Signal()
@@ -131,14 +130,14 @@ class Lifecycle:
             job.wake.notify()
         self.retried.notify()
 
-    async def prepare(self, wanted: Sequence[Record], deadline: float, *, patient: bool) -> list[Record]:
+    async def prepare(self, wanted: Sequence[Record], deadline: float, *, wait_if_held: bool) -> list[Record]:
         """Hold and prepare all of `wanted`, and return them as recorded. One that is recorded with fewer slots grows.
 
-        A `patient` caller waits for devices that are held or faulty. After a failure, whatever was taken stays held
+        A `wait_if_held` caller waits for devices that are held or faulty. After a failure, whatever was taken stays held
         until `release`.
         """
         await self.wait_until_open(deadline)
-        records = await self._take_when_free(wanted, deadline, patient)
+        records = await self._take_when_free(wanted, deadline, wait_if_held)
         jobs = [(r, self._job(r)) for r in records if r.id in self._jobs or not self.holdings.is_ready(r)]
         for _, job in jobs:
             job.deadline = max(job.deadline, deadline)
@@ -149,7 +148,7 @@ class Lifecycle:
             raise Failure("it was released while it was being prepared")
         return records
 
-    async def _take_when_free(self, wanted: Sequence[Record], deadline: float, patient: bool) -> list[Record]:
+    async def _take_when_free(self, wanted: Sequence[Record], deadline: float, wait_if_held: bool) -> list[Record]:
         reported, ownership = None, self.holdings.ownership
         while True:
             if self._takes_disk(wanted) and not self.room.obstacle(wanted):
@@ -158,7 +157,7 @@ class Lifecycle:
                 if not (obstacle := self.room.obstacle(wanted)):
                     ownership.publish(wanted)
                     return [self._take(record) for record in wanted]
-            if time.monotonic() >= deadline or not (patient or obstacle.passing):
+            if time.monotonic() >= deadline or not (wait_if_held or obstacle.passing):
                 raise Failure(obstacle.reason)
             if obstacle.reason != reported:
                 reported = obstacle.reason

@@ -1,22 +1,21 @@
 """Which of a driver's devices cannot be granted because their hardware is held as some other device.
 
 That other device is usually another entry's. It can also be this driver's own, if it is held under an ID that the
-inventory no longer has. `devlet.model.overlap` has the rule, and `devlet.core.holds` shares the facts between drivers.
+inventory no longer has. `devlet.model.device` has the rule, and `devlet.core.holds` shares the facts between drivers.
 """
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from devlet.core.holds import Hold, NodeHolds
+from devlet.core.holds import Hold, HoldSummaries
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
-from devlet.model.device import Device
-from devlet.model.overlap import is_exclusive
+from devlet.model.device import Device, is_exclusive
 
 
-class Rival(NamedTuple):
+class BlockingHold(NamedTuple):
     """A holder of a device's hardware."""
 
     driver: str | None
@@ -29,9 +28,9 @@ class Rival(NamedTuple):
         return f"its hardware is {verb} {self.hold.holder}, as device {self.hold.device}{through}"
 
 
-class Ownership:
+class HardwareOwnership:
     def __init__(
-        self, inventory: Inventory, ledger: Ledger, reserved: Mapping[str, Record], node: NodeHolds | None
+        self, inventory: Inventory, ledger: Ledger, reserved: Mapping[str, Record], node: HoldSummaries | None
     ) -> None:
         """Without `node`, the driver is the only one."""
         self._inventory = inventory
@@ -60,7 +59,7 @@ class Ownership:
                         exclusive=is_exclusive(device) or bool(recorded and is_exclusive(recorded)),
                         holder=record.holder,
                         pod_uids=record.pod_uids,
-                        needs_release=self._ledger.leaves_state and not waiting,
+                        needs_release=self._ledger.has_release_hook and not waiting,
                         waiting=waiting,
                         active=record.releasing or record.begun_boot == self._ledger.boot or record.id in self._granted,
                     )
@@ -85,7 +84,7 @@ class Ownership:
 
     @contextlib.contextmanager
     def granting(self, on_change: Callable[[], None]) -> Iterator[None]:
-        """Inside this block `rivals` is up to date, and no other driver on the node can grant anything."""
+        """Inside this block `blocking_holds` is up to date, and no other driver on the node can grant anything."""
         changed = False
         try:
             with self.node.locked() if self.node else contextlib.nullcontext():
@@ -95,19 +94,19 @@ class Ownership:
             if changed:
                 on_change()
 
-    def rivals(self, counts: Callable[[Hold], bool] = lambda _: True) -> dict[str, Rival]:
+    def blocking_holds(self, counts: Callable[[Hold], bool] = lambda _: True) -> dict[str, BlockingHold]:
         """By device id, a holder that excludes the device, of the holds that count."""
         snapshot = self._inventory.snapshot
         if not snapshot.names_hardware:
             return {}
         others = self.node.others if self.node else {}
-        candidates = [Rival(driver, hold) for driver, holds in others.items() for hold in holds]
+        candidates = [BlockingHold(driver, hold) for driver, holds in others.items() for hold in holds]
         # The inventory has settled overlaps among the devices that it offers.
         renamed = (r for r in self._ledger.records.values() if not r.shares.keys() <= snapshot.devices.keys())
         for record in renamed:
             own = (hold for hold in self._holds([record]) if hold.device not in snapshot.devices)
-            candidates += [Rival(None, hold) for hold in own if self._found(record, hold.device)]
-        rivals: dict[str, Rival] = {}
+            candidates += [BlockingHold(None, hold) for hold in own if self._found(record, hold.device)]
+        rivals: dict[str, BlockingHold] = {}
         for rival in sorted(candidates, key=lambda rival: rival.hold.waiting):
             if counts(rival.hold):
                 for device in snapshot.hardware.overlapping(rival.hold.occupies):

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from devlet.core.gate import SEARCH_PATH, SHELL
+from devlet.core.start_gate import SEARCH_PATH, SHELL
 from devlet.doctor.injection import NO_RELEASE
 from devlet.doctor.runtimes import Runtime
 from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok, some

@@ -19,8 +19,8 @@ from devlet.kubelet import sockets
 from devlet.kubelet.methods import Method, Reply, Request
 from devlet.model.errors import Failure, explain
 from devlet.model.names import printable
-from devlet.platform.meters import Outcome, call_outcome, meters
 from devlet.platform.tasks import unexpected
+from devlet.platform.telemetry import Outcome, call_outcome, meters
 
 log = logging.getLogger(__name__)
 

@@ -93,7 +93,7 @@ def _with_nodes(edits: Edits, nodes: Iterable[DeviceNode], overrides: Edits) -> 
     )
 
 
-def side_by_side(devices: Iterable[Device], prepared: Edits) -> dict[str, Edits]:
+def resolve_clashes(devices: Iterable[Device], prepared: Edits) -> dict[str, Edits]:
     """By id, the edits of one allocation's devices, changed so that a container can have them all.
 
     `prepared` is what `prepare` returned. The hook saw all of the devices, so its value for a variable replaces theirs.

@@ -8,8 +8,7 @@ from typing import Any
 
 import msgspec
 
-from devlet.model.edits import DeviceNode, Edits, OciHook, path_inside
-from devlet.model.missing import is_stand_in, refusal_path
+from devlet.model.edits import DeviceNode, Edits, OciHook, is_stand_in, path_inside, refusal_path
 from devlet.platform.root import HostRoot
 
 

@@ -9,7 +9,7 @@ import uuid
 from pathlib import Path
 from typing import Literal
 
-from devlet.core.device_files import is_device_node
+from devlet.core.device_nodes import is_device_node
 from devlet.kubelet.cgroups import CGROUP_DIR
 from devlet.kubelet.containers import CONTAINER_LINKS_DIR
 from devlet.platform.root import HostRoot

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
-from devlet.platform.meters import Meters, meters
 from devlet.platform.tasks import cancel
+from devlet.platform.telemetry import Meters, meters
 from devlet.testing.clock import SkippingLoop, in_hook
 from devlet.testing.leaks import MadeFiles
 

@@ -5,7 +5,7 @@ import pytest
 
 from devlet.agent.host import NodeHost
 from devlet.config import load_config
-from devlet.core.inventory import examine
+from devlet.core.snapshot import examine
 from devlet.platform.root import HostRoot
 from tests.drivers.host.tree import Tree
 

@@ -9,8 +9,8 @@ import pytest
 
 import devlet
 from devlet.agent.control import SOCKET_NAME, ask
-from devlet.core.attaching import Attaching
-from devlet.core.gate import Gate
+from devlet.core.attaching import AttachRunner
+from devlet.core.start_gate import ContainerStartGate
 from devlet.plugins.dra.sandboxes import Sandboxes
 from devlet.sim import Container, PodFailure
 from tests.boards import NAME, SHORT_DEADLINE, Boards, board, ids, request
@@ -323,7 +323,7 @@ async def test_successor_takes_over_the_connection_and_the_attachments(node, lin
 
 @pytest.fixture
 def container_asked_for_just_before_the_gate(monkeypatch):
-    mark, create = Attaching._mark, Sandboxes.creating_container
+    mark, create = AttachRunner._mark, Sandboxes.creating_container
     recorded, asked = asyncio.Event(), asyncio.Event()
 
     async def slow_mark(*arguments):
@@ -336,7 +336,7 @@ def container_asked_for_just_before_the_gate(monkeypatch):
         asked.set()
         await create(*arguments)
 
-    monkeypatch.setattr(Attaching, "_mark", slow_mark)
+    monkeypatch.setattr(AttachRunner, "_mark", slow_mark)
     monkeypatch.setattr(Sandboxes, "creating_container", late_create)
 
 
@@ -346,7 +346,10 @@ async def test_gate_that_cannot_be_opened_is_tried_again(node, links):
     node.sandboxes.gate_seconds = 0
     pod = node.create_pod("web", claims=[node.claim(request("b0"))])
     full = OSError(errno.ENOSPC, "No space left on device")
-    with mock.patch.object(Gate, "open", side_effect=full), pytest.raises(PodFailure, match="No space left"):
+    with (
+        mock.patch.object(ContainerStartGate, "open", side_effect=full),
+        pytest.raises(PodFailure, match="No space left"),
+    ):
         await node.sync_pod(pod)
     node.sandboxes.gate_seconds = 10
     assert (await insist(node, pod)).phase == "Running"

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import devlet
-from devlet.core.holdings import MISSING
+from devlet.core.usage import MISSING
 from devlet.sim import Container, PodFailure
 from tests.boards import NAME, Boards, board, request
 

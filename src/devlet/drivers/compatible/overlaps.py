@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import devlet
 from devlet.hardware.paths import names_at
-from devlet.model.overlap import HardwareIndex
+from devlet.model.device import HardwareIndex
 
 _OFFERS_NAMED = 5
 

@@ -12,7 +12,7 @@ from devlet.drivers.host.offer import Origin, Source, attributes
 from devlet.drivers.host.paths import contents_of
 from devlet.drivers.host.scan import Scan, key_of
 from devlet.drivers.host.sysfs import WHOLE, Hardware
-from devlet.model.missing import refusal_path, stand_in_path
+from devlet.model.edits import refusal_path, stand_in_path
 
 _Part = tuple[Source, devlet.DeviceNode]
 

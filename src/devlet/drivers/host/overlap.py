@@ -11,7 +11,7 @@ from dataclasses import replace
 import devlet
 from devlet.drivers.host.held import Held
 from devlet.drivers.host.offer import Offer
-from devlet.model.overlap import HardwareIndex, is_exclusive
+from devlet.model.device import HardwareIndex, is_exclusive
 
 
 def _as_held(held: Held, offers: HardwareIndex[Offer]) -> devlet.Device | None:

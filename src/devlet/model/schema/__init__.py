@@ -5,22 +5,32 @@ msgspec checks constraints and parses the likes of dates. The walk is ours, beca
 spelling of a key, no union of dataclasses and no place for `ClassOnly`, and gives a path only as prose.
 """
 
-from devlet.model.schema.decoding import decode, likeness, options_for, spelled
-from devlet.model.schema.messages import Invalid, KeyPath, dotted, suggestion, unknown_key
+from devlet.model.schema.decoding import (
+    Invalid,
+    KeyPath,
+    decode,
+    dotted,
+    likeness,
+    options_for,
+    spelled,
+    suggestion,
+    unknown_key,
+)
 from devlet.model.schema.shapes import (
     ANY,
     Field,
     Shape,
     Undecodable,
+    Written,
     camel_case,
     encode,
     field_for,
     fields_of,
+    read_scalar,
     records_in,
     shape_of,
     substituted,
 )
-from devlet.model.schema.written import Written, read_scalar
 
 __all__ = [
     "ANY",

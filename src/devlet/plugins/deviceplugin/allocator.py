@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from devlet.core.holdings import unsafe_to_open
+from devlet.core.database import written
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
-from devlet.core.writer import written
+from devlet.core.usage import unsafe_to_open
 from devlet.kubelet.pods import PodState
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.model.edits import NO_EDITS
@@ -63,7 +63,7 @@ class Allocator:
         with self._in_call(wanted.id):
             try:
                 await self._holders.evict([record for record in earlier if record is not own], deadline)
-                [record] = await self._lifecycle.prepare([wanted], deadline, patient=False)
+                [record] = await self._lifecycle.prepare([wanted], deadline, wait_if_held=False)
                 record.answered = edits_for(record, record.devices)
                 edits = edits_for(record, (device for device in record.devices if device.id in slots.values()))
                 await written(self._lifecycle.ledger.save(record))
@@ -92,7 +92,7 @@ class Allocator:
         with self._in_call(wanted.id):
             if own is None:
                 await self._lifecycle.release(earlier, deadline)
-            [record] = await self._lifecycle.prepare([wanted], deadline, patient=True)
+            [record] = await self._lifecycle.prepare([wanted], deadline, wait_if_held=True)
             await check_namespace(record, self._lifecycle, self._holders)
             await self._wait_until_safe(record, deadline)
             self._refresh(record, slots)

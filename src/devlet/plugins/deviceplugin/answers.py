@@ -13,11 +13,10 @@ from pathlib import Path
 
 from devlet.core.record import Record
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
-from devlet.model.clashes import side_by_side
+from devlet.model.clashes import resolve_clashes
 from devlet.model.device import Device
-from devlet.model.edits import NO_EDITS, DeviceNode, Edits, Mount, combine, path_inside
+from devlet.model.edits import NO_EDITS, DeviceNode, Edits, Mount, combine, is_stand_in, path_inside, refusal_reason
 from devlet.model.errors import Failure
-from devlet.model.missing import is_stand_in, refusal_reason
 from devlet.model.names import digest
 from devlet.platform import files
 from devlet.platform.root import HostRoot
@@ -33,7 +32,7 @@ def edits_for(record: Record, devices: Iterable[Device]) -> Edits:
     edits = combine([*(device.edits for device in devices), prepared])
     # A container that has run keeps the answer that the kubelet has for it, even one in which devices hide each other.
     if not (record.started and record.answered and difference(record.answered, edits) is None):
-        edits = combine([*side_by_side(devices, prepared).values(), prepared])
+        edits = combine([*resolve_clashes(devices, prepared).values(), prepared])
     if edits.oci_hooks or edits.groups:
         raise Failure("oci_hooks and groups need CDI, so this device works through a claim alone; set 'api: dra'")
     return edits

@@ -14,9 +14,9 @@ from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.kubelet.server import Route, RpcError, Server, streaming, unary
 from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.names import digest
-from devlet.platform.meters import meters
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff
+from devlet.platform.telemetry import meters
 from devlet.plugins.deviceplugin.offers import Slot
 
 log = logging.getLogger(__name__)

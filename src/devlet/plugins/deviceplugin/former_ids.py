@@ -19,17 +19,16 @@ from dataclasses import replace
 
 from google.protobuf.message import DecodeError
 
-from devlet.core.inventory import Snapshot
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
+from devlet.core.snapshot import Snapshot
 from devlet.hardware.paths import names_at
 from devlet.kubelet.checkpoints import DeviceEntry
 from devlet.kubelet.pods import PodState
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
-from devlet.model.device import Device, slot_ids
+from devlet.model.device import Device, is_exclusive, slot_ids
 from devlet.model.edits import NO_EDITS
 from devlet.model.names import digest
-from devlet.model.overlap import is_exclusive
 from devlet.plugins.deviceplugin.holders import Holders, new_record
 
 log = logging.getLogger(__name__)

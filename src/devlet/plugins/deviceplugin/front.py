@@ -74,7 +74,7 @@ class DevicePluginFront:
     def _plan(self) -> dict[str, dict[str, Slot]]:
         """The slots of each resource. With many devices this is costly, so it is redone only if its inputs differ."""
         holdings = self._lifecycle.holdings
-        withheld, unusable, missing = holdings.withheld(), holdings.unserviceable(), holdings.missing()
+        withheld, unusable, missing = holdings.withheld(), holdings.out_of_service_ids(), holdings.missing()
         records = self._holders.records()
         outdated = self._outdated(records)
         withheld = dict(Counter(outdated.values()) + Counter(withheld))

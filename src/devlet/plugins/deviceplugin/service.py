@@ -17,8 +17,8 @@ from devlet.kubelet.server import Route, RpcError, answer_by, unary
 from devlet.model.device import Device
 from devlet.model.driver import Driver, has_hook
 from devlet.model.errors import explain
-from devlet.platform.logcontext import about
 from devlet.platform.root import HostRoot
+from devlet.platform.telemetry import about
 from devlet.plugins.deviceplugin.allocator import Allocator
 from devlet.plugins.deviceplugin.endpoint import Endpoint
 from devlet.plugins.deviceplugin.holders import Holders
@@ -132,7 +132,7 @@ class Service:
         """Slots whose hardware another entry holds. The pod before may have got it too lately for our list to show."""
         ownership = self._lifecycle.holdings.ownership
         with ownership.granting(self._lifecycle.changed.notify):
-            rivals = ownership.rivals()
+            rivals = ownership.blocking_holds()
         return {id for id, slot in endpoint.slots.items() if slot.device in rivals} if rivals else set()
 
     async def _advice(self, endpoint: Endpoint, available: set[str], required: list[str], count: int) -> list[str]:

@@ -15,8 +15,7 @@ from dataclasses import dataclass, field
 
 from devlet.model.allocation import Claim
 from devlet.model.clashes import Places
-from devlet.model.edits import Mount
-from devlet.model.missing import path_text
+from devlet.model.edits import Mount, path_text
 from devlet.model.names import digest
 
 # In the container's own root, which no volume can cover.

@@ -6,10 +6,10 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 
-from devlet.core.holdings import unsafe_to_open
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.core.timing import Timing
+from devlet.core.usage import unsafe_to_open
 from devlet.kube.api import ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.kubelet.proto import dra_pb2 as wire
@@ -141,7 +141,7 @@ class Preparer:
             # It was allocated afresh, and the kubelet never told us that the old allocation had ended.
             await self._users.wait_until_stopped(claim, known, deadline)
             await self._lifecycle.release(known, deadline)
-        records = await self._lifecycle.prepare(wanted, deadline, patient=True)
+        records = await self._lifecycle.prepare(wanted, deadline, wait_if_held=True)
         self._users.note(records, wanted)
         assert found is not None
         self._forget_lost_reports(found, records)

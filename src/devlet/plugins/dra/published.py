@@ -15,9 +15,9 @@ from devlet.core.timing import Timing
 from devlet.kube.api import WATCH_SECONDS, ApiError, Object
 from devlet.kube.client import CONCURRENT_REQUESTS
 from devlet.kube.resource import ResourceApi
-from devlet.platform.meters import meters
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import background
+from devlet.platform.telemetry import meters
 from devlet.plugins.dra.slices import Plan, in_safe_order
 
 log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from devlet.kubelet.server import Route, Server, unary
 from devlet.model.allocation import DRA
 from devlet.model.names import digest
 from devlet.platform.folders import FolderEvents
-from devlet.platform.meters import meters
 from devlet.platform.root import HostRoot
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff
+from devlet.platform.telemetry import meters
 
 log = logging.getLogger(__name__)
 

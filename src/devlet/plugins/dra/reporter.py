@@ -115,7 +115,7 @@ class Reporter:
         self._refused.pop(claim, None)
         for record, own in entries.items():
             record.reported = own
-            if self._lifecycle.ledger.is_kept(record):
+            if self._lifecycle.ledger.is_recorded(record):
                 self._lifecycle.ledger.save(record, sync=False)  # if this is lost, the write is only repeated
 
     async def run(self) -> None:

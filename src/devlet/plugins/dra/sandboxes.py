@@ -14,15 +14,15 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iter
 from dataclasses import dataclass, field
 from functools import partial
 
-from devlet.core.attaching import Attaching
+from devlet.core.attaching import AttachRunner
 from devlet.core.lifecycle import Lifecycle, as_reason, describe
 from devlet.core.record import Attachment, Record
 from devlet.core.timing import Timing
 from devlet.kube.api import ApiError
 from devlet.model.errors import Failure, NotYet, Rejected, explain
-from devlet.platform.logcontext import about
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff, cancel, unexpected
+from devlet.platform.telemetry import about
 from devlet.plugins.dra.reservations import Reservations
 from devlet.plugins.dra.users import Users
 from devlet.runtime.nri import PodSandbox
@@ -57,7 +57,7 @@ class Sandboxes:
     def __init__(
         self,
         lifecycle: Lifecycle,
-        attaching: Attaching,
+        attaching: AttachRunner,
         users: Users,
         timing: Timing,
         on_slipped: Callable[[PodSandbox, Record], None],

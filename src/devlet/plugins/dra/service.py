@@ -11,10 +11,9 @@ from devlet.kubelet.server import Route, answer_by, unary
 from devlet.model.allocation import Claim
 from devlet.model.errors import Failure, explain
 from devlet.model.names import printable
-from devlet.platform.logcontext import about
-from devlet.platform.meters import call_outcome
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import cancel, unexpected
+from devlet.platform.telemetry import about, call_outcome
 from devlet.plugins.dra.preparer import Preparer
 
 log = logging.getLogger(__name__)

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from devlet.core.gate import Gate
-from devlet.core.holdings import unsafe_to_open
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
+from devlet.core.start_gate import ContainerStartGate
+from devlet.core.usage import unsafe_to_open
 from devlet.model.allocation import Claim
-from devlet.model.clashes import Clash, Places, places, side_by_side
+from devlet.model.clashes import Clash, Places, places, resolve_clashes
 from devlet.model.device import Device
 from devlet.model.driver import attaches
 from devlet.model.edits import NO_EDITS, Edits, combine
@@ -68,7 +68,7 @@ class _Layout:
     def of(cls, record: Record, devices: Sequence[Device]) -> "_Layout":
         by_id = {device.id: device for device in devices}
         try:
-            return cls(record, by_id, side_by_side(devices, record.edits or NO_EDITS))
+            return cls(record, by_id, resolve_clashes(devices, record.edits or NO_EDITS))
         except Clash as error:
             return cls(record, by_id, {device.id: device.edits for device in devices}, str(error))
 
@@ -98,7 +98,7 @@ class Specs:
         cdi_dir: str,
         lifecycle: Lifecycle,
         metadata: MetadataFiles,
-        gate: Gate,
+        gate: ContainerStartGate,
         others: OtherDrivers,
     ) -> None:
         # A vendor must start with a letter, and a driver's name need not.

@@ -93,13 +93,13 @@ def take_stock(lifecycle: Lifecycle) -> Stock:
             waiting.setdefault(id, []).append(record)
     devices = list(filter(None, map(holdings.device, {*ledger.held_devices(), *waiting})))
     uses = {device.id: _use(device, ledger.holders(device.id), waiting.get(device.id, ())) for device in devices}
-    for id in holdings.ownership.rivals():
+    for id in holdings.ownership.blocking_holds():
         device, own = lifecycle.inventory.snapshot.devices[id], (*ledger.holders(id), *waiting.get(id, ()))
         claimed = (slot for record in own if record.api == DRA for slot, held in record.slots.items() if held == id)
         uses[id] = replace(uses.get(id, UNUSED), unseen=device.shares, claimed=frozenset(map(name_in, claimed)))
     return Stock(
         uses={id: use for id, use in uses.items() if use is not UNUSED and use != UNUSED},
-        unserviceable=frozenset(holdings.unserviceable()),
+        unserviceable=frozenset(holdings.out_of_service_ids()),
         lost=lost_devices(lifecycle),
         occupied=holdings.occupied(ledger.records.values()),
         awaited={device.id: draws(device) for device in devices if device.id in waiting and device.consumes},

@@ -7,9 +7,9 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from devlet.core.inventory import Snapshot
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
+from devlet.core.snapshot import Snapshot
 from devlet.core.timing import Timing
 from devlet.kube.api import ApiError
 from devlet.kubelet.checkpoints import Checkpoint, ClaimEntry
@@ -86,7 +86,7 @@ class Users:
         """Give adopted records what only their claim says: share IDs, amounts, and whether it is admin access."""
         by_id = {record.id: record for record in wanted}
         for record in known:
-            if not (asked := by_id.get(record.id)) or not self._ledger.is_kept(record):
+            if not (asked := by_id.get(record.id)) or not self._ledger.is_recorded(record):
                 continue
             same_devices = {*map(name_in, record.slots)} == {*map(name_in, asked.slots)}
             knows_shares = same_devices and UNKNOWN_SHARE in map(share_in, record.slots)

@@ -34,7 +34,7 @@ exit 1
 """
 
 
-class Gate:
+class ContainerStartGate:
     def __init__(self, root: HostRoot, directory: str) -> None:
         self._host_folder = f"{directory}/attached"
         self._folder = root.path(self._host_folder)

@@ -7,7 +7,7 @@ import pytest
 import devlet
 from devlet.agent.host import NodeHost
 from devlet.config import entry_for
-from devlet.core.device_files import DeviceFiles
+from devlet.core.device_nodes import DeviceFiles
 from devlet.kubelet import sockets
 from devlet.platform.root import HostRoot
 

@@ -1,9 +1,10 @@
 """Where the layers count what they do. It does nothing unless the agent serves metrics, and so costs no import."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import MappingProxyType
 
 
 @dataclass
@@ -34,3 +35,17 @@ class Meters:
 _NONE = Meters()
 meters: ContextVar[Meters] = ContextVar("meters", default=_NONE)
 call_outcome: ContextVar[Outcome] = ContextVar("call_outcome")
+
+
+# MERGED: What a log line is about. Tasks and hook threads inherit it, so a driver's own lines carry it too.
+
+subject: ContextVar[Mapping[str, str]] = ContextVar("subject", default=MappingProxyType({}))
+
+
+@contextlib.contextmanager
+def about(**fields: object) -> Iterator[None]:
+    token = subject.set({**subject.get(), **{name: str(value) for name, value in fields.items() if value}})
+    try:
+        yield
+    finally:
+        subject.reset(token)

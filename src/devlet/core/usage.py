@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from devlet.core.amounts import Draws, capacity_of, draws, even_share, short_counter, total
-from devlet.core.holds import NodeHolds
+from devlet.core.holds import HoldSummaries
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
-from devlet.core.ownership import Ownership
+from devlet.core.ownership import HardwareOwnership
 from devlet.core.record import Record
 from devlet.model.allocation import DRA
 from devlet.model.device import Device
@@ -18,13 +18,13 @@ from devlet.model.quantity import quantity
 MISSING = "it is no longer found on the node"
 
 
-class Holdings:
-    def __init__(self, inventory: Inventory, ledger: Ledger, node: NodeHolds | None) -> None:
+class DeviceUsage:
+    def __init__(self, inventory: Inventory, ledger: Ledger, node: HoldSummaries | None) -> None:
         self._inventory = inventory
         self._ledger = ledger
         self.reserved: dict[str, Record] = {}
         """Claims that wait for a device. The scheduler has bound them to it, so DP must not take it next."""
-        self.ownership = Ownership(inventory, ledger, self.reserved, node)
+        self.ownership = HardwareOwnership(inventory, ledger, self.reserved, node)
 
     def device(self, id: str) -> Device | None:
         """A held device that is no longer found stays, with a fault."""
@@ -102,11 +102,11 @@ class Holdings:
                 for device in snapshot.partitions.get(group, ()):
                     if device.id not in occupied and short_counter(device, taken):
                         counts[device.id] = device.shares
-        for id in self.ownership.rivals():
+        for id in self.ownership.blocking_holds():
             counts[id] = snapshot.devices[id].shares
         return counts
 
-    def unserviceable(self) -> set[str]:
+    def out_of_service_ids(self) -> set[str]:
         failing = (record for record in self._ledger.records.values() if record.release_error)
         return {*self._ledger.quarantined, *(id for record in failing for id in record.shares)}
 

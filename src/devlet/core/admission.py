@@ -4,24 +4,24 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from devlet.core.amounts import capacity_of, draws, short_counter, total
-from devlet.core.holdings import MISSING, Holdings
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
+from devlet.core.usage import MISSING, DeviceUsage
 from devlet.model.allocation import DRA
 from devlet.model.device import Device
 from devlet.model.quantity import quantity
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class Conflict:
     reason: str
     passing: bool = False
     """Whether it goes with no pod ending and no device mending."""
 
 
-class Room:
-    def __init__(self, inventory: Inventory, ledger: Ledger, holdings: Holdings) -> None:
+class Admission:
+    def __init__(self, inventory: Inventory, ledger: Ledger, holdings: DeviceUsage) -> None:
         self._inventory = inventory
         self._ledger = ledger
         self._holdings = holdings
@@ -33,19 +33,19 @@ class Room:
         devices = [device for id in ids if (device := self._holdings.device(id)) and device.consumes]
         return not self._overlap(devices, self._ledger.records.values())
 
-    def obstacle(self, wanted: Sequence[Record]) -> Obstacle | None:
+    def obstacle(self, wanted: Sequence[Record]) -> Conflict | None:
         """What keeps `wanted` from being held and prepared now, all together."""
         needed: dict[str, list[tuple[Record, list[str]]]] = {}
         # Two claims that wait for the same hardware must not wait for each other.
         is_claim = bool(wanted) and wanted[0].api == DRA
-        rivals = self._holdings.ownership.rivals(lambda hold: not (hold.waiting and is_claim))
+        rivals = self._holdings.ownership.blocking_holds(lambda hold: not (hold.waiting and is_claim))
         # A holder gives way only to one that has the hardware now. Otherwise two holders could wait for each other.
-        users = self._holdings.ownership.rivals(lambda hold: hold.active and not hold.waiting)
+        users = self._holdings.ownership.blocking_holds(lambda hold: hold.active and not hold.waiting)
         for record in wanted:
             known = self._ledger.records.get(record.id)
             if known and known.releasing:
                 reason = known.release_error or "its release is still running"
-                return Obstacle(f"an earlier use by {known.holder} is not released yet: {reason}", passing=True)
+                return Conflict(f"an earlier use by {known.holder} is not released yet: {reason}", passing=True)
             more: dict[str, list[str]] = {}
             for slot, id in record.slots.items():
                 if not known or slot not in known.slots:
@@ -55,12 +55,12 @@ class Room:
             for id in more if begun else record.slots.values():
                 device = self._holdings.device(id)
                 if device is None or (device.fault and not (record.admin and device.fault != MISSING)):
-                    return Obstacle(f"device {id} is unusable: {device.fault if device else MISSING}")
+                    return Conflict(f"device {id} is unusable: {device.fault if device else MISSING}")
             # A holder that has had its devices in this boot keeps them, even if it has a rival from an older release.
             has_them = begun and known is not None and (known.started or known.api == DRA)
             for id in () if record.admin else more if has_them else record.slots.values():
                 if rival := (rivals if id in more else users).get(id):
-                    return Obstacle(f"device {id} cannot be given out: {rival}")
+                    return Conflict(f"device {id} cannot be given out: {rival}")
             for id, slots in () if record.admin else more.items():
                 needed.setdefault(id, []).append((record, slots))
         devices = [self._inventory.snapshot.devices[id] for id in needed]
@@ -71,10 +71,10 @@ class Room:
 
     def _no_room(
         self, device: Device, needed: Sequence[tuple[Record, list[str]]], reserved: Sequence[Record]
-    ) -> Obstacle | None:
+    ) -> Conflict | None:
         id = device.id
         if reason := self._holdings.out_of_service(id):
-            return Obstacle(f"device {id} is out of service: {reason}")
+            return Conflict(f"device {id} is out of service: {reason}")
 
         def lacking(others: Sequence[Record]) -> str | None:
             if sum(other.shares[id] for other in others) + sum(len(slots) for _, slots in needed) > device.shares:
@@ -92,10 +92,10 @@ class Room:
             return None
         staying = [record for record in holders if not record.releasing]
         if held := lacking(staying):
-            return Obstacle(f"{held} is held by {_names(staying) or 'another request of this claim'}")
+            return Conflict(f"{held} is held by {_names(staying) or 'another request of this claim'}")
         if awaited := lacking([*staying, *waiting]):
-            return Obstacle(f"{awaited} is reserved for {_names(waiting)}")
-        return Obstacle(f"{what} is still being released from {_names(holders)}", passing=True)
+            return Conflict(f"{awaited} is reserved for {_names(waiting)}")
+        return Conflict(f"{what} is still being released from {_names(holders)}", passing=True)
 
     def _overlap(self, devices: Sequence[Device], records: Iterable[Record]) -> tuple[Device, list[str]] | None:
         """One of `devices` that the counters have no room for, and the partitions that are in its way."""
@@ -110,7 +110,7 @@ class Room:
             taken = total([taken, occupied[device.id]])
         return None
 
-    def _no_counters(self, devices: Sequence[Device], reserved: Sequence[Record]) -> Obstacle | None:
+    def _no_counters(self, devices: Sequence[Device], reserved: Sequence[Record]) -> Conflict | None:
         records = [*self._ledger.records.values(), *reserved] if devices else []
         staying = (record for record in records if record.release_error or not record.releasing)
         if not (any_overlap := self._overlap(devices, records)):
@@ -119,7 +119,7 @@ class Room:
         device, others = lasting or any_overlap
         holders = [record for record in records if not record.shares.keys().isdisjoint(others)]
         whose = f"which {_names(holders)} has" if holders else "which is quarantined, or asked for with it"
-        return Obstacle(f"device {device.id} overlaps {', '.join(others[:3])}, {whose}", passing=not lasting)
+        return Conflict(f"device {device.id} overlaps {', '.join(others[:3])}, {whose}", passing=not lasting)
 
 
 def _names(records: Sequence[Record]) -> str:

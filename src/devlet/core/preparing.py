@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 from devlet.core.amounts import capacity_of, plain
-from devlet.core.database import LedgerError
-from devlet.core.holdings import Holdings
+from devlet.core.database import LedgerError, written
 from devlet.core.hooks import Hooks
 from devlet.core.ledger import Ledger
 from devlet.core.params import ParamsSchema
 from devlet.core.record import Record
 from devlet.core.state import durable_state
-from devlet.core.writer import written
+from devlet.core.usage import DeviceUsage
 from devlet.model.allocation import Allocation, Api
 from devlet.model.checks import edits_problems
 from devlet.model.device import Device
@@ -26,8 +25,8 @@ from devlet.platform.signal import Signal
 log = logging.getLogger(__name__)
 
 
-class Attempts:
-    def __init__(self, driver: Driver[Any], hooks: Hooks, ledger: Ledger, holdings: Holdings) -> None:
+class PrepareRunner:
+    def __init__(self, driver: Driver[Any], hooks: Hooks, ledger: Ledger, holdings: DeviceUsage) -> None:
         self._driver = driver
         self._hooks = hooks
         self._ledger = ledger

@@ -1,0 +1,171 @@
+"""What the driver says exists, checked and swapped in whole."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Any
+
+from devlet.model.checks import COUNTERS_LIMIT, device_problems, publishable
+from devlet.model.device import Device, HardwareIndex, Skipped, is_exclusive, share_ids, slot_ids
+from devlet.model.edits import OciHook
+from devlet.model.names import dns_label, resource_problem
+from devlet.model.namespaces import AllowedNamespaces
+from devlet.model.quantity import quantity
+
+# The kubelet takes a list of at most 4 MiB. Each entry costs its ID and up to this much.
+_LIST_BYTES_LIMIT = 4 * 2**20
+_ENTRY_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    devices: Mapping[str, Device] = field(default_factory=dict)
+    """By id, in the order in which they are published, and so in which the scheduler takes them."""
+    skipped: tuple[Skipped, ...] = ()
+    warnings: tuple[str, ...] = ()
+    fixed_resources: tuple[str, ...] = ()
+    displaced: Mapping[str, Device] = field(default_factory=dict)
+    """By id, the devices that are not offered because an earlier one has the same hardware."""
+    start_checks: Mapping[str, tuple[OciHook, ...]] = field(default_factory=dict)
+    """By id, the hooks that refuse a claim's container if the device's disk has been replaced since this snapshot."""
+
+    @functools.cached_property
+    def names_hardware(self) -> bool:
+        return any(device.occupies for device in self.devices.values())
+
+    @functools.cached_property
+    def hardware(self) -> HardwareIndex[Device]:
+        index = HardwareIndex[Device]()
+        for device in self.devices.values():
+            index.add(device.occupies or (), device)
+        return index
+
+    @functools.cached_property
+    def partitions(self) -> Mapping[str, list[Device]]:
+        """By the groups of counters that they draw on."""
+        groups: dict[str, list[Device]] = {}
+        for device in self.devices.values():
+            for group in {counter.group for counter in device.consumes}:
+                groups.setdefault(group, []).append(device)
+        return groups
+
+
+def natural_order(text: str) -> list[Any]:
+    """Sorts gpu-2 before gpu-10."""
+    return [(len(part), part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", text))]
+
+
+def _with_counters_of(device: Device, totals: Mapping[str, dict[str, Fraction]]) -> dict[str, dict[str, Fraction]]:
+    """The totals of its counters' groups, with its own added. Raises ValueError if they do not agree."""
+    groups = {counter.group: dict(totals.get(counter.group, {})) for counter in device.consumes}
+    for counter in device.consumes:
+        if groups[counter.group].setdefault(counter.name, quantity(counter.total)) != quantity(counter.total):
+            raise ValueError(f"another device gives counter {counter.name!r:.60} another total; give each counter one")
+        if len(groups[counter.group]) > COUNTERS_LIMIT:
+            raise ValueError(f"group {counter.group!r:.60} has over {COUNTERS_LIMIT} counters; use fewer")
+    return groups
+
+
+def _excluded_by(device: Device, earlier: HardwareIndex[Device]) -> Device | None:
+    """Of a driver's devices that are the same hardware, the first is offered. Counters say how partitions overlap."""
+    for other in earlier.overlapping(device.occupies or ()):
+        if (is_exclusive(device) or is_exclusive(other)) and not (device.consumes and other.consumes):
+            return other
+    return None
+
+
+def examine(
+    found: Iterable[object], fixed_resources: Iterable[str] = (), known: Mapping[str, Device] | None = None
+) -> Snapshot:
+    """Keep what is sound, and name the rest. A device that equals a `known` one has been checked already."""
+    devices: dict[str, Device] = {}
+    skipped: list[Skipped] = []
+    warnings: list[str] = []
+    taken: set[tuple[str, str]] = set()
+    list_bytes: dict[str, int] = {}
+    totals: dict[str, dict[str, Fraction]] = {}
+    hardware = HardwareIndex[Device]()
+    displaced: dict[str, Device] = {}
+
+    def displace(device: Device, other: Device) -> None:
+        if device.id != other.id:
+            displaced[device.id] = device
+        if device.resource != other.resource:
+            reason = f"{device.id} is not offered, as resource {other.resource} has the same hardware"
+            skipped.append(Skipped(device.resource, reason))
+            warnings.append(f"resource {device.resource}: {reason}; narrow one of them, or give both 'shares'")
+        elif device.id != other.id:
+            skipped.append(Skipped(device.resource, f"{device.id} is not offered, as {other.id} has the same hardware"))
+
+    def accept(device: Device) -> None:
+        same = known.get(device.id) if known and isinstance(device.id, str) else None
+        same = same if same == device else None
+        for problem in () if same else device_problems(device):
+            raise ValueError(problem)
+        if other := _excluded_by(device, hardware):
+            displace(device, other)
+            return
+        names = {(device.resource, slot) for slot in slot_ids(device)}
+        size = list_bytes.get(device.resource, 0) + sum(len(slot.encode()) + _ENTRY_BYTES for _, slot in names)
+        names |= {("", dns_label(share)) for share in {device.id, *share_ids(device)}}
+        if device.id in devices or not taken.isdisjoint(names):
+            raise ValueError("another device has its id or one of its slot ids; make them unique")
+        if size > _LIST_BYTES_LIMIT:
+            raise ValueError(f"resource {device.resource} is over the kubelet's 4 MiB; use fewer shares or shorter ids")
+        groups = _with_counters_of(device, totals)
+        devices[device.id], left_out = (same, []) if same else publishable(device)
+        totals.update(groups)
+        hardware.add(device.occupies or (), device)
+        warnings.extend(f"device {device.id}: {problem}" for problem in left_out)
+        taken.update(names)
+        list_bytes[device.resource] = size
+
+    for item in found:
+        if isinstance(item, Skipped):
+            skipped.append(item)
+            continue
+        name = f"{item.id if isinstance(item, Device) else item!s:.100}"
+        try:
+            if not isinstance(item, Device):
+                raise ValueError("discover must yield devlet.Device or devlet.Skipped")
+            accept(item)
+        except ValueError as problem:
+            skipped.append(Skipped(name, str(problem)))
+            warnings.append(f"device {name} is not offered: {problem}")
+    ordered = {id: devices[id] for id in sorted(devices, key=natural_order)}
+    problems = {resource: resource_problem(str(resource)) for resource in fixed_resources}
+    warnings += [f"resource {name!r:.80} is not served: {problem}" for name, problem in problems.items() if problem]
+    served = tuple(name for name in problems if not problems[name])
+    return Snapshot(ordered, tuple(skipped), tuple(warnings), served, displaced)
+
+
+def is_unchanged(found: Sequence[object], fixed_resources: Sequence[str], known: Snapshot) -> bool:
+    """What nearly every rescan comes to. Without warnings nothing was refused, so the order cannot matter."""
+    devices = {item.id: item for item in found if isinstance(item, Device) and isinstance(item.id, str)}
+    skipped = tuple(item for item in found if isinstance(item, Skipped))
+    if known.warnings or len(devices) + len(skipped) != len(found):
+        return False
+    return (devices, skipped, tuple(fixed_resources)) == (known.devices, known.skipped, known.fixed_resources)
+
+
+def closed_devices(found: Snapshot, allowed: AllowedNamespaces) -> dict[str, str]:
+    """The reason, by id, for each device that no namespace may use."""
+    reasons = {resource: allowed.why_closed(resource) for resource in {d.resource for d in found.devices.values()}}
+    return {id: reason for id, device in found.devices.items() if (reason := reasons[device.resource])}
+
+
+def on_offer(found: Snapshot, allowed: AllowedNamespaces, withheld: Mapping[str, str]) -> Snapshot:
+    """`found` with the `withheld` devices skipped, and with the restricted devices after the open ones.
+
+    The scheduler takes the first device that fits a claim, and knows nothing of namespaces. In this order a claim of
+    a broad class gets an open device while one is free.
+    """
+    restricted = set(filter(allowed.restricts, {device.resource for device in found.devices.values()}))
+    if not restricted:
+        return found
+    ordered = sorted(found.devices.values(), key=lambda device: device.resource in restricted)
+    devices = {device.id: device for device in ordered if device.id not in withheld}
+    skipped = (*found.skipped, *(Skipped(id, reason) for id, reason in withheld.items()))
+    return replace(found, devices=devices, skipped=skipped)
