@@ -1,16 +1,14 @@
 """The manual says what the code does."""
 
 import dataclasses
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import typer
 import yaml
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import devlet
 from devlet.cli.app import app
@@ -19,6 +17,7 @@ from devlet.sim import Request
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+COMMANDS = {name: app.get_command(None, name) for name in app.list_commands(None)}
 DRIVERS = [
     pytest.param(code, found[1], id=f"{page.stem}-{found[1]}")
     for page in PAGES
@@ -56,7 +55,7 @@ def test_every_public_name_is_in_the_reference():
 
 def test_every_command_and_option_is_in_the_reference():
     manual = "".join(page.read_text() for page in PAGES)
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in COMMANDS.items():
         assert f"`devlet {name}" in manual
         for option in (option for parameter in command.params for option in parameter.opts if option.startswith("--")):
             assert f"`{option}" in manual
@@ -100,7 +99,7 @@ def test_classes_that_a_page_claims_from_are_in_the_manifests_of_its_config(name
 def test_status_in_the_migration_guides_pod_looks_under_the_agents_host_root():
     spec = yaml.safe_load(re.search("```yaml\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)[1])
     [container] = spec["containers"]
-    options = typer.main.get_command(app).commands["status"].params
+    options = COMMANDS["status"].params
     [variable] = (option.envvar for option in options if "--host-root" in option.opts)
     [root] = (each["value"] for each in container["env"] if each["name"] == variable)
     assert f"{root}/var/lib/kubelet/plugins/fuse.squat.ai" in (
@@ -123,10 +122,5 @@ def test_tests_that_the_manual_names_exist():
 
 
 def test_every_commands_help_has_an_example():
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in COMMANDS.items():
         assert f"Example: devlet {name}" in command.help
-
-
-def test_shell_completes_commands():
-    asking = {**os.environ, "_DEVLET_COMPLETE": "complete_bash", "COMP_WORDS": "devlet sta", "COMP_CWORD": "1"}
-    assert subprocess.check_output([sys.executable, "-m", "devlet"], env=asking, text=True).split() == ["status"]

@@ -9,8 +9,8 @@ import uuid
 from pathlib import Path
 from xml.etree import ElementTree
 
+import click.testing
 import pytest
-import typer.testing
 
 from devlet.checker import reports, rules
 from devlet.checker.verdicts import Verdict
@@ -130,6 +130,6 @@ def test_skipping_a_rule_leaves_out_those_that_need_it():
 )
 @pytest.mark.usefixtures("namespaces")
 def test_bad_usage_is_a_config_error(arguments, message):
-    error = typer.testing.CliRunner().invoke(app, ["check", *arguments.split()]).exception
+    error = click.testing.CliRunner().invoke(app, ["check", *arguments.split()]).exception
     assert isinstance(error, ConfigError)
     assert message in str(error)

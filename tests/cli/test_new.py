@@ -39,7 +39,7 @@ def test_tutorials_edits_apply_and_its_commands_print_what_it_shows(tmp_path):
 
 @pytest.mark.parametrize("name", ["json", "none", "no", "params", "usb-3-radio", "x" * 51])
 def test_awkward_name_gives_a_driver_that_loads_and_needs_nothing_from_an_index(tmp_path, name):
-    new(name)
+    new.callback(name)
 
     folder = tmp_path / name
     [entry] = yaml.safe_load((folder / "devlet.yaml").read_text())["drivers"]
@@ -55,7 +55,7 @@ def test_awkward_name_gives_a_driver_that_loads_and_needs_nothing_from_an_index(
 )
 def test_bad_name_is_refused_with_a_good_one(tmp_path, name):
     with pytest.raises(ConfigError, match="such as '"):
-        new(name)
+        new.callback(name)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -68,7 +68,7 @@ async def test_whatever_has_the_name_is_left_alone(tmp_path, devlet):
     refused = await devlet("new", "folder")
     for name in ("file", "link"):
         with pytest.raises(ConfigError, match="exists already"):
-            new(name)
+            new.callback(name)
 
     assert (refused.status, refused.out) == (2, "")
     assert refused.err.startswith("devlet: ./folder exists already")
@@ -83,5 +83,5 @@ def test_full_disk_leaves_no_half_project(tmp_path, monkeypatch):
     monkeypatch.setattr("pathlib.Path.write_text", full)
 
     with pytest.raises(Failure, match="No space left"):
-        new("radio")
+        new.callback("radio")
     assert list(tmp_path.iterdir()) == []

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 import pytest
 import yaml
+from click.testing import CliRunner
 from jsonschema import Draft7Validator
 from msgspec import Meta
-from typer.testing import CliRunner
 
 from devlet.cli.app import app
 from devlet.config.json_schema import config_schema, schema_of

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 import yaml
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from devlet.cli.app import app
 

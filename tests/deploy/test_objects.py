@@ -4,9 +4,9 @@ import sys
 
 import pytest
 import yaml
+from click.testing import CliRunner
 from hypothesis import example, given
 from hypothesis import strategies as st
-from typer.testing import CliRunner
 
 from devlet.cli.app import app
 from devlet.deploy.text import as_yaml

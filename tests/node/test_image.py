@@ -23,7 +23,7 @@ def test_entry_point_is_devlet(image, namespace):
 
 def test_every_module_that_the_agent_imports_has_bytecode(image, namespace):
     script = """
-import os, sys, devlet.cli.app, devlet.agent.agent
+import os, sys, devlet.cli.app, devlet.cli.run, devlet.agent.agent
 modules = [module for module in sys.modules.values() if getattr(module, "__cached__", None)]
 print([module.__name__ for module in modules if not os.path.exists(module.__cached__)])
 """
@@ -68,7 +68,7 @@ def test_driver_that_needs_another_package_runs_from_its_own_image(
     containerfile, image, node, namespace, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    new("radio")
+    new.callback("radio")
     project = tmp_path / "radio"
     settings, driver = project / "pyproject.toml", project / "radio_driver.py"
     settings.write_text(settings.read_text().replace("dependencies = []", 'dependencies = ["iniconfig"]'))

@@ -2,7 +2,7 @@
 
 import pytest
 import yaml
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from dev import harness
 from devlet.cli.app import app

@@ -13,7 +13,7 @@ from tests import tutorial
 @pytest.mark.matrix
 def test_tutorials_commands_deploy_its_driver_and_serve_its_two_pods(cluster, image, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    new("radio")
+    new.callback("radio")
     tutorial.edit(project := tmp_path / "radio")
     served = cluster.api.version_of("DeviceClass")
     for name, text in zip(["air.yaml", "any.yaml"], tutorial.blocks("yaml"), strict=True):

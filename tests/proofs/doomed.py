@@ -84,7 +84,7 @@ def _run_agent(driver, flags, journal, kill_at, fault, log):
         replace_with(path, lambda temporary: (make(temporary), steps.step("before rename")))
         steps.step("after rename")
 
-    command = importlib.import_module("devlet.cli.start")
+    command = importlib.import_module("devlet.cli.run")
     sys.argv = ["devlet", "run", f"__main__:{driver}", *flags]
     with (
         mock.patch.object(Database, "commit", commit_in_steps),

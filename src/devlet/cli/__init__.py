@@ -1,6 +1,8 @@
-"""The `devlet` command. Each command imports its own machinery, so that `run` starts quickly and stays small."""
+"""The `devlet` command. `app.py` lists the subcommands, and each of them has its own module.
 
-import os
+Whatever the subcommand, a `Failure` is shown as one line with no traceback.
+"""
+
 import sys
 
 from devlet.model.errors import ConfigError, Failure
@@ -9,26 +11,18 @@ from devlet.model.names import printable
 __all__ = ["main"]
 
 
-def _dispatch() -> None:
-    if sys.argv[1:] == ["disk-users"]:  # the second container of an agent that can offer a disk, and no user's command
-        from devlet.hardware.processes import serve
-
-        serve()
-    if sys.argv[1:2] == ["run"]:
-        from devlet.cli import shortcut, start
-
-        if arguments := shortcut.parse(sys.argv[2:], os.environ):
-            start.start(arguments)
-            sys.exit(0)
-    from devlet.cli.app import app
-
-    app(prog_name="devlet")
-
-
 def main() -> None:
-    """Exits with 0 if all is fine, 1 for a finding or failure, and 2 for bad usage or config."""
+    """Exit with 0 if all is fine, 1 for a finding or a failure, and 2 for bad usage or a bad config."""
     try:
-        _dispatch()
+        # `disk-users` is not for people. It runs in a second container of every agent that can offer a disk. It has no
+        # options, so it does not need Click in its memory.
+        if sys.argv[1:] == ["disk-users"]:
+            from devlet.hardware.processes import serve
+
+            serve()
+        from devlet.cli.app import app
+
+        app(prog_name="devlet")
     except KeyboardInterrupt:
         sys.exit(130)
     except Failure as error:

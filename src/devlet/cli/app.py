@@ -1,49 +1,132 @@
-"""The commands together."""
+"""The top of the `devlet` command line: the list of subcommands, `--version` and shell completion.
 
-from typing import Annotated
+A subcommand's module is imported only when that subcommand is asked for. The agent (`devlet run`) stays in memory on
+every node, so it must not load the code of the other subcommands.
+"""
 
-import typer
+import importlib
+import os
+from pathlib import Path
+from typing import Any
 
-from devlet.cli.check import CheckCommand, check
-from devlet.cli.convert import convert
-from devlet.cli.devices import devices
-from devlet.cli.doctor import doctor
-from devlet.cli.manifests import manifests
-from devlet.cli.mock import mock
-from devlet.cli.new import new
-from devlet.cli.run import run
-from devlet.cli.schema import schema
-from devlet.cli.status import clear, status
+import click
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+from devlet.model.errors import Failure
+
+# For each subcommand, the module of this package that defines it under the same name. `--help` keeps this order.
+_MODULES = {
+    "demo": "app",
+    "new": "new",
+    "run": "run",
+    "devices": "devices",
+    "convert": "convert",
+    "manifests": "manifests",
+    "status": "status",
+    "clear": "status",
+    "mock": "mock",
+    "doctor": "doctor",
+    "schema": "convert",
+    "check": "check",
+}
+
+# For each shell: the file for the completion script, the start-up file, and the line there that loads the script.
+_COMPLETION_FILES = {
+    "bash": (".bash_completions/devlet.sh", ".bashrc", "source '{script}'"),
+    "zsh": (".zfunc/_devlet", ".zshrc", "fpath+=~/.zfunc; autoload -Uz compinit; compinit"),
+    "fish": (".config/fish/completions/devlet.fish", None, ""),
+}
 
 
-def _version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
+class _WholeWordFormatter(click.HelpFormatter):
+    """Click wraps text at hyphens, which would split `--root-dir`. This hides them from it until the text is done."""
 
-        print(f"devlet {version('devlet')}")
-        raise typer.Exit
+    _NO_BREAK = "\N{NON-BREAKING HYPHEN}"
+
+    def write_text(self, text: str) -> None:
+        super().write_text(text.replace("-", self._NO_BREAK))
+
+    def write_dl(self, rows: Any, col_max: int = 30, col_spacing: int = 2) -> None:
+        super().write_dl([(term, text.replace("-", self._NO_BREAK)) for term, text in rows], col_max, col_spacing)
+
+    def getvalue(self) -> str:
+        return super().getvalue().replace(self._NO_BREAK, "-")
 
 
-@app.callback()
-def devlet(
-    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the version.")] = False,
-) -> None:
+class _Context(click.Context):
+    formatter_class = _WholeWordFormatter
+
+
+class _LazyGroup(click.Group):
+    context_class = _Context
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            # Click suggests the nearest name among the commands that have been added.
+            self.commands = {name: click.Command(name) for name in self.list_commands(ctx)}
+            return None
+        command: click.Command = getattr(importlib.import_module(f"devlet.cli.{_MODULES[cmd_name]}"), cmd_name)
+        command.context_class = _Context
+        # Without a short help of its own, a command's summary is cut off with "..." in the list of commands.
+        command.short_help = (command.help or "").partition("\n\n")[0]
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(130)  # Click would exit with 1, which means a finding or a failure here
+
+
+def _install_completion(context: click.Context, _: click.Parameter, asked: bool) -> None:
+    if not asked or context.resilient_parsing:
+        return
+    from click.shell_completion import get_completion_class
+
+    shell = Path(os.environ.get("SHELL", "")).name
+    completion = get_completion_class(shell)
+    if completion is None or shell not in _COMPLETION_FILES:
+        raise click.UsageError(f"there is no completion for the shell {shell!r}; set $SHELL to bash, zsh or fish")
+    script_name, start_up_name, line = _COMPLETION_FILES[shell]
+    script = Path.home() / script_name
+    try:
+        script.parent.mkdir(parents=True, exist_ok=True)
+        script.write_text(completion(context.command, {}, "devlet", "_DEVLET_COMPLETE").source())
+        if start_up_name:
+            with open(Path.home() / start_up_name, "a+b") as start_up:
+                start_up.seek(0)
+                if (loader := os.fsencode(line.format(script=script))) not in start_up.read():
+                    start_up.write(b"\n" + loader + b"\n")
+    except OSError as error:
+        raise Failure(f"cannot write {error.filename} ({error.strerror}); correct that, and try again") from None
+    print(f"wrote {script}; completion works in the next {shell} that you start")
+    context.exit()
+
+
+@click.group(cls=_LazyGroup, name="devlet", context_settings={"show_default": True})
+@click.version_option(package_name="devlet", message="devlet %(version)s", help="Show the version and exit.")
+@click.option(
+    "--install-completion",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_install_completion,
+    help="Set up tab completion for your shell: bash, zsh or fish.",
+)
+def app() -> None:
     """Make any hardware schedulable on Kubernetes."""
 
 
-@app.command()
+@click.command()
 def demo() -> None:
-    """Show the whole life cycle on a simulated node. It needs no root and no cluster.
+    """Show the life cycle of a device on a simulated node.
+
+    The demo needs no root and no cluster.
 
     Example: devlet demo
     """
     from devlet.cli.demo import demo
 
     demo()
-
-
-for command in (new, run, devices, convert, manifests, status, clear, mock, doctor, schema):
-    app.command()(command)
-app.command(cls=CheckCommand)(check)

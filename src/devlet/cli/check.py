@@ -2,32 +2,24 @@
 
 import asyncio
 import contextlib
-import enum
 import json
 import logging
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-from typer.core import TyperCommand
+import click
 
 from devlet.model.errors import ConfigError
 
 _WARNING = "devlet: the plugin's code and hooks run for real, on this machine's devices; only the cluster is pretend"
 
 
-class Report(enum.StrEnum):
-    TEXT = "text"
-    JSON = "json"
-    JUNIT = "junit"
-
-
-class CheckCommand(TyperCommand):
+class CheckCommand(click.Command):
     """The parser drops `--`, which is all that tells a command from a driver."""
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         at = args.index("--") if "--" in args else len(args)
         ctx.meta["command"] = args[at + 1 :]
         return super().parse_args(ctx, args[:at])
@@ -42,7 +34,7 @@ def _parameters(text: str | None) -> Any:
     raise ConfigError(f"--parameters {text!r:.80} is not a JSON object; write it like '{{\"sides\": 12}}'")
 
 
-def _variables(pairs: list[str]) -> dict[str, str]:
+def _variables(pairs: tuple[str, ...]) -> dict[str, str]:
     for pair in pairs:
         if not pair.find("=") > 0:
             raise ConfigError(f"--env {pair!r:.80} is not NAME=VALUE; write it like LOG_LEVEL=debug")
@@ -65,22 +57,36 @@ def _refuse_on_a_node() -> None:
     )
 
 
+@click.command(cls=CheckCommand)
+@click.argument("driver", required=False, metavar="[FILE.py:Class | module:Class | -- COMMAND...]")
+@click.option("--config", type=click.Path(path_type=Path), metavar="FILE", help="A config file.")
+@click.option("--rule", multiple=True, metavar="NAME", help="Try only this rule. You can repeat this option.")
+@click.option("--skip", multiple=True, metavar="NAME", help="Leave out this rule. You can repeat this option.")
+@click.option("--kubernetes", default="1.34.3", metavar="RELEASE", help="The release to simulate: 1.31 to 1.37.")
+@click.option("--parameters", metavar="JSON", help="The opaque parameters of each claim.")
+@click.option(
+    "--env", multiple=True, metavar="NAME=VALUE", help="Set a variable for the plugin. You can repeat this option."
+)
+@click.option("--timeout", type=float, default=45, metavar="SECONDS", help="The time limit for each call and wait.")
+@click.option("--on-node", is_flag=True, help="Run even though this machine has a kubelet.")
+@click.option(
+    "--output", "-o", type=click.Choice(["text", "json", "junit"]), default="text", help="The format of the report."
+)
 def check(
-    context: typer.Context,
-    driver: Annotated[
-        str | None, typer.Argument(metavar="[FILE.py:Class | module:Class | -- COMMAND...]", show_default=False)
-    ] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A config file.")] = None,
-    rule: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Try only this rule. Repeatable.")] = None,
-    skip: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Leave out this rule. Repeatable.")] = None,
-    kubernetes: Annotated[str, typer.Option(metavar="RELEASE", help="The release to play: 1.31 to 1.37.")] = "1.34.3",
-    parameters: Annotated[str | None, typer.Option(metavar="JSON", help="The opaque parameters of each claim.")] = None,
-    env: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="For the plugin. Repeatable.")] = None,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The limit for each call and wait.")] = 45,
-    on_node: Annotated[bool, typer.Option("--on-node", help="Run although this machine has a kubelet.")] = False,
-    output: Annotated[Report, typer.Option("--output", "-o", help="The report's format.")] = Report.TEXT,
+    driver: str | None,
+    config: Path | None,
+    rule: tuple[str, ...],
+    skip: tuple[str, ...],
+    kubernetes: str,
+    parameters: str | None,
+    env: tuple[str, ...],
+    timeout: float,
+    on_node: bool,
+    output: str,
 ) -> None:
-    """Play kubelet and API server to a plugin in any language, and say whether it would survive real ones.
+    """Test a plugin against a simulated kubelet and API server.
+
+    The plugin may be written in any language. The report says whether it would work with a real kubelet.
 
     Example: devlet check -- ./my-plugin --verbose
     """
@@ -89,7 +95,7 @@ def check(
     from devlet.checker.verdicts import Verdict
     from devlet.sim.release import Release
 
-    command = context.meta["command"]
+    command = click.get_current_context().meta["command"]
     if sum(map(bool, (driver, config, command))) != 1:
         raise ConfigError("say what to check with one of FILE.py:Class, module:Class, --config FILE and -- COMMAND")
     if not 0 < timeout <= 3600:
@@ -107,15 +113,15 @@ def check(
         config=str(config) if config else None,
         release=release,
         parameters=_parameters(parameters),
-        env=_variables(env or []),
+        env=_variables(env),
         timeout=timeout,
     )
-    chosen = rules.choose(rule or (), skip or ())
+    chosen = rules.choose(rule, skip)
     if not on_node:
         _refuse_on_a_node()
 
     def show(verdict: Verdict) -> None:
-        if output is Report.TEXT:
+        if output == "text":
             print(reports.line(verdict), flush=True)
 
     async def run() -> list[Verdict]:
@@ -129,12 +135,12 @@ def check(
     try:
         verdicts = asyncio.run(run())
     except asyncio.CancelledError:
-        raise typer.Exit(130) from None
+        sys.exit(130)
     finally:
         logging.disable(logging.NOTSET)
-    if output is Report.TEXT:
+    if output == "text":
         print(reports.summary(verdicts))
     else:
-        print(reports.as_json(verdicts, release) if output is Report.JSON else reports.as_junit(verdicts))
+        print(reports.as_json(verdicts, release) if output == "json" else reports.as_junit(verdicts))
     if any(verdict.outcome == "failed" for verdict in verdicts):
-        raise typer.Exit(1)
+        sys.exit(1)

@@ -1,21 +1,23 @@
 """`devlet convert`."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any
 
+import click
+
 from devlet.cli import flags
 from devlet.config import Entry
+from devlet.config.source import Source
 from devlet.model.device import Device
 from devlet.model.errors import ConfigError, Failure
 
 
-def convert(
-    config: flags.Config = None,
-    devices: flags.Devices = None,
-    domain: flags.Domain = None,
-    host_root: flags.HostRootDir = Path("/"),
-) -> None:
+@click.command()
+@flags.config_source(driver=False)
+@flags.host_root
+def convert(source: Source, host_root: Path) -> None:
     """Print another plugin's config in devlet's own format.
 
     Example: devlet convert --config config.yaml > devlet.yaml
@@ -32,10 +34,21 @@ def convert(
         except OSError as error:
             raise Failure(f"cannot search this machine: {error}") from None
 
-    if not (config or devices):
+    if source.is_empty:
         raise ConfigError("say what to convert with --config FILE, or with generic-device-plugin's --device")
-    entries = flags.source(None, config, devices, domain).load()
+    entries = source.load()
     text = conversion.convert(entries, discover)
     for warning in (warning for entry in entries for warning in entry.warnings):
         print(f"devlet: warning: {warning}", file=sys.stderr)
     print(text, end="")
+
+
+@click.command()
+def schema() -> None:
+    """Print the JSON Schema of the config file, for editors.
+
+    Example: devlet schema > devlet.schema.json
+    """
+    from devlet.config.json_schema import config_schema
+
+    print(json.dumps(config_schema(), indent=2))

@@ -2,16 +2,17 @@
 
 import asyncio
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from devlet.agent.options import KUBELET_DIR
-from devlet.cli import flags, values
+from devlet.cli import flags
 from devlet.config import Entry
+from devlet.config.source import Source
 from devlet.model.names import printable
 from devlet.platform.root import HostRoot
 
@@ -57,14 +58,14 @@ def _possible(entries: Sequence[Entry], node: str) -> list[Entry]:
     return possible
 
 
-def _survey(host: "Host", output: flags.Output) -> None:
+def _survey(host: "Host", output: str) -> None:
     import yaml
 
     from devlet.cli.tables import print_table
     from devlet.drivers.host.survey import survey
 
     found = survey(host)
-    if output is flags.Output.JSON:
+    if output == "json":
         print(json.dumps({"found": [asdict(each) for each in found]}, indent=2))
         return
     rows = [[each.resource, each.kind, each.description, ", ".join(each.nodes)] for each in found]
@@ -77,34 +78,33 @@ def _survey(host: "Host", output: flags.Output) -> None:
             print(f"      {line.strip()[1:-1]}")
 
 
-def devices(
-    driver: flags.DriverArgument = None,
-    config: flags.Config = None,
-    device_rules: flags.Devices = None,
-    domain: flags.Domain = None,
-    node_name: flags.NodeName = None,
-    kubelet_dir: flags.KubeletDir = KUBELET_DIR,
-    host_root: flags.HostRootDir = Path("/"),
-    output: flags.OutputFormat = flags.Output.TEXT,
-) -> None:
-    """Show what a config matches here, and why not. With no config, list this machine's devices. Changes nothing.
+@click.command()
+@flags.config_source()
+@flags.node_name
+@flags.kubelet_dir
+@flags.host_root
+@flags.output
+def devices(source: Source, node_name: str | None, kubelet_dir: str, host_root: Path, output: str) -> None:
+    """List this machine's devices, or show what a config matches.
+
+    With a config or a driver, this also says why a device is not offered. It changes nothing.
 
     Example: devlet devices --config devlet.yaml
     """
     from devlet.agent.dryrun import DryHost, dry_run
 
-    node, root = values.node_name(node_name), HostRoot(host_root.resolve())
-    if not (driver or config or device_rules or domain):
+    node, root = flags.checked_node_name(node_name), HostRoot(host_root.resolve())
+    if source.is_empty:
         _survey(DryHost(node, root, "/"), output)
         return
     reports = []
-    for entry in _possible(flags.source(driver, config, device_rules, domain).load(), node):
+    for entry in _possible(source.load(), node):
         report = asyncio.run(dry_run(entry, DryHost(node, root, f"{kubelet_dir}/plugins/{entry.name}/data")))
         if entry.when.labels:
             labels = ", ".join(f"{name}={value}" for name, value in entry.when.labels.items())
             report["warnings"].insert(0, f"{entry.place}: this entry applies only if the node has the labels {labels}")
         reports.append(report)
-    if output is flags.Output.JSON:
+    if output == "json":
         print(json.dumps({"drivers": reports}, indent=2))
     elif not reports:
         print(printable(f"no entry's 'when' fits the node {node}; pass --node-name to see another's"))
@@ -112,4 +112,4 @@ def devices(
         for report in reports:
             _print_report(report)
     if any(report["error"] for report in reports):
-        raise typer.Exit(1)
+        sys.exit(1)

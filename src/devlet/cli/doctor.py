@@ -3,17 +3,17 @@
 import asyncio
 import json
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET, Options
-from devlet.cli import flags, values
-from devlet.cli.start import Api, api_choice
+from devlet.agent.options import Options
+from devlet.cli import flags
 from devlet.config.entry import Entry
+from devlet.config.source import Source
 from devlet.model.errors import ConfigError
 from devlet.model.names import is_dns_label, is_dns_subdomain, printable
 
@@ -51,37 +51,31 @@ def _print(results: Sequence["Result"]) -> None:
     width = max(len(each.check) for each in results)
     for each in results:
         mark, colour = _MARKS[each.result]
-        typer.echo(f"{typer.style(f'{mark:<11}', fg=colour)}  {each.check:<{width}}  {printable(each.message)}")
+        click.echo(f"{click.style(f'{mark:<11}', fg=colour)}  {each.check:<{width}}  {printable(each.message)}")
         if each.fix:
-            typer.echo(f"{'':<{width + 15}}fix: {printable(each.fix)}")
+            click.echo(f"{'':<{width + 15}}fix: {printable(each.fix)}")
 
 
+@click.command()
+@flags.config_source()
+@click.option("--pod", metavar="NAMESPACE/NAME", help="Do not check the node. Say why this pod has no device.")
+@flags.api
+@flags.node_name
+@flags.kubeconfig(
+    "The credentials for the API server. The default is the pod's own token. With --pod, ~/.kube/config is tried first."
+)
+@flags.kubelet_dir
+@flags.device_plugin_dir
+@flags.cdi_dir
+@flags.nri_socket
+@flags.host_root
+@flags.output
 def doctor(
-    driver: flags.DriverArgument = None,
-    config: flags.Config = None,
-    devices: flags.Devices = None,
-    domain: flags.Domain = None,
-    pod: Annotated[
-        str | None, typer.Option(metavar="NAMESPACE/NAME", help="Say why this pod has no device instead.")
-    ] = None,
-    api: Annotated[Api | None, typer.Option(envvar="DEVLET_API", help="What is served, over the config's.")] = None,
-    node_name: flags.NodeName = None,
-    kubeconfig: Annotated[
-        str | None,
-        typer.Option(
-            envvar=["DEVLET_KUBECONFIG", "KUBECONFIG"],
-            metavar="FILE",
-            help="Default: the pod's own token; with --pod, ~/.kube/config before that.",
-        ),
-    ] = None,
-    kubelet_dir: flags.KubeletDir = KUBELET_DIR,
-    device_plugin_dir: flags.DevicePluginDir = DEVICE_PLUGIN_DIR,
-    cdi_dir: flags.CdiDir = CDI_DIR,
-    nri_socket: flags.NriSocket = NRI_SOCKET,
-    host_root: flags.HostRootDir = Path("/"),
-    output: flags.OutputFormat = flags.Output.TEXT,
+    source: Source, pod: str | None, node_name: str | None, kubeconfig: str | None, output: str, **other_options: Any
 ) -> None:
-    """Check that this node is fit to serve devices, or say why a pod has none. It changes nothing.
+    """Check that this node can serve devices, or say why a pod has none.
+
+    The checks change nothing.
 
     Example: devlet doctor --config devlet.yaml
 
@@ -89,24 +83,19 @@ def doctor(
     """
     options = Options(
         # A workstation's host name need not be fit for a node.
-        node_name=(node_name or os.uname().nodename.lower()) if pod else values.node_name(node_name),
-        api=api_choice(api),
-        kubeconfig=values.kubeconfig_path(kubeconfig),
-        kubelet_dir=kubelet_dir,
-        device_plugin_dir=device_plugin_dir,
-        cdi_dir=cdi_dir,
-        nri_socket=nri_socket,
-        host_root=host_root,
+        node_name=(node_name or os.uname().nodename.lower()) if pod else flags.checked_node_name(node_name),
+        kubeconfig=flags.first_kubeconfig(kubeconfig),
+        **other_options,
     )
     entries = None
-    if pod is None and (driver or config or devices):
-        entries = flags.source(driver, config, devices, domain).load()
+    if pod is None and not source.is_empty:
+        entries = source.load()
     if pod and not options.kubeconfig and os.path.isfile(own := os.path.expanduser("~/.kube/config")):
         options = replace(options, kubeconfig=own)
     results = asyncio.run(_examine(options, entries, None if pod is None else _pod_name(pod)))
-    if output is flags.Output.JSON:
+    if output == "json":
         print(json.dumps({"checks": [asdict(each) for each in results]}, indent=2))
     else:
         _print(results)
     if any(each.result == "finding" for each in results):
-        raise typer.Exit(1)
+        sys.exit(1)

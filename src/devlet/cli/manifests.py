@@ -3,13 +3,14 @@
 import contextlib
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any
 
-import typer
+import click
 
 from devlet.cli import flags
-from devlet.cli.start import Api, api_choice
+from devlet.config.entry import ApiChoice
+from devlet.config.source import Source
 from devlet.deploy.presets import PRESETS, Preset
 from devlet.model.errors import ConfigError
 from devlet.model.names import is_dns_label, printable
@@ -19,64 +20,60 @@ RESOURCE_APIS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
 
 def _label(text: str) -> str:
     if not is_dns_label(text):
-        raise typer.BadParameter("use at most 63 lower-case letters, digits and '-'")
+        raise click.BadParameter("use at most 63 lower-case letters, digits and '-'")
     return text
 
 
-def _preset(name: str | None) -> str | None:
-    if name is not None and name not in PRESETS:
-        raise typer.BadParameter(f"use one of {', '.join(PRESETS)}")
-    return name
+def _folder(path: str) -> str:
+    return flags.host_path(re.sub("^/+", "/", path))
 
 
-def _resource_api(version: str) -> str:
-    if version not in RESOURCE_APIS:
-        raise typer.BadParameter(f"use one of {', '.join(RESOURCE_APIS)}")
-    return version
-
-
-def _folder(path: str | None) -> str | None:
-    return None if path is None else flags.host_path(re.sub("^/+", "/", path))
-
-
-def _folder_option(help: str) -> Any:
-    return typer.Option(metavar="DIR", callback=_folder, help=f"{help}, over the preset's.")
+def _folder_option(name: str, help: str) -> Callable[[flags.Callback], flags.Callback]:
+    return click.option(name, type=_folder, metavar="DIR", help=f"{help} This overrides the preset.")
 
 
 def _note(text: str) -> None:
     print(f"devlet: {printable(text)}", file=sys.stderr)
 
 
+@click.command()
+@flags.config_source(foreign=False)
+@click.option("--image", metavar="IMAGE", help="The container image of the agent.")
+@click.option(
+    "--name", type=_label, default="devlet", metavar="NAME", help="The name of the DaemonSet and the other objects."
+)
+@click.option("--namespace", type=_label, default="devlet-system", metavar="NAME", help="The agent's namespace.")
+@click.option("--api", type=flags.APIS, help="The APIs to serve. This overrides the config.")
+@click.option(
+    "--resource-api",
+    type=click.Choice(RESOURCE_APIS),
+    default="v1",
+    help="The version of resource.k8s.io that the cluster serves.",
+)
+@click.option(
+    "--preset",
+    type=click.Choice(list(PRESETS)),
+    metavar="NAME",
+    help=f"Use the folders of a Kubernetes distribution: {', '.join(PRESETS)}.",
+)
+@_folder_option("--kubelet-dir", "The kubelet's --root-dir.")
+@_folder_option("--device-plugin-dir", "The folder that holds kubelet.sock.")
+@_folder_option("--cdi-dir", "A folder from which the runtime reads CDI spec files.")
+@click.option("--disks", is_flag=True, help="Add what the agent needs to check a disk, even if the config shows none.")
+@click.option("--samples", is_flag=True, help="Print only a sample pod for each resource and API.")
 def manifests(
-    driver: flags.DriverArgument = None,
-    config: flags.Config = None,
-    image: Annotated[str | None, typer.Option("--image", metavar="IMAGE", help="The agent's image.")] = None,
-    name: Annotated[
-        str, typer.Option("--name", metavar="NAME", callback=_label, help="The name of the DaemonSet and the rest.")
-    ] = "devlet",
-    namespace: Annotated[str, typer.Option(metavar="NAME", callback=_label, help="Where it runs.")] = "devlet-system",
-    api: Annotated[Api | None, typer.Option(help="What to serve, over the config's.")] = None,
-    resource_api: Annotated[
-        str,
-        typer.Option(
-            metavar="VERSION",
-            callback=_resource_api,
-            help=f"The cluster's version of resource.k8s.io: one of {', '.join(RESOURCE_APIS)}.",
-        ),
-    ] = "v1",
-    preset: Annotated[
-        str | None, typer.Option(metavar="NAME", callback=_preset, help=f"One of {', '.join(PRESETS)}.")
-    ] = None,
-    kubelet_dir: Annotated[str | None, _folder_option("The kubelet's --root-dir")] = None,
-    device_plugin_dir: Annotated[str | None, _folder_option("The folder of kubelet.sock")] = None,
-    cdi_dir: Annotated[str | None, _folder_option("Where the runtime reads CDI")] = None,
-    disks: Annotated[
-        bool,
-        typer.Option("--disks", help="Add what the agent needs to check a disk, where the config does not show one."),
-    ] = False,
-    samples: Annotated[
-        bool, typer.Option("--samples", help="Print only a sample pod for each resource and API.")
-    ] = False,
+    source: Source,
+    image: str | None,
+    name: str,
+    namespace: str,
+    api: ApiChoice | None,
+    resource_api: str,
+    preset: str | None,
+    kubelet_dir: str | None,
+    device_plugin_dir: str | None,
+    cdi_dir: str | None,
+    disks: bool,
+    samples: bool,
 ) -> None:
     """Print the Kubernetes objects that run a config or driver on every node.
 
@@ -91,10 +88,9 @@ def manifests(
 
     if not samples and not re.fullmatch(r"[A-Za-z0-9\[][!-~]*", image or ""):
         raise ConfigError("say which image has devlet, like --image example.com/devlet:1")
-    source, choice = flags.source(driver, config, None, None), api_choice(api)
     # What a driver prints must not get among the objects.
     with contextlib.redirect_stdout(sys.stderr):
-        drivers = [needs_of(entry, choice, disks=disks) for entry in source.load()]
+        drivers = [needs_of(entry, api, disks=disks) for entry in source.load()]
     for warning in (warning for each in drivers for warning in each.entry.warnings):
         _note(warning)
     if samples:
@@ -121,7 +117,7 @@ def manifests(
                 name=name,
                 namespace=namespace,
                 image=image or "",
-                api=choice,
+                api=api,
                 preset=chosen,
                 drivers=drivers,
                 files=files,
@@ -129,4 +125,4 @@ def manifests(
             )
         )
     # The same bytes in any locale.
-    typer.echo(as_yaml(found).encode(), nl=False)
+    click.echo(as_yaml(found).encode(), nl=False)

@@ -4,9 +4,8 @@ import re
 import shutil
 from pathlib import Path
 from string import Template
-from typing import Annotated
 
-import typer
+import click
 
 from devlet.model.errors import ConfigError, Failure
 from devlet.model.names import LABEL_LIMIT
@@ -59,8 +58,12 @@ def _write(folder: Path, files: dict[str, str]) -> None:
         raise
 
 
-def new(name: Annotated[str, typer.Argument(metavar="NAME", help="Names the folder and the driver.")]) -> None:
+@click.command()
+@click.argument("name")
+def new(name: str) -> None:
     """Write a driver project, with tests, in a new folder.
+
+    NAME is the name of both the folder and the driver.
 
     Example: devlet new radio
     """

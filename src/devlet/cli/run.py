@@ -1,69 +1,99 @@
-"""`devlet run`, as Typer knows it. `shortcut` has the same options, and a test keeps the two alike."""
+"""`devlet run`: starts the agent, which serves this node's devices to the kubelet until it gets a signal.
 
-from pathlib import Path
-from typing import Annotated
+With `--program` it starts one of a driver's helper programs, such as a controller, in place of the agent. Whatever
+this module imports stays in memory on every node, so it imports nothing that only other subcommands need.
+"""
 
-import typer
+import asyncio
+import gc
+from typing import Any
 
-from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET
+import click
+
+from devlet.agent.options import Options
 from devlet.cli import flags
-from devlet.cli.start import Api, Arguments, Level, start
+from devlet.config.source import Source
+from devlet.model.errors import ConfigError
+
+# Other device plugins use these words for a log level, and their DaemonSets must run unchanged.
+_LEVEL_ALIASES = {"all": "debug", "warn": "warning", "none": "critical"}
 
 
+def _listen_address(given: str | None, flag: str) -> tuple[str, int] | None:
+    if not given:
+        return None
+    host, colon, port = given.rpartition(":")
+    if not (colon and port.isascii() and port.isdecimal() and len(port) <= 5 and 0 < int(port) < 2**16):
+        raise ConfigError(f"{flag} {given!r:.80} is not HOST:PORT; write it like 127.0.0.1:8080, or :8080 for all")
+    return host.strip("[]"), int(port)
+
+
+@click.command()
+@flags.config_source()
+@flags.api
+@flags.node_name
+@flags.kubeconfig("The credentials for the API server. The default is the pod's own token.")
+@flags.kubelet_dir
+@flags.device_plugin_dir
+@flags.cdi_dir
+@flags.nri_socket
+@flags.host_root
+@click.option("--listen", envvar="DEVLET_LISTEN", metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics.")
+@click.option("--listen-grpc", envvar="DEVLET_LISTEN_GRPC", metavar="HOST:PORT", help="Serve gRPC health checks.")
+@click.option(
+    "--program", envvar="DEVLET_PROGRAM", metavar="NAME", help="Run this program of the driver in place of the agent."
+)
+@click.option(
+    "--log-level",
+    envvar="DEVLET_LOG_LEVEL",
+    type=click.Choice(["debug", "info", "warning", "error", *_LEVEL_ALIASES]),
+    default="info",
+    metavar="LEVEL",
+    help="Log only messages of this level and above: debug, info, warning or error.",
+)
+@click.option(
+    "--log-format",
+    envvar="DEVLET_LOG_FORMAT",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="The format of log lines.",
+)
 def run(
-    driver: flags.DriverArgument = None,
-    config: flags.Config = None,
-    devices: flags.Devices = None,
-    domain: flags.Domain = None,
-    api: Annotated[Api | None, typer.Option(envvar="DEVLET_API", help="What to serve, over the config's.")] = None,
-    node_name: flags.NodeName = None,
-    kubeconfig: Annotated[
-        str | None,
-        typer.Option(envvar=["DEVLET_KUBECONFIG", "KUBECONFIG"], metavar="FILE", help="Default: the pod's own token."),
-    ] = None,
-    kubelet_dir: flags.KubeletDir = KUBELET_DIR,
-    device_plugin_dir: flags.DevicePluginDir = DEVICE_PLUGIN_DIR,
-    cdi_dir: flags.CdiDir = CDI_DIR,
-    nri_socket: flags.NriSocket = NRI_SOCKET,
-    host_root: flags.HostRootDir = Path("/"),
-    listen: Annotated[
-        str | None,
-        typer.Option(envvar="DEVLET_LISTEN", metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics."),
-    ] = None,
-    listen_grpc: Annotated[
-        str | None, typer.Option(envvar="DEVLET_LISTEN_GRPC", metavar="HOST:PORT", help="Serve gRPC health checks.")
-    ] = None,
-    program: Annotated[
-        str | None,
-        typer.Option(envvar="DEVLET_PROGRAM", metavar="NAME", help="Run this program of the driver instead."),
-    ] = None,
-    log_level: Annotated[Level, typer.Option(envvar="DEVLET_LOG_LEVEL", help="The least that is logged.")] = Level.INFO,
-    log_format: Annotated[
-        flags.Output, typer.Option(envvar="DEVLET_LOG_FORMAT", help="The form of log lines.")
-    ] = flags.Output.TEXT,
+    source: Source,
+    node_name: str | None,
+    kubeconfig: str | None,
+    listen: str | None,
+    listen_grpc: str | None,
+    program: str | None,
+    log_level: str,
+    log_format: str,
+    **other_options: Any,
 ) -> None:
     """Serve devices to this node's kubelet.
 
+    Give either a config file or a driver's class. Most options can also be set in the environment: --cdi-dir as
+    DEVLET_CDI_DIR, and so on.
+
     Example: devlet run --config devlet.yaml
     """
-    start(
-        Arguments(
-            driver=driver,
-            config=config,
-            devices=tuple(devices or ()),
-            domain=domain,
-            api=api,
-            node_name=node_name,
-            kubeconfig=kubeconfig,
-            kubelet_dir=kubelet_dir,
-            device_plugin_dir=device_plugin_dir,
-            cdi_dir=cdi_dir,
-            nri_socket=nri_socket,
-            host_root=host_root,
-            listen=listen,
-            listen_grpc=listen_grpc,
-            program=program,
-            log_level=log_level,
-            log_format=log_format,
-        )
+    from devlet.agent import logs
+    from devlet.agent.agent import Agent, run_until_signalled
+
+    # The modules stay for good. Without this, each full garbage collection would walk them and delay a kubelet's call.
+    gc.freeze()
+    options = Options(
+        node_name=flags.checked_node_name(node_name),
+        kubeconfig=flags.first_kubeconfig(kubeconfig),
+        listen=_listen_address(listen, "--listen"),
+        listen_grpc=_listen_address(listen_grpc, "--listen-grpc"),
+        **other_options,
     )
+    logs.configure(_LEVEL_ALIASES.get(log_level, log_level), as_json=log_format == "json")
+    if program is None:
+        asyncio.run(run_until_signalled(Agent(source.load(), options, source).run))
+        return
+    from devlet.agent.programs import Programs
+
+    if options.listen_grpc:
+        raise ConfigError("a program serves no gRPC probes; use --listen in place of --listen-grpc")
+    asyncio.run(run_until_signalled(Programs(program, source.load(), options).run))

@@ -1,13 +1,13 @@
 """`devlet status` and `devlet clear`: commands that ask the running agent."""
 
 import json
+import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from devlet.agent.control import SOCKET_NAME, ask
-from devlet.agent.options import KUBELET_DIR
 from devlet.cli import flags
 from devlet.model.errors import Failure
 from devlet.model.names import printable
@@ -58,11 +58,11 @@ def _sandboxes(driver: dict[str, Any]) -> list[str]:
     ]
 
 
-def status(
-    output: flags.OutputFormat = flags.Output.TEXT,
-    kubelet_dir: flags.KubeletDir = KUBELET_DIR,
-    host_root: flags.HostRootDir = Path("/"),
-) -> None:
+@click.command()
+@flags.output
+@flags.kubelet_dir
+@flags.host_root
+def status(output: str, kubelet_dir: str, host_root: Path) -> None:
     """Show every device, who holds it, and why any is out of service.
 
     Example: devlet status -o json
@@ -76,31 +76,31 @@ def status(
         except Failure as error:
             drivers.append({"name": name, "problems": [str(error)], "devices": [], "skipped": []})
             answered = False
-    if output is flags.Output.JSON:
+    if output == "json":
         print(json.dumps({"drivers": drivers}, indent=2))
     else:
         for driver in drivers:
             headings = ["DEVICE", "RESOURCE", "STATE", "HOLDER", "API", "REASON"]
             print_table(driver["name"], headings, _rows(driver), driver["problems"], _sandboxes(driver))
     if not answered:
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
-def clear(
-    driver: Annotated[str, typer.Argument(metavar="DRIVER", help="The driver's name.")],
-    id: Annotated[str | None, typer.Argument(metavar="ID", help="The device's id.")] = None,
-    after_loss: Annotated[
-        bool, typer.Option("--after-loss", help="In place of ID: lift every quarantine that a lost ledger causes.")
-    ] = False,
-    kubelet_dir: flags.KubeletDir = KUBELET_DIR,
-    host_root: flags.HostRootDir = Path("/"),
-) -> None:
-    """Return a device to service as it is: lift its quarantine, and give up a release that keeps failing.
+@click.command()
+@click.argument("driver")
+@click.argument("id", required=False)
+@click.option("--after-loss", is_flag=True, help="Give this in place of ID to lift every quarantine of a lost ledger.")
+@flags.kubelet_dir
+@flags.host_root
+def clear(driver: str, id: str | None, after_loss: bool, kubelet_dir: str, host_root: Path) -> None:
+    """Return a device to service as it is.
+
+    This lifts the quarantine of the device ID of DRIVER, and gives up a release hook that keeps failing.
 
     Example: devlet clear fpga.example.com board-1
     """
     if (id is None) != after_loss:
-        raise typer.BadParameter("give either a device's id or --after-loss", param_hint="ID")
+        raise click.BadParameter("give either a device's id or --after-loss", param_hint="ID")
     if after_loss:
         count = ask_driver(host_root, kubelet_dir, driver, command="clear-doubts")
         print(f"{count} devices are back in service, and new devices are no longer quarantined")

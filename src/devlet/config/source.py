@@ -22,6 +22,11 @@ class Source:
         """The file whose changes can change the entries."""
         return self.config
 
+    @property
+    def is_empty(self) -> bool:
+        """True if the command line names no driver and no config."""
+        return not (self.driver or self.config or self.devices)
+
     def load(self) -> list[Entry]:
         """The entries as they are now. Raises ConfigError."""
         if self.driver and (self.devices or self.domain):
