@@ -21,10 +21,11 @@ from devlet.core.lifecycle import Lifecycle
 from devlet.core.start_gate import SHELL
 from devlet.hardware import udev
 from devlet.hardware.attached import AttachedDisks
-from devlet.hardware.disks import BLOCK_CLASS, Disk, HostFiles, disks_behind
+from devlet.hardware.disks import BLOCK_CLASS, Disk, disks_behind
 from devlet.hardware.processes import ProcessUses, process_uses
 from devlet.hardware.serials import serials_of
-from devlet.hardware.usage import Usage
+from devlet.hardware.sysfs import HostFiles
+from devlet.hardware.usage import DiskUsage
 from devlet.kube.access import Access
 from devlet.kube.attachments import Attachments
 from devlet.model.checks import device_problems
@@ -202,7 +203,7 @@ class DiskGuard:
                 return f"{_UNKNOWN} whether the host uses it: {error}"
 
         def look() -> tuple[ProcessUses, list[tuple[_Case, str]]]:
-            usage = Usage(self._host, processes := process_uses(self._host))
+            usage = DiskUsage(self._host, processes := process_uses(self._host))
             for case, disks in pending:
                 case.reason = case.reason or first_use(usage.lasting_use, disks)
             opens = ((case, first_use(usage.opener, disks)) for case, disks in pending if not case.reason)

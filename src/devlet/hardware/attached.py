@@ -14,8 +14,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from devlet.hardware import udev
-from devlet.hardware.disks import Disk, HostFiles, all_disks, disk_at
+from devlet.hardware.disks import Disk, all_disks, disk_at
 from devlet.hardware.serials import plain, same_serial, serials_of
+from devlet.hardware.sysfs import HostFiles
 
 _BY_ID = "/dev/disk/by-id"
 # These drivers give each disk its handle as its serial, so a disk with another name is none of theirs.

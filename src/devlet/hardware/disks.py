@@ -11,23 +11,15 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
-from devlet.model.edits import DeviceNode, HostPath
+from devlet.hardware.sysfs import HostFiles
+from devlet.model.edits import DeviceNode
 
 BLOCK_CLASS = "/sys/class/block"
 _SECTOR_BYTES = 512  # sysfs counts in these, whatever the disk's own sector size
 _USB_MAJOR = 189
 _USB_NODES_PER_BUS = 128
 _COMMAND_CLASSES = ("scsi_generic", "bsg", "nvme", "nvme-generic")
-
-
-class HostFiles(Protocol):
-    """The part of `devlet.Host` that reading hardware needs."""
-
-    def path(self, host_path: HostPath) -> Path: ...
-
-    def resolve(self, host_path: HostPath) -> str: ...
 
 
 @dataclass(frozen=True)

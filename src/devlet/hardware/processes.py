@@ -17,7 +17,8 @@ from pathlib import Path
 
 import msgspec
 
-from devlet.hardware.disks import HostFiles, read
+from devlet.hardware.disks import read
+from devlet.hardware.sysfs import HostFiles
 from devlet.model.errors import Failure
 from devlet.platform.root import HostRoot
 

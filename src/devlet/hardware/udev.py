@@ -10,7 +10,8 @@ import posixpath
 import re
 from dataclasses import dataclass
 
-from devlet.hardware.disks import Disk, HostFiles, disk_at, disk_named
+from devlet.hardware.disks import Disk, disk_at, disk_named
+from devlet.hardware.sysfs import HostFiles
 
 DATABASE = "/run/udev/data"
 

@@ -8,7 +8,6 @@ from devlet.hardware import udev
 from devlet.hardware.disks import (
     BLOCK_CLASS,
     Disk,
-    HostFiles,
     command_numbers,
     kernel_name,
     partitions_of,
@@ -16,6 +15,7 @@ from devlet.hardware.disks import (
     whole_of,
 )
 from devlet.hardware.processes import ProcessUses
+from devlet.hardware.sysfs import HostFiles
 
 # The node needs these to boot, and often does not mount them: BIOS boot, EFI system, extended boot loader and PReP
 # partitions, and the extended partition of an MBR, which holds the table of the logical ones.
@@ -35,7 +35,7 @@ def _overlapping(disk: Disk) -> list[Disk]:
     return [disk, whole_of(disk)] if disk.is_partition else [disk, *partitions_of(disk)]
 
 
-class Usage:
+class DiskUsage:
     """One look at the host. Its methods raise OSError or ValueError where the evidence cannot be read."""
 
     def __init__(self, host: HostFiles, processes: ProcessUses) -> None:

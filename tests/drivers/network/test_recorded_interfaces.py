@@ -4,8 +4,7 @@ import pytest
 
 from dev.harness.recording import lab_recording
 from devlet.agent.host import NodeHost
-from devlet.drivers.network.hardware import is_bound
-from devlet.drivers.network.interfaces import HostInterfaces
+from devlet.drivers.network.interfaces import HostInterfaces, is_bound
 from devlet.platform.root import HostRoot
 from tests.drivers.network.pretend import entry
 

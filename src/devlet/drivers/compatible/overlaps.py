@@ -6,7 +6,7 @@ The original programs allow that, and count the holders of each offer apart. So 
 from collections.abc import Iterable, Iterator
 
 import devlet
-from devlet.hardware.paths import names_at
+from devlet.hardware.names import names_at
 from devlet.model.device import HardwareIndex
 
 _OFFERS_NAMED = 5

@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import devlet
-from devlet.drivers.host.buses import match_bus
-from devlet.drivers.host.held import Held, follow
+from devlet.drivers.host.bus_rules import match_bus
+from devlet.drivers.host.held import HeldDevice, follow, settle
 from devlet.drivers.host.identity import Identities
 from devlet.drivers.host.offer import Offer
-from devlet.drivers.host.overlap import settle
-from devlet.drivers.host.paths import match_paths
+from devlet.drivers.host.path_rules import match_paths
 from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import HostSettings, listed
 
@@ -73,7 +72,7 @@ class HostDevices(devlet.Driver[None]):
                         item = replace(item, device=replace(item.device, data=data))
                     yield item
 
-    def _held(self, scan: Scan) -> list[Held]:
+    def _held(self, scan: Scan) -> list[HeldDevice]:
         allocations = self.allocations
         devices = {device.id: device for allocation in allocations for device in allocation.devices}
         replayed = {device.id for each in allocations if each.api == "device-plugin" for device in each.devices}

@@ -1,24 +1,25 @@
 """A held device is followed by its hardware and not by the config, which may since have been edited."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
 
 import devlet
-from devlet.drivers.host.buses import brought, first_tty
+from devlet.drivers.host.bus_devices import WHOLE, BusDevice
+from devlet.drivers.host.bus_rules import brought, first_tty
 from devlet.drivers.host.identity import Identities
-from devlet.drivers.host.offer import Origin, Source, attributes
-from devlet.drivers.host.paths import contents_of
+from devlet.drivers.host.offer import Offer, Origin, Source, attributes
+from devlet.drivers.host.path_rules import contents_of
 from devlet.drivers.host.scan import Scan, key_of
-from devlet.drivers.host.sysfs import WHOLE, Hardware
+from devlet.model.device import HardwareIndex, is_exclusive
 from devlet.model.edits import refusal_path, stand_in_path
 
 _Part = tuple[Source, devlet.DeviceNode]
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldDevice:
     device: devlet.Device
     keys: frozenset[str]
     """What is left of it, even when it is gone as a whole."""
@@ -35,7 +36,7 @@ def _origin(device: devlet.Device) -> Origin:
         return Origin(tuple(Source(node.host_path) for node in device.edits.device_nodes))
 
 
-def _node_now(source: Source, hardware: Hardware | None, scan: Scan) -> str | None:
+def _node_now(source: Source, hardware: BusDevice | None, scan: Scan) -> str | None:
     if source.hardware is None:
         return scan.target(source.path)
     if hardware is None:
@@ -52,7 +53,7 @@ def _repointed(node: devlet.DeviceNode, target: str, replayed: bool) -> devlet.D
     return replace(node, host_path=target, container_path=target if keeps_host_name else node.container_path)
 
 
-def follow(recorded: devlet.Device, replayed: bool, scan: Scan, identities: Identities) -> Held:
+def follow(recorded: devlet.Device, replayed: bool, scan: Scan, identities: Identities) -> HeldDevice:
     """The device as it is now.
 
     If the kubelet has a `replayed` answer for it, only the host's side of each node can change: not their order,
@@ -102,10 +103,10 @@ def follow(recorded: devlet.Device, replayed: bool, scan: Scan, identities: Iden
         fault=fault,
         data=msgspec.to_builtins(data),
     )
-    return Held(device, frozenset(keys), origin, gone or not keys, hidden)
+    return HeldDevice(device, frozenset(keys), origin, gone or not keys, hidden)
 
 
-def _gained(parts: Sequence[_Part], hardware: Hardware, scan: Scan) -> list[_Part]:
+def _gained(parts: Sequence[_Part], hardware: BusDevice, scan: Scan) -> list[_Part]:
     """The nodes that have appeared since it was given out."""
     first_source, first_node = parts[0]
     known = {node.host_path for _, node in parts}
@@ -117,3 +118,55 @@ def _gained(parts: Sequence[_Part], hardware: Hardware, scan: Scan) -> list[_Par
         for role, path in brought(hardware, scan).items()
         if path not in known
     ]
+
+
+# MERGED: Merges the devices that pods hold with those that the config matches now.
+# MERGED:
+# MERGED: Where two devices are the same hardware, the inventory offers the first. So held devices come first here, and then the
+# MERGED: config's own order. This module adds only what is particular to the `host` driver: a held device stays as it was given
+# MERGED: out, and one piece of hardware has its `shares` once in a resource, however many rules match it.
+
+
+def _as_held(held: HeldDevice, offers: HardwareIndex[Offer]) -> devlet.Device | None:
+    """A shared device takes new holders too, so unlike an exclusive one it must follow the config where it can."""
+    device = held.device
+    if held.gone:
+        return None
+    if device.shares == 1 or held.hidden or device.slot_ids:
+        return device
+    matches = [offer.device for offer in offers.overlapping(held.keys)]
+    same = (match for match in matches if match.resource == device.resource and match.shares > 1)
+    return next((replace(match, id=device.id) for match in same), device if matches else None)
+
+
+def _waits_for(held: HeldDevice, device: devlet.Device) -> bool:
+    """Whether `device`, which has the hardware of `held`, cannot be offered until that is released."""
+    if is_exclusive(device) or is_exclusive(held.device) or held.device.resource == device.resource:
+        return True
+    # One name has left the config and the other is new to it: a rename, which must not double the shares.
+    return device.resource not in held.origin.neighbours and held.device.resource not in device.data["neighbours"]
+
+
+def settle(held: Sequence[HeldDevice], offers: Sequence[Offer]) -> Iterator[Offer | devlet.Skipped]:
+    matched, in_use, shared = HardwareIndex[Offer](), HardwareIndex[HeldDevice](), HardwareIndex[devlet.Device]()
+    for offer in offers:
+        matched.add(offer.keys, offer)
+    for each in held:
+        in_use.add(each.keys, each)
+        if device := _as_held(each, matched):
+            yield Offer(device, each.keys)
+    held_ids = {each.device.id for each in held}
+    for offer in offers:
+        device = offer.device
+        if holder := next((each for each in in_use.overlapping(offer.keys) if _waits_for(each, device)), None):
+            if holder.device.resource != device.resource:
+                reason = f"{device.id} is not offered while it is held as resource {holder.device.resource}"
+                yield devlet.Skipped(device.resource, reason)
+        elif all(other.resource != device.resource for other in shared.overlapping(offer.keys)):
+            if device.shares > 1:
+                shared.add(offer.keys, device)
+            id = device.id
+            # A holder keeps its ID even when its hardware has left, and this device has taken its port.
+            while id in held_ids:
+                id += "+"
+            yield replace(offer, device=replace(device, id=id))

@@ -10,14 +10,14 @@ from urllib.parse import quote
 
 import msgspec
 
-from devlet.drivers.host.sysfs import Hardware
+from devlet.drivers.host.bus_devices import BusDevice
 
 log = logging.getLogger(__name__)
 
 _ID_LIMIT = 200
 
 
-class Seen(msgspec.Struct, frozen=True):
+class KnownDevice(msgspec.Struct, frozen=True):
     """Hardware as it was when it was given out."""
 
     bus: Literal["usb", "pci"]
@@ -27,7 +27,7 @@ class Seen(msgspec.Struct, frozen=True):
     serial: str = ""
 
     @classmethod
-    def of(cls, hardware: Hardware) -> "Seen":
+    def of(cls, hardware: BusDevice) -> "KnownDevice":
         return cls(hardware.bus, hardware.address, hardware.vendor, hardware.product, hardware.serial)
 
 
@@ -37,7 +37,7 @@ def shortened(id: str) -> str:
     return f"{id[:_ID_LIMIT]}-{hashlib.sha256(id.encode(errors='backslashreplace')).hexdigest()[:10]}"
 
 
-def _serial_id(hardware: Hardware | Seen) -> str:
+def _serial_id(hardware: BusDevice | KnownDevice) -> str:
     # Without the product, which a mode switch changes.
     return f"usb-{hardware.vendor}-{quote(hardware.serial, safe='')}"
 
@@ -50,23 +50,25 @@ class Identities(msgspec.Struct):
     moved: dict[str, str] = {}
     """For held devices that have left the port that they were given out on, the port that they were last on."""
 
-    def observe(self, devices: Iterable[Hardware]) -> None:
+    def observe(self, devices: Iterable[BusDevice]) -> None:
         counts = Counter(_serial_id(device) for device in devices if device.serial)
         self.twins.update(id for id, count in counts.items() if count > 1)
 
-    def _has_own_serial(self, hardware: Hardware | Seen) -> bool:
+    def _has_own_serial(self, hardware: BusDevice | KnownDevice) -> bool:
         return bool(hardware.serial) and _serial_id(hardware) not in self.twins
 
-    def serial_names(self, devices: Iterable[Hardware]) -> dict[str, str]:
+    def serial_names(self, devices: Iterable[BusDevice]) -> dict[str, str]:
         """For the USB devices that their serials identify: by the name of the port, a name that outlasts a replug."""
         return {f"usb/{d.address}": f"serial/{_serial_id(d)}" for d in devices if self._has_own_serial(d)}
 
-    def id_of(self, hardware: Hardware, *, by_port: bool = False) -> str:
+    def id_of(self, hardware: BusDevice, *, by_port: bool = False) -> str:
         if hardware.bus == "pci":
             return f"pci-{hardware.address}"
         return _serial_id(hardware) if self._has_own_serial(hardware) and not by_port else f"usb-{hardware.address}"
 
-    def find(self, id: str, seen: Seen, devices: Sequence[Hardware], aliases: Collection[str]) -> Hardware | None:
+    def find(
+        self, id: str, seen: KnownDevice, devices: Sequence[BusDevice], aliases: Collection[str]
+    ) -> BusDevice | None:
         """Where the hardware of held device `id` is now. `aliases` are the identities that it may change to."""
         note = f"{id} {seen.address}"
         address = self.moved.get(note, seen.address)

@@ -5,12 +5,12 @@ import posixpath
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from devlet.drivers.host.bus_devices import BusDevice
 from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import Pci, Usb, is_glob
-from devlet.drivers.host.sysfs import Hardware
 
 
-def _compared(match: Usb | Pci, hardware: Hardware) -> dict[str, tuple[str, str]]:
+def _compared(match: Usb | Pci, hardware: BusDevice) -> dict[str, tuple[str, str]]:
     """What is asked for and what is there, for each key that `match` gives."""
     if isinstance(match, Usb):
         rest = {
@@ -28,12 +28,12 @@ def _compared(match: Usb | Pci, hardware: Hardware) -> dict[str, tuple[str, str]
     return {key: (asked, actual) for key, (asked, actual) in pairs.items() if asked}
 
 
-def differences(match: Usb | Pci, hardware: Hardware) -> dict[str, tuple[str, str]]:
+def differences(match: Usb | Pci, hardware: BusDevice) -> dict[str, tuple[str, str]]:
     return {key: (asked, actual) for key, (asked, actual) in _compared(match, hardware).items() if asked != actual}
 
 
 def _asked(match: Usb | Pci) -> str:
-    values = {key: asked for key, (asked, _) in _compared(match, Hardware("usb", "")).items()}
+    values = {key: asked for key, (asked, _) in _compared(match, BusDevice("usb", "")).items()}
     ids = f"{values.pop('vendor', '*')}:{values.pop('product', '*')}"
     return " ".join([ids, *(f"{key} {_shown(key, value)}" for key, value in values.items())]).removeprefix("*:* ")
 
@@ -42,7 +42,7 @@ def _shown(key: str, value: str) -> str:
     return repr(value) if key == "serial" else value
 
 
-def bus_miss(wanted: Sequence[Usb | Pci], present: Sequence[Hardware]) -> str:
+def bus_miss(wanted: Sequence[Usb | Pci], present: Sequence[BusDevice]) -> str:
     pairs = [(match, hardware) for match in wanted for hardware in present if not hardware.is_hub]
     near = [pair for pair in pairs if len(differences(*pair)) < len(_compared(*pair))]
     if not near:

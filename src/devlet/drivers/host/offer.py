@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import msgspec
 
 import devlet
-from devlet.drivers.host.identity import Seen, shortened
+from devlet.drivers.host.bus_devices import BusDevice
+from devlet.drivers.host.identity import KnownDevice, shortened
 from devlet.drivers.host.settings import Rule
-from devlet.drivers.host.sysfs import Hardware
 
 # Kubernetes' limit. A longer value is left out: cut short, it could equal another device's.
 _ATTRIBUTE_BYTES = 64
@@ -20,7 +20,7 @@ class Source(msgspec.Struct, frozen=True):
 
     path: str
     """As it was matched, before links were followed."""
-    hardware: Seen | None = None
+    hardware: KnownDevice | None = None
     role: str = ""
     required: bool = True
     shared: bool = False
@@ -61,7 +61,7 @@ def device_node(target: str, container_path: str, permissions: str, shares: int)
     return devlet.DeviceNode(target, None if unnamed else container_path, permissions=permissions)
 
 
-def attributes(path: str, hardware: Hardware | None) -> dict[str, str | int]:
+def attributes(path: str, hardware: BusDevice | None) -> dict[str, str | int]:
     values: dict[str, str | int | None] = {"path": path}
     if hardware:
         values |= {"bus": hardware.bus, "vendor": hardware.vendor, "driver": hardware.driver}
@@ -89,7 +89,7 @@ def device_for(
     rule: Rule,
     *,
     path: str,
-    hardware: Hardware | None,
+    hardware: BusDevice | None,
     nodes: Sequence[devlet.DeviceNode],
     mounts: Sequence[devlet.Mount],
     origin: Origin,

@@ -6,19 +6,19 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 import devlet
-from devlet.drivers.host import sysfs
+from devlet.drivers.host import bus_devices as sysfs
+from devlet.drivers.host.bus_devices import BusDevice
 from devlet.drivers.host.settings import is_glob
-from devlet.drivers.host.sysfs import Hardware
 from devlet.hardware import udev
 from devlet.hardware.names import names_of_path
 
 _PCI_FOLDERS = ("/dev/dri/", "/dev/accel/", "/dev/vfio/")
 
-Owner = tuple[Hardware, str]
+Owner = tuple[BusDevice, str]
 """The device that a node belongs to, and the node's role there."""
 
 
-def key_of(hardware: Hardware, role: str = sysfs.WHOLE) -> str:
+def key_of(hardware: BusDevice, role: str = sysfs.WHOLE) -> str:
     return f"{hardware.bus}/{hardware.address}/{role}".removesuffix("/")
 
 
@@ -29,13 +29,13 @@ class Scan:
         self.stale_links: dict[str, str] = {}
 
     @cached_property
-    def usb(self) -> list[Hardware]:
+    def usb(self) -> list[BusDevice]:
         # Uevents tell of these too, but do not reach an agent in a user namespace.
         self.folders.update(["/dev", "/dev/bus/usb", sysfs.USB], self.glob("/dev/bus/usb/*"))
         return sysfs.usb_devices(self._host)
 
     @cached_property
-    def pci(self) -> list[Hardware]:
+    def pci(self) -> list[BusDevice]:
         self.folders.add(sysfs.PCI)
         return sysfs.pci_devices(self._host)
 

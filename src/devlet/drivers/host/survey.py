@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import devlet
-from devlet.drivers.host.buses import brought, first_tty
+from devlet.drivers.host.bus_devices import BusDevice
+from devlet.drivers.host.bus_rules import brought, first_tty
 from devlet.drivers.host.scan import Scan
-from devlet.drivers.host.sysfs import Hardware
 from devlet.hardware.disks import disks_behind
 from devlet.hardware.processes import process_uses
-from devlet.hardware.usage import Usage
+from devlet.hardware.usage import DiskUsage
 
 # Pattern, resource, description and shares. Each open of a shared one is independent of the others.
 _WELL_KNOWN = (
@@ -62,17 +62,17 @@ def survey(host: devlet.Host) -> list[Found]:
     return [replace(each, resource=name) for each, name in zip(found, names, strict=True)]
 
 
-def _has_used_disk(host: devlet.Host, device: Hardware) -> bool:
+def _has_used_disk(host: devlet.Host, device: BusDevice) -> bool:
     """A USB disk's own node reaches all of its data, so the agent would withhold it while the host uses the disk."""
     try:
         disks = [disk for node in device.nodes.values() for disk in disks_behind(host, devlet.DeviceNode(node))]
-        usage = Usage(host, process_uses(host)) if disks else None
+        usage = DiskUsage(host, process_uses(host)) if disks else None
         return any(usage.lasting_use(disk) or usage.opener(disk) for disk in disks if usage and disk.size)
     except (OSError, ValueError):
         return True
 
 
-def _usb(device: Hardware, everything: Sequence[Hardware], scan: Scan) -> Found:
+def _usb(device: BusDevice, everything: Sequence[BusDevice], scan: Scan) -> Found:
     match = {"vendor": device.vendor, "product": device.product}
     if alike := [other for other in everything if other is not device and str(other) == str(device)]:
         unique = device.serial and all(other.serial != device.serial for other in alike)
@@ -91,7 +91,7 @@ def _usb(device: Hardware, everything: Sequence[Hardware], scan: Scan) -> Found:
 
 def _pci(scan: Scan) -> Iterator[Found]:
     """No key tells identical cards apart, so they are one resource."""
-    models: dict[tuple[str, str, str], list[Hardware]] = {}
+    models: dict[tuple[str, str, str], list[BusDevice]] = {}
     for device in scan.pci:
         if not device.problem and brought(device, scan):
             models.setdefault((device.vendor, device.product, device.driver), []).append(device)

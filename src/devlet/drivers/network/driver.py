@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import devlet
 from devlet.drivers.network import link_settings, moving, netlink, results
+from devlet.drivers.network.attachment import NetworkAttachment
 from devlet.drivers.network.chains import Json, chain_of, programs_of
 from devlet.drivers.network.cni import Cni
-from devlet.drivers.network.hardware import hardware_of
-from devlet.drivers.network.interfaces import MOVED, HostInterfaces, is_interface
-from devlet.drivers.network.joining import Joining
-from devlet.drivers.network.naming import InterfaceNames, lock_of
+from devlet.drivers.network.interface_names import InterfaceNames, lock_of
+from devlet.drivers.network.interfaces import MOVED, HostInterfaces, hardware_of, is_interface
 from devlet.drivers.network.plans import Allocation, NetworkParams, plans_for
 from devlet.drivers.network.settings import INLINE, NetworkSettings
 
@@ -99,8 +98,8 @@ class Networks(devlet.Driver[NetworkParams]):
     def _names(self, allocation: Allocation, sandbox: devlet.Sandbox) -> InterfaceNames:
         return InterfaceNames(self.host, f"{self.name}/{allocation.id}", sandbox)
 
-    def _joining(self, allocation: Allocation, sandbox: devlet.Sandbox) -> Joining:
-        return Joining(self._cni(), self._names(allocation, sandbox), sandbox)
+    def _joining(self, allocation: Allocation, sandbox: devlet.Sandbox) -> NetworkAttachment:
+        return NetworkAttachment(self._cni(), self._names(allocation, sandbox), sandbox)
 
     def attach(self, allocation: Allocation, sandbox: devlet.Sandbox) -> None:
         params = allocation.params

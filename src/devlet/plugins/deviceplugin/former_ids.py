@@ -22,7 +22,7 @@ from google.protobuf.message import DecodeError
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import Record
 from devlet.core.snapshot import Snapshot
-from devlet.hardware.paths import names_at
+from devlet.hardware.names import names_at
 from devlet.kubelet.checkpoints import DeviceEntry
 from devlet.kubelet.pods import PodState
 from devlet.kubelet.proto import deviceplugin_pb2 as wire

@@ -21,7 +21,7 @@ _NO_NODES = re.compile("power|queue|mq|ep_.*|card[0-9]+-.*")
 
 
 @dataclass(frozen=True)
-class Hardware:
+class BusDevice:
     bus: Literal["usb", "pci"]
     address: str
     """The USB port, or the PCI address."""
@@ -104,13 +104,13 @@ def _with_roles(prefix: str, names: Iterable[str]) -> dict[str, str]:
     return nodes
 
 
-def _unreadable(found: Hardware, error: Exception) -> Hardware:
+def _unreadable(found: BusDevice, error: Exception) -> BusDevice:
     """It keeps its nodes, so that no path can offer them as something else."""
     return replace(found, problem=f"the device {found.where} cannot be read: {getattr(error, 'strerror', error)}")
 
 
-def _usb_device(host: devlet.Host, port: str) -> Hardware:
-    found = Hardware("usb", port)
+def _usb_device(host: devlet.Host, port: str) -> BusDevice:
+    found = BusDevice("usb", port)
     try:
         folder = host.path(f"{USB}/{port}")
         # A hub's devices are folders here too, but only interfaces have a colon.
@@ -135,8 +135,8 @@ def _usb_device(host: devlet.Host, port: str) -> Hardware:
         return _unreadable(found, error)
 
 
-def _pci_device(host: devlet.Host, address: str) -> Hardware:
-    found = Hardware("pci", address)
+def _pci_device(host: devlet.Host, address: str) -> BusDevice:
+    found = BusDevice("pci", address)
     try:
         place = host.resolve(f"{PCI}/{address}")
         folder = host.path(place)
@@ -162,10 +162,10 @@ def _pci_device(host: devlet.Host, address: str) -> Hardware:
         return _unreadable(found, error)
 
 
-def usb_devices(host: devlet.Host) -> list[Hardware]:
+def usb_devices(host: devlet.Host) -> list[BusDevice]:
     """Without the controllers' own root hubs, which are on no port."""
     return [_usb_device(host, name) for name in names_in(host.path(USB)) if re.fullmatch("[0-9]+-[0-9.]+", name)]
 
 
-def pci_devices(host: devlet.Host) -> list[Hardware]:
+def pci_devices(host: devlet.Host) -> list[BusDevice]:
     return [_pci_device(host, name) for name in names_in(host.path(PCI))]

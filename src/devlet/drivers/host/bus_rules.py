@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import devlet
 from devlet.drivers.host import misses
-from devlet.drivers.host.identity import Identities, Seen
+from devlet.drivers.host.bus_devices import WHOLE, BusDevice
+from devlet.drivers.host.identity import Identities, KnownDevice
 from devlet.drivers.host.offer import Offer, Origin, Source, device_for, device_node, inside
 from devlet.drivers.host.scan import Scan, key_of
 from devlet.drivers.host.settings import Pci, Rule, Usb, listed
-from devlet.drivers.host.sysfs import WHOLE, Hardware
 
 # Not disks or input devices, which the host may be using itself.
 _USB_CHILDREN = ("/dev/tty", "/dev/video", "/dev/media", "/dev/hidraw", "/dev/snd/")
@@ -16,7 +16,7 @@ _INPUT_NODES = ("/dev/hidraw", "/dev/input/")
 _VFIO_CONTROL = "/dev/vfio/vfio"
 
 
-def brought(hardware: Hardware, scan: Scan) -> dict[str, str]:
+def brought(hardware: BusDevice, scan: Scan) -> dict[str, str]:
     """The nodes that a match of `hardware` brings and that are in /dev now, by role."""
     return {
         role: node
@@ -25,7 +25,7 @@ def brought(hardware: Hardware, scan: Scan) -> dict[str, str]:
     }
 
 
-def first_tty(hardware: Hardware) -> str | None:
+def first_tty(hardware: BusDevice) -> str | None:
     """Its role."""
     return next((role for role, node in hardware.nodes.items() if node.startswith("/dev/tty")), None)
 
@@ -52,7 +52,7 @@ def match_bus(
             yield _offer(id, resource, rule, hardware, aliases, scan)
 
 
-def _unnamed_input(wanted: Sequence[Usb], hardware: Hardware) -> str | None:
+def _unnamed_input(wanted: Sequence[Usb], hardware: BusDevice) -> str | None:
     """A keyboard's raw and hidraw nodes show all that is typed on the host, so a vendor alone does not give one away.
 
     A camera's button is an input device too, but it has no hidraw node.
@@ -64,7 +64,7 @@ def _unnamed_input(wanted: Sequence[Usb], hardware: Hardware) -> str | None:
     return f"{hardware} {hardware.where} is an input device, such as a keyboard; to offer it, add its product"
 
 
-def _lack(rule: Rule, hardware: Hardware, scan: Scan) -> str | None:
+def _lack(rule: Rule, hardware: BusDevice, scan: Scan) -> str | None:
     nodes, subject = brought(hardware, scan), f"{hardware} {hardware.where}"
     if hardware.is_hub:
         return f"{subject} is a hub; match the devices behind it"
@@ -80,11 +80,11 @@ def _lack(rule: Rule, hardware: Hardware, scan: Scan) -> str | None:
     return next((misses.path_miss(path, scan) for path in lost), None)
 
 
-def _offer(id: str, resource: str, rule: Rule, hardware: Hardware, aliases: tuple[str, ...], scan: Scan) -> Offer:
+def _offer(id: str, resource: str, rule: Rule, hardware: BusDevice, aliases: tuple[str, ...], scan: Scan) -> Offer:
     own = brought(hardware, scan)
     tty = first_tty(hardware) if rule.tty_path else None
     sources = [
-        Source(node, Seen.of(hardware), role, required=hardware.bus == "pci" or role in (WHOLE, tty))
+        Source(node, KnownDevice.of(hardware), role, required=hardware.bus == "pci" or role in (WHOLE, tty))
         for role, node in own.items()
     ]
     if "group" in own:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import devlet
 from devlet.drivers.host import misses
-from devlet.drivers.host.identity import Identities, Seen
+from devlet.drivers.host.bus_devices import BusDevice
+from devlet.drivers.host.identity import Identities, KnownDevice
 from devlet.drivers.host.offer import Offer, Origin, Source, device_for, device_node, inside
 from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import HostMount, Member, Rule, is_glob, listed
-from devlet.drivers.host.sysfs import Hardware
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class _Match:
     member: Member | HostMount
     path: str
     target: str
-    hardware: Hardware | None = None
+    hardware: BusDevice | None = None
     role: str = ""
 
     @property
@@ -96,7 +96,7 @@ def _offer(
             mounts.append(devlet.Mount(match.path, place, read_only=member.read_only))
         else:
             nodes.append(device_node(match.target, place, member.permissions or rule.permissions, rule.shares))
-            seen = Seen.of(match.hardware) if match.hardware else None
+            seen = KnownDevice.of(match.hardware) if match.hardware else None
             sources.append(Source(match.path, seen, match.role, not member.optional, member.shared))
     own_mounts = tuple(match.target for match in own if isinstance(match.member, HostMount))
     keys = {key for match in own if isinstance(match.member, Member) for key in scan.keys(match.target)}

@@ -12,14 +12,14 @@ import devlet
 from devlet.drivers.network import netlink
 from devlet.drivers.network.chains import Json, has_check, without_ipam
 from devlet.drivers.network.cni import Call, Cni, PluginError
-from devlet.drivers.network.naming import InterfaceNames
+from devlet.drivers.network.interface_names import InterfaceNames
 from devlet.drivers.network.plans import HOST_DEVICE
 from devlet.drivers.network.results import ignored
 
 log = logging.getLogger(__name__)
 
 
-class Joining:
+class NetworkAttachment:
     def __init__(self, cni: Cni, names: InterfaceNames, sandbox: devlet.Sandbox) -> None:
         self._cni = cni
         self._names = names
