@@ -1,1 +1,4 @@
-"""Pods and faults on a real node, with sharing detected outside devlet's records. See docs/testing.md."""
+"""The soak: many pods use a few devices on a real node, while the agent and the programs of Kubernetes are killed.
+
+It detects a device with two users through file locks, without relying on devlet's own records. See docs/testing.md.
+"""

@@ -1,43 +1,37 @@
-"""python -m dev.soak: run the plan, print the counts, and exit with 1 if a guarantee was broken."""
+"""python -m dev.soak: run the soak on a new cluster, print its figures, and exit with 1 if a check found anything.
+
+The journal and the raw observations are kept with the logs, also when the run ends with an exception.
+"""
 
 import argparse
 import contextlib
-import secrets
 import shutil
 import sys
 import time
 from collections import Counter
-from pathlib import Path
 
 from dev import harness
-from dev.soak import audit, journal
+from dev.soak import audit, journal, judge
 from dev.soak.faults import Faults
+from dev.soak.observations import Observations
 from dev.soak.plan import plan
 from dev.soak.rig import APIS, Rig
-from dev.soak.running import counted, on_a_cluster
-from dev.soak.traffic import Traffic, generalised
+from dev.soak.running import counted, new_parser, on_a_cluster, report
+from dev.soak.traffic import Traffic
 
 DRIVER = "soak.example.com"
 DEVICES = 8
 
 
 def _options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m dev.soak", formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="decides the pods and faults")
-    parser.add_argument("--pods", type=int, default=500, help="how many pods to make")
+    parser = new_parser("dev.soak", pods=500)
     parser.add_argument("--faults", type=int, default=100, help="how many faults, at most one for two pods")
     parser.add_argument("--api", choices=[*APIS, "both"], default="both", help="how the pods ask for devices")
     parser.add_argument("--entries", type=int, choices=[1, 2], default=2, help="how many entries offer the devices")
     parser.add_argument("--at-once", type=int, default=6, help="how many pods are under way together")
-    parser.add_argument(
-        "--least-run", type=int, metavar="PERCENT", help="90, or 100 with no faults, one API and one entry"
-    )
-    parser.add_argument("--logs", type=Path, help="where to keep the logs; otherwise they are kept only on failure")
     options = parser.parse_args()
     if options.pods < 1 or options.at_once < 1 or not 0 <= options.faults <= options.pods / 2:
         parser.error("--pods and --at-once must be positive, and --faults from 0 to half of --pods")
-    if options.least_run is None:
-        options.least_run = 90 if options.faults or options.api == "both" or options.entries > 1 else 100
     return options
 
 
@@ -53,35 +47,33 @@ def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
     agent.wait_ready()
     cluster.wait_allocatable(rig.resource, DEVICES)
 
-    began = time.monotonic()
+    began, faults = time.monotonic(), Faults(cluster, agent)
+    traffic = Traffic(rig, namespace, faults, options.at_once)
+    run = Observations(devices=DEVICES, at_once=options.at_once, pods=traffic.histories, outages=faults.outages)
     try:
-        with contextlib.closing(Faults(cluster, agent)) as faults:
-            traffic = Traffic(rig, namespace, faults, options.at_once)
+        with contextlib.closing(faults):
             traffic.run(plan(options.seed, options.pods, options.faults, apis, options.entries))
         seconds = time.monotonic() - began
         serving = audit.in_service(rig, namespace, apis)
     finally:
         shutil.copy(rig.shared / "journal", cluster.logs)
-    lines = audit.lines(rig)
-    broken = {
-        "devices held twice": journal.held_twice(lines),
-        "prepares without a release": journal.unreleased(lines),
-        "leftover files": audit.leftovers(rig, agent, files_before),
-    }
+        run.save(cluster.logs)
+    lines, status = journal.without_decoy(rig.journal()), agent.terminate()
 
     print(f"\nseed {options.seed}: {options.pods} pods on {DEVICES} devices in {seconds:.0f} s")
     print(f"faults: {counted(faults.done)}")
     print(f"prepares: {sum(line.what == 'prepare' for line in lines)}")
-    for title, found in broken.items():
-        print(f"{title}: {len(found)}", *found[:20], sep="\n  ")
-    print(f"devices back in service: {len(serving)} of {DEVICES}")
-    share = 100 * len(traffic.ran) / options.pods
-    print(f"pods run: {counted(Counter(s.api for s in traffic.ran))}, {share:.1f}%; {options.least_run}% must")
-    print(f"pods run, by entry: {counted(Counter(rig.drivers[step.entry] for step in traffic.ran))}")
-    for reason, count in Counter(map(generalised, traffic.not_run.values())).most_common():
-        print(f"{count:5} not run: {reason}")
-    (cluster.logs / "not-run.log").write_text("".join(f"{pod} {why}\n" for pod, why in traffic.not_run.items()))
-    return not any(broken.values()) and len(serving) == DEVICES and share >= options.least_run
+    print(f"pods run, by entry: {counted(Counter(rig.drivers[pod.entry] for pod in run.pods if pod.started))}")
+    print(*judge.figures(run, lines), sep="\n")
+    return report(
+        {
+            **judge.findings(run, lines),
+            "devices not back in service": sorted({f"lock-{index}" for index in range(DEVICES)} - serving),
+            # An agent that stops removes its own sockets, so they do not count.
+            "leftover files": sorted(audit.plugin_files(rig) - files_before),
+            "failed exits of the agent": [f"status {status} after SIGTERM"] if status else [],
+        }
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""A driver whose devices are lock files, and whose hooks write to the same journal as the pods."""
+"""The soak's devlet driver. Its devices are lock files in a host folder.
+
+Its prepare and release hooks lock the device's file and append to a journal, as the soak's containers do. A hook that
+runs while a container still has the device therefore finds the file locked, and writes a "clash" line.
+"""
 
 import contextlib
 import fcntl
@@ -16,11 +20,11 @@ class Settings:
     """The host folder of the lock files and the journal. Entries that have the same one offer the same devices."""
     count: int = 8
     hook_seconds: float = 0.05
-    """Long enough that some kills land in the middle of a hook."""
+    """How long each hook takes for a device. It is long enough that some kills land in the middle of a hook."""
 
 
 def note(folder: Path, what: str, who: str, device: str) -> None:
-    """On the clock of /proc/uptime, which is the finest that a pod's shell can read."""
+    """Append a line to the journal. Its time is that of /proc/uptime, the finest clock that a pod's shell can read."""
     with (folder / "journal").open("a") as journal:
         journal.write(f"{time.clock_gettime(time.CLOCK_BOOTTIME):.2f} {what} {who} {device}\n")
 

@@ -1,4 +1,8 @@
-"""Kills one program at a time and starts it again, while the pods go on."""
+"""Kills one program at a time and starts it again, in a thread, while the pods go on.
+
+A fault is over when the program answers and the agent is ready. The next one never begins before that, so the outages
+that are recorded here do not overlap.
+"""
 
 import contextlib
 import http.client
@@ -8,12 +12,13 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from dev import harness
+from dev.soak.observations import Outage, now
 
 # How a call fails while the API server is away or starting.
-OUTAGE = (OSError, http.client.HTTPException, harness.ApiError)
+API_ERRORS = (OSError, http.client.HTTPException, harness.ApiError)
 _RECOVERY_SECONDS = 120
-# These go with the API server, as they do on losing their lease. Left running through one outage after another, their
-# watches back off until nothing is scheduled for minutes.
+# These are restarted with the API server, as they would be on losing their lease. If they ran through one outage after
+# another, their watches would back off until nothing was scheduled for minutes.
 _CONTROLLERS = ("kube-scheduler", "kube-controller-manager")
 
 
@@ -24,30 +29,30 @@ class Faults:
         self._thread = ThreadPoolExecutor(1, "faults")
         self._last: Future[None] | None = None
         self.done: Counter[str] = Counter()
+        self.outages: list[Outage] = []
+        self.began = 0.0
+        """When the latest fault was asked for."""
 
     def close(self) -> None:
         self._thread.shutdown()
 
     def busy(self) -> bool:
-        """Raises if the last program did not come back."""
+        """Whether a fault is under way. Raises if the last program that was killed did not come back."""
         if self._last and self._last.done():
             self._last.result()
         return self._last is not None and not self._last.done()
 
     def begin(self, program: str, delay: float) -> None:
+        self.began = now()
         self._last = self._thread.submit(self._restart, program, delay)
 
     def _restart(self, program: str, delay: float) -> None:
         time.sleep(delay)
         assert self._agent.running, f"the agent ended by itself\n{self._agent.describe()}"
+        killed = now()
         with (self._cluster.logs / "faults.log").open("a") as log:
-            # On the clocks of the agent's log and of the journal.
-            print(
-                time.strftime("%FT%T", time.gmtime()),
-                f"{time.clock_gettime(time.CLOCK_BOOTTIME):.2f}",
-                program,
-                file=log,
-            )
+            # The agent's log uses the first of these clocks, and the journal the second.
+            print(time.strftime("%FT%T", time.gmtime()), killed, program, file=log)
         node = self._cluster.node
         if program == "agent":
             self._agent.kill()
@@ -63,10 +68,11 @@ class Faults:
             node.restart(program)
         self.done[program] += 1
         self._wait(program, lambda: self._agent.readiness()[0] and node.run("ctr", "version"))
+        self.outages.append(Outage(program, killed, now()))
 
     def _wait(self, program: str, probe: Callable[[], object]) -> None:
         def is_up() -> bool:
-            with contextlib.suppress(*OUTAGE, RuntimeError):
+            with contextlib.suppress(*API_ERRORS, RuntimeError):
                 return bool(probe())
             return False
 

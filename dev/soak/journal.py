@@ -1,14 +1,24 @@
-"""What the hooks and the pods wrote down, and what it proves."""
+"""Reads the journal, and finds the devices in it that had two users or were never released.
+
+The journal is one text file on the node. The driver's hooks and the pods' containers each append a line when they begin
+and stop using a device, so its order is the order in which things happened, whatever devlet's own records say.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+DECOY = "decoy"
+"""A lock file that is no device. Each soak shares it on purpose, to show that sharing is detected."""
+
 
 class Line(NamedTuple):
     seconds: float
     what: str
-    """From hooks: prepare, prepared, release, released. From pods: start, end. From either: clash."""
+    """From hooks: prepare, prepared, release, released. From pods: start, end. From either: clash.
+
+    A clash means that the writer found the device's lock file locked by somebody else.
+    """
     who: str
     """An allocation's id, or a pod's name."""
     device: str
@@ -19,8 +29,12 @@ def read(folder: Path) -> list[Line]:
     return [Line(float(seconds), what, who, device) for seconds, what, who, device in map(str.split, whole)]
 
 
+def without_decoy(lines: Iterable[Line]) -> list[Line]:
+    return [line for line in lines if line.device != DECOY]
+
+
 def held_twice(lines: Iterable[Line]) -> list[str]:
-    """The locks catch two users at one moment. The order catches a device that changed hands without its release."""
+    """A clash shows two users at one moment. The order of lines shows a device that got a new user with no release."""
     found = []
     last_hook: dict[str, Line] = {}
     users: dict[str, str] = {}

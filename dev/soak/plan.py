@@ -1,4 +1,7 @@
-"""Everything that a seed decides. The timing is the machine's, so no two runs are quite the same."""
+"""Turns a seed into the soak's list of pods and faults.
+
+The same seed always gives the same plan. The timing depends on the machine, so no two runs are quite the same.
+"""
 
 import random
 from collections.abc import Sequence
@@ -21,43 +24,44 @@ class Step:
     name: str
     api: Api
     entry: int
-    """Which of the entries that offer the devices it asks."""
+    """Several entries of the config offer the same devices. This is the index of the one that the pod asks."""
     devices: int
     holder: Holder
     """Which containers ask for the devices."""
     seconds: float
-    """How long it holds them before it exits or is deleted."""
+    """How long the pod holds its devices before it exits or is deleted."""
     finishes: bool
-    """Whether it exits by itself."""
+    """Whether the pod exits by itself."""
     stays: float
     """How long the finished pod is left undeleted."""
     ignores_sigterm: bool
     token: bool
+    """Whether the pod has a service account token, and so a volume that the kubelet must remove."""
     fault: str | None
     fault_delay: float
 
 
 def plan(seed: int, pods: int, faults: int, apis: Sequence[Api], entries: int) -> list[Step]:
-    dice = random.Random(seed)
-    # Each kind in turn, so that a short run has them all.
+    chance = random.Random(seed)
+    # The kinds of fault are taken in turn, so that even a short run has them all.
     kinds = [FAULTS[index % len(FAULTS)] for index in range(faults)]
-    dice.shuffle(kinds)
-    # One in each stretch of pods, and in its first half, so that the last has pods to disturb too.
-    places = {int((index + dice.random() / 2) * pods / faults): kind for index, kind in enumerate(kinds)}
+    chance.shuffle(kinds)
+    # Each stretch of pods gets one fault. It comes in the first half, so that the last fault has pods to disturb too.
+    places = {int((index + chance.random() / 2) * pods / faults): kind for index, kind in enumerate(kinds)}
     return [
         Step(
             name=f"pod-{index}",
-            api=dice.choice(apis),
-            entry=dice.randrange(entries),
-            devices=2 if dice.random() < 0.1 else 1,
-            holder=dice.choice(_HOLDERS),
-            seconds=round(dice.uniform(0.1, 2), 1),
-            finishes=dice.random() < 0.6,
-            stays=dice.choice((0, 0, 15)),
-            ignores_sigterm=dice.random() < 0.3,
-            token=dice.random() < 0.5,
+            api=chance.choice(apis),
+            entry=chance.randrange(entries),
+            devices=2 if chance.random() < 0.1 else 1,
+            holder=chance.choice(_HOLDERS),
+            seconds=round(chance.uniform(0.1, 2), 1),
+            finishes=chance.random() < 0.6,
+            stays=chance.choice((0, 0, 15)),
+            ignores_sigterm=chance.random() < 0.3,
+            token=chance.random() < 0.5,
             fault=places.get(index),
-            fault_delay=dice.uniform(0, 1.5),
+            fault_delay=chance.uniform(0, 1.5),
         )
         for index in range(pods)
     ]

@@ -1,5 +1,10 @@
-"""The lock driver on a node, and pods that lock the devices that they are given."""
+"""Sets up the soak's driver on a node, and builds pods that lock the devices that they are given.
 
+Each device is a lock file in a host folder that the driver and all pods share. A container takes a `flock` on the file
+of each of its devices and writes to the journal in the same folder. The tests in tests/node use this too.
+"""
+
+import contextlib
 import json
 import re
 import shutil
@@ -35,7 +40,17 @@ for device in $devices; do note end $device; done
 
 
 def hold(seconds: float, *, ignores_sigterm: bool = False, devices: str = "$(ls /dev/locks)") -> str:
+    """A container's shell script, which locks its devices for that long."""
     return _HOLD % {"trap": "trap '' TERM" if ignores_sigterm else "", "devices": devices, "seconds": seconds}
+
+
+def pods_with_processes() -> set[str]:
+    """The UIDs of the pods that have a process on this machine. The kubelet names a pod's cgroup after its UID."""
+    uids: set[str] = set()
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # The process has just ended.
+            uids.update(re.findall(r"pod([0-9a-f_-]{36})", (path / "cgroup").read_text()))
+    return {uid.replace("_", "-") for uid in uids}
 
 
 class Rig:
@@ -72,7 +87,7 @@ class Rig:
         entry: int = 0,
         **spec: Any,
     ) -> Object:
-        """`init` is an init container's script. With it, a `script` that locks nothing gets no devices."""
+        """`init` is an init container's script. With one, the main container gets devices only if it locks them."""
         limits = {f"{self.drivers[entry]}/lock": count} if api == "device-plugin" else {}
         claims = ["locks"] if api == "dra" else []
         body = harness.pod(name, limits=limits, claims=claims, script=script, **spec)
@@ -88,13 +103,14 @@ class Rig:
         return body
 
     def template(self, count: int = 1, entry: int = 0) -> Object:
-        """What `pod` needs in its namespace to claim `count` devices."""
+        """The ResourceClaimTemplate that a pod needs in its namespace to claim `count` devices."""
         return harness.claim_template(f"x{count}-of-entry-{entry}", self.drivers[entry], count=count)
 
     def journal(self) -> list[Line]:
         return read(self.shared)
 
     def noted(self, what: str, who: str | None = None) -> list[Line]:
+        """The journal's lines of one kind, from one pod or allocation or from all."""
         return [line for line in self.journal() if line.what == what and who in (None, line.who)]
 
     def run(self, namespace: harness.Namespace, pod: Object) -> str:
@@ -104,14 +120,14 @@ class Rig:
         return namespace.wait_for(f"pod {name} to lock its device", lambda: self.noted("start", name))[0].device
 
     def status(self) -> dict[str, Object]:
-        """By device, as `devlet status` shows it."""
-        # It fails if another driver's agent has died, and reports on ours all the same.
+        """What `devlet status` shows of each device, by ID."""
+        # The command fails if another driver's agent has died, but it still reports on this driver.
         command = ["sh", "-c", '"$0" -m devlet status -o json || true', sys.executable]
         drivers = json.loads(self.cluster.node.run(*command))["drivers"]
         return {device["id"]: device for each in drivers if each["name"] == self.driver for device in each["devices"]}
 
     def healthy(self) -> set[str]:
-        """The DP list, as the kubelet has it."""
+        """The devices that the kubelet takes for healthy, from its Device Plugin checkpoint."""
         checkpoint = self.cluster.node.path("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
         return set(json.loads(checkpoint.read_text())["Data"]["RegisteredDevices"].get(self.resource) or ())
 

@@ -1,4 +1,7 @@
-"""python -m dev.soak.takeover: how long the Device Plugin API is away when one agent replaces another."""
+"""python -m dev.soak.takeover: measure how long the Device Plugin API is unserved when one agent replaces another.
+
+The kubelet rejects any pod that it admits in that gap. The gap is read from the kubelet's own log.
+"""
 
 import re
 import statistics

@@ -1,7 +1,10 @@
-"""Takes each pod of the plan through its life, a few at a time."""
+"""Creates, watches and deletes the pods of a plan, a few at a time, and begins the fault that comes with each.
+
+It polls the API server, and writes what it sees into each pod's history. It judges nothing. Every step can safely be
+repeated, so a poll that an outage of the API server cuts short is simply made again.
+"""
 
 import contextlib
-import re
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -9,27 +12,26 @@ from dataclasses import dataclass, replace
 
 from dev import harness
 from dev.harness.api import Object
-from dev.soak.faults import OUTAGE, Faults
+from dev.soak.faults import API_ERRORS, Faults
+from dev.soak.observations import PodHistory, now
 from dev.soak.plan import FORCED, Step
-from dev.soak.rig import FOREVER, Rig, hold
+from dev.soak.rig import FOREVER, Rig, hold, pods_with_processes
 
-_TICK_SECONDS = 0.25
-# A pod that takes longer is sitting out some backoff of Kubernetes', and the next one need not wait for it.
-_SEAT_SECONDS = 20
+_POLL_SECONDS = 0.25
+# A pod that takes longer than this is waiting out a backoff of Kubernetes, and the next pod need not wait for it.
+_SLOW_POD_SECONDS = 20
 _GIVE_UP_SECONDS = 150
-# A kubelet that restarts may kill a pod, and leave its phase at Running.
+# A kubelet that restarts may kill a pod and leave its phase at Running. Such a pod is deleted this long after its time.
 _OVERDUE_SECONDS = 15
 # A forced deletion leaves a pod 2 s, or what is left of the grace period of an earlier, ordinary one.
 _LONG_GRACE_SECONDS = 6
 
 
 @dataclass
-class _Life:
+class _ActivePod:
     step: Step
-    created: float
-    started: float | None = None
-    ended: float | None = None
-    deleted: float | None = None
+    history: PodHistory
+    uid: str = ""
 
 
 class Traffic:
@@ -39,38 +41,43 @@ class Traffic:
         self._namespace = namespace
         self._faults = faults
         self._at_once = at_once
-        self._lives: dict[str, _Life] = {}
+        self._active: dict[str, _ActivePod] = {}
+        # A pod that never started cannot be force-deleted while it holds a device, so a later pod takes its place.
         self._forced_owed = 0
-        self.ran: list[Step] = []
-        self.not_run: dict[str, str] = {}
-        """The reason, by pod."""
+        self.histories: list[PodHistory] = []
 
     def run(self, steps: Sequence[Step]) -> None:
         waiting = deque(steps)
-        while self._faults.busy() or waiting or self._lives:
-            # Every move can be made twice, so a tick that an outage cuts short is simply taken again.
-            with contextlib.suppress(*OUTAGE):
-                self._advance_all()
-                while waiting and self._has_room(waiting[0]):
+        while self._faults.busy() or waiting or self._active:
+            with contextlib.suppress(*API_ERRORS):
+                self._poll()
+                while waiting and self._may_create(waiting[0]):
                     self._create(waiting[0])
                     waiting.popleft()
-                    if (made := len(steps) - len(waiting)) % 50 == 0:
-                        print(f"{made} pods made, {len(self.ran)} run, {self._faults.done.total()} faults", flush=True)
-            time.sleep(_TICK_SECONDS)
+                    if len(self.histories) % 50 == 0:
+                        print(f"{len(self.histories)} pods created, {self._faults.done.total()} faults", flush=True)
+            time.sleep(_POLL_SECONDS)
 
-    def _has_room(self, step: Step) -> bool:
+    def _may_create(self, step: Step) -> bool:
         if step.fault not in (None, FORCED) and self._faults.busy():
             return False
-        ages = [time.monotonic() - life.created for life in self._lives.values() if life.ended is None]
+        ages = [now() - pod.history.created for pod in self._active.values() if pod.history.finished is None]
+        # The kubelet rejects a pod at once. If each were replaced at once, a restart would cost more pods on a slower
+        # machine. So the pods that are lost during a fault count as under way until it is over.
+        lost = sum(self._faults.began < (pod.failed or 0) for pod in self.histories) if self._faults.busy() else 0
         # If it is the whole cluster that has stalled, more pods would only pile up.
-        return sum(age < _SEAT_SECONDS for age in ages) < self._at_once and len(ages) < self._at_once * 1.5
+        return lost + sum(age < _SLOW_POD_SECONDS for age in ages) < self._at_once and len(ages) < self._at_once * 1.5
 
     def _create(self, planned: Step) -> None:
-        step = planned
+        step, at = planned, now()
         if step.fault == FORCED or (self._forced_owed and not step.fault):
             step = replace(step, fault=FORCED, finishes=False, ignores_sigterm=True)
         self._namespace.apply(self._body(step))
-        self._lives[step.name] = _Life(step, time.monotonic())
+        history = PodHistory(
+            name=step.name, api=step.api, entry=step.entry, devices=step.devices, created=at, last_unscheduled=at
+        )
+        self.histories.append(history)
+        self._active[step.name] = _ActivePod(step, history)
         self._forced_owed -= step.fault != planned.fault
         if step.fault and step.fault != FORCED:
             self._faults.begin(step.fault, step.fault_delay)
@@ -88,67 +95,61 @@ class Traffic:
             terminationGracePeriodSeconds=_LONG_GRACE_SECONDS if step.fault == FORCED else 1,
         )
 
-    def _advance_all(self) -> None:
-        pods = {pod["metadata"]["name"]: pod for pod in self._api.find("Pod", self._namespace.name)}
-        # Read second, so that a pod that has ended has written its lines.
-        starts = [line.who for line in self._rig.journal() if line.what == "start" and line.who in self._lives]
-        for name, life in list(self._lives.items()):
-            containers = 2 if life.step.holder == "both" else 1
-            if life.started is None and life.deleted is None and starts.count(name) >= containers * life.step.devices:
-                life.started = time.monotonic()
-                self.ran.append(life.step)
-            if name in pods:
-                self._advance(life, pods[name])
-                continue
-            del self._lives[name]
-            if life.started is None:
-                self.not_run.setdefault(name, "it vanished")
-            if life.step.fault == FORCED and life.started is None:
-                self._forced_owed += 1
-            elif life.step.fault == FORCED:
-                self._faults.done[FORCED] += 1
+    def _poll(self) -> None:
+        asked = now()
+        listed = {pod["metadata"]["name"]: pod for pod in self._api.find("Pod", self._namespace.name)}
+        # These are read after the pods, so that a pod that has finished has also written its lines.
+        starts, running = [line.who for line in self._rig.noted("start")], pods_with_processes()
+        for name, active in list(self._active.items()):
+            step, history, pod = active.step, active.history, listed.get(name)
+            expected_starts = step.devices * (2 if step.holder == "both" else 1)
+            if not (history.started or history.failed) and starts.count(name) >= expected_starts:
+                history.started = now()
+            if not pod or pod["status"]["phase"] in ("Succeeded", "Failed"):
+                history.finished = history.finished or now()
+            if history.finished and active.uid not in running:
+                history.ended = history.ended or now()
+            if history.deleted and now() - history.deleted > _GIVE_UP_SECONDS:
+                raise RuntimeError(f"{name} was deleted, and does not end\n{self._namespace.describe()}")
+            if pod:
+                active.uid = pod["metadata"]["uid"]
+                if not pod["spec"].get("nodeName"):
+                    history.last_unscheduled = asked
+                self._delete_when_due(step, history, pod)
+            elif history.ended:
+                del self._active[name]
+                if step.fault == FORCED and history.started:
+                    self._faults.done[FORCED] += 1
+                elif step.fault == FORCED:
+                    self._forced_owed += 1
 
-    def _advance(self, life: _Life, pod: Object) -> None:
-        step, now = life.step, time.monotonic()
-        if life.ended is None and pod["status"]["phase"] in ("Succeeded", "Failed"):
-            life.ended = now
-        if life.deleted is not None:
-            if now - life.deleted > _GIVE_UP_SECONDS:
-                raise RuntimeError(f"{step.name} does not go away\n{self._namespace.describe()}")
-            if step.fault == FORCED and now - life.deleted > 1:
+    def _delete_when_due(self, step: Step, history: PodHistory, pod: Object) -> None:
+        if history.deleted:
+            if step.fault == FORCED and now() - history.deleted > 1:
                 self._api.delete("Pod", step.name, self._namespace.name, force=True)
             return
-        if life.started is None:
-            if not (due := life.ended is not None or now - life.created > _GIVE_UP_SECONDS):
-                return
-            self.not_run[step.name] = f"{step.api}: {self._reason(pod)}"
-        elif life.ended is not None:
-            due = now - life.ended >= step.stays
+        if not history.started:
+            due = history.finished or history.created + _GIVE_UP_SECONDS
+        elif history.finished:
+            due = history.finished + step.stays
         else:
-            due = now - life.started >= step.seconds + (_OVERDUE_SECONDS if step.finishes else 0)
-        if due:
-            at_once = step.fault == FORCED and step.fault_delay < 0.75
-            self._api.delete("Pod", step.name, self._namespace.name, force=at_once)
-            life.deleted = now
+            due = history.started + step.seconds + (_OVERDUE_SECONDS if step.finishes else 0)
+        if now() < due:
+            return
+        if not (history.started or history.failed):
+            history.reason, history.failed = self._reason(pod), now()
+        # Half of the forced deletions follow an ordinary one, whose longer grace period then still applies.
+        self._api.delete("Pod", step.name, self._namespace.name, force=step.fault == FORCED and step.fault_delay < 0.75)
+        history.deleted = now()
 
     def _reason(self, pod: Object) -> str:
+        """Why the pod did not start, in the words of Kubernetes."""
         status = pod["status"]
         if status.get("reason"):
             return f"{status['reason']}: {status.get('message', '')}"
         containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
         for ended in filter(None, (container["state"].get("terminated") for container in containers)):
             if ended["exitCode"]:
-                return f"{ended.get('reason')}: {ended.get('message', '')}"
+                return f"{ended.get('reason')} with status {ended['exitCode']}: {ended.get('message', '')}"
         events = self._namespace.events(pod["metadata"]["name"])
         return f"still {status['phase']}: {events[-1] if events else 'no event'}"
-
-
-def generalised(reason: str) -> str:
-    """Without the names and numbers that set one pod's reason apart from the next."""
-    for pattern, stand_in in [
-        (r"Pod was rejected: |rpc error: code = \w+ desc = |, which is unexpected", ""),
-        (r"soak/[\w-]+", "NAME"),
-        (r"\b[0-9a-f-]{8,}\b|\b\d+\b", "N"),
-    ]:
-        reason = re.sub(pattern, stand_in, reason)
-    return reason

@@ -1,4 +1,4 @@
-"""Everything that a seed decides: rounds of pods, each with one fault."""
+"""Turns a seed into the network soak's rounds. A round is a few pods and one fault."""
 
 import itertools
 import random
@@ -8,7 +8,7 @@ from typing import Literal
 AGENT, CONTAINERD = "agent killed", "containerd restarted"
 AWAY, BOTH = "agent away", "containerd restarted with the agent away"
 TEMPLATE, LASTING, PASSING = "own", "lasting", "passing"
-"""The ways to claim: by template, a claim that stays prepared throughout, and one that comes and goes."""
+"""A pod has its own claim from a template, or shares one that stays prepared, or shares one that comes and goes."""
 
 Ending = Literal["deleted", "forced", "finishes"]
 _ENDINGS: tuple[Ending, ...] = ("deleted", "deleted", "deleted", "forced", "finishes")
@@ -25,12 +25,12 @@ class Pod:
 
 @dataclass(frozen=True)
 class Round:
-    """Its pods are created as those of the round before are deleted."""
+    """The pods of a round are created while those of the round before are being deleted."""
 
     pods: list[Pod]
     fault: str
     delay: float
-    """From then until a fault that comes in the midst of it."""
+    """Seconds to wait after creating the pods, before a program is killed or started again."""
 
 
 def plan(seed: int, count: int) -> list[Round]:

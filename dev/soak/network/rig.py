@@ -1,4 +1,7 @@
-"""A macvlan network on a node, pods that look for their interface, and whatever could be left of either."""
+"""Sets up a macvlan network on a node, builds pods that claim it, and lists what such pods have on the node.
+
+The first thing that each container does is to write to a shared journal whether its interface is up and has an address.
+"""
 
 import contextlib
 import ipaddress
@@ -16,8 +19,8 @@ DRIVER = "net.example.com"
 _PARENT = "soak0"
 _SUBNET = ipaddress.ip_network("198.19.0.0/24")
 _SHARED = "/var/lib/soak"
-_LASTING = re.compile(r"owner\.lock|ledger\.db.*")
-_LOOK = 'echo "$HOSTNAME" $(ip -o -4 address show dev net1 up 2>/dev/null) >>/shared/journal'
+_PERMANENT_FILES = re.compile(r"owner\.lock|ledger\.db.*")
+_NOTE_INTERFACE = 'echo "$HOSTNAME" $(ip -o -4 address show dev net1 up 2>/dev/null) >>/shared/journal'
 
 
 def cni_path(node: harness.Node) -> str:
@@ -41,9 +44,9 @@ class Rig:
         self.config.write_text(json.dumps({"drivers": [entry]}))
 
     def pod(self, planned: Pod) -> Object:
-        """With no claim if `planned` names none. A start that a restart cuts off is tried again."""
+        """The restart policy is OnFailure, so the kubelet repeats a start that a restart of containerd has cut off."""
         claims = {"templates" if planned.claim == TEMPLATE else "claims": [planned.claim]} if planned.claim else {}
-        script = _LOOK if planned.ending == "finishes" else f"{_LOOK}; {IDLE}"
+        script = _NOTE_INTERFACE if planned.ending == "finishes" else f"{_NOTE_INTERFACE}; {IDLE}"
         volumes = [{"name": "shared", "hostPath": {"path": _SHARED}}]
         body = harness.pod(
             planned.name,
@@ -56,7 +59,7 @@ class Rig:
         [main] = body["spec"]["containers"]
         main["volumeMounts"] = [{"name": "shared", "mountPath": "/shared"}]
         if planned.has_init:
-            body["spec"]["initContainers"] = [{**main, "name": "init", "command": ["sh", "-c", _LOOK]}]
+            body["spec"]["initContainers"] = [{**main, "name": "init", "command": ["sh", "-c", _NOTE_INTERFACE]}]
         return body
 
     def starts(self) -> list[tuple[str, bool]]:
@@ -88,12 +91,14 @@ class Rig:
             return [str(id) for (id,) in ledger.execute("SELECT id FROM allocations")]
 
     def traces(self) -> dict[str, list[str]]:
-        """All that pods on the network have on the node now."""
+        """Everything that exists on the node because of pods on the network, by kind."""
 
         def names(folder: Path, pattern: str = "*") -> list[str]:
             return sorted(str(path.relative_to(folder)) for path in folder.glob(pattern))
 
-        files = [path for path in self._folder.rglob("*") if path.is_file() and not _LASTING.fullmatch(path.name)]
+        files = [
+            path for path in self._folder.rglob("*") if path.is_file() and not _PERMANENT_FILES.fullmatch(path.name)
+        ]
         return {
             "leases": names(self._node.path("/var/lib/cni/networks/soak"), "[0-9]*"),
             "links": self._links(),

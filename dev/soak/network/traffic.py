@@ -1,4 +1,7 @@
-"""Plays the rounds."""
+"""Carries out the rounds of the network soak.
+
+A round deletes the pods of the round before, creates its own, injects one fault, and waits until its pods have run.
+"""
 
 import contextlib
 import time
@@ -9,9 +12,18 @@ from dev import harness
 from dev.soak.network.plan import AGENT, AWAY, BOTH, CONTAINERD, LASTING, Pod, Round
 from dev.soak.network.rig import Rig
 
-# Enough for a container that the kubelet has put off, and for the agent's sweep, which comes once a minute.
+# This covers the kubelet's backoff for a container, and the agent's sweep, which comes once a minute.
 PATIENCE_SECONDS = 150
 _AWAY_SECONDS = 30
+
+
+def missed_faults(expected: Counter[str], seen: Counter[str]) -> list[str]:
+    """The soak proves little unless pods really started and stopped while the agent was away. At least half must."""
+    return [
+        f"only {seen[what]} of {count} pods were {what} while the agent was away"
+        for what, count in expected.items()
+        if seen[what] < count / 2
+    ]
 
 
 class Traffic:
@@ -23,6 +35,7 @@ class Traffic:
         self._previous: Sequence[Pod] = ()
         self.faults: Counter[str] = Counter()
         self.while_away: Counter[str] = Counter()
+        self.expected_while_away: Counter[str] = Counter()
 
     def has_run(self, pod: Pod) -> bool:
         return [name for name, _ in self._rig.starts()].count(pod.name) > pod.has_init
@@ -46,16 +59,17 @@ class Traffic:
         self._note("killing the agent")
         self._agent.kill()
 
-    def delete_previous(self) -> None:
+    def _delete_previous(self) -> None:
         for pod in self._previous:
             self._cluster.api.delete("Pod", pod.name, self._namespace.name, force=pod.ending == "forced")
 
     def _count_while_away(self, what: str, pods: Sequence[Pod], seen: Callable[[Pod], bool]) -> None:
-        with contextlib.suppress(TimeoutError):  # the count says how many came that far
+        with contextlib.suppress(TimeoutError):  # `missed_faults` judges how many came that far.
             harness.wait_for(what, lambda: all(map(seen, pods)), timeout=_AWAY_SECONDS)
         self.while_away[what] += sum(map(seen, pods))
+        self.expected_while_away[what] += len(pods)
 
-    def _stay_away(self, pods: Sequence[Pod]) -> None:
+    def _observe_without_agent(self, pods: Sequence[Pod]) -> None:
         def has(reason: str) -> Callable[[Pod], bool]:
             return lambda pod: any(each.startswith(f"{reason}:") for each in self._namespace.events(pod.name))
 
@@ -67,10 +81,10 @@ class Traffic:
         self._note(f"{round.fault}: {round.pods[0].name} to {round.pods[-1].name}")
         if round.fault in (AWAY, BOTH):
             self._kill_agent()
-        self.delete_previous()
+        self._delete_previous()
         self._namespace.apply(*map(self._rig.pod, round.pods))
         if round.fault in (AWAY, BOTH):
-            self._stay_away(round.pods)
+            self._observe_without_agent(round.pods)
         time.sleep(round.delay)
         if round.fault == AGENT:
             self._kill_agent()
@@ -82,5 +96,5 @@ class Traffic:
         self._previous = round.pods
         try:
             self._namespace.wait_for("the pods to run", lambda: all(map(self.has_run, round.pods)), PATIENCE_SECONDS)
-        except TimeoutError as error:  # they count as not run
+        except TimeoutError as error:  # The report lists these pods as never run.
             self._note(str(error))
