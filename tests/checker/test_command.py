@@ -12,8 +12,8 @@ from xml.etree import ElementTree
 import click.testing
 import pytest
 
-from devlet.checker import reports, rules
-from devlet.checker.verdicts import Verdict
+from devlet.checker import launcher, rules
+from devlet.checker.verdicts import Verdict, as_junit
 from devlet.cli.app import app
 from devlet.model.errors import ConfigError
 from devlet.sim import until
@@ -39,7 +39,7 @@ def in_namespace(script, *argv, **options):
     return run("unshare", "-Urm", "sh", "-c", script, "sh", *argv, **options)
 
 
-def test_command_sees_only_the_pretend_node_and_leaves_nothing(tmp_path):
+def test_command_sees_only_the_simulated_node_and_leaves_nothing(tmp_path):
     (home := tmp_path / "home/.kube").mkdir(parents=True)
     (home / "real").touch()
     (temporary := tmp_path / "tmp").mkdir()
@@ -69,7 +69,7 @@ def test_without_namespaces_a_driver_is_checked_and_a_command_refused():
 
     done = in_namespace(NO_NAMESPACES, *CHECK, "--", "true")
     assert done.returncode == 2
-    assert "cannot make a private mount namespace" in done.stderr
+    assert launcher.NO_NAMESPACES in done.stderr
 
 
 @pytest.mark.usefixtures("namespaces")
@@ -91,7 +91,7 @@ def test_failure_has_status_1_and_shows_the_effect_and_the_plugins_words():
     assert done.returncode == 1
     assert done.stdout.splitlines() == [
         "FAILED  starts: it exited with status 1",
-        "        On a cluster: The node never gets its devices.",
+        f"        On a cluster: {rules.RULES['starts'].effect}",
         "        | no \\x1b[31mlicence found",
         "n/a     registers: starts failed",
         "0 passed, 1 failed, 1 not applicable",
@@ -100,8 +100,8 @@ def test_failure_has_status_1_and_shows_the_effect_and_the_plugins_words():
 
 def test_junit_is_well_formed_whatever_the_plugin_said():
     outcomes = ["passed", "failed", "not-applicable"]
-    verdicts = [Verdict(rule, outcome, "<\0é\ud800") for rule, outcome in zip(rules.choose(), outcomes, strict=False)]
-    suite = ElementTree.fromstring(reports.as_junit(verdicts))[0]
+    verdicts = [Verdict("starts", "No devices.", outcome, "<\0é\ud800") for outcome in outcomes]
+    suite = ElementTree.fromstring(as_junit(verdicts))[0]
     assert [suite.get(name) for name in ("tests", "failures", "skipped")] == ["3", "1", "1"]
     assert [case[0].tag for case in suite] == ["system-out", "failure", "skipped"]
 
@@ -114,22 +114,22 @@ def test_skipping_a_rule_leaves_out_those_that_need_it():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "named"),
     [
-        ("", "say what to check"),
-        ("a.py:A -- true", "say what to check"),
+        ("", "--config"),
+        ("a.py:A -- true", "--config"),
         ("--rule start -- true", "'starts'"),
-        ("--skip starts -- true", "no rule to try"),
-        ("--kubernetes 1.20 -- true", "1.31 to 1.37"),
-        ("--parameters [] -- true", "not a JSON object"),
-        ("--env =1 -- true", "NAME=VALUE"),
-        ("--timeout nan -- true", "more than 0"),
-        ("-- /no/such/program", "cannot run /no/such/program"),
+        ("--skip starts -- true", "--skip"),
+        ("--kubernetes 1.20 -- true", "--kubernetes '1.20'"),
+        ("--parameters [] -- true", "--parameters '[]'"),
+        ("--env =1 -- true", "--env '=1'"),
+        ("--timeout nan -- true", "--timeout nan"),
+        ("-- /no/such/program", "/no/such/program"),
         ("missing.py:Driver", "missing.py"),
     ],
 )
 @pytest.mark.usefixtures("namespaces")
-def test_bad_usage_is_a_config_error(arguments, message):
+def test_bad_usage_is_a_config_error(arguments, named):
     error = click.testing.CliRunner().invoke(app, ["check", *arguments.split()]).exception
     assert isinstance(error, ConfigError)
-    assert message in str(error)
+    assert named in str(error)

@@ -1,7 +1,7 @@
 import pytest
 
 from devlet.checker import rules
-from devlet.checker.bench import Settings
+from devlet.checker.node import Settings
 from devlet.checker.session import check
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from devlet.checker import rules
-from devlet.checker.bench import Settings
+from devlet.checker.node import Settings
 from devlet.checker.session import check
 
 HERE = Path(__file__).parent
@@ -80,7 +80,7 @@ def toy(*arguments, **settings):
 
 
 def outcomes(verdicts, outcome):
-    return {verdict.rule.name: verdict.saw for verdict in verdicts if verdict.outcome == outcome}
+    return {verdict.rule: verdict.saw for verdict in verdicts if verdict.outcome == outcome}
 
 
 def test_every_rule_has_a_flaw_and_a_row_in_the_manual():
@@ -96,9 +96,9 @@ async def test_flaw_fails_its_rule_and_leaves_no_process(name, flaw, saw):
     if flaw[0].isupper():
         settings = Settings(driver=f"{HERE}/drivers.py:{flaw}", timeout=30)
     if WAITED_OUT & set(flaw.split()):
-        chosen[-1] = dataclasses.replace(chosen[-1], patience=0.02)
+        chosen[-1] = dataclasses.replace(chosen[-1], timeout_factor=0.02)
     if flaw == "Stuck":  # the hook must have time to begin
-        chosen[-1] = dataclasses.replace(chosen[-1], patience=0.15)
+        chosen[-1] = dataclasses.replace(chosen[-1], timeout_factor=0.15)
 
     verdicts = await check(settings, chosen)
 

@@ -1,1 +1,4 @@
-"""`devlet check`: plays kubelet and API server to a plugin, and judges what it does. Nothing here is public."""
+"""`devlet check`: runs a plugin against a simulated kubelet and API server, and tests it against a list of rules.
+
+`session` applies the `rules` to a `node`, and `verdicts` reports the results. No name in this package is public.
+"""

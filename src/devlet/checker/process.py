@@ -1,4 +1,9 @@
-"""One run of the plugin, under the keeper."""
+"""The checker's handle on one run of the plugin that it tests.
+
+The plugin is started through `launcher`, a small program that shows it the simulated node's folders in place of the
+real ones. This module decides which environment variables and real paths the plugin still gets, keeps the end of its
+output for the report, and stops it.
+"""
 
 import asyncio
 import contextlib
@@ -10,20 +15,20 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from devlet.checker import keeper
+from devlet.checker import launcher
 from devlet.model.errors import ConfigError
 
 _TAIL_BYTES = 8192
 _INHERITED = ("PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
-_NEVER_KEPT = ("/var/lib/kubelet", "/run/cdi", "/run/nri", "/run/secrets", "/etc")
+_NEVER_VISIBLE = ("/var/lib/kubelet", "/run/cdi", "/run/nri", "/run/secrets", "/etc")
 
 
 class NoNamespaces(ConfigError):
-    pass
+    """This machine does not let the checker make a mount namespace."""
 
 
-def is_private(path: str) -> bool:
-    return any(Path(path).is_relative_to(folder) for folder in keeper.PRIVATE)
+def is_simulated(path: str) -> bool:
+    return any(Path(path).is_relative_to(folder) for folder in launcher.SIMULATED_FOLDERS)
 
 
 def environment(root: Path, given: Mapping[str, str]) -> dict[str, str]:
@@ -35,14 +40,14 @@ def environment(root: Path, given: Mapping[str, str]) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONUNBUFFERED": "1",
-        # Tells client-go to list and then watch: the pretend API server has no streamed lists.
+        # Tells client-go to list and then watch: the simulated API server has no streamed lists.
         "KUBE_FEATURE_WatchListClient": "false",
     }
     return inherited | own | dict(given)
 
 
-def _kept(root: Path, program: str) -> list[str]:
-    """What the plugin needs of the folders that it would otherwise not see, such as a checkout in /var/lib."""
+def _visible_paths(root: Path, program: str) -> list[str]:
+    """The real paths that the plugin needs and that a simulated folder would cover, such as a checkout in /var/lib."""
     wanted = [
         ".",
         sys.prefix,
@@ -51,11 +56,15 @@ def _kept(root: Path, program: str) -> list[str]:
         shutil.which(program) or ".",
         "/run/udev",
     ]
-    paths = {os.path.realpath(path) for path in (*wanted, str(root)) if os.path.exists(path)} - set(keeper.PRIVATE)
-    return sorted(path for path in paths if is_private(path) and not any(map(Path(path).is_relative_to, _NEVER_KEPT)))
+    paths = {os.path.realpath(path) for path in (*wanted, str(root)) if os.path.exists(path)} - set(
+        launcher.SIMULATED_FOLDERS
+    )
+    return sorted(
+        path for path in paths if is_simulated(path) and not any(map(Path(path).is_relative_to, _NEVER_VISIBLE))
+    )
 
 
-class Process(asyncio.SubprocessProtocol):
+class PluginProcess(asyncio.SubprocessProtocol):
     _transport: asyncio.SubprocessTransport
 
     def __init__(self) -> None:
@@ -65,8 +74,9 @@ class Process(asyncio.SubprocessProtocol):
     async def start(self, argv: Sequence[str], env: Mapping[str, str], root: Path, *, confined: bool) -> None:
         reading, writing = os.pipe()
         hidden = [path for path in [os.path.expanduser("~/.kube")] if os.path.isdir(path)]
-        plan = {"argv": argv, "root": str(root), "kept": _kept(root, argv[0]), "hidden": hidden, "confined": confined}
-        command = [sys.executable, "-I", "-S", keeper.__file__, json.dumps(plan | {"errors": writing})]
+        visible = _visible_paths(root, argv[0])
+        plan = {"argv": argv, "root": str(root), "visible": visible, "hidden": hidden, "confined": confined}
+        command = [sys.executable, "-I", "-S", launcher.__file__, json.dumps(plan | {"errors": writing})]
         with open(reading, errors="replace") as errors:
             try:
                 self._transport, _ = await asyncio.get_running_loop().subprocess_exec(
@@ -82,7 +92,7 @@ class Process(asyncio.SubprocessProtocol):
             reason = await asyncio.to_thread(errors.read)
         if reason:
             await self.kill()
-            if reason.startswith(keeper.NO_NAMESPACES):
+            if reason.startswith(launcher.NO_NAMESPACES):
                 raise NoNamespaces(f"{reason}; run as root, allow user namespaces, or use a privileged container")
             raise ConfigError(reason)
 
@@ -110,6 +120,6 @@ class Process(asyncio.SubprocessProtocol):
 
     async def kill(self) -> None:
         self._input().close()
-        with contextlib.suppress(TimeoutError):  # a process can be stuck in the kernel
+        with contextlib.suppress(TimeoutError):  # A process that is stuck in the kernel cannot be killed.
             await asyncio.wait_for(self._ended.wait(), 10)
         self._transport.close()

@@ -1,4 +1,8 @@
-"""`devlet check`."""
+"""`devlet check`: reads the options, runs `devlet.checker`, and prints its report.
+
+Only the cluster is simulated. The plugin runs on this machine's real devices, so the command refuses to run on a node
+unless it is told to. The checker is imported only when the command runs, so that `devlet --help` stays fast.
+"""
 
 import asyncio
 import contextlib
@@ -13,11 +17,11 @@ import click
 
 from devlet.model.errors import ConfigError
 
-_WARNING = "devlet: the plugin's code and hooks run for real, on this machine's devices; only the cluster is pretend"
+_WARNING = "devlet: the plugin's code and hooks run for real, on this machine's devices; only the cluster is simulated"
 
 
 class CheckCommand(click.Command):
-    """The parser drops `--`, which is all that tells a command from a driver."""
+    """Keeps what follows `--` apart. Click drops the `--`, and only that tells a command from the name of a driver."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         at = args.index("--") if "--" in args else len(args)
@@ -42,11 +46,11 @@ def _variables(pairs: tuple[str, ...]) -> dict[str, str]:
 
 
 def _refuse_on_a_node() -> None:
-    """The plugin gets an empty ledger and a pretend kubelet, so nothing would keep it from a real pod's device."""
+    """The plugin gets an empty ledger and a simulated kubelet, so it could take a device that a real pod is using."""
     from devlet.agent.options import DEVICE_PLUGIN_DIR
     from devlet.plugins.deviceplugin.endpoint import KUBELET_SOCKET
 
-    # Only root can look inside this folder on most nodes, and its being closed says as much as the socket does.
+    # On most nodes only root can look inside this folder. So a folder that cannot be read also means a kubelet.
     socket = Path(DEVICE_PLUGIN_DIR, KUBELET_SOCKET)
     with contextlib.suppress(PermissionError):
         if not socket.is_socket():
@@ -90,9 +94,9 @@ def check(
 
     Example: devlet check -- ./my-plugin --verbose
     """
-    from devlet.checker import reports, rules, session
-    from devlet.checker.bench import Settings
-    from devlet.checker.verdicts import Verdict
+    from devlet.checker import rules, session
+    from devlet.checker.node import Settings
+    from devlet.checker.verdicts import Verdict, as_json, as_junit, as_text, summary
     from devlet.sim.release import Release
 
     command = click.get_current_context().meta["command"]
@@ -105,7 +109,7 @@ def check(
         Release.parse(release)
     except ValueError:
         raise ConfigError(
-            f"--kubernetes {kubernetes!r:.80} cannot be played; give 1.31 to 1.37, as in 1.34.3"
+            f"--kubernetes {kubernetes!r:.80} cannot be simulated; give 1.31 to 1.37, as in 1.34.3"
         ) from None
     settings = Settings(
         command=command,
@@ -122,7 +126,7 @@ def check(
 
     def show(verdict: Verdict) -> None:
         if output == "text":
-            print(reports.line(verdict), flush=True)
+            print(as_text(verdict), flush=True)
 
     async def run() -> list[Verdict]:
         task = asyncio.create_task(session.check(settings, chosen, show))
@@ -131,7 +135,7 @@ def check(
         return await task
 
     print(_WARNING, file=sys.stderr, flush=True)
-    logging.disable()  # the libraries would log a traceback for each piece of nonsense that the plugin sends
+    logging.disable()  # The libraries would log a traceback for each malformed message from the plugin.
     try:
         verdicts = asyncio.run(run())
     except asyncio.CancelledError:
@@ -139,8 +143,8 @@ def check(
     finally:
         logging.disable(logging.NOTSET)
     if output == "text":
-        print(reports.summary(verdicts))
+        print(summary(verdicts))
     else:
-        print(reports.as_json(verdicts, release) if output == "json" else reports.as_junit(verdicts))
+        print(as_json(verdicts, release) if output == "json" else as_junit(verdicts))
     if any(verdict.outcome == "failed" for verdict in verdicts):
         sys.exit(1)

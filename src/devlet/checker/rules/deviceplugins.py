@@ -1,57 +1,64 @@
-"""The Device Plugin API."""
+"""The rules for a plugin that serves the Device Plugin API. Each is tested on each resource that it registers.
+
+They follow what the kubelet's device manager does (pkg/kubelet/cm/devicemanager/manager.go). It reads the device list
+from one stream that it never opens again. It calls Allocate with no deadline and no retry. It stores the answer, and
+uses it again for every later start of the container, even after a reboot.
+"""
 
 import asyncio
 import re
 from collections import Counter
 from collections.abc import Sequence
 
-from devlet.checker.bench import Bench
-from devlet.checker.verdicts import Failed, NotApplicable, Rule, some
+from devlet.checker.node import SimulatedNode
+from devlet.checker.rules.rule import Rule
+from devlet.checker.verdicts import Failed, NotApplicable, short_list
 from devlet.kubelet import methods
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.server import RpcError
 from devlet.sim.objects import Container, Pod, PodFailure
 
 _UNKNOWN_ID = "devlet-check-unknown"
+# The reasons for which a pod fails, in the order of the steps: Allocate, PreStartContainer, creating the container.
 _STAGES = ("UnexpectedAdmissionError", "CreateContainerConfigError", "CreateContainerError")
 
 
-async def _healthy(bench: Bench, resource: str) -> list[str]:
-    if not (ids := await bench.soon(lambda: bench.device_plugins.healthy(resource), min(bench.limit, 2))):
+async def _healthy(node: SimulatedNode, resource: str) -> list[str]:
+    if not (ids := await node.wait_until(lambda: node.device_plugins.healthy(resource), min(node.timeout, 2))):
         raise NotApplicable("it lists no healthy device")
     return ids
 
 
-async def start_pod(bench: Bench, resource: str, judged: Sequence[str] = _STAGES, pod: Pod | None = None) -> Pod:
-    """A failure at a stage that is not `judged` is left to that stage's rule."""
-    await _healthy(bench, resource)
-    pod = pod or bench.pod({resource: 1})
+async def start_pod(node: SimulatedNode, resource: str, judged: Sequence[str] = _STAGES, pod: Pod | None = None) -> Pod:
+    """Start a pod that asks for one device. A failure whose reason is not in `judged` is left to another rule."""
+    await _healthy(node, resource)
+    pod = pod or node.new_pod({resource: 1})
     try:
-        await asyncio.wait_for(bench.kubelet.sync(pod), bench.limit)
+        await asyncio.wait_for(node.kubelet.sync(pod), node.timeout)
     except TimeoutError:
-        raise Failed(f"a call had no answer after {bench.limit:g} s") from None
+        raise Failed(f"a call had no answer after {node.timeout:g} s") from None
     except PodFailure as failure:
         if failure.reason in judged:
             raise
     return pod
 
 
-async def lists_devices(bench: Bench, resource: str) -> str:
-    plugins = bench.device_plugins
-    await bench.soon(lambda: resource in plugins.lists or not plugins.endpoint(resource))
+async def lists_devices(node: SimulatedNode, resource: str) -> str:
+    plugins = node.device_plugins
+    await node.wait_until(lambda: resource in plugins.lists or not plugins.endpoint(resource))
     if resource not in plugins.lists:
         ended = "ListAndWatch ended with no list, or with one of over 4 MiB"
         raise Failed(
-            f"ListAndWatch sent no readable list in {bench.limit:g} s" if plugins.endpoint(resource) else ended
+            f"ListAndWatch sent no readable list in {node.timeout:g} s" if plugins.endpoint(resource) else ended
         )
     return f"{len(plugins.lists[resource][-1].devices)} listed, {len(plugins.healthy(resource))} healthy"
 
 
-async def valid_list(bench: Bench, resource: str) -> str:
-    await lists_devices(bench, resource)
-    devices = bench.device_plugins.lists[resource][-1].devices
+async def valid_list(node: SimulatedNode, resource: str) -> str:
+    await lists_devices(node, resource)
+    devices = node.device_plugins.lists[resource][-1].devices
     if twice := [repr(id) for id, count in Counter(device.ID for device in devices).items() if count > 1]:
-        raise Failed(f"it lists {some(twice)} more than once")
+        raise Failed(f"it lists {short_list(twice)} more than once")
     for device in devices:
         if not device.ID:
             raise Failed("a device has no ID")
@@ -60,83 +67,83 @@ async def valid_list(bench: Bench, resource: str) -> str:
     return "each device has an ID of its own and a known health"
 
 
-async def list_stays_open(bench: Bench, resource: str) -> str:
-    endpoint = bench.device_plugins.endpoint(resource)
-    if await bench.soon(lambda: endpoint not in bench.device_plugins.endpoints, 0.3):
+async def list_stays_open(node: SimulatedNode, resource: str) -> str:
+    endpoint = node.device_plugins.endpoint(resource)
+    if await node.wait_until(lambda: endpoint not in node.device_plugins.endpoints, 0.3):
         raise Failed("it ended ListAndWatch after its list")
     return "ListAndWatch was still open after its list"
 
 
-async def valid_preference(bench: Bench, resource: str) -> str:
-    if not bench.device_plugins.options[resource].get_preferred_allocation_available:
+async def valid_preference(node: SimulatedNode, resource: str) -> str:
+    if not node.device_plugins.options[resource].get_preferred_allocation_available:
         raise NotApplicable("it does not offer GetPreferredAllocation")
-    ids = (await _healthy(bench, resource))[-8:]
+    ids = (await _healthy(node, resource))[-8:]
     question = dp.ContainerPreferredAllocationRequest(available_deviceIDs=ids, allocation_size=1)
     request = dp.PreferredAllocationRequest(container_requests=[question])
-    reply = await bench.device_plugins.call(resource, methods.GET_PREFERRED, request, bench.limit)
-    if strangers := [id for advice in reply.container_responses for id in advice.deviceIDs if id not in ids]:
-        raise Failed(f"it prefers {some(strangers)}, which was not available")
+    reply = await node.device_plugins.call(resource, methods.GET_PREFERRED, request, node.timeout)
+    if unavailable := [id for advice in reply.container_responses for id in advice.deviceIDs if id not in ids]:
+        raise Failed(f"it prefers {short_list(unavailable)}, which was not available")
     return "it chose among the available devices"
 
 
-async def allocate_succeeds(bench: Bench, resource: str) -> str:
-    await start_pod(bench, resource, _STAGES[:1])
+async def allocate_succeeds(node: SimulatedNode, resource: str) -> str:
+    await start_pod(node, resource, _STAGES[:1])
     return "a pod with a limit of 1 was admitted"
 
 
-async def pre_start_succeeds(bench: Bench, resource: str) -> str:
-    if not bench.device_plugins.options[resource].pre_start_required:
+async def pre_start_succeeds(node: SimulatedNode, resource: str) -> str:
+    if not node.device_plugins.options[resource].pre_start_required:
         raise NotApplicable("it does not ask for PreStartContainer")
-    pod = await start_pod(bench, resource, _STAGES[:2])
-    bench.kubelet.stop_containers(pod)
-    await start_pod(bench, resource, _STAGES[:2], pod)
+    pod = await start_pod(node, resource, _STAGES[:2])
+    node.kubelet.stop_containers(pod)
+    await start_pod(node, resource, _STAGES[:2], pod)
     return "PreStartContainer succeeded for a start and a restart"
 
 
-async def valid_allocation(bench: Bench, resource: str) -> str:
-    given = (await start_pod(bench, resource)).main
+async def valid_allocation(node: SimulatedNode, resource: str) -> str:
+    given = (await start_pod(node, resource)).main
     for path, node in given.device_nodes.items():
         if not re.fullmatch("[rwm]+", node.permissions):
             raise Failed(f"{path} has the permissions {node.permissions!r:.80}, and not letters from 'rwm'")
-    return f"the container got {some([*given.env, *given.device_nodes, *given.mounts]) or 'nothing'}"
+    return f"the container got {short_list([*given.env, *given.device_nodes, *given.mounts]) or 'nothing'}"
 
 
-async def allocate_repeats(bench: Bench, resource: str) -> str:
-    pod = bench.pod({resource: 1})
+async def allocate_repeats(node: SimulatedNode, resource: str) -> str:
+    pod = node.new_pod({resource: 1})
     pod.init_containers = [Container("init", {resource: 1})]
-    await start_pod(bench, resource, _STAGES[:1], pod)
+    await start_pod(node, resource, _STAGES[:1], pod)
     return "an init container's device was allocated again for the main one"
 
 
-async def refuses_unknown_id(bench: Bench, resource: str) -> str:
+async def refuses_unknown_id(node: SimulatedNode, resource: str) -> str:
     try:
-        await asyncio.wait_for(bench.device_plugins.allocate(resource, [_UNKNOWN_ID]), bench.limit)
+        await asyncio.wait_for(node.device_plugins.allocate(resource, [_UNKNOWN_ID]), node.timeout)
     except TimeoutError:
-        raise Failed(f"Allocate had no answer after {bench.limit:g} s") from None
+        raise Failed(f"Allocate had no answer after {node.timeout:g} s") from None
     except RpcError as error:
         return f"refused with: {error}"
     raise Failed(f"Allocate succeeded for {_UNKNOWN_ID}, which it never listed")
 
 
-async def allocation_survives_reboot(bench: Bench, resource: str) -> str:
-    pod, problem = await start_pod(bench, resource), ""
-    await bench.crash(reboot=True)
-    for _ in range(20):  # the kubelet keeps trying to create the container
+async def allocation_survives_reboot(node: SimulatedNode, resource: str) -> str:
+    pod, problem = await start_pod(node, resource), ""
+    await node.crash_plugin(reboot=True)
+    for _ in range(20):  # The kubelet keeps trying to create the container.
         try:
-            await start_pod(bench, resource, pod=pod)
+            await start_pod(node, resource, pod=pod)
             return "after a reboot, the container started from the old answer"
         except PodFailure as error:
             problem = str(error)
             if not pod.active:
                 break
-            await asyncio.sleep(bench.limit / 100)
+            await asyncio.sleep(node.timeout / 100)
     raise Failed(f"after a reboot, with no new Allocate: {problem}")
 
 
 _LISTS, _OPEN, _ADMITS = "lists-devices", "list-stays-open", "allocate-succeeds"
 RULES = [
     Rule(_LISTS, "resource", lists_devices, "The node's capacity for the resource stays at 0."),
-    Rule("valid-list", "resource", valid_list, "The node has fewer usable devices than the plugin means.", _LISTS),
+    Rule("valid-list", "resource", valid_list, "The node has fewer usable devices than the plugin intends.", _LISTS),
     Rule(
         _OPEN,
         "resource",
@@ -144,12 +151,18 @@ RULES = [
         "The kubelet marks every device unhealthy, and never calls again.",
         _LISTS,
     ),
-    Rule("valid-preference", "resource", valid_preference, "Its advice is lost, or an error fails the pod.", _OPEN),
+    Rule(
+        "valid-preference",
+        "resource",
+        valid_preference,
+        "The kubelet ignores the plugin's choice, or an error fails the pod.",
+        _OPEN,
+    ),
     Rule(
         _ADMITS,
         "resource",
         allocate_succeeds,
-        "An error fails the pod for good, and a call that hangs keeps every new pod off the node.",
+        "An error fails the pod permanently, and a call that hangs keeps every new pod off the node.",
         _OPEN,
     ),
     Rule("pre-start-succeeds", "resource", pre_start_succeeds, "Containers do not start, or do not restart.", _ADMITS),

@@ -1,68 +1,74 @@
-"""What devlet asks of its own drivers."""
+"""The rules that apply only to a driver that is written with devlet.
 
-from devlet.checker.bench import Bench
-from devlet.checker.claiming import prepared
-from devlet.checker.inside import Inside
+After a crash, devlet may call a driver's prepare or release hook again, or call release when prepare did nothing. It
+also recognizes a held device by its ID alone. These rules test that the driver is ready for both. They set a mode in
+which the agent repeats or skips a hook. If the hook then raises, the agent reports it, and that fails the rule.
+"""
+
+from devlet.checker.agent_runner import AgentStatus, HookMode
+from devlet.checker.node import SimulatedNode
 from devlet.checker.rules import deviceplugins, startup
-from devlet.checker.verdicts import Failed, NotApplicable, Rule, some
+from devlet.checker.rules.claims import new_prepared_claim
+from devlet.checker.rules.rule import Rule
+from devlet.checker.verdicts import Failed, NotApplicable, short_list
 from devlet.sim.objects import PodFailure
 
 
-def _inside(bench: Bench) -> Inside:
-    if bench.inside is None:
+def _agent_status(node: SimulatedNode) -> AgentStatus:
+    if node.agent_status is None:
         raise NotApplicable("it is for devlet drivers that are given as a class or a config")
-    return bench.inside
+    return node.agent_status
 
 
-async def _use(bench: Bench, hook: str, mode: str) -> None:
-    """One pod's life for each driver, by claim if it can be. The probe tells of any hook that fails meanwhile."""
-    if hook not in _inside(bench).hooks:
+async def _run_pods(node: SimulatedNode, hook: str, mode: HookMode) -> None:
+    """Start and delete one pod for each driver, with a claim if the driver serves DRA and with a limit otherwise."""
+    if hook not in _agent_status(node).hooks:
         raise NotApplicable(f"it has no {hook} hook")
-    drivers = bench.drivers()
-    resources = [name for name in bench.resources() if name.split("/")[0] not in drivers]
+    drivers = node.drivers()
+    resources = [name for name in node.resources() if name.split("/")[0] not in drivers]
     used, reason = False, "it has no device"
-    bench.set_mode(mode)
+    node.set_hook_mode(mode)
     try:
         for name in (*drivers, *resources[:3]):
             try:
-                await (prepared(bench, name) if name in drivers else deviceplugins.start_pod(bench, name))
+                await (new_prepared_claim(node, name) if name in drivers else deviceplugins.start_pod(node, name))
                 used = True
             except (NotApplicable, PodFailure) as error:
                 reason = f"no pod could have a device: {error}"
-            await bench.delete_pods()
+            await node.delete_pods()
     finally:
-        bench.set_mode("")
+        node.set_hook_mode("")
     if not used:
         raise NotApplicable(reason)
 
 
-async def prepare_hook_repeats(bench: Bench, _: str) -> str:
-    await _use(bench, "prepare", "prepare-twice")
+async def prepare_hook_repeats(node: SimulatedNode, _: str) -> str:
+    await _run_pods(node, "prepare", "prepare-twice")
     return "prepare ran twice for one allocation"
 
 
-async def release_hook_repeats(bench: Bench, _: str) -> str:
-    await _use(bench, "release", "release-twice")
+async def release_hook_repeats(node: SimulatedNode, _: str) -> str:
+    await _run_pods(node, "release", "release-twice")
     return "release ran twice for one allocation"
 
 
-async def release_hook_without_prepare(bench: Bench, _: str) -> str:
-    await _use(bench, "release", "release-alone")
+async def release_hook_without_prepare(node: SimulatedNode, _: str) -> str:
+    await _run_pods(node, "release", "release-alone")
     return "release ran for an allocation that prepare had not touched"
 
 
-def _ids(bench: Bench) -> set[str]:
-    return {id for ids in _inside(bench).ids.values() for id in ids}
+def _ids(node: SimulatedNode) -> set[str]:
+    return {id for ids in _agent_status(node).ids.values() for id in ids}
 
 
-async def stable_ids(bench: Bench, _: str) -> str:
-    if not (before := _ids(bench)):
+async def stable_ids(node: SimulatedNode, _: str) -> str:
+    if not (before := _ids(node)):
         raise NotApplicable("it has no device")
-    await bench.kill_plugin()
-    await bench.start_plugin()
-    await startup.starts(bench, "")
-    if (after := _ids(bench)) != before:
-        gone, new = some(sorted(before - after)) or "nothing", some(sorted(after - before)) or "nothing"
+    await node.kill_plugin()
+    await node.start_plugin()
+    await startup.starts(node, "")
+    if (after := _ids(node)) != before:
+        gone, new = short_list(sorted(before - after)) or "nothing", short_list(sorted(after - before)) or "nothing"
         raise Failed(f"after a restart, {gone} was gone and {new} was new")
     return f"{len(before)} IDs were the same after a restart"
 

@@ -1,65 +1,78 @@
-"""Idling, restarts and the end."""
+"""The rules for any plugin's process: it stays quiet when idle, comes back after restarts, and stops on SIGTERM.
+
+A kubelet that starts deletes the sockets of all device plugins, so each must notice that and register again. The
+kubelet forgets a plugin in plugins_registry only when its socket is removed, so each must remove its socket when it
+stops.
+"""
 
 import asyncio
 
-from devlet.checker.bench import Bench
-from devlet.checker.verdicts import Failed, Rule, some
+from devlet.checker.node import SimulatedNode
+from devlet.checker.rules.rule import Rule
+from devlet.checker.verdicts import Failed, short_list
 
+# The default terminationGracePeriodSeconds of a pod.
 _GRACE_SECONDS = 30
-_WINDOW_SECONDS, _WINDOWS, _CALM = 0.3, 6, 10
+# A plugin is quiet if it sends few enough messages in any one of these windows. It may be busy starting in the first.
+_WINDOW_SECONDS, _WINDOWS, _QUIET_MESSAGES = 0.3, 6, 10
 
 
-async def idles_quietly(bench: Bench, _: str) -> str:
-    first = bench.messages()
+async def idles_quietly(node: SimulatedNode, _: str) -> str:
+    first = node.message_count()
     for _window in range(_WINDOWS):
-        before = bench.messages()
+        before = node.message_count()
         await asyncio.sleep(_WINDOW_SECONDS)
-        if bench.messages() - before <= _CALM:
+        if node.message_count() - before <= _QUIET_MESSAGES:
             return "with nothing changing, it did not keep sending lists or requests"
-    rate = (bench.messages() - first) / (_WINDOWS * _WINDOW_SECONDS)
+    rate = (node.message_count() - first) / (_WINDOWS * _WINDOW_SECONDS)
     raise Failed(f"with nothing changing, it sent {rate:.0f} lists and requests a second")
 
 
-async def registers_over_stale_socket(bench: Bench, _: str) -> str:
-    await bench.crash()
-    return "killed and started again, it registered"
+async def registers_over_stale_socket(node: SimulatedNode, _: str) -> str:
+    await node.crash_plugin()
+    return "it registered after it was killed and started again"
 
 
-async def registers_after_kubelet_restart(bench: Bench, _: str) -> str:
-    before = bench.resources() + bench.drivers()
-    bench.should_run = False  # it may exit and count on its pod's restart, as many do
-    restart = asyncio.ensure_future(bench.restart_kubelet())
+async def registers_after_kubelet_restart(node: SimulatedNode, _: str) -> str:
+    before = node.resources() + node.drivers()
+    node.should_run = False  # Many plugins exit here, and rely on the restart of their container.
+    restart = asyncio.ensure_future(node.restart_kubelet())
     try:
-        await bench.soon(lambda: restart.done() or (bench.process and bench.process.status is not None))
-        if not restart.done() and bench.process and bench.process.status is not None:
-            await bench.kill_plugin()
-            await bench.start_plugin()
-        bench.should_run = True
+        await node.wait_until(lambda: restart.done() or (node.process and node.process.status is not None))
+        if not restart.done() and node.process and node.process.status is not None:
+            await node.kill_plugin()
+            await node.start_plugin()
+        node.should_run = True
         await restart
     finally:
         restart.cancel()
-    return f"{some(before)} registered again"
+    return f"{short_list(before)} registered again"
 
 
-async def stops_on_sigterm(bench: Bench, _: str) -> str:
-    process, seconds = bench.process, min(bench.limit, _GRACE_SECONDS)
+async def stops_on_sigterm(node: SimulatedNode, _: str) -> str:
+    process, seconds = node.process, min(node.timeout, _GRACE_SECONDS)
     assert process is not None
-    bench.should_run = False
+    node.should_run = False
     process.terminate()
-    if not await bench.ends_within(seconds):
+    if not await node.exits_within(seconds):
         raise Failed(f"it was still running {seconds:g} s after SIGTERM")
     return f"it exited with status {process.status}"
 
 
-async def cleans_up_on_sigterm(bench: Bench, driver: str) -> str:
-    await stops_on_sigterm(bench, driver)
-    if left := [path.name for path in bench.watcher.folder.rglob("[!.]*") if path.is_socket()]:
-        raise Failed(f"it left {some(left)} in plugins_registry")
+async def cleans_up_on_sigterm(node: SimulatedNode, driver: str) -> str:
+    await stops_on_sigterm(node, driver)
+    if left := [path.name for path in node.watcher.folder.rglob("[!.]*") if path.is_socket()]:
+        raise Failed(f"it left {short_list(left)} in plugins_registry")
     return "it left no socket in plugins_registry"
 
 
 RULES = [
-    Rule("idles-quietly", "plugin", idles_quietly, "Each list is a write to disk, and each node loads the API server."),
+    Rule(
+        "idles-quietly",
+        "plugin",
+        idles_quietly,
+        "The kubelet writes to disk for each list, and every node adds load to the API server.",
+    ),
     Rule(
         "registers-over-stale-socket",
         "plugin",
@@ -79,7 +92,7 @@ RULES = [
         "cleans-up-on-sigterm",
         "plugin",
         cleans_up_on_sigterm,
-        "The kubelet takes the removed plugin for registered, and pods go on being sent to it.",
+        "The kubelet treats the removed plugin as registered, and pods are still scheduled to its devices.",
         "stops-on-sigterm",
     ),
 ]
