@@ -60,7 +60,7 @@ def test_methods_are_those_of_the_sources():
 
 @pytest.mark.parametrize("imports", ["vendor_pb2, devlet.kubelet.methods", "devlet.kubelet.methods, vendor_pb2"])
 def test_vendors_copy_of_a_protocol_loads_beside_ours(tmp_path, imports):
-    (tmp_path / "vendor.proto").write_text(SOURCES[0].with_name("deviceplugin.proto").read_text())
+    (tmp_path / "vendor.proto").write_text(Path(proto.__file__).with_name("deviceplugin.proto").read_text())
     protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", "--python_out=.", "vendor.proto"]
     subprocess.run(protoc, cwd=tmp_path, check=True)
     program = f"""

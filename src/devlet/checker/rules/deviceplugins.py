@@ -102,9 +102,9 @@ async def pre_start_succeeds(node: SimulatedNode, resource: str) -> str:
 
 async def valid_allocation(node: SimulatedNode, resource: str) -> str:
     given = (await start_pod(node, resource)).main
-    for path, node in given.device_nodes.items():
-        if not re.fullmatch("[rwm]+", node.permissions):
-            raise Failed(f"{path} has the permissions {node.permissions!r:.80}, and not letters from 'rwm'")
+    for path, device in given.device_nodes.items():
+        if not re.fullmatch("[rwm]+", device.permissions):
+            raise Failed(f"{path} has the permissions {device.permissions!r:.80}, and not letters from 'rwm'")
     return f"the container got {short_list([*given.env, *given.device_nodes, *given.mounts]) or 'nothing'}"
 
 
