@@ -97,7 +97,7 @@ async def test_apply_changes_only_the_managers_own_entries_of_allocated_devices(
     def apply(manager, *devices, uid=claim.uid):
         entries = [{"driver": DRIVER, "pool": "node-1", "device": device} for device in devices]
         sent = {"metadata": {"uid": uid}, "status": {"devices": entries}}
-        statuses.store(stored, statuses.applied(stored, sent, manager, False, node.api.release), sent, manager)
+        statuses.store(stored, statuses.merge(stored, sent, manager, False, node.api.release), sent, manager)
         return [entry["device"] for entry in claim.status.get("devices", [])]
 
     assert [apply("x", "a"), apply("y", "b"), apply("x")] == [["a"], ["a", "b"], ["b"]]

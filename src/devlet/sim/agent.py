@@ -1,4 +1,8 @@
-"""The real agent, run inside the test's own event loop."""
+"""The real agent, run as a task on the test's own event loop.
+
+The agent is devlet's node process, which serves drivers to the kubelet. Running it in the test's process lets a test
+inspect it and start it in milliseconds. An error that ends the agent is raised once, from `ready`, `stop` or `kill`.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,7 +14,8 @@ from devlet.config.source import Source
 from devlet.core.timing import Timing
 from devlet.sim.waiting import until
 
-# The sweep keeps its real length: shortened, it would hide a missed event.
+# The agent's delays, shortened for tests on the real clock. The interval of its periodic sweep for ended pods keeps
+# its real length, because a frequent sweep would hide an event that the agent missed.
 SHORT_TIMING = Timing(
     allocate_wait=3,
     first_retry=0.01,
@@ -37,35 +42,35 @@ class RunningAgent:
         self.options = options
         self._stopping = asyncio.Event()
         self._task = asyncio.create_task(self.agent.run(self._stopping))
-        self._collected = False
+        self._error_raised = False
 
     @property
     def running(self) -> bool:
         return not self._task.done()
 
     async def ready(self) -> None:
-        """Wait until every driver has discovered, registered and published. Raises what the agent raised."""
-        await asyncio.sleep(0)  # the agent's first step
+        """Wait until every driver has discovered, registered and published. Re-raises the agent's error."""
+        await asyncio.sleep(0)  # lets the agent's task start, so that it has drivers to report on
         try:
             await until(lambda: not self.running or not self.agent.unready())
         except TimeoutError:
             raise TimeoutError(f"the agent did not become ready: {'; '.join(self.agent.unready())}") from None
         if not self.running:
-            await self._ended()
+            await self._wait_for_exit()
             raise RuntimeError("the agent stopped before it was ready")
 
     async def stop(self) -> None:
-        """As on SIGTERM."""
+        """Stop the agent in order, as SIGTERM does."""
         self._stopping.set()
-        await self._ended()
+        await self._wait_for_exit()
 
     async def kill(self) -> None:
-        """With no orderly stop. Unlike SIGKILL, this still runs `finally` blocks."""
+        """Cancel the agent with no orderly stop. Unlike SIGKILL, this still runs `finally` blocks."""
         self._task.cancel()
-        await self._ended()
+        await self._wait_for_exit()
 
-    async def _ended(self) -> None:
+    async def _wait_for_exit(self) -> None:
         await asyncio.wait([self._task])
-        if not self._collected and not self._task.cancelled():
-            self._collected = True
+        if not self._error_raised and not self._task.cancelled():
+            self._error_raised = True
             self._task.result()

@@ -1,4 +1,10 @@
-"""The files that a host, its kubelet and its containers leave under a pretend root."""
+"""The simulated host's file system: a folder that stands for `/`, with the files that a node would have in it.
+
+The agent learns whether a pod still runs from the host's cgroups and container log links, and it reads /proc to see
+who uses a disk. `Machine` creates and removes those files at the same steps as a real kubelet and runtime do. Every
+path argument is a host path, which is resolved inside the folder. Only root can make a device node, so an empty file
+or a FIFO stands in for one.
+"""
 
 import itertools
 import os
@@ -16,11 +22,12 @@ from devlet.platform.root import HostRoot
 from devlet.sim.objects import Pod
 
 _ROOT_MOUNT = "25 1 8:1 / / rw,relatime - ext4 /dev/sda1 rw\n"
+_CONTAINER_MOUNT = "700 600 0:90 / / rw,relatime - overlay overlay rw\n"
 _TOKEN_VOLUME = "volumes/kubernetes.io~projected/kube-api-access-x7k2p"
 
 
 def replace_file(path: Path, text: str) -> None:
-    """Write and rename, as the kubelet does: a watcher of the folder sees a move, and a reader never half a file."""
+    """Write a file and rename it into place, as the kubelet does. A watcher sees a move, and no reader sees half."""
     draft = path.with_name(f".{secrets.token_hex(4)}")
     draft.write_text(text)
     draft.replace(path)
@@ -30,36 +37,37 @@ class Machine:
     def __init__(self, folder: Path, kubelet_dir: str) -> None:
         self.root = HostRoot(folder)
         self.kubelet_dir = kubelet_dir
-        self.cgroups: Literal["cgroupfs", "systemd", "flat"] = "cgroupfs"
-        """How containers' cgroups are named. Without per-pod cgroups they are flat, and do not name the pod."""
+        self.cgroups: Literal["cgroupfs", "flat"] = "cgroupfs"
+        """The layout of the cgroups. "flat" is a kubelet with `cgroupsPerQOS: false`, where a pod has no cgroup."""
         self._pids = itertools.count(1000)
         self._stand_ins: set[Path] = set()
         self._container_cgroups: dict[int, str] = {}
 
     def path(self, host_path: str) -> Path:
-        """Where `host_path` is, with every link followed as the host would."""
+        """Where the test can open `host_path`. Links are followed as the host would follow them."""
         return self.root.mount / self.root.resolve(host_path).lstrip("/")
 
     def folder(self, host_path: str) -> Path:
+        """Make a folder with its parents, and return where the test can open it."""
         path = self.path(host_path)
         path.mkdir(parents=True, exist_ok=True)
         return path
 
     def write(self, host_path: str, text: str = "") -> None:
-        """Make a file. An empty one stands in for a device node, which only root could make."""
+        """Make a file with its folders. An empty file stands in for a device node."""
         path = self.path(host_path)
         path.parent.mkdir(parents=True, exist_ok=True)
-        if not path.is_fifo():  # it stands for a node already, and to open it would block
+        if not path.is_fifo():  # a FIFO stands in for a device node already, and opening it would block
             path.write_text(text)
 
     def is_device_node(self, path: Path, status: os.stat_result) -> bool:
-        """What the simulated runtime takes as one. An empty file stays a stand-in after a driver has written to it."""
+        """The agent's test for a device node here. A file once seen empty still counts after a driver writes to it."""
         if stat.S_ISREG(status.st_mode) and not status.st_size:
             self._stand_ins.add(path)
         return path in self._stand_ins or is_device_node(path, status)
 
     def make_fifos(self) -> None:
-        """Turn the stand-ins in /dev into FIFOs, which need no root, and which an agent in another process accepts."""
+        """Turn the empty files in /dev into FIFOs, which an agent in another process accepts as device nodes."""
         for path in list(self.path("/dev").rglob("*")):
             status = path.lstat()
             if stat.S_ISREG(status.st_mode) and not status.st_size:
@@ -73,9 +81,10 @@ class Machine:
         path.symlink_to(target)
 
     def boot(self) -> None:
+        """Empty the file systems that do not survive a reboot, and make the files that a fresh host has."""
         for volatile in ("/run", "/proc", CGROUP_DIR):
             shutil.rmtree(self.folder(volatile))
-            self.folder(volatile)
+        self.folder("/run")
         self.link("/var/run", "../run")
         for name in ("null", "zero", "full", "random", "urandom"):
             self.write(f"/dev/{name}")
@@ -87,6 +96,7 @@ class Machine:
         self.write(f"{CGROUP_DIR}/cgroup.controllers", "cpu memory pids\n")
 
     def _write_process(self, pid: int, command: str, cgroup: str, mounts: str) -> None:
+        """The folder is renamed into place, so that a reader of /proc never sees a process with files missing."""
         for name, text in {"comm": f"{command}\n", "cgroup": f"0::{cgroup}\n", "mountinfo": mounts}.items():
             self.write(f"/proc/.new/{name}", text)
         self.path("/proc/.new").rename(self.path(f"/proc/{pid}"))
@@ -98,19 +108,14 @@ class Machine:
         return f"/var/log/pods/{pod.namespace}_{pod.name}_{pod.uid}"
 
     def _pod_cgroup(self, pod: Pod) -> str | None:
-        pod_slice = f"kubepods-besteffort-pod{pod.uid.replace('-', '_')}.slice"
-        return {
-            "cgroupfs": f"/kubepods/besteffort/pod{pod.uid}",
-            "systemd": f"/kubepods.slice/kubepods-besteffort.slice/{pod_slice}",
-            "flat": None,
-        }[self.cgroups]
+        return f"/kubepods/besteffort/pod{pod.uid}" if self.cgroups == "cgroupfs" else None
 
     def _write_cgroup(self, cgroup: str | None, *, populated: bool) -> None:
         if cgroup:
             replace_file(self.folder(CGROUP_DIR + cgroup) / "cgroup.events", f"populated {populated:d}\nfrozen 0\n")
 
     def create_pod_cgroup(self, pod: Pod) -> None:
-        """A sandbox has no process here, as under CRI-O, so the cgroup is empty while no container runs."""
+        """A simulated sandbox has no process, as under CRI-O, so the cgroup is empty while no container runs."""
         self._write_cgroup(self._pod_cgroup(pod), populated=bool(pod.pids))
 
     def remove_pod_cgroup(self, pod: Pod) -> None:
@@ -131,23 +136,14 @@ class Machine:
 
     def start_container(self, pod: Pod, name: str) -> None:
         container_id = secrets.token_hex(32)
-        termination_log = f"containers/{name}/{container_id[:8]}"
-        self.write(f"{self._pod_dir(pod)}/etc-hosts", f"# Kubernetes-managed hosts file.\n10.0.0.2\t{pod.name}\n")
-        self.write(f"{self._pod_dir(pod)}/{termination_log}")
+        cgroup = f"{self._pod_cgroup(pod) or '/k8s.io'}/{container_id}"
         self.write(f"{self._log_dir(pod)}/{name}/0.log")
-        leaf = f"cri-containerd-{container_id}.scope" if self.cgroups == "systemd" else container_id
-        cgroup = f"{self._pod_cgroup(pod) or '/k8s.io'}/{leaf}"
-        source = self.root.resolve(self._pod_dir(pod))
-        mounts = (
-            "700 600 0:90 / / rw,relatime - overlay overlay rw\n"
-            f"701 700 8:1 {source}/etc-hosts /etc/hosts rw,relatime - ext4 /dev/sda1 rw\n"
-            f"702 700 8:1 {source}/{termination_log} /dev/termination-log rw,relatime - ext4 /dev/sda1 rw\n"
-        )
         pod.pids[name] = next(self._pids)
-        self._write_process(pod.pids[name], "sleep", cgroup, mounts)
+        self._write_process(pod.pids[name], "sleep", cgroup, _CONTAINER_MOUNT)
         self._container_cgroups[pod.pids[name]] = cgroup
         for each in (self._pod_cgroup(pod), cgroup):
             self._write_cgroup(each, populated=True)
+        # The kubelet cuts the name to fit the limit of 255 bytes, which can take part of the container's ID.
         link = f"{pod.name}_{pod.namespace}_{name}-{container_id}"[:251]
         self.link(f"{CONTAINER_LINKS_DIR}/{link}.log", f"{self._log_dir(pod)}/{name}/0.log")
 
@@ -158,7 +154,7 @@ class Machine:
         self._write_cgroup(self._pod_cgroup(pod), populated=bool(pod.pids))
 
     def remove_pod(self, pod: Pod) -> None:
-        """Its log folder stays: a real kubelet removes that only at a later garbage collection."""
+        """Remove a deleted pod's files. Its log folder stays, as a kubelet leaves that to garbage collection."""
         shutil.rmtree(self.path(self._pod_dir(pod)), ignore_errors=True)
         self.remove_pod_cgroup(pod)
         for link in self.folder(CONTAINER_LINKS_DIR).iterdir():

@@ -1,10 +1,16 @@
-"""One simulated node with its cluster: all that a test needs to hold."""
+"""One simulated node with its cluster: the object that an async test holds.
+
+`Node` wires up the API server, scheduler, kubelet and runtime, and runs real agents (devlet's node process) against
+them. Its methods are the steps of a scenario: start an agent, create a claim, run a pod, restart the kubelet, reboot.
+Nothing happens to a pod unless the test asks for it, so a failed start is retried only by another `sync_pod`. The
+parts are public attributes, through which a test injects faults and reads what the agent sent.
+"""
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from devlet.agent.options import CDI_DIR, KUBELET_DIR, Options
 from devlet.config import entry_for
@@ -21,19 +27,17 @@ from devlet.sim.objects import Container, Json, Pod, Request, ResourceClaim
 from devlet.sim.release import Gates, Release
 from devlet.sim.runtime import cdi
 from devlet.sim.runtime.containers import Runtime
-from devlet.sim.waiting import PATIENCE_SECONDS, until
+from devlet.sim.waiting import until
 
-T = TypeVar("T")
-
-# A real kubelet's second, on the scale of SHORT_TIMING.
+# A restarted kubelet lists no pods for about a second. This is that second on the scale of SHORT_TIMING.
 BLANK_SECONDS = 0.08
 
 
 class Node:
-    """Use with `async with`. `folder` becomes the host's root, and every host path is resolved under it.
+    """A node that runs inside `async with`. `folder` becomes the host's root, under which every host path resolves.
 
     With `kubelet_link`, the standard kubelet folder is a link to `kubelet_dir`, as on MicroK8s.
-    `gates` overrides feature gates by name; True turns on all that the release has.
+    `gates` overrides feature gates by name, and True turns on all that the release has.
     With `nri`, the runtime serves NRI from the start.
     """
 
@@ -68,10 +72,8 @@ class Node:
 
     async def __aenter__(self) -> "Node":
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(self.api.stop)
-            stack.push_async_callback(self.kubelet.stop)
-            stack.push_async_callback(self.nri.stop)
-            stack.push_async_callback(self.stop_agent)
+            for stop in (self.api.stop, self.kubelet.stop, self.nri.stop, self.stop_agent):
+                stack.push_async_callback(stop)
             if self._starts_nri:
                 await self.nri.start()
             await self.api.start()
@@ -82,13 +84,13 @@ class Node:
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
 
-    async def until(self, condition: Callable[[], T], timeout: float = PATIENCE_SECONDS) -> T:
-        return await until(condition, timeout)
+    until = staticmethod(until)
 
     # The agent
 
     def options(self, **overrides: Any) -> Options:
-        placed: dict[str, Any] = {
+        """The options that point an agent in this process at this node."""
+        defaults: dict[str, Any] = {
             "node_name": self.name,
             "host_root": self.folder,
             "kubeconfig": str(self.api.kubeconfig),
@@ -97,10 +99,10 @@ class Node:
             "timing": SHORT_TIMING,
             "is_device_node": self.machine.is_device_node,
         }
-        return Options(**placed | overrides)
+        return Options(**defaults | overrides)
 
     def flags(self) -> list[str]:
-        """What points a `devlet run` process at this node. Start it with asyncio, so that the node can answer."""
+        """The flags that point a `devlet run` process at this node. Start it with asyncio, so the node can answer."""
         self.machine.make_fifos()
         names = ("node_name", "host_root", "kubeconfig", "kubelet_dir", "cdi_dir")
         return [f"--{name.replace('_', '-')}={getattr(self.options(), name)}" for name in names]
@@ -108,18 +110,21 @@ class Node:
     async def start_agent(
         self, *drivers: type[Driver[Any]] | Entry, api: ApiChoice | None = None, wait: bool = True, **options: Any
     ) -> RunningAgent:
+        """Start an agent for driver classes or config entries. Unless `wait` is false, wait until it is ready."""
         entries = [driver if isinstance(driver, Entry) else entry_for(driver) for driver in drivers]
-        agent = RunningAgent(entries, self.options(api=api, **options))
-        self.agents.append(agent)
-        if wait:
-            await self.settled(agent)
-        return agent
+        return await self.launch_agent(entries, None, wait=wait, api=api, **options)
 
     async def start_agent_from(self, config: Path, **options: Any) -> RunningAgent:
-        """An agent that follows edits of `config`."""
+        """Start an agent that follows edits of the file `config`."""
         source = Source(config=config)
-        self.agents.append(agent := RunningAgent(source.load(), self.options(**options), source))
-        await self.settled(agent)
+        return await self.launch_agent(source.load(), source, **options)
+
+    async def launch_agent(
+        self, entries: Sequence[Entry], source: Source | None, *, wait: bool = True, **options: Any
+    ) -> RunningAgent:
+        self.agents.append(agent := RunningAgent(entries, self.options(**options), source))
+        if wait:
+            await self.settled(agent)
         return agent
 
     async def settled(self, agent: RunningAgent) -> None:
@@ -133,17 +138,22 @@ class Node:
             while self.agents:
                 stack.push_async_callback(self.agents.pop().stop)
 
+    async def kill_agent(self) -> None:
+        """End every agent with no orderly stop."""
+        while self.agents:
+            await self.agents.pop().kill()
+
     # What the cluster sees
 
     def path(self, host_path: str) -> Path:
         return self.machine.path(host_path)
 
     def healthy(self, resource: str) -> list[str]:
-        """The IDs of a Device Plugin resource that the kubelet would give out, held ones included."""
+        """The IDs that the kubelet counts as healthy for a device plugin's resource, including those in use."""
         return self.device_plugins.healthy(resource)
 
     def slices(self, driver: str | None = None) -> list[Json]:
-        """In the v1 shape, whichever version they were written in."""
+        """The ResourceSlices, in the shape of resource.k8s.io/v1 whichever version they were written in."""
         return self.api.slices.select({"driver": driver} if driver else {})
 
     def published(self, driver: str) -> dict[str, Json]:
@@ -151,11 +161,11 @@ class Node:
         return {device["name"]: device for _, device in self.scheduler.offered(driver)}
 
     def health(self, pod: Pod) -> dict[str, Health]:
-        """What a running pod's status says of its first container's DRA devices, by their names in the slices."""
+        """What a running pod's status says of its first container's DRA devices, by device name."""
         return self.kubelet.health_of(pod.containers[0])
 
     def evicted(self, pod: Pod) -> bool:
-        """Whether a NoExecute taint has ever hit it. It runs on until `delete_pod`."""
+        """True if a NoExecute taint has ever applied to the pod. It keeps running until `delete_pod`."""
         return pod.uid in self.scheduler.evicted
 
     def cdi_files(self) -> list[Path]:
@@ -173,7 +183,7 @@ class Node:
     # Claims and pods
 
     def claim(self, *requests: Request, name: str = "", namespace: str = "default") -> ResourceClaim:
-        """Create a claim, in place of any other of that name. Its first pod, or `allocate`, gives it devices."""
+        """Create a claim, replacing any other of that name. Its first pod, or `allocate`, gives it devices."""
         claim = ResourceClaim(name or f"claim-{next(self._numbers)}", namespace, requests)
         self.scheduler.create(claim)
         return claim
@@ -201,8 +211,8 @@ class Node:
         if containers and (limits or claims):
             raise ValueError("give `limits` and `claims` to the containers, or leave `containers` out")
         containers = containers or [Container("main", limits or {}, claims)]
-        pod = Pod(name or f"pod-{next(self._numbers)}", namespace, containers, init_containers, token_volume)
-        pod.host_network = host_network
+        name = name or f"pod-{next(self._numbers)}"
+        pod = Pod(name, namespace, containers, init_containers, token_volume, host_network)
         if len({container.name for container in pod.all_containers}) < len(pod.all_containers):
             raise ValueError(f"pod {pod.name} has two containers of one name")
         if any(claim.namespace != namespace for claim in pod.claims):
@@ -211,18 +221,18 @@ class Node:
             self.scheduler.allocate(claim)
         for claim in pod.claims:
             self.scheduler.reserve(claim, pod.name, pod.uid)
-        if host_network:  # the one thing that the agent reads from a pod
+        if host_network:  # the agent reads no other field of a pod, so other pods need no API object
             metadata = {"namespace": namespace, "name": pod.name, "uid": pod.uid}
             self.api.objects["pods"].append({"metadata": metadata, "spec": {"hostNetwork": True}})
         return pod
 
     async def sync_pod(self, pod: Pod) -> Pod:
-        """One attempt to start what is not running: at first, after a `PodFailure`, an exit or a reboot."""
+        """Make one attempt to start what is not running. Call it again after a failure, an exit or a reboot."""
         await self.kubelet.sync(pod)
         return pod
 
     async def run_pod(self, name: str = "", **spec: Any) -> Pod:
-        """`create_pod`, then `sync_pod`."""
+        """Schedule a pod with the arguments of `create_pod`, and start it."""
         return await self.sync_pod(self.create_pod(name, **spec))
 
     def exit_container(self, pod: Pod, name: str = "main") -> None:
@@ -233,18 +243,18 @@ class Node:
         await self.sync_pod(pod)
 
     async def kill_sandbox(self, pod: Pod) -> None:
-        """It dies with its containers, and stays listed. `sync_pod` then makes a new one."""
+        """End the pod's sandbox and containers. The runtime still lists it, and `sync_pod` makes a new one."""
         self.kubelet.stop_containers(pod)
         pod.completed.clear()
         await self.sandboxes.stop(pod)
 
     async def finish_pod(self, pod: Pod) -> None:
-        """Its containers exit for good, and the pod object stays."""
+        """End the pod's containers for good, as when a Job completes. The pod is not deleted."""
         await self.kubelet.terminate(pod)
         self._unreserve(pod)
 
     async def delete_pod(self, pod: Pod) -> None:
-        """Also what ends a force-deleted pod. After a failed unprepare, call it again to retry."""
+        """Stop and delete a pod, even a force-deleted one. If an unprepare fails, call this again to retry."""
         await self.finish_pod(pod)
         pod.deleted = True
         await self.kubelet.clean_up(pod)
@@ -261,14 +271,14 @@ class Node:
     # Outages
 
     def upgrade(self, version: str, gates: Gates = None) -> None:
-        """The control plane changes at once, and ends its watches. The kubelet follows when it is next started."""
+        """Upgrade the control plane, which ends its watches. The kubelet follows when it is next started."""
         self.api.upgrade(Release.parse(version, gates))
 
     async def stop_kubelet(self) -> None:
         await self.kubelet.stop()
 
     async def start_kubelet(self, blank_seconds: float = BLANK_SECONDS) -> None:
-        """It deletes device plugins' sockets and the node's slices, and for `blank_seconds` it lists no pods."""
+        """Start it, which deletes device plugins' sockets and the slices. It lists no pods for `blank_seconds`."""
         self.pod_resources.blank_for(blank_seconds)
         await self.kubelet.start()
 
@@ -278,8 +288,7 @@ class Node:
 
     async def reboot(self) -> None:
         """Kill the agents and every container, and start the kubelet. `sync_pod` then brings each pod back."""
-        while self.agents:
-            await self.agents.pop().kill()
+        await self.kill_agent()
         await self.stop_kubelet()
         had_nri = self.nri.running
         await self.nri.stop()

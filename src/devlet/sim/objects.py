@@ -1,4 +1,9 @@
-"""Claims and their requests, as a test writes them."""
+"""Pods and ResourceClaims, as a test describes them and as the simulator tracks them.
+
+These are not Kubernetes manifests. They hold only the fields that matter to a device driver, and the simulated
+scheduler, kubelet and runtime all update the same object. A test therefore reads the outcome from the `Pod` or the
+`ResourceClaim` that it created. The simulator has no DeviceClasses, so a `Request` also says what its class would.
+"""
 
 import functools
 import uuid
@@ -15,19 +20,20 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Request:
-    """One request of a claim, with what its DeviceClass would add."""
+    """One request of a claim, together with the selectors and parameters that its DeviceClass would add."""
 
     driver: str
     resource: str | None = None
+    """Selects by the attribute `resource`, which devlet gives to every device."""
     _: KW_ONLY
     name: str = "device"
     count: int = 1
     all: bool = False
     attributes: Mapping[str, str | int | bool] = field(default_factory=dict)
     selector: str | None = None
-    """CEL."""
+    """A CEL expression."""
     devices: Sequence[str] = ()
-    """Names in the slices. They are taken even if unpublished or in use, as by a scheduler that lags."""
+    """Device names to allocate even if they are unpublished or in use, as a scheduler with stale data would."""
     parameters: Any = None
     class_parameters: Any = None
     admin: bool = False
@@ -35,7 +41,7 @@ class Request:
     tolerations: Sequence[Json] = ()
     """As in a manifest: `[{"operator": "Exists"}]` tolerates every taint."""
     first_available: Sequence["Request"] = ()
-    """Alternatives, each with its own `name`. Of this request, only `name` and `parameters` then count."""
+    """Subrequests in order of preference. If there are any, only this request's `name` and `parameters` apply."""
 
     def __str__(self) -> str:
         given = {name: getattr(self, name) for name in ("resource", "selector", "attributes", "capacity")}
@@ -44,43 +50,43 @@ class Request:
 
     @property
     def alternatives(self) -> list["Request"]:
-        """Named as their results will be."""
+        """The subrequests, named REQUEST/SUBREQUEST as in an allocation result, or else this request alone."""
         return [replace(sub, name=f"{self.name}/{sub.name}") for sub in self.first_available] or [self]
 
     def spec(self, release: Release) -> Json:
-        """In the v1 shape."""
+        """The entry of `spec.devices.requests`, in resource.k8s.io/v1. Raises ValueError if a needed gate is off."""
         if self.first_available:
-            _require(PRIORITIZED_LIST, release)
+            _require_gate(PRIORITIZED_LIST, release)
             subs = [{"name": sub.name, **sub.spec(release)["exactly"]} for sub in self.first_available]
             return {"name": self.name, "firstAvailable": subs}
         exactly: Json = {"deviceClassName": self.driver, "allocationMode": "All" if self.all else "ExactCount"}
         if not self.all:
             exactly["count"] = len(self.devices) or self.count
         if self.selector is not None:
-            compiled(self.selector)
+            compiled_selector(self.selector)  # the API server refuses a claim whose selector does not compile
             exactly["selectors"] = [{"cel": {"expression": self.selector}}]
         if self.admin:
-            if release.minor >= 32:
-                _require(ADMIN_ACCESS, release)
+            if release.minor >= 32:  # the field has no gate in 1.31
+                _require_gate(ADMIN_ACCESS, release)
             exactly["adminAccess"] = True
         if self.capacity:
-            _require(CAPACITY, release)
+            _require_gate(CAPACITY, release)
             exactly["capacity"] = {"requests": {name: str(value) for name, value in self.capacity.items()}}
         if self.tolerations:
-            _require(TAINTS, release)
+            _require_gate(TAINTS, release)
             exactly["tolerations"] = list(self.tolerations)
         return {"name": self.name, "exactly": exactly}
 
 
 @functools.lru_cache(maxsize=64)
-def compiled(selector: str) -> Callable[[str, Json], bool]:
+def compiled_selector(selector: str) -> Callable[[str, Json], bool]:
     try:
         return compile_selector(selector)
     except CannotCheck as error:
         raise ValueError(str(error)) from None
 
 
-def _require(gate: str, release: Release) -> None:
+def _require_gate(gate: str, release: Release) -> None:
     if not release.has(gate):
         raise ValueError(f"this request needs {gate}, which is off on this {release}; give the node `gates`")
 
@@ -92,7 +98,7 @@ class ResourceClaim:
     requests: Sequence[Request]
     uid: str = field(default_factory=lambda: str(uuid.uuid4()))
     status: Json = field(default_factory=dict)
-    """The very object that the API server serves: a test may edit it."""
+    """The API server serves this same dict, so a test can change the claim by editing it."""
 
     @property
     def results(self) -> list[Json]:
@@ -104,10 +110,8 @@ class ResourceClaim:
 
 
 def results_of(status: Json) -> list[Json]:
+    """The allocation results in a claim's status, one for each device. An unallocated claim has none."""
     return list(status["allocation"]["devices"]["results"]) if "allocation" in status else []
-
-
-# MERGED: Pods: what they ask for, and what their containers get.
 
 
 @dataclass(frozen=True)
@@ -115,22 +119,23 @@ class Container:
     name: str = "main"
     limits: Mapping[str, int] = field(default_factory=dict)
     claims: Sequence[ResourceClaim | tuple[ResourceClaim, str]] = ()
-    """Whole claims, or a claim with the name of one of its requests."""
+    """Each item is a whole claim, or a claim with the name of the one request whose devices the container gets."""
     _: KW_ONLY
     sidecar: bool = False
-    """An init container that runs for as long as the pod."""
+    """For an init container: it runs for as long as the pod does."""
     lingers: bool = False
-    """An init container that runs until `Node.exit_container`. Others exit as soon as they have started."""
+    """For an init container: it runs until `Node.exit_container`, and does not exit as soon as it has started."""
 
     @property
     def uses(self) -> list[tuple[ResourceClaim, str | None]]:
+        """Each claim with the request that the container names, or with None if it uses the whole claim."""
         return [use if isinstance(use, tuple) else (use, None) for use in self.claims]
 
 
 @dataclass(frozen=True)
 class ContainerDevice:
     host_path: str | None
-    """With links followed when the container started. None if it was made from device numbers alone."""
+    """The path after following links at the container's start. None if only device numbers were given."""
     permissions: str
     type: str | None = None
     major: int | None = None
@@ -145,7 +150,7 @@ class ContainerMount:
 
 @dataclass
 class ContainerConfig:
-    """What the runtime gave one run of a container. Device nodes and mounts are by their path inside it."""
+    """What the runtime gave one run of a container. Device nodes and mounts are keyed by their path inside it."""
 
     env: dict[str, str] = field(default_factory=dict)
     device_nodes: dict[str, ContainerDevice] = field(default_factory=dict)
@@ -155,7 +160,7 @@ class ContainerConfig:
     groups: list[int] = field(default_factory=list)
     cdi_ids: list[str] = field(default_factory=list)
     device_ids: dict[str, list[str]] = field(default_factory=dict)
-    """The Device Plugin API's IDs, by resource."""
+    """The IDs that the kubelet allocated through the Device Plugin API, by resource."""
 
 
 @dataclass(eq=False)
@@ -163,7 +168,7 @@ class PodSandbox:
     id: str
     pod: "Pod" = field(repr=False)
     netns: str
-    """A host path, or empty on the host's network."""
+    """The host path of its network namespace. Empty if the pod uses the host's network."""
     running: bool = True
 
 
@@ -178,17 +183,17 @@ class Pod:
     uid: str = field(default_factory=lambda: str(uuid.uuid4()))
     phase: Literal["Pending", "Running", "Succeeded", "Failed"] = "Pending"
     deleted: bool = False
-    """Gone from the API server. After a forced deletion, its containers may still run."""
+    """True once the pod is gone from the API server. After a forced deletion, its containers may still run."""
     given: dict[str, ContainerConfig] = field(default_factory=dict)
-    """For each container's latest start."""
+    """What each container got at its latest start, by container name."""
     pids: dict[str, int] = field(default_factory=dict)
-    """For each running container."""
+    """The process ID of each running container, by container name."""
     completed: set[str] = field(default_factory=set)
-    """The init containers that have run to their end in this boot."""
+    """The names of the init containers that have finished since the node booted."""
     sandbox: PodSandbox | None = None
-    """Its latest."""
-    held: set[str] = field(default_factory=set)
-    """The containers that are created, and wait in a hook."""
+    """The latest sandbox. A pod gets a new one after a reboot, or if the sandbox dies."""
+    waiting_in_hook: set[str] = field(default_factory=set)
+    """The names of the containers that are created, but cannot start until an OCI hook returns."""
 
     @property
     def main(self) -> ContainerConfig:
@@ -205,16 +210,16 @@ class Pod:
 
     @property
     def active(self) -> bool:
-        """Whether the kubelet counts its devices as in use."""
+        """True while the kubelet counts the pod's devices as in use."""
         return not self.deleted and self.phase in ("Pending", "Running")
 
     def is_transient(self, container: Container) -> bool:
-        """Whether it ends before the next container starts."""
+        """True for an ordinary init container, which ends before the next container starts."""
         return container in self.init_containers and not container.sidecar
 
 
 class PodFailure(Exception):
-    """What Kubernetes would show on the pod. `reason` is the event's, such as UnexpectedAdmissionError."""
+    """The kubelet failed to start or stop a pod. `reason` is that of the event, such as UnexpectedAdmissionError."""
 
     def __init__(self, pod: Pod, reason: str, message: str) -> None:
         super().__init__(f"{reason}: {message}")

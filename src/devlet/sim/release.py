@@ -1,4 +1,8 @@
-"""What differs between Kubernetes releases."""
+"""The simulated Kubernetes release: its version, its feature gates, and the API versions that it speaks.
+
+The simulator covers 1.31 to 1.37, and each of its parts asks a `Release` where behaviour differs between them. The
+API server and the kubelet each have their own `Release`, because an upgrade changes the API server first.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +16,7 @@ PARTITIONS = "DRAPartitionableDevices"
 PRIORITIZED_LIST = "DRAPrioritizedList"
 TAINTS = "DRADeviceTaints"
 
-# The minor release in which each gate first does something for DRA, and the one in which it is first on by default.
+# For each gate: the minor release in which it first affects DRA, and the one from which it is on by default.
 _GATES = {
     ADMIN_ACCESS: (32, 34),
     CAPACITY: (34, 36),
@@ -23,7 +27,7 @@ _GATES = {
     TAINTS: (33, 36),
 }
 Gates = Mapping[str, bool] | bool | None
-"""Overrides by name; or True for every gate that the release has, and False for none."""
+"""Gates to override, by name. True turns on every gate that the release has, and False turns them all off."""
 
 
 @dataclass
@@ -31,7 +35,7 @@ class Release:
     minor: int
     patch: int
     gates: frozenset[str]
-    """Those that are on."""
+    """The feature gates that are on."""
 
     @classmethod
     def parse(cls, text: str, gates: Gates = None) -> "Release":
@@ -49,7 +53,7 @@ class Release:
         return gate in self.gates
 
     def become(self, other: "Release") -> None:
-        """In place, as all the parts of one component share the object."""
+        """Change to `other` in place, so that every part of the component that shares this object is upgraded."""
         self.minor, self.patch, self.gates = other.minor, other.patch, other.gates
 
     def __str__(self) -> str:
@@ -57,18 +61,23 @@ class Release:
 
     @property
     def api_versions(self) -> list[str]:
-        """The versions of resource.k8s.io that have slices and claims, newest first."""
+        """The versions of resource.k8s.io that have ResourceSlices and ResourceClaims, newest first."""
         return ["v1"] if self.minor >= 34 else ["v1beta2", "v1beta1", "v1alpha3"][33 - self.minor :]
 
     def health_service(self, supported: Sequence[str]) -> str | None:
-        """Which key of `WATCH_RESOURCES` the kubelet opens. Before 1.37 it ignores what is advertised."""
-        services = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
-        return (
-            next((service for service in services if service in supported), None) if self.minor >= 37 else services[1]
-        )
+        """The health service that the kubelet opens on a DRA plugin that advertises `supported`, if any.
+
+        Before 1.37 it opens v1alpha1, whether or not the plugin advertises it.
+        """
+        v1, alpha = "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth"
+        return next((service for service in (v1, alpha) if service in supported), None) if self.minor >= 37 else alpha
 
     def dra_service(self, supported: Sequence[str]) -> str | None:
-        """Which key of `PREPARE` the kubelet calls on a plugin that advertises `supported`. None is a refusal."""
+        """The DRA service that the kubelet calls on a plugin that advertises `supported`. None if it refuses it.
+
+        From 1.34 it takes the plugin's first entry that it knows (pkg/kubelet/cm/dra/plugin/dra_plugin_manager.go).
+        1.31 wants any 1.x version number. 1.32 and 1.33 fall back to that alpha service if v1beta1 is not listed.
+        """
         if self.minor >= 34:
             return next((version for version in supported if version in ("v1.DRAPlugin", "v1beta1.DRAPlugin")), None)
         if self.minor == 31:

@@ -1,4 +1,9 @@
-"""Waiting for a condition, and for background tasks to end."""
+"""Waiting for a condition, and owning background tasks.
+
+The simulator and its tests never sleep for a fixed time. They poll a condition with `until`, which fails with the
+condition's source text if it stays false. A poll is marked as one through `polling`, so that the test kit's clock,
+which otherwise stops at every timer, can skip past it.
+"""
 
 import asyncio
 import contextvars
@@ -9,16 +14,16 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# A condition may be about files, threads or other processes, so no event can announce it.
+# Conditions are polled because they may depend on files, threads or other processes, which set no asyncio event.
 POLL_SECONDS = 0.005
-# Only a failing test waits this long, so it can allow for a crowded machine.
+# Only a failing test waits this long, so the limit can be generous enough for a busy machine.
 PATIENCE_SECONDS = 20
 
 polling = contextvars.ContextVar("polling", default=False)
 
 
 async def pause(seconds: float) -> None:
-    """The sleep between two looks of a poll. A clock that skips ahead need not stop for it."""
+    """Sleep between two checks of a poll. A clock that skips ahead need not stop for this timer."""
     token = polling.set(True)
     try:
         await asyncio.sleep(seconds)
@@ -27,7 +32,7 @@ async def pause(seconds: float) -> None:
 
 
 async def until(condition: Callable[[], T], timeout: float = PATIENCE_SECONDS) -> T:
-    """The first true value of `condition`."""
+    """Poll `condition`, and return its first true value. Raises TimeoutError."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -44,7 +49,7 @@ def _source(condition: Callable[[], object]) -> str:
 
 
 class Tasks:
-    """Background tasks whose owner starts and stops many times. `stop` raises what any of them raised."""
+    """The background tasks of a component that can start and stop many times. `stop` re-raises a task's error."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
@@ -52,10 +57,10 @@ class Tasks:
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._forget)
+        task.add_done_callback(self._forget_unless_failed)
         return task
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
+    def _forget_unless_failed(self, task: asyncio.Task[None]) -> None:
         if task.cancelled() or not task.exception():
             self._tasks.discard(task)
 

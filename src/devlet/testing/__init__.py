@@ -1,6 +1,9 @@
-"""Test a driver on a simulated node, where the real agent talks to a kubelet and an API server over real sockets.
+"""The public test kit: run a driver in the real agent, against a simulated kubelet and API server.
 
-pytest imports this package in every project that has devlet installed, so each name is loaded at its first use.
+It is a blocking layer on the private simulator, `devlet.sim`. It adds a clock that skips waits, a check for leaks, and
+errors that say how to fix a wrong set-up. docs/test-kit.md describes every name that is exported here.
+
+pytest imports this package in every project that has devlet installed, so each name is loaded only at its first use.
 """
 
 import importlib

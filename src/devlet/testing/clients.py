@@ -1,4 +1,9 @@
-"""The device manager's side of the Device Plugin API, in plain values."""
+"""The kubelet's side of the Device Plugin API and of DRA, for testing a plugin that is written in any language.
+
+These public classes wrap the same parts that the simulated node's kubelet is made of. They are async and run on the
+real clock, with no API server and no container runtime. Answers come back as plain frozen values, so that a test never
+depends on protobuf or gRPC types. docs/test-kit.md describes every name that is exported here.
+"""
 
 import contextlib
 import os
@@ -13,14 +18,24 @@ from devlet.kubelet.proto import dra_pb2
 from devlet.kubelet.server import RpcError
 from devlet.model.allocation import Claim
 from devlet.sim.kubelet import Call
-from devlet.sim.kubelet.device_manager import DeviceManager, PodResources
-from devlet.sim.kubelet.device_plugins import DevicePlugins
 from devlet.sim.kubelet.dra_manager import DraCalls, HealthStreams
 from devlet.sim.kubelet.plugin_watcher import PluginWatcher, listening
+from devlet.sim.kubelet.pod_sync import PluginManagers
 from devlet.sim.machine import Machine
 from devlet.sim.objects import Container, Pod
 from devlet.sim.release import Release
 from devlet.sim.waiting import until
+
+__all__ = [
+    "Call",
+    "ClaimAnswer",
+    "ContainerAnswer",
+    "DevicePluginClient",
+    "DraClient",
+    "KubeletClients",
+    "PreparedDevice",
+    "RpcError",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +52,7 @@ class ContainerAnswer:
     cdi_ids: tuple[str, ...]
 
 
-def _plain(ids: Sequence[str], answer: dp.ContainerAllocateResponse) -> ContainerAnswer:
+def _container_answer(ids: Sequence[str], answer: dp.ContainerAllocateResponse) -> ContainerAnswer:
     return ContainerAnswer(
         ids=tuple(ids),
         env=dict(answer.envs),
@@ -49,19 +64,19 @@ def _plain(ids: Sequence[str], answer: dp.ContainerAllocateResponse) -> Containe
 
 
 class DevicePluginClient:
-    """Takes registrations on `kubelet.sock`, follows each plugin's list, and serves pod resources."""
+    """Accepts registrations on `kubelet.sock`, follows each plugin's device list, and serves pod resources."""
 
-    def __init__(self, plugins: DevicePlugins, admission: DeviceManager, pods: list[Pod]) -> None:
-        self._plugins, self._admission, self._pods = plugins, admission, pods
+    def __init__(self, kubelet: PluginManagers) -> None:
+        self._plugins, self._manager, self._pods = kubelet.device_plugins, kubelet.device_manager, kubelet.pods
 
     @property
     def devices(self) -> dict[str, dict[str, str]]:
-        """By resource, each ID with its health."""
+        """The health of each device ID, by resource."""
         listed = self._plugins.devices.items()
         return {resource: {id: device.health for id, device in devices.items()} for resource, devices in listed}
 
     async def wait_for(self, resource: str, seconds: float = 20) -> None:
-        """Until a plugin has registered `resource` and sent a list. Raises TimeoutError."""
+        """Wait until a plugin has registered `resource` and sent its devices. Raises TimeoutError."""
         try:
             await until(lambda: (endpoint := self._plugins.endpoint(resource)) and endpoint.listed, seconds)
         except TimeoutError:
@@ -69,40 +84,42 @@ class DevicePluginClient:
             raise TimeoutError(f"no list of {resource} in {seconds} s; Register was called for {seen}") from None
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> ContainerAnswer:
-        """A bare Allocate of any IDs, of which no record is kept. Like the kubelet's, it has no time limit."""
-        return _plain(ids, await self._plugins.allocate(resource, ids))
+        """Call Allocate for any IDs, and keep no record of it. As in a real kubelet, it has no time limit."""
+        return _container_answer(ids, await self._plugins.allocate(resource, ids))
 
     async def admit(self, pod: str, limits: Mapping[str, int]) -> dict[str, ContainerAnswer]:
-        """Choose, allocate and pre-start for a pod of one container, by resource. Pod resources then lists it.
+        """Admit a pod with one container: choose devices, allocate them and pre-start. Returns the answers by resource.
 
-        Raises PodFailure if admission fails, and RpcError if PreStartContainer does.
+        Pod resources then lists the pod. Raises PodFailure if admission fails, and RpcError if PreStartContainer does.
         """
         if any(other.name == pod for other in self._pods):
             raise ValueError(f"pod {pod} is admitted already; remove it first, or use another name")
         container = Container("main", dict(limits))
         self._pods.append(new := Pod(pod, "default", [container]))
         try:
-            async with self._admission.turn:
-                await self._admission.admit(new)
-            await self._admission.pre_start(new, container)
+            async with self._manager.admission_lock:
+                await self._manager.admit(new)
+            await self._manager.pre_start(new, container)
         except BaseException:
             self.remove(pod)
             raise
-        return {grant.resource: _plain(grant.ids, grant.answer) for grant in self._admission.grants(new, container)}
+        return {
+            each.resource: _container_answer(each.ids, each.answer)
+            for each in self._manager.assignments(new, container)
+        }
 
     def remove(self, pod: str) -> None:
-        """Free an admitted pod's devices. No call tells the plugin."""
+        """Free an admitted pod's devices. The Device Plugin API has no call that tells the plugin."""
         if not (found := next((other for other in self._pods if other.name == pod), None)):
             raise ValueError(f"no pod {pod} is admitted; give a name that admit() was given")
         found.deleted = True
         self._pods.remove(found)
 
 
-# MERGED: The plugin watcher and the DRA calls, in plain values.
-
-
 @dataclass(frozen=True, kw_only=True)
 class PreparedDevice:
+    """One device in a driver's answer to NodePrepareResources."""
+
     pool: str
     name: str
     requests: tuple[str, ...]
@@ -112,6 +129,8 @@ class PreparedDevice:
 
 @dataclass(frozen=True, kw_only=True)
 class ClaimAnswer:
+    """What a driver answered for one claim."""
+
     error: str
     """Empty on success."""
     devices: tuple[PreparedDevice, ...] = ()
@@ -141,11 +160,11 @@ class DraClient:
 
     @property
     def refusals(self) -> list[str]:
-        """What each refused registration was told."""
+        """The error that each refused registration was sent."""
         return list(self._watcher.refusals)
 
     async def wait_for(self, driver: str, seconds: float = 20) -> None:
-        """Until `driver` is registered. Raises TimeoutError."""
+        """Wait until `driver` is registered. Raises TimeoutError."""
         try:
             await until(lambda: self._watcher.plugin(driver), seconds)
         except TimeoutError:
@@ -153,7 +172,7 @@ class DraClient:
             raise TimeoutError(f"{driver} has not registered in {seconds} s: {cause}") from None
 
     async def prepare(self, driver: str, *claims: Claim) -> dict[str, ClaimAnswer]:
-        """NodePrepareResources. The answers are by claim UID. Raises RpcError if the call as a whole fails."""
+        """Call NodePrepareResources, and return the answers by claim UID. Raises RpcError if the whole call fails."""
         answers = await self._calls.prepare(driver, *claims)
         return {
             uid: ClaimAnswer(error=a.error, devices=tuple(map(_prepared_device, a.devices)))
@@ -161,20 +180,17 @@ class DraClient:
         }
 
     async def unprepare(self, driver: str, *claims: Claim) -> dict[str, ClaimAnswer]:
-        """NodeUnprepareResources, answered like `prepare`."""
+        """Call NodeUnprepareResources, and return the answers as `prepare` does."""
         answers = await self._calls.unprepare(driver, *claims)
         return {uid: ClaimAnswer(error=answer.error) for uid, answer in answers.items()}
 
     def health(self, driver: str, pool: str, device: str) -> str:
-        """Healthy, Unhealthy or Unknown, by the health stream. It is Unknown once the report expires or that ends."""
+        """Healthy, Unhealthy or Unknown. It is Unknown once the last report expires or the health stream ends."""
         return self._health.of(driver, pool, device).status
 
 
-# MERGED: The clients together, with the lifetime of one kubelet process.
-
-
 class KubeletClients:
-    """Plays the kubelet in `root`/var/lib/kubelet inside `async with`. Entering it again is a kubelet restart.
+    """Acts as the kubelet in `root`/var/lib/kubelet inside `async with`. Entering it again is a kubelet restart.
 
     `root` stands for `/` in every path that a plugin reports. `call_seconds` limits each DRA call.
     """
@@ -188,45 +204,25 @@ class KubeletClients:
         call_seconds: float = 45,
     ) -> None:
         parsed, machine = Release.parse(release, gates), Machine(Path(root).resolve(), KUBELET_DIR)
-        pods: list[Pod] = []
-        self._watcher = PluginWatcher(machine, parsed, wipe=lambda _: None, dra=True)
-        self._health = HealthStreams(machine, parsed, self._watcher)
-        self._plugins = DevicePlugins(machine, parsed)
-        admission, dra = DeviceManager(self._plugins), DraCalls(machine, parsed, self._watcher)
-        self._pod_resources = PodResources(machine, parsed, admission, pods)
+        self._kubelet = kubelet = PluginManagers(machine, parsed, wipe=lambda _: None, dra=True)
+        dra = DraCalls(machine, parsed, kubelet.watcher)
         self.calls: list[Call] = []
-        """In the order in which they ended."""
-        dra.calls = self._health.calls = self._plugins.calls = self.calls
+        """The finished calls to plugins, in the order in which they ended."""
+        dra.calls = kubelet.health.calls = kubelet.device_plugins.calls = self.calls
         dra.deadline = call_seconds
-        self.dra = DraClient(self._watcher, dra, self._health)
-        self.device_plugins = DevicePluginClient(self._plugins, admission, pods)
+        self.dra = DraClient(kubelet.watcher, dra, kubelet.health)
+        self.device_plugins = DevicePluginClient(kubelet)
 
     async def __aenter__(self) -> Self:
         # A starting kubelet deletes device plugins' sockets, which would wreck a node that has a real one.
-        for socket in (self._plugins.folder / "kubelet.sock", self._pod_resources.socket):
+        for socket in (self._kubelet.device_plugins.folder / "kubelet.sock", self._kubelet.pod_resources.socket):
             if listening(socket):
                 raise ValueError(f"a kubelet is serving {socket} already; give a root of the test's own")
-        async with contextlib.AsyncExitStack() as stack:
-            for part in (self._plugins, self._pod_resources, self._watcher, self._health):
-                stack.push_async_callback(part.stop)
-            await self._plugins.start()
-            await self._pod_resources.start()
-            self._watcher.start()
-            self._health.start()
-            self._stack = stack.pop_all()
+        async with contextlib.AsyncExitStack() as on_failure:
+            on_failure.push_async_callback(self._kubelet.stop)
+            await self._kubelet.start()
+            on_failure.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._stack.aclose()
-
-
-__all__ = [
-    "Call",
-    "ClaimAnswer",
-    "ContainerAnswer",
-    "DevicePluginClient",
-    "DraClient",
-    "KubeletClients",
-    "PreparedDevice",
-    "RpcError",
-]
+        await self._kubelet.stop()

@@ -1,4 +1,9 @@
-"""The simulated node that a driver's tests hold: blocking calls over the simulator, which runs on its own thread."""
+"""`SimulatedNode`, the public object with which a driver's author tests a driver.
+
+It wraps the simulator's async `Node` in blocking calls. The node runs on a thread of its own, with the agent's real
+timings on a clock that skips. Each call checks its arguments, and returns only when the agent has finished reacting,
+so a test needs no sleeps. When the test ends, the node deletes its pods and reports what the driver left behind.
+"""
 
 import contextlib
 import copy
@@ -18,33 +23,32 @@ from devlet.config.source import Source
 from devlet.core.timing import Timing
 from devlet.model.driver import Driver, attaches
 from devlet.model.schema import Invalid
-from devlet.sim.agent import RunningAgent
 from devlet.sim.node import Node
 from devlet.sim.objects import PodFailure, Request
 from devlet.sim.release import Release
 from devlet.sim.waiting import until
-from devlet.testing import clock, refusals
-from devlet.testing.leaks import MadeFiles
+from devlet.testing import arguments, clock
+from devlet.testing.leaks import FileTracker
 from devlet.testing.thread import SETTLE_SECONDS, NodeThread
-from devlet.testing.workloads import SimulatedClaim, SimulatedPod, held
+from devlet.testing.workloads import SimulatedClaim, SimulatedPod, held_records
 
 T = TypeVar("T")
 
-# Time for the agent's slowest retry and its sweep.
+# The leak check waits this long for releases. It covers the agent's slowest retry and its sweep for ended pods.
 _LAST_RELEASE_SECONDS = 130
-# For so long a restarted kubelet lists no pods.
+# A real kubelet lists no pods for about this long after a restart.
 _BLANK_SECONDS = 1
 
 
 def _memory_folder() -> str | None:
-    """On a disk, the ledger's syncs would take much of a test's time."""
+    """Where to put the simulated host. On a disk, the agent's fsync calls would take much of a test's time."""
     return "/dev/shm" if "TMPDIR" not in os.environ and os.access("/dev/shm", os.W_OK) else None
 
 
 class SimulatedNode:
     """A Kubernetes node with its cluster, for a `with` block. Leaving the block raises AssertionError for a leak.
 
-    Every call returns when the node has come to rest. Waits in between are skipped, not slept through.
+    Every call returns when the node has finished reacting. Any waits on the way are skipped.
     """
 
     def __init__(
@@ -57,7 +61,7 @@ class SimulatedNode:
         labels: Mapping[str, str] | None = None,
         check_leaks: bool = True,
     ) -> None:
-        Release.parse(release, gates)
+        Release.parse(release, gates)  # refuses a wrong release here, and not when the block is entered
         self._make = partial(Node, version=release, gates=gates, dra=dra, nri=nri, labels=labels)
         self._check_leaks = check_leaks
         self._entries: list[Entry] = []
@@ -73,9 +77,9 @@ class SimulatedNode:
         with contextlib.ExitStack() as stack:
             folder = Path(tempfile.mkdtemp(prefix="devlet-node-", dir=_memory_folder())).resolve()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            self._files, node = MadeFiles(folder), self._make(folder)
+            self._files, node = FileTracker(folder), self._make(folder)
             thread = stack.enter_context(contextlib.closing(NodeThread(self._files)))
-            # The gate is a process, and so waits in real time.
+            # The hook that holds a container until its devices are attached is a process, and waits in real time.
             node.sandboxes.gate_seconds, node.sandboxes.around_gate = 1, thread.loop.working
             thread.run(node.__aenter__)
             stack.callback(thread.run, node.__aexit__)
@@ -85,7 +89,7 @@ class SimulatedNode:
     def __exit__(self, failure: object, *_: object) -> None:
         __tracebackhide__ = True
         with self._stack:
-            if failure is None and (leaks := self._leaks()):
+            if failure is None and (leaks := self._find_leaks()):
                 raise AssertionError(leaks)
 
     def _close(self) -> None:
@@ -108,15 +112,15 @@ class SimulatedNode:
 
     def path(self, host_path: str) -> Path:
         """Where the test can open a path of the simulated host."""
-        return self._node.path(refusals.absolute(host_path))
+        return self._node.path(arguments.absolute_path(host_path))
 
     def write(self, host_path: str, text: str = "") -> None:
         """Make a file on the host, with its folders. An empty one stands in for a device node."""
-        self._node.machine.write(refusals.absolute(host_path), text)
+        self._node.machine.write(arguments.absolute_path(host_path), text)
 
     def keep(self, pattern: str) -> None:
-        """The host paths that match this glob are meant to outlast their pods, and are no leak."""
-        self._files.kept.append(refusals.absolute(pattern).replace("/var/run/", "/run/", 1))
+        """Exempt the host paths that match this glob from the leak check."""
+        self._files.kept.append(arguments.absolute_path(pattern).replace("/var/run/", "/run/", 1))
 
     # The agent
 
@@ -127,10 +131,10 @@ class SimulatedNode:
         """
         __tracebackhide__ = True
         try:
-            found = import_driver(driver, Path()) if isinstance(driver, str) else refusals.driver_class(driver)
+            found = import_driver(driver, Path()) if isinstance(driver, str) else arguments.driver_class(driver)
         except Invalid as error:
             raise ValueError(f"{driver}: {error}") from None
-        self._start([entry_for(found, settings=refusals.settings(found, settings))], None)
+        self._start([entry_for(found, settings=arguments.settings(found, settings))], None)
 
     def start_config(self, config: str | os.PathLike[str]) -> None:
         """Run the agent with a config file, until it is ready. It follows edits of the file."""
@@ -143,15 +147,13 @@ class SimulatedNode:
         if self._node.agents:
             raise ValueError("the agent is running already; call stop_agent(), or list several drivers in one config")
         for entry in entries:
-            refusals.check_servable(entry, self._node, attaches(entry.driver))
+            arguments.check_servable(entry, self._node, attaches(entry.driver))
         self._entries, self._source = entries, source
         self._thread.act(self._run_agent)
 
     async def _run_agent(self) -> None:
         clock.share_with_devlet()  # a built-in driver may have been loaded since
-        options = self._node.options(timing=Timing())
-        self._node.agents.append(agent := RunningAgent(self._entries, options, self._source))
-        await self._node.settled(agent)
+        await self._node.launch_agent(self._entries, self._source, timing=Timing())
 
     def start_agent(self) -> None:
         """Run the agent again as it was last started, with a new instance of each driver."""
@@ -161,7 +163,7 @@ class SimulatedNode:
         self._start(self._source.load() if self._source else self._entries, self._source)
 
     def stop_agent(self) -> None:
-        """As on SIGTERM. Pods keep running."""
+        """Stop the agent in order, as SIGTERM does. Pods keep running."""
         self._require_agent()
         self._thread.act(self._node.stop_agent)
 
@@ -171,10 +173,10 @@ class SimulatedNode:
         self._thread.act(self._crash)
 
     async def _crash(self) -> None:
+        # A cancelled agent still calls the `stop` hook, which a crashed one could not.
         for driver in self._drivers():
             vars(driver)["stop"] = lambda: None
-        while self._node.agents:
-            await self._node.agents.pop().kill()
+        await self._node.kill_agent()
 
     def _require_agent(self) -> None:
         if not self._node.agents:
@@ -185,22 +187,22 @@ class SimulatedNode:
 
     @property
     def driver(self) -> Any:
-        """The running instance of the driver, or of a config's first."""
+        """The running instance of the driver. If a config has several drivers, it is the first."""
         self._require_agent()
-        if not (drivers := self._thread.look(self._drivers)):
+        if not (drivers := self._thread.read(self._drivers)):
             raise ValueError("no driver is running: it cannot start, or no entry's `when` fits this node")
         return drivers[0]
 
     # What the cluster sees
 
     def healthy(self, resource: str) -> list[str]:
-        """The IDs that the kubelet counts as healthy for a Device Plugin resource, held ones included."""
-        return self._thread.look(lambda: self._node.healthy(refusals.registered(resource, self._node)))
+        """The IDs that the kubelet counts as healthy for a device plugin's resource, including those in use."""
+        return self._thread.read(lambda: self._node.healthy(arguments.registered_resource(resource, self._node)))
 
     def published(self, driver: str | None = None) -> dict[str, dict[str, Any]]:
         """The devices in a driver's ResourceSlices by name, in the shape of `resource.k8s.io/v1`."""
-        name = refusals.dra_driver(driver, self._entries, self._node)
-        return self._thread.look(lambda: copy.deepcopy(self._node.published(name)))
+        name = arguments.dra_driver(driver, self._entries, self._node)
+        return self._thread.read(lambda: copy.deepcopy(self._node.published(name)))
 
     # Claims and pods
 
@@ -217,25 +219,28 @@ class SimulatedNode:
         tolerations: Sequence[Mapping[str, Any]] = (),
         admin: bool = False,
     ) -> SimulatedClaim:
-        """Create a claim for devices of `resource`, or of any. Its first pod has it allocated. `selector` is CEL."""
+        """Create a claim for devices of `resource`, or of any resource. `selector` is a CEL expression.
+
+        The claim is allocated when its first pod is scheduled.
+        """
         __tracebackhide__ = True
         request = Request(
-            refusals.dra_driver(driver, self._entries, self._node),
-            refusals.bare(resource),
-            count=refusals.count(count, "count"),
+            arguments.dra_driver(driver, self._entries, self._node),
+            arguments.unqualified_resource(resource),
+            count=arguments.positive_count(count, "count"),
             selector=selector,
-            parameters=refusals.json_object(parameters, "parameters"),
-            class_parameters=refusals.json_object(class_parameters, "class_parameters"),
+            parameters=arguments.json_object(parameters, "parameters"),
+            class_parameters=arguments.json_object(class_parameters, "class_parameters"),
             capacity=dict(capacity or {}),
             tolerations=[dict(toleration) for toleration in tolerations],
             admin=admin,
         )
-        return SimulatedClaim(self._thread, self._thread.look(lambda: self._node.claim(request)))
+        return SimulatedClaim(self._thread, self._thread.read(lambda: self._node.claim(request)))
 
     def create_pod(
         self, *, limits: Mapping[str, int] | None = None, claims: Sequence[SimulatedClaim] = ()
     ) -> SimulatedPod:
-        """Schedule a pod, and leave it for its `start`. Raises Unschedulable."""
+        """Schedule a pod without starting it. Raises Unschedulable."""
         __tracebackhide__ = True
         if not isinstance(claims, Sequence) or not all(isinstance(claim, SimulatedClaim) for claim in claims):
             raise ValueError("`claims` takes a list of claims, as in claims=[node.claim()]")
@@ -243,12 +248,12 @@ class SimulatedNode:
             raise ValueError("a claim belongs to the node that made it; make one with this node's claim()")
 
         def schedule() -> SimulatedPod:
-            refusals.check_limits(limits or {}, self._node, [pod._pod for pod in self._pods])
+            arguments.check_limits(limits or {}, self._node, [pod._pod for pod in self._pods])
             pod = self._node.create_pod(limits=dict(limits or {}), claims=[claim._claim for claim in claims])
             self._pods.append(SimulatedPod(self._thread, self._node, self._files, pod))
             return self._pods[-1]
 
-        return self._thread.look(schedule)
+        return self._thread.read(schedule)
 
     def run_pod(
         self, *, limits: Mapping[str, int] | None = None, claims: Sequence[SimulatedClaim] = ()
@@ -262,7 +267,7 @@ class SimulatedNode:
     # Outages and time
 
     def restart_kubelet(self) -> None:
-        """It deletes the plugins' sockets and the node's slices. Returns once the agent has put them back."""
+        """Restart the kubelet, which deletes the plugins' sockets and slices. Returns once the agent is back."""
 
         async def restart() -> None:
             resources = {endpoint.resource for endpoint in self._node.device_plugins.endpoints}
@@ -275,7 +280,7 @@ class SimulatedNode:
         self._thread.act(restart)
 
     def reboot(self) -> None:
-        """Cut the power and empty /run. What was running then starts again. Raises the first PodFailure."""
+        """Cut the power and empty /run, then start the agent and pods that were running. Raises PodFailure."""
         __tracebackhide__ = True
         had_agent, failures = bool(self._node.agents), []
         running = [pod for pod in self._pods if pod._pod.active and pod._pod.pids]
@@ -294,11 +299,11 @@ class SimulatedNode:
     @contextlib.contextmanager
     def api_server_cut_off(self) -> Iterator[None]:
         """Inside this `with` block, every connection from the agent to the API server is reset."""
-        self._thread.look(self._node.api.go_down)
+        self._thread.read(self._node.api.go_down)
         try:
             yield
         finally:
-            self._thread.look(self._node.api.come_back)
+            self._thread.read(self._node.api.come_back)
 
     def advance(self, seconds: float) -> None:
         """Let that much time pass. Every timer of the agent, the kubelet and async hooks fires in its turn."""
@@ -316,8 +321,8 @@ class SimulatedNode:
             self.advance(max(SETTLE_SECONDS, passed / 10))
         return value
 
-    def _leaks(self) -> str:
-        """Delete every pod, and describe what stays behind."""
+    def _find_leaks(self) -> str:
+        """Delete every pod, and describe what stays behind. Returns an empty string if nothing does."""
         if not self._check_leaks or not self._pods:
             return ""
         found = []
@@ -330,13 +335,13 @@ class SimulatedNode:
             except PodFailure as failure:
                 found.append(f"{pod.name} cannot be deleted: {failure}")
         with contextlib.suppress(TimeoutError):
-            self._thread.run(lambda: until(lambda: not held(self._node), _LAST_RELEASE_SECONDS))
-        for record in held(self._node):
+            self._thread.run(lambda: until(lambda: not held_records(self._node), _LAST_RELEASE_SECONDS))
+        for record in held_records(self._node):
             cause = record.release_error or "release has not succeeded"
             found.append(f"device {', '.join(record.shares)} is still held for {record.holder}: {cause}")
         found += [
             f"{path} was made for a pod and is still there; remove it in release(), or call keep({path!r})"
-            for path in self._files.left()
+            for path in self._files.leaked()
         ]
         found += [f"the CDI file {path.name} is still there" for path in self._node.cdi_files()]
         return "\n  ".join(["with every pod deleted, the node is not clean:", *found]) if found else ""

@@ -1,4 +1,8 @@
-"""The pytest plugin. It loads the simulator only for a test that asks for it."""
+"""The pytest plugin, which provides the fixture and the mark `devlet_node`.
+
+pytest loads it through an entry point in every project that has devlet installed. It therefore imports the simulator
+only when a test uses the fixture.
+"""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -31,7 +35,11 @@ def devlet_node(request: pytest.FixtureRequest) -> Iterator["SimulatedNode"]:
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> None:
-    """Runs after a test that passed. So a leak is the test's failure, and its fixtures and patches still stand."""
+    """Check for leaks after a test has passed.
+
+    Doing so here, and not in the fixture's teardown, makes a leak a failure of the test. The test's other fixtures and
+    patches are also still in place, which the driver's `release` may need.
+    """
     __tracebackhide__ = True
-    if (node := item.stash.get(_NODE, None)) and (leaks := node._leaks()):
+    if (node := item.stash.get(_NODE, None)) and (leaks := node._find_leaks()):
         pytest.fail(leaks, pytrace=False)

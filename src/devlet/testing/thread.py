@@ -1,4 +1,9 @@
-"""The thread on which a simulated node lives, so that a test needs no event loop and may have one of its own."""
+"""The thread on which a simulated node runs, and the blocking calls by which a test reaches it.
+
+The node and the agent run on their own event loop, whose clock skips waits. A test therefore needs no event loop, and
+can also have one of its own. The clock skips only during a call from the test. The node is "at rest" when it has had
+`SETTLE_SECONDS` of its own time to react, and no hook or thread is still at work.
+"""
 
 import asyncio
 import contextlib
@@ -9,38 +14,40 @@ from typing import Any, TypeVar
 from devlet.platform.tasks import cancel
 from devlet.platform.telemetry import Meters, meters
 from devlet.testing.clock import SkippingLoop, in_hook
-from devlet.testing.leaks import MadeFiles
+from devlet.testing.leaks import FileTracker
 
 T = TypeVar("T")
 
-# Long enough for the agent to gather a burst of events, and for the kubelet to notice a new socket.
+# This is long enough for the agent to batch a burst of events, and for the kubelet to notice a new socket.
 SETTLE_SECONDS = 0.1
 
 
-class _HookWatch(Meters):
-    def __init__(self, loop: SkippingLoop, files: MadeFiles) -> None:
+class _HookObserver(Meters):
+    """Learns when each driver hook runs, through the interface by which the agent reports timings for metrics."""
+
+    def __init__(self, loop: SkippingLoop, files: FileTracker) -> None:
         self._loop, self._files = loop, files
 
     @contextlib.contextmanager
     def hook(self, name: str) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.callback(in_hook.reset, in_hook.set(True))
-            if name != "monitor":  # which never ends
+            if name != "monitor":  # `monitor` never returns, so it would stop the clock for good
                 stack.enter_context(self._loop.working())
             if name in ("prepare", "attach"):
-                stack.enter_context(self._files.noting())
+                stack.enter_context(self._files.tracking())
             yield
 
 
 class NodeThread:
-    def __init__(self, files: MadeFiles) -> None:
+    def __init__(self, files: FileTracker) -> None:
         self.loop = SkippingLoop()
-        self._watch = _HookWatch(self.loop, files)
+        self._observer = _HookObserver(self.loop, files)
         self._thread = threading.Thread(target=self.loop.run_forever, name="devlet-node", daemon=True)
         self._thread.start()
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """The result of `work`, with every wait skipped."""
+        """Run `work` on the node's loop with every wait skipped, and return its result."""
         __tracebackhide__ = True
         if threading.current_thread() is self._thread or in_hook.get():
             raise RuntimeError("a hook cannot call the simulated node; call it from the test")
@@ -48,7 +55,7 @@ class NodeThread:
             raise RuntimeError("the simulated node has been shut down; use it inside its test or its `with` block")
 
         async def skipping() -> T:
-            meters.set(self._watch)
+            meters.set(self._observer)
             with self.loop.skipping():
                 return await work()
 
@@ -56,14 +63,14 @@ class NodeThread:
         try:
             error = future.exception()
         finally:
-            future.cancel()  # after Ctrl-C or a test's time limit
+            future.cancel()  # stops the work if Ctrl-C or a test's time limit interrupted the wait
         if isinstance(error, ValueError | TimeoutError) or type(error).__module__.startswith("devlet."):
             assert error
             raise error.with_traceback(None)  # the simulator's frames would only bury the message
         return future.result()
 
     def act(self, work: Callable[[], Awaitable[object]]) -> None:
-        """`run`, on a node that is at rest before and after."""
+        """Run `work`, letting the node come to rest before and after it."""
         __tracebackhide__ = True
 
         async def between_rests() -> None:
@@ -73,13 +80,13 @@ class NodeThread:
 
         self.run(between_rests)
 
-    def look(self, read: Callable[[], T]) -> T:
-        """What `read` gives once the node is at rest."""
+    def read(self, getter: Callable[[], T]) -> T:
+        """Let the node come to rest, then call `getter` on its thread and return the result."""
         __tracebackhide__ = True
 
         async def at_rest() -> T:
             await self.loop.advance(SETTLE_SECONDS)
-            return read()
+            return getter()
 
         return self.run(at_rest)
 

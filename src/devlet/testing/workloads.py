@@ -1,4 +1,8 @@
-"""Pods and claims, as a test sees them."""
+"""The pods and claims that the kit gives to a test.
+
+Each wraps the simulator's own object, which the node's thread keeps changing. A method runs on that thread and blocks
+until the node has finished reacting. A property returns a copy, so a value that a test holds never changes under it.
+"""
 
 import contextlib
 import copy
@@ -9,14 +13,15 @@ from devlet.sim.node import Node
 from devlet.sim.objects import ContainerConfig, Pod, ResourceClaim
 from devlet.sim.release import HEALTH
 from devlet.sim.waiting import until
-from devlet.testing.leaks import MadeFiles
+from devlet.testing.leaks import FileTracker
 from devlet.testing.thread import NodeThread
 
 # The agent promises to release a device this soon after its pod has gone.
 RELEASE_SECONDS = 10
 
 
-def held(node: Node) -> list[Record]:
+def held_records(node: Node) -> list[Record]:
+    """The records in the running agent's ledgers. Each stands for devices that a pod or a claim still holds."""
     owners = (runner.owner for agent in node.agents for runner in agent.agent.runners)
     ledgers = [owner.lifecycle.ledger for owner in owners if owner and owner.lifecycle]
     return [record for ledger in ledgers for record in list(ledger.records.values())]
@@ -34,19 +39,19 @@ class SimulatedClaim:
 
     @property
     def devices(self) -> list[str]:
-        """The names of the devices that it has been allocated: none before its first pod, or after its last."""
-        return self._thread.look(lambda: self._claim.devices)
+        """The names of its allocated devices. It has none before its first pod or after its last."""
+        return self._thread.read(lambda: self._claim.devices)
 
     @property
     def status(self) -> dict[str, Any]:
         """A copy of its status in the API server. What the driver reported is under `devices`."""
-        return self._thread.look(lambda: copy.deepcopy(self._claim.status))
+        return self._thread.read(lambda: copy.deepcopy(self._claim.status))
 
 
 class SimulatedPod:
     """A pod with one container. `SimulatedNode.run_pod` and `create_pod` make it."""
 
-    def __init__(self, thread: NodeThread, node: Node, files: MadeFiles, pod: Pod) -> None:
+    def __init__(self, thread: NodeThread, node: Node, files: FileTracker, pod: Pod) -> None:
         self._thread, self._node, self._files, self._pod = thread, node, files, pod
 
     def __repr__(self) -> str:
@@ -62,7 +67,7 @@ class SimulatedPod:
         return self._pod.phase
 
     @property
-    def _given(self) -> ContainerConfig:
+    def _config(self) -> ContainerConfig:
         if not self._pod.given:
             raise ValueError(f"the container of {self.name} has never started, so it has nothing; call start()")
         return self._pod.main
@@ -70,22 +75,22 @@ class SimulatedPod:
     @property
     def env(self) -> dict[str, str]:
         """The variables that the container got at its latest start."""
-        return dict(self._given.env)
+        return dict(self._config.env)
 
     @property
     def device_nodes(self) -> dict[str, str | None]:
         """Host paths, by their path in the container. None for a node that is made from its numbers alone."""
-        return {path: node.host_path for path, node in self._given.device_nodes.items()}
+        return {path: node.host_path for path, node in self._config.device_nodes.items()}
 
     @property
     def mounts(self) -> dict[str, str]:
         """Host paths, by their path in the container."""
-        return {path: mount.host_path for path, mount in self._given.mounts.items()}
+        return {path: mount.host_path for path, mount in self._config.mounts.items()}
 
     @property
     def read_only_mounts(self) -> dict[str, str]:
-        """Those of `mounts` that the container cannot write to."""
-        return {path: mount.host_path for path, mount in self._given.mounts.items() if mount.read_only}
+        """The entries of `mounts` that the container cannot write to."""
+        return {path: mount.host_path for path, mount in self._config.mounts.items() if mount.read_only}
 
     @property
     def health(self) -> dict[str, str]:
@@ -94,22 +99,22 @@ class SimulatedPod:
             raise ValueError(f"a pod shows health only with the gate {HEALTH}; give a node of 1.34 or later `gates`")
         if not self._pod.pids:
             raise ValueError(f"{self.name} is not running, so its status shows no health")
-        return self._thread.look(self._health)
+        return self._thread.read(self._health)
 
     def _health(self) -> dict[str, str]:
         found: dict[str, str] = {name: health.status for name, health in self._node.health(self._pod).items()}
-        for resource, ids in self._given.device_ids.items():
+        for resource, ids in self._config.device_ids.items():
             healthy = self._node.healthy(resource)
             found |= {id: "Healthy" if id in healthy else "Unhealthy" for id in ids}
         return found
 
     @property
     def evicted(self) -> bool:
-        """Whether a device's taint has told Kubernetes to evict it. It runs on until `delete`."""
-        return self._thread.look(lambda: self._node.evicted(self._pod))
+        """True if a device's taint would make Kubernetes evict the pod. It keeps running until `delete`."""
+        return self._thread.read(lambda: self._node.evicted(self._pod))
 
     def start(self) -> None:
-        """Have the kubelet try once to start it. Raises PodFailure."""
+        """Have the kubelet make one attempt to start the pod. Raises PodFailure."""
         __tracebackhide__ = True
         self._thread.act(self._start)
 
@@ -125,7 +130,7 @@ class SimulatedPod:
         self._thread.act(lambda: self._node.restart_container(self._pod))
 
     def delete(self) -> None:
-        """Stop it, and give the agent its time to release the devices. Raises PodFailure if an unprepare fails."""
+        """Stop the pod, and wait for the agent to release its devices. Raises PodFailure if an unprepare fails."""
         __tracebackhide__ = True
         self._thread.act(self._delete)
 
@@ -134,11 +139,11 @@ class SimulatedPod:
         grants = pod.main.device_ids.items() if pod.given else ()
         slots = {(resource, id) for resource, ids in grants for id in ids}
         await node.delete_pod(pod)
-        # Under DP no call says that the pod has gone, so the agent has to find out.
-        ours = [r for r in held(node) if not r.claim and any((r.resource, slot) in slots for slot in r.slots)]
+        # The Device Plugin API has no call for release, so the agent needs time to notice that the pod has gone.
+        ours = [r for r in held_records(node) if not r.claim and any((r.resource, slot) in slots for slot in r.slots)]
         with contextlib.suppress(TimeoutError):
-            await until(lambda: set(ours).isdisjoint(held(node)), RELEASE_SECONDS)
+            await until(lambda: set(ours).isdisjoint(held_records(node)), RELEASE_SECONDS)
 
     def force_delete(self) -> None:
-        """The cluster forgets it and frees its devices, while its container runs on until `delete`."""
-        self._thread.look(lambda: self._node.force_delete_pod(self._pod))
+        """Remove the pod from the cluster, which frees its devices. Its container runs on until `delete`."""
+        self._thread.read(lambda: self._node.force_delete_pod(self._pod))

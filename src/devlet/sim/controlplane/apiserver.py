@@ -1,4 +1,9 @@
-"""The part of the Kubernetes API that a node agent uses, with switches for the ways in which it fails."""
+"""The simulated API server: the part of the Kubernetes API that a node agent uses, and the ways in which it fails.
+
+The agent reaches it over HTTP, with the kubeconfig and token file that `start` writes. Every request is recorded in
+`calls`. A test can make it throttle, forbid a verb, rotate the token, stall or expire watches, or go down. A request
+that is not simulated is refused with 404, 405 or 415, so that it cannot seem to succeed.
+"""
 
 import json
 import re
@@ -13,7 +18,8 @@ from typing import Any
 from devlet.sim.controlplane.claim_status import ClaimStatuses
 from devlet.sim.controlplane.http import ApiError, HttpRequest, Response, WebServer, not_found
 from devlet.sim.controlplane.schema import GROUP, served_claim, served_slice, stored_slice
-from devlet.sim.controlplane.stores import PATH, AttachmentStore, SliceStore, parse_selector
+from devlet.sim.controlplane.stores import AttachmentStore, SliceStore, parse_selector
+from devlet.sim.machine import replace_file
 from devlet.sim.objects import Json
 from devlet.sim.release import Release
 
@@ -24,13 +30,15 @@ _PATH = re.compile(
 _WRITES = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 _CLAIM_CALLS = (("get", "resourceclaims"), ("patch", "resourceclaims/status"))
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+_ATTACHMENTS = "/apis/storage.k8s.io/v1/volumeattachments"
+# From 1.36 a driver needs this RBAC verb and resource to change its entries in a claim's status.
 DRIVER_RULE = ("associated-node:patch", "resourceclaims/driver")
 _NO_SUCH_PATH = (404, "NotFound", "the server could not find the requested resource")
 
 
 @dataclass
 class ApiCall:
-    """One request. `verb` and `resource` are as RBAC spells them; for discovery, `resource` is the path."""
+    """One request. `verb` and `resource` are spelled as in RBAC. For a discovery request, `resource` is the path."""
 
     verb: str
     resource: str
@@ -47,7 +55,7 @@ class ApiCall:
 
 
 def _classify(request: HttpRequest) -> ApiCall:
-    if request.path == PATH:
+    if request.path == _ATTACHMENTS:
         return ApiCall("watch" if request.query.get("watch") else "list", "volumeattachments")
     match = _PATH.fullmatch(request.path)
     if not match:
@@ -58,15 +66,16 @@ def _classify(request: HttpRequest) -> ApiCall:
     return ApiCall(verb, part["resource"] + part["subresource"], part["name"], part["namespace"], part["version"])
 
 
-def _merged(target: Any, patch: Any) -> Any:
+def _merge_patch(target: Any, patch: Any) -> Any:
+    """Apply a JSON merge patch, in which null deletes a key."""
     if not isinstance(patch, dict):
         return patch
     base = target if isinstance(target, dict) else {}
-    merged = base | {key: _merged(base.get(key), value) for key, value in patch.items()}
+    merged = base | {key: _merge_patch(base.get(key), value) for key, value in patch.items()}
     return {key: value for key, value in merged.items() if value is not None}
 
 
-def _has_fields(item: Json, selector: str) -> bool:
+def _matches_field_selector(item: Json, selector: str) -> bool:
     for term in filter(None, selector.split(",")):
         path, _, wanted = term.partition("=")
         value: Any = item
@@ -81,6 +90,7 @@ class ApiServer:
     def __init__(self, folder: Path, release: Release, node_name: str, labels: Mapping[str, str], dra: bool) -> None:
         self.release = release
         self.versions = release.api_versions if dra else []
+        """The versions of resource.k8s.io that are served. A cluster without DRA has none."""
         self.kubeconfig = folder / "kubeconfig"
         self.calls: list[ApiCall] = []
         """Every request, oldest first."""
@@ -88,14 +98,14 @@ class ApiServer:
         self.slices = SliceStore(release)
         self.attachments = AttachmentStore()
         self.claims: dict[tuple[str, str], Json] = {}
-        """By namespace and name."""
+        """The ResourceClaims, by namespace and name."""
         self.objects: dict[str, list[Json]] = {
             "pods": [],
             "deviceclasses": [],
             "resourceclaimtemplates": [],
             "persistentvolumes": [],
         }
-        """Served as a test wrote them. Nothing in the simulator acts on them."""
+        """Read-only objects by resource, which are served as a test wrote them. The simulator does not act on them."""
         self.node: Json = {
             "apiVersion": "v1",
             "kind": "Node",
@@ -106,7 +116,7 @@ class ApiServer:
         self._forbidden: set[tuple[str, str]] = set()
         self._statuses = ClaimStatuses()
         self._throttled, self._retry_after = 0, 0
-        self._driver_refusal = 422
+        self._driver_rule_code = 422
         self._web = WebServer(self._answer)
 
     async def start(self) -> None:
@@ -117,7 +127,7 @@ class ApiServer:
         config = {
             "apiVersion": "v1",
             "kind": "Config",
-            # There is no TLS. Saying so spares a client the loading of the system's certificates.
+            # The server has no TLS. Turning verification off saves the client from loading the system's certificates.
             "clusters": [{"name": "simulated", "cluster": {"server": self.url, "insecure-skip-tls-verify": True}}],
             "users": [{"name": "agent", "user": {"tokenFile": str(self._token_file)}}],
             "contexts": [{"name": "simulated", "context": {"cluster": "simulated", "user": "agent"}}],
@@ -129,7 +139,7 @@ class ApiServer:
         await self._web.stop()
 
     def writes(self, resource: str = "resourceslices") -> list[ApiCall]:
-        """Every attempt to change `resource`, refused ones included and dry runs left out."""
+        """Every attempt to change `resource`. Refused attempts are included, and dry runs are not."""
         attempts = (call for call in self.calls if call.verb in _WRITES.values() and not call.dry_run)
         return [call for call in attempts if call.resource == resource]
 
@@ -145,20 +155,18 @@ class ApiServer:
     def forbid_driver_status(self, code: int = 403) -> None:
         """Refuse changes to claims' `status.devices`, as for a role with no `resourceclaims/driver` rule.
 
-        Kubernetes 1.36 makes that check while it validates, and so gives it the `code` 422.
+        Kubernetes 1.36 makes that check during validation, and so answers with the `code` 422.
         """
         self.forbid(*DRIVER_RULE)
-        self._driver_refusal = code
+        self._driver_rule_code = code
 
     def rotate_token(self) -> None:
-        """The old token is refused from now on. Open watches carry on, as real ones do."""
+        """Write a new token and refuse the old one. Open watches carry on, as real ones do."""
         self.token = secrets.token_hex(16)
-        draft = self._token_file.with_suffix(".new")
-        draft.write_text(self.token)
-        draft.replace(self._token_file)
+        replace_file(self._token_file, self.token)
 
     def stall_watches(self) -> None:
-        """The open watches say nothing ever again, not even at their time limit, like a connection that a NAT lost."""
+        """Make the open slice watches go silent and never time out, like a connection that a NAT has dropped."""
         for watch in self.slices.watches:
             watch.stalled = True
 
@@ -188,8 +196,8 @@ class ApiServer:
                 raise ApiError(429, "TooManyRequests", "Too many requests", retryAfterSeconds=self._retry_after)
             self._authorize(call, request)
             response = self._route(call, request)
-        except ApiError as refusal:
-            response = refusal.code, refusal.status
+        except ApiError as error:
+            response = error.code, error.status
         call.status = response[0]
         return response
 
@@ -207,24 +215,20 @@ class ApiServer:
         except ValueError as error:
             raise ApiError(400, "BadRequest", f"the body is not JSON: {error}") from None
         if (call.verb, call.resource) == ("post", _REVIEWS):
-            return 201, {**body, "status": {"allowed": self._review(body["spec"])}}
+            return 201, {**body, "status": {"allowed": self._is_allowed(body["spec"])}}
         if call.resource == "volumeattachments":
             return self.attachments.answer(request.query)
-        stored = call.verb == "list" or call.resource in self.objects
-        if stored and call.version in ("", *self.versions) and (found := self._stored(call, request.query)):
+        if call.version in ("", *self.versions) and (found := self._read_plain_objects(call, request.query)):
             return 200, found
         if call.resource.startswith("/"):
             return 200, self._discovery(call.resource)
         if not call.version and call.resource in ("nodes", "nodes/status"):
-            return 200, self._node(call, body, request.headers.get("content-type", ""))
+            return 200, self._serve_node(call, body, request.headers.get("content-type", ""))
         if (call.version, call.verb, call.resource) == ("", "create", "events"):
             self.events.append(body)
             return 201, body
         if call.version in self.versions and call.resource == "resourceslices":
-            return self._slices(call, body, request.query)
-        if call.version in self.versions and (call.verb, call.resource) == ("list", "resourceclaims"):
-            claims = [claim for (namespace, _), claim in self.claims.items() if call.namespace in ("", namespace)]
-            return 200, {"metadata": {}, "items": [served_claim(claim, call.version) for claim in claims]}
+            return self._serve_slices(call, body, request.query)
         if call.version in self.versions and (call.verb, call.resource) in _CLAIM_CALLS:
             if not (claim := self.claims.get((call.namespace, call.name))):
                 raise not_found(f"resourceclaims.{GROUP}", call.name)
@@ -240,34 +244,35 @@ class ApiServer:
             raise ApiError(422, "Invalid", "fieldManager: Required value: is required for apply patch")
         if (body.get("apiVersion"), body.get("kind")) != (f"{GROUP}/{call.version}", "ResourceClaim"):
             raise ApiError(400, "BadRequest", f"an apply patch must say that it is a ResourceClaim of {call.version}")
-        devices = self._statuses.applied(claim, body, manager, call.query.get("force") == "true", self.release)
+        devices = self._statuses.merge(claim, body, manager, call.query.get("force") == "true", self.release)
         if devices != claim["status"].get("devices", []) and DRIVER_RULE in self._forbidden:
-            if self._driver_refusal == 422:
+            if self._driver_rule_code == 422:
                 need = f'requires resource="{DRIVER_RULE[1]}", verb="[{DRIVER_RULE[0]}]" permission'
                 problem = f"status.devices: Forbidden: changing status.devices {need}"
                 raise ApiError(422, "Invalid", f'ResourceClaim "{call.name}" is invalid: {problem}')
-            # It does not name the rule, so that a test sees whether the agent does.
+            # This message leaves out the missing rule, so that a test can check that the agent names it.
             raise ApiError(403, "Forbidden", f'resourceclaims "{call.name}" is forbidden: cannot change status.devices')
         self._statuses.store(claim, devices, body, manager)
 
-    def _review(self, spec: Json) -> bool:
+    def _is_allowed(self, spec: Json) -> bool:
+        """Answer a SelfSubjectAccessReview."""
         about = spec.get("resourceAttributes") or spec["nonResourceAttributes"]
         resource = about.get("path") or "/".join(filter(None, [about["resource"], about.get("subresource")]))
         return (about["verb"], resource) not in self._forbidden
 
-    def _stored(self, call: ApiCall, query: dict[str, str]) -> Json | None:
-        """The answer to a plain list, or to a get of one of `objects`."""
+    def _read_plain_objects(self, call: ApiCall, query: dict[str, str]) -> Json | None:
+        """Answer a list of a kind that has no store of its own, or a get from `objects`. None for other requests."""
         kinds = {**self.objects, "nodes": [self.node], "events": self.events}
-        if call.resource == "resourceclaims":
+        if (call.verb, call.resource) == ("list", "resourceclaims"):
             kinds[call.resource] = [served_claim(claim, call.version) for claim in self.claims.values()]
-        items = [
-            item for item in kinds.get(call.resource, ()) if call.namespace in ("", item["metadata"].get("namespace"))
-        ]
+        # A generator, as most requests are neither a list nor a get and never read it.
+        items = (i for i in kinds.get(call.resource, ()) if call.namespace in ("", i["metadata"].get("namespace")))
         if call.verb == "list" and call.resource in kinds:
-            return {"metadata": {}, "items": [i for i in items if _has_fields(i, query.get("fieldSelector", ""))]}
+            selector = query.get("fieldSelector", "")
+            return {"metadata": {}, "items": [item for item in items if _matches_field_selector(item, selector)]}
         if call.verb == "get" and call.resource in self.objects:
-            if found := [item for item in items if item["metadata"]["name"] == call.name]:
-                return found[0]
+            if found := next((item for item in items if item["metadata"]["name"] == call.name), None):
+                return found
             raise not_found(call.resource, call.name)
         return None
 
@@ -276,7 +281,7 @@ class ApiServer:
             return {"major": "1", "minor": str(self.release.minor), "gitVersion": str(self.release)}
         served = {version: ["deviceclasses", "resourceclaims", "resourceslices"] for version in self.versions}
         if served and self.release.minor >= 34:
-            served["v1alpha3"] = ["devicetaintrules"]  # a version can be served and have no slices
+            served["v1alpha3"] = ["devicetaintrules"]  # a client must cope with a version that has no slices
         versions = [{"groupVersion": f"{GROUP}/{version}", "version": version} for version in served]
         if served and path == f"/apis/{GROUP}":
             return {"kind": "APIGroup", "name": GROUP, "versions": versions, "preferredVersion": versions[0]}
@@ -285,18 +290,18 @@ class ApiServer:
             return {"kind": "APIResourceList", "groupVersion": f"{GROUP}/{version}", "resources": resources}
         raise ApiError(*_NO_SUCH_PATH)
 
-    def _node(self, call: ApiCall, body: Json, content_type: str) -> Json:
+    def _serve_node(self, call: ApiCall, body: Json, content_type: str) -> Json:
         if call.name != self.node["metadata"]["name"]:
             raise not_found("nodes", call.name)
         if (call.verb, call.resource) == ("patch", "nodes/status"):
             if "merge-patch+json" not in content_type:
                 raise ApiError(415, "UnsupportedMediaType", f"cannot apply a patch of type {content_type!r}")
-            self.node["status"] = _merged(self.node["status"], body.get("status", {}))
+            self.node["status"] = _merge_patch(self.node["status"], body.get("status", {}))
         elif call.verb != "get":
             raise ApiError(405, "MethodNotAllowed", f"{call.verb} of {call.resource} is not simulated")
         return self.node
 
-    def _slices(self, call: ApiCall, body: Json, query: dict[str, str]) -> Response:
+    def _serve_slices(self, call: ApiCall, body: Json, query: dict[str, str]) -> Response:
         store, version = self.slices, call.version
         selector = parse_selector(query.get("fieldSelector", ""))
         match call.verb:

@@ -1,4 +1,9 @@
-"""Just enough HTTP/1.1 to serve JSON, and streams of it, on the loopback interface."""
+"""The HTTP layer of the simulated API server: JSON answers, watch streams and error statuses.
+
+It speaks just enough HTTP/1.1, without TLS, on a free port of the loopback interface. It does not use h11, on which
+the agent's client is built, so that the two cannot agree on a mistake. A handler returns either one JSON object, or
+an async generator of events, which is sent as a chunked stream until either side closes the connection.
+"""
 
 import asyncio
 import contextlib
@@ -24,7 +29,7 @@ class HttpRequest:
     body: bytes
 
 
-async def _read(reader: asyncio.StreamReader) -> HttpRequest:
+async def _read_request(reader: asyncio.StreamReader) -> HttpRequest:
     first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").strip().split("\r\n")
     method, target, _ = first.split(" ")
     headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
@@ -33,12 +38,12 @@ async def _read(reader: asyncio.StreamReader) -> HttpRequest:
     return HttpRequest(method, unquote(url.path), dict(parse_qsl(url.query)), headers, body)
 
 
-def _head(status: int, framing: str) -> bytes:
+def _response_head(status: int, framing: str) -> bytes:
     lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", "Content-Type: application/json", framing, "", ""]
     return "\r\n".join(lines).encode()
 
 
-async def _stream(events: Events, writer: asyncio.StreamWriter) -> None:
+async def _send_events(events: Events, writer: asyncio.StreamWriter) -> None:
     async with contextlib.aclosing(events):
         async for event in events:
             line = json.dumps(event).encode() + b"\n"
@@ -48,7 +53,7 @@ async def _stream(events: Events, writer: asyncio.StreamWriter) -> None:
 
 
 class WebServer:
-    """Listens on a free port, and gives every request to `answer`."""
+    """Listens on a free port, and passes every request to `answer`."""
 
     def __init__(self, answer: Callable[[HttpRequest], Response]) -> None:
         self.port = 0
@@ -57,7 +62,7 @@ class WebServer:
         self._writers: set[asyncio.StreamWriter] = set()
         self._tasks = Tasks()
         self.refusing = False
-        """Reset every connection. Closing the port instead would let another process take it."""
+        """While true, new connections are reset. Closing the port instead would let another process take it."""
 
     async def start(self) -> None:
         self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
@@ -71,7 +76,8 @@ class WebServer:
     async def stop(self) -> None:
         if self._server:
             self.refusing = True
-            for _ in range(3):  # the turns that asyncio takes from accepting a connection to handing it over
+            # asyncio takes three turns of the loop to pass an accepted connection to `_accept`, which can close it.
+            for _ in range(3):
                 await asyncio.sleep(0)
             self._server.close()
             self.hang_up()
@@ -83,21 +89,21 @@ class WebServer:
             writer.transport.abort()
         else:
             self._writers.add(writer)
-            self._tasks.start(self._converse(reader, writer))
+            self._tasks.start(self._serve_connection(reader, writer))
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                status, body = self._answer(await _read(reader))
+                status, body = self._answer(await _read_request(reader))
                 if not isinstance(body, dict):
                     break
                 data = json.dumps(body).encode()
                 framing = f"Content-Length: {len(data)}"
                 if status == HTTPStatus.TOO_MANY_REQUESTS:
                     framing += f"\r\nRetry-After: {body['details']['retryAfterSeconds']}"
-                writer.write(_head(status, framing) + data)
-            writer.write(_head(status, "Transfer-Encoding: chunked\r\nConnection: close"))
-            sending = self._tasks.start(_stream(body, writer))
+                writer.write(_response_head(status, framing) + data)
+            writer.write(_response_head(status, "Transfer-Encoding: chunked\r\nConnection: close"))
+            sending = self._tasks.start(_send_events(body, writer))
             try:
                 await reader.read()  # returns when either side closes
             finally:
@@ -105,27 +111,21 @@ class WebServer:
         self._writers.discard(writer)
 
 
-# MERGED: The API server's refusals.
-
-
 class ApiError(Exception):
+    """A request that the API server refuses. `status` is the Status object that it answers with."""
+
     def __init__(self, code: int, reason: str, message: str, **details: object) -> None:
         super().__init__(message)
         self.code = code
-        self.reason = reason
-        self.details = details
-
-    @property
-    def status(self) -> Json:
-        return {
+        self.status: Json = {
             "kind": "Status",
             "apiVersion": "v1",
             "metadata": {},
             "status": "Failure",
-            "message": str(self),
-            "reason": self.reason,
-            "code": self.code,
-            **({"details": self.details} if self.details else {}),
+            "message": message,
+            "reason": reason,
+            "code": code,
+            **({"details": details} if details else {}),
         }
 
 

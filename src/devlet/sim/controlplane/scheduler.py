@@ -1,4 +1,10 @@
-"""What the scheduler knows: the published pools, and what allocated claims have taken from them."""
+"""The simulated scheduler: allocates claims from the published ResourceSlices, and notes evictions for taints.
+
+It follows Kubernetes' allocator (k8s.io/dynamic-resource-allocation/structured) for selectors, taints, shared counters
+and consumable capacity, and it ignores a pool that is incomplete or invalid. Unlike the real one it takes the first
+devices that fit and never backtracks, and it runs only when a test calls it. It reads nothing but the API server's
+objects, so it sees only what the agent has published.
+"""
 
 import math
 import uuid
@@ -10,18 +16,21 @@ from fractions import Fraction
 from devlet.doctor.selectors import SelectorError
 from devlet.sim.controlplane.apiserver import ApiServer
 from devlet.sim.controlplane.schema import amount, canonical
-from devlet.sim.objects import Json, Request, ResourceClaim, compiled, results_of
+from devlet.sim.objects import Json, Request, ResourceClaim, compiled_selector, results_of
 from devlet.sim.release import CAPACITY, TAINTS
 
+# Kubernetes allows this many devices in one claim's allocation.
+RESULTS_LIMIT = 32
+
 Amounts = dict[tuple[str, str], Fraction]
-"""By counter set and counter."""
+"""The values of counters, by the names of the counter set and the counter."""
 
 
 def _amounts(sets: Iterable[Json], key: str) -> Amounts:
     return {(entry[key], name): amount(c["value"]) for entry in sets for name, c in entry["counters"].items()}
 
 
-def consumes(device: Json) -> Amounts:
+def _consumed_counters(device: Json) -> Amounts:
     return _amounts(device.get("consumesCounters", ()), "counterSet")
 
 
@@ -31,26 +40,28 @@ class Pool:
     devices: dict[str, Json]
     counters: Amounts
     results: list[Json] = field(default_factory=list)
-    """Of every claim on the pool, but for admin access."""
+    """The allocation results that use this pool. Those for admin access take nothing, and are left out."""
 
     def has_room(self, device: Json, consumed: Mapping[str, str] | None) -> bool:
-        """For a share of these amounts, or with None for the whole device."""
-        on_it = [result for result in self.results if result["device"] == device["name"]]
-        if on_it and (consumed is None or any("shareID" not in result for result in on_it)):
+        """True if a share of the `consumed` capacities can be allocated. None asks for the whole device."""
+        on_device = [result for result in self.results if result["device"] == device["name"]]
+        if on_device and (consumed is None or any("shareID" not in result for result in on_device)):
             return False
         for name, wanted in (consumed or {}).items():
-            used = sum(amount(result.get("consumedCapacity", {}).get(name, 0)) for result in on_it)
+            used = sum(amount(result.get("consumedCapacity", {}).get(name, 0)) for result in on_device)
             if used + amount(wanted) > amount(device["capacity"][name]["value"]):
                 return False
-        if on_it or not (needs := consumes(device)):
+        if on_device or not (needs := _consumed_counters(device)):
             return True
-        # A held device that is no longer in the slices counts for nothing.
-        held = [consumes(self.devices.get(name, {})) for name in {result["device"] for result in self.results}]
+        # An allocated device that has left the slices consumes no counters, since only its slice said which.
+        held = [
+            _consumed_counters(self.devices.get(name, {})) for name in {result["device"] for result in self.results}
+        ]
         return all(need + sum(use.get(key, 0) for use in held) <= self.counters[key] for key, need in needs.items())
 
 
-def pools(slices: Iterable[Json]) -> Iterator[Pool]:
-    """Those of one driver that are complete and valid."""
+def _valid_pools(slices: Iterable[Json]) -> Iterator[Pool]:
+    """The pools of one driver that have all slices of their newest generation, and no duplicate or dangling names."""
     by_name = defaultdict(list)
     for item in slices:
         by_name[item["spec"]["pool"]["name"]].append(item["spec"])
@@ -64,12 +75,13 @@ def pools(slices: Iterable[Json]) -> Iterator[Pool]:
             all(spec["pool"]["resourceSliceCount"] == len(newest) for spec in newest)
             and len(pool.devices) == len(devices)
             and max(Counter(entry["name"] for entry in sets).values(), default=1) == 1
-            and all(consumes(device).keys() <= pool.counters.keys() for device in devices)
+            and all(_consumed_counters(device).keys() <= pool.counters.keys() for device in devices)
         ):
             yield pool
 
 
-def _rounded(capacity: Json, wanted: str | int | None) -> str | None:
+def _round_up_by_policy(capacity: Json, wanted: str | int | None) -> str | None:
+    """The least amount that the capacity's `requestPolicy` allows for `wanted`, or None if there is none."""
     policy = capacity.get("requestPolicy", {})
     if wanted is None:
         return str(policy.get("default", capacity["value"]))
@@ -85,18 +97,18 @@ def _rounded(capacity: Json, wanted: str | int | None) -> str | None:
     return str(value) if value.denominator == 1 else f"{math.ceil(value * 1000)}m"
 
 
-def granted(device: Json, wanted: Mapping[str, str | int]) -> dict[str, str] | None:
-    """How much of each capacity a share gets, rounded up by the policies. None if the device can never give it."""
+def _capacity_for_share(device: Json, wanted: Mapping[str, str | int]) -> dict[str, str] | None:
+    """How much of each capacity a share would consume. None if the device could not give that even when idle."""
     capacities = device.get("capacity", {})
     if any(name not in capacities or amount(want) > amount(capacities[name]["value"]) for name, want in wanted.items()):
         return None
-    rounded = {name: _rounded(capacity, wanted.get(name)) for name, capacity in capacities.items()}
+    rounded = {name: _round_up_by_policy(capacity, wanted.get(name)) for name, capacity in capacities.items()}
     given = {name: value for name, value in rounded.items() if value is not None}
     return given if len(given) == len(rounded) else None
 
 
-def untolerated(device: Json, tolerations: Sequence[Json]) -> set[str]:
-    """The effects of the taints that apply."""
+def _untolerated_effects(device: Json, tolerations: Sequence[Json]) -> set[str]:
+    """The effects of the device's taints that none of `tolerations` matches."""
     return {
         taint["effect"]
         for taint in device.get("taints", ())
@@ -112,44 +124,39 @@ def _tolerates(toleration: Json, taint: Json) -> bool:
     )
 
 
-# MERGED: First-fit allocation of claims from the published slices, and eviction for taints. It never backtracks.
-
-RESULTS_LIMIT = 32
-
-
 class Unschedulable(Exception):
     """The node has too few free devices for a pod, which would stay Pending."""
 
 
-def _fits(device: Json, request: Request) -> bool:
+def _matches_request(device: Json, request: Request) -> bool:
     wanted = {**request.attributes, **({"resource": request.resource} if request.resource else {})}
     values = {name: next(iter(value.values())) for name, value in device.get("attributes", {}).items()}
     try:
         selected = wanted.items() <= values.items() and (
-            request.selector is None or compiled(request.selector)(request.driver, device)
+            request.selector is None or compiled_selector(request.selector)(request.driver, device)
         )
     except SelectorError as error:
         raise Unschedulable(str(error)) from None
-    return selected and granted(device, request.capacity) is not None
+    return selected and _capacity_for_share(device, request.capacity) is not None
 
 
 class Scheduler:
     def __init__(self, api: ApiServer, node_name: str) -> None:
         self.evicted: set[str] = set()
-        """The UIDs of the pods that a NoExecute taint has hit. The test deletes them."""
+        """The UIDs of the pods that a NoExecute taint would evict. It is up to the test to delete them."""
         self._api = api
         self._node_name = node_name
-        api.slices.on_write = self._evict
+        api.slices.on_write = self._note_evictions
 
     def pools(self, driver: str) -> list[Pool]:
-        return list(pools(self._api.slices.select({"driver": driver, "nodeName": self._node_name})))
+        return list(_valid_pools(self._api.slices.select({"driver": driver, "nodeName": self._node_name})))
 
     def offered(self, driver: str) -> Iterator[tuple[str, Json]]:
-        """Each pool's name with each of its devices, for the pools that are complete and valid."""
+        """Every device that can be allocated, with the name of its pool."""
         return ((pool.name, device) for pool in self.pools(driver) for device in pool.devices.values())
 
     def create(self, claim: ResourceClaim) -> None:
-        """Store `claim`, in place of any other of that name."""
+        """Store `claim` in the API server, replacing any other of that name."""
         if len({request.name for request in claim.requests}) < len(claim.requests):
             raise ValueError(f"claim {claim.name} has two requests of one name; give each a `name`")
         self._api.claims[claim.namespace, claim.name] = {
@@ -158,17 +165,18 @@ class Scheduler:
             "status": claim.status,
         }
 
-    def _taken(self) -> Iterator[Json]:
-        # Before 1.32 a result does not say that it is for admin access, so the requests have to.
+    def _results_in_use(self) -> Iterator[Json]:
+        # Before 1.32 a result does not say that it is for admin access, so the claim's requests are consulted.
         for claim in self._api.claims.values():
             requests = claim["spec"]["devices"]["requests"]
             admin = {request["name"] for request in requests if request.get("exactly", {}).get("adminAccess")}
             yield from (result for result in results_of(claim["status"]) if result["request"] not in admin)
 
     def allocate(self, claim: ResourceClaim) -> None:
+        """Fill in the claim's `status.allocation`, unless it has one. Raises Unschedulable."""
         if "allocation" in claim.status:
             return
-        taken = list(self._taken())
+        taken = list(self._results_in_use())
         results: list[Json] = []
         chosen = []
         for request in claim.requests:
@@ -190,16 +198,16 @@ class Scheduler:
         }
 
     def _choose(self, request: Request, taken: list[Json]) -> list[Json]:
-        """The request's results, or none."""
+        """The allocation results for `request`, or an empty list if it cannot be met in full."""
         if request.devices:
             known = {device["name"]: device for _, device in self.offered(request.driver)}
             return [self._result(request, self._node_name, known.get(name, {"name": name})) for name in request.devices]
         found = []
         for pool in self.pools(request.driver):
             pool.results = [r for r in taken if (r["driver"], r["pool"]) == (request.driver, pool.name)]
-            for device in (device for device in pool.devices.values() if _fits(device, request)):
+            for device in (device for device in pool.devices.values() if _matches_request(device, request)):
                 result = self._result(request, pool.name, device)
-                tainted = self._api.release.has(TAINTS) and untolerated(device, request.tolerations)
+                tainted = self._api.release.has(TAINTS) and _untolerated_effects(device, request.tolerations)
                 if not tainted and (request.admin or pool.has_room(device, result.get("consumedCapacity"))):
                     found.append(result)
                     pool.results.append(result)
@@ -216,14 +224,15 @@ class Scheduler:
         if request.tolerations:
             result["tolerations"] = list(request.tolerations)
         if device.get("allowMultipleAllocations") and self._api.release.has(CAPACITY):
-            amounts = granted(device, request.capacity) or request.capacity
+            amounts = _capacity_for_share(device, request.capacity) or request.capacity
             result["shareID"] = str(uuid.uuid4())
             result["consumedCapacity"] = {name: canonical(value) for name, value in amounts.items()}
         return result
 
     def _config(self, claim: ResourceClaim, chosen: Sequence[Request]) -> Iterator[Json]:
+        """The entries of `status.allocation.devices.config`: first the classes' parameters, then the claim's."""
         release = self._api.release
-        # The first patch releases up to 1.34 do not say which request a class's entry is for.
+        # 1.31.0, 1.32.0, 1.33.0 and 1.34.0 leave `requests` out of a class's entry, so it applies to every request.
         class_leaks = release.minor <= 34 and release.patch == 0
         for request in chosen:
             if request.class_parameters is not None:
@@ -234,7 +243,7 @@ class Scheduler:
                 opaque = {"driver": request.driver, "parameters": request.parameters}
                 yield {"source": "FromClaim", "opaque": opaque, "requests": [request.name]}
 
-    def _evict(self, item: Json) -> None:
+    def _note_evictions(self, item: Json) -> None:
         spec = item["spec"]
         tainted = {
             (spec["driver"], spec["pool"]["name"], device["name"]): device
@@ -244,14 +253,14 @@ class Scheduler:
         for claim in self._api.claims.values() if tainted else ():
             for result in results_of(claim["status"]):
                 device = tainted.get((result["driver"], result["pool"], result["device"]), {})
-                if "NoExecute" in untolerated(device, result.get("tolerations", ())):
+                if "NoExecute" in _untolerated_effects(device, result.get("tolerations", ())):
                     self.evicted.update(user["uid"] for user in claim["status"].get("reservedFor", ()))
 
     def reserve(self, claim: ResourceClaim, pod_name: str, pod_uid: str) -> None:
         claim.status.setdefault("reservedFor", []).append({"resource": "pods", "name": pod_name, "uid": pod_uid})
 
     def unreserve(self, claim: ResourceClaim, pod_uid: str) -> None:
-        """A claim loses its devices with its last pod."""
+        """Remove a pod from `reservedFor`. The claim is deallocated when its last pod is removed."""
         users = claim.status.get("reservedFor", [])
         others = [user for user in users if user["uid"] != pod_uid]
         if others:

@@ -1,4 +1,11 @@
-"""Quantities, which the API server stores in a canonical form: what was sent as 1024Mi is read back as 1Gi."""
+"""Conversion of ResourceSlices and ResourceClaims between the versions of resource.k8s.io, and of quantities.
+
+The simulator stores every object in the v1 shape, and converts it on the way in and out. In v1alpha3 and v1beta1 a
+device's fields are nested under `basic` and a request has no `exactly`. In v1alpha3 a capacity is also a bare quantity.
+
+Like a real API server, the simulator stores quantities in canonical form, so 1024Mi is read back as 1Gi. None of this
+code is shared with the agent, so that each side checks the other.
+"""
 
 import copy
 import math
@@ -15,8 +22,14 @@ _DECIMAL = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]
 _QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+))(?:([KMGTPE]i)|[eE]([-+]?\d{1,3})|([numkMGTPE]?))")
 _NANO = 10**9
 
+GROUP = "resource.k8s.io"
+_VERSIONS_WITH_BASIC = ("v1alpha3", "v1beta1")
+_SPEC_FIELDS = ("driver", "pool", "nodeName", "devices", "sharedCounters")
+_DEVICE_FIELDS = ("attributes", "capacity", "taints", "consumesCounters", "allowMultipleAllocations")
 
-def _parts(quantity: object) -> tuple[str, ...]:
+
+def _split_quantity(quantity: object) -> tuple[str, ...]:
+    """The number, binary suffix, exponent and decimal suffix. Each is empty if the quantity lacks it."""
     match = _QUANTITY.fullmatch(str(quantity))
     if not match:
         raise ValueError(f"{quantity!r} is not a quantity")
@@ -24,14 +37,16 @@ def _parts(quantity: object) -> tuple[str, ...]:
 
 
 def amount(quantity: object) -> Fraction:
-    number, binary, exponent, decimal = _parts(quantity)
+    """The exact value of a quantity. Raises ValueError for anything else."""
+    number, binary, exponent, decimal = _split_quantity(quantity)
     if binary:
         return Fraction(number) * Fraction(1024) ** _BINARY.index(binary)
     return Fraction(number) * Fraction(10) ** (int(exponent) if exponent else 3 * _DECIMAL.index(decimal) - 9)
 
 
 def canonical(quantity: object) -> str:
-    _, binary, exponent, _ = _parts(quantity)
+    """The quantity with the largest suffix of its own kind that leaves a whole number."""
+    _, binary, exponent, _ = _split_quantity(quantity)
     value = amount(quantity)
     if binary and value >= 1024 and value.denominator == 1:
         power = max(power for power in range(len(_BINARY)) if value % 1024**power == 0)
@@ -44,16 +59,11 @@ def canonical(quantity: object) -> str:
     return f"{nanos // 1000**power}{suffix}"
 
 
-# MERGED: The shapes of slices and claims in each version of resource.k8s.io. The simulator stores the v1 shape.
-
-GROUP = "resource.k8s.io"
-_NESTED = ("v1alpha3", "v1beta1")
-_SPEC_FIELDS = ("driver", "pool", "nodeName", "devices", "sharedCounters")
-_DEVICE_FIELDS = ("attributes", "capacity", "taints", "consumesCounters", "allowMultipleAllocations")
-
-
 def _fields(value: Any, allowed: Collection[str], where: str) -> Json:
-    """`value` less its empty fields. A real server only warns of an unknown field, which would hide a wrong shape."""
+    """Return `value` without its empty fields, and refuse any field that is not `allowed`.
+
+    A real API server only warns of an unknown field. Doing so here would hide an object in the wrong version's shape.
+    """
     if not isinstance(value, dict):
         raise ValueError(f"{where} must be an object")
     if unknown := value.keys() - allowed:
@@ -85,14 +95,14 @@ def _stored_capacity(sent: Any, where: str) -> Json:
 
 
 def _stored_device(sent: Any, version: str) -> Json:
-    if version in _NESTED:
+    if version in _VERSIONS_WITH_BASIC:
         outer = _fields(sent, ("name", "basic"), "spec.devices[]")
         inner = _fields(outer.pop("basic", {}), _DEVICE_FIELDS, "spec.devices[].basic")
         device = outer | inner
     else:
         device = _fields(sent, ("name", *_DEVICE_FIELDS), "spec.devices[]")
-    for name, amount in device.get("capacity", {}).items():
-        device["capacity"][name] = _stored_capacity({"value": amount} if version == "v1alpha3" else amount, name)
+    for name, entry in device.get("capacity", {}).items():
+        device["capacity"][name] = _stored_capacity({"value": entry} if version == "v1alpha3" else entry, name)
     for index, entry in enumerate(device.get("consumesCounters", [])):
         device["consumesCounters"][index] = _stored_counters(entry, "counterSet", "consumesCounters[]")
     for index, taint in enumerate(device.get("taints", [])):
@@ -102,6 +112,7 @@ def _stored_device(sent: Any, version: str) -> Json:
 
 
 def stored_slice(sent: Json, version: str) -> Json:
+    """Convert a slice that a client sent in `version` to the stored form. Raises ApiError if it cannot be read."""
     try:
         if (sent.get("apiVersion"), sent.get("kind")) != (f"{GROUP}/{version}", "ResourceSlice"):
             raise ValueError(f"it is a {sent.get('kind')} of {sent.get('apiVersion')}")
@@ -122,15 +133,15 @@ def served_slice(stored: Json, version: str) -> Json:
     served = {"apiVersion": f"{GROUP}/{version}", "kind": "ResourceSlice", **copy.deepcopy(stored)}
     for device in served["spec"].get("devices", []):
         if version == "v1alpha3" and "capacity" in device:
-            device["capacity"] = {name: amount["value"] for name, amount in device["capacity"].items()}
-        if version in _NESTED:
+            device["capacity"] = {name: entry["value"] for name, entry in device["capacity"].items()}
+        if version in _VERSIONS_WITH_BASIC:
             device["basic"] = {field: device.pop(field) for field in list(device) if field != "name"}
     return served
 
 
 def served_claim(stored: Json, version: str) -> Json:
     served = {"apiVersion": f"{GROUP}/{version}", "kind": "ResourceClaim", **copy.deepcopy(stored)}
-    if version in _NESTED:
+    if version in _VERSIONS_WITH_BASIC:
         for request in served["spec"]["devices"]["requests"]:
             request.update(request.pop("exactly", {}))
     return served

@@ -1,4 +1,9 @@
-"""The API server's rules for a slice. They share no code with the agent's checks, so that each tests the other."""
+"""The simulated API server's rules for a ResourceSlice: which fields it keeps, and which values it refuses.
+
+The rules and limits follow pkg/apis/resource/validation/validation.go for each release, and the messages start as
+Kubernetes' do, with the field's path. They share no code with the agent's own checks, so that each tests the other.
+Each `..._problems` function yields one message for each broken rule. Slices are in the shape of resource.k8s.io/v1.
+"""
 
 import re
 import time
@@ -15,6 +20,8 @@ VALUE_BYTES_LIMIT = 64
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _SUBDOMAIN = rf"{_LABEL}(\.{_LABEL})*"
+_LABEL_VALUE = r"[A-Za-z0-9]([-\w.]*[A-Za-z0-9])?"
+_LABEL_KEY = rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?(?=.{{1,63}}$){_LABEL_VALUE}"
 _NUMBER = r"(0|[1-9]\d*)"
 _TAG = rf"({_NUMBER}|\d*[A-Za-z-][\dA-Za-z-]*)"
 _SEMVER = rf"{_NUMBER}(\.{_NUMBER}){{2}}(-{_TAG}(\.{_TAG})*)?(\+[\dA-Za-z-]+(\.[\dA-Za-z-]+)*)?"
@@ -29,10 +36,10 @@ def is_driver_name(text: Any) -> bool:
 
 
 def is_resource_name(text: str) -> bool:
-    """Whether a device plugin may offer it."""
+    """True for a valid extended resource name, which is what a device plugin must register."""
     domain, _, name = text.partition("/")
     reserved = "kubernetes.io/" in text or text.startswith("requests.")
-    well_formed = _matches(_SUBDOMAIN, domain, 244) and _matches(r"[A-Za-z0-9]([-\w.]*[A-Za-z0-9])?", name, 63)
+    well_formed = _matches(_SUBDOMAIN, domain, 244) and _matches(_LABEL_VALUE, name, 63)
     return well_formed and not reserved
 
 
@@ -64,7 +71,8 @@ def _device_problems(device: Json, where: str) -> Iterator[str]:
             yield f"{where}.attributes[{name}]: Invalid value: {value!r}: must be one valid value of at most 64 bytes"
 
 
-def slice_problems(new: Json, old: Json | None) -> Iterator[str]:
+def slice_problems(new: Json, old: Json | None, release: Release) -> Iterator[str]:
+    """Why the API server would refuse to store `new`. `old` is the slice that it replaces, if any."""
     metadata, spec = new["metadata"], new["spec"]
     pool, devices = spec["pool"], spec.get("devices", [])
     if not _matches(_SUBDOMAIN, metadata.get("name"), 253):
@@ -82,29 +90,22 @@ def slice_problems(new: Json, old: Json | None) -> Iterator[str]:
         yield f"spec.pool.name: Invalid value: {pool.get('name')!r}: must be subdomains joined by '/'"
     if pool["generation"] < 0 or pool.get("resourceSliceCount", 0) < 1:
         yield "spec.pool: generation must not be negative, and resourceSliceCount must be greater than zero"
-    if len(devices) > DEVICES_LIMIT:
-        yield f"spec.devices: Too many: {len(devices)}: must have at most {DEVICES_LIMIT} items"
+    yield from _too_many("spec.devices", len(devices), DEVICES_LIMIT)
     if len({device.get("name") for device in devices}) < len(devices):
         yield "spec.devices: Duplicate value: names must be unique"
     for index, device in enumerate(devices):
         yield from _device_problems(device, f"spec.devices[{index}]")
-    if old and _identity(old["spec"]) != _identity(spec):
+    if old and _immutable_fields(old["spec"]) != _immutable_fields(spec):
         yield "spec: driver, nodeName and pool.name: field is immutable"
+    yield from _gated_field_problems(spec, release)
 
 
-def _identity(spec: Json) -> tuple[object, ...]:
+def _immutable_fields(spec: Json) -> tuple[object, ...]:
     return spec.get("driver"), spec.get("nodeName"), spec["pool"].get("name")
 
 
-# MERGED: The gated fields of a slice: which of them the API server keeps, and its rules for those.
-
-_SHORT_LABEL = r"(?=.{1,63}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_LABEL_VALUE = r"(?=.{1,63}$)[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?"
-_LABEL_KEY = rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_LABEL_VALUE}"
-
-
-def _gated(spec: Json) -> Iterator[tuple[str, Json, str]]:
-    """Each gate, with an object and the field of it that the gate guards."""
+def _gated_fields(spec: Json) -> Iterator[tuple[str, Json, str]]:
+    """Every place in the spec that a feature gate guards: the gate, the object and the name of the field."""
     yield PARTITIONS, spec, "sharedCounters"
     for device in spec.get("devices", []):
         yield PARTITIONS, device, "consumesCounters"
@@ -114,10 +115,13 @@ def _gated(spec: Json) -> Iterator[tuple[str, Json, str]]:
             yield CAPACITY, capacity, "requestPolicy"
 
 
-def admit(spec: Json, old: Json | None, release: Release) -> None:
-    """Drop in silence what is gated off, unless the slice uses the feature already, and date the taints."""
-    in_use = {gate for gate, owner, field in _gated(old or {}) if field in owner}
-    for gate, owner, field in _gated(spec):
+def prepare_for_storage(spec: Json, old: Json | None, release: Release) -> None:
+    """Silently drop the fields whose gate is off, and set `timeAdded` on taints.
+
+    A field stays if the old spec already uses its feature (pkg/registry/resource/resourceslice/strategy.go).
+    """
+    in_use = {gate for gate, owner, field in _gated_fields(old or {}) if field in owner}
+    for gate, owner, field in _gated_fields(spec):
         if field in owner and not release.has(gate) and gate not in in_use:
             del owner[field]
     for device in spec.get("devices", []):
@@ -133,15 +137,16 @@ def _too_many(where: str, count: int, limit: int) -> Iterator[str]:
 def _taint_problems(taints: list[Json], where: str, release: Release) -> Iterator[str]:
     yield from _too_many(where, len(taints), 16 if release.minor >= 35 else 4)
     for taint in taints:
-        if not re.fullmatch(_LABEL_KEY, taint.get("key", "")):
+        if not re.fullmatch(_LABEL_KEY, taint.get("key", ""), re.ASCII):
             yield f"{where}.key: Invalid value: {taint.get('key')!r}: must be a label key"
-        if taint.get("value") and not re.fullmatch(_LABEL_VALUE, taint["value"]):
+        if taint.get("value") and not _matches(_LABEL_VALUE, taint["value"], 63):
             yield f"{where}.value: Invalid value: {taint['value']!r}: must be a label value"
         if taint.get("effect") not in ("NoSchedule", "NoExecute", *(["None"] if release.minor >= 35 else [])):
             yield f"{where}.effect: Unsupported value: {taint.get('effect')!r}"
 
 
 def _policy_problems(capacity: Json, where: str) -> Iterator[str]:
+    """Check the `requestPolicy` of one capacity, which says what amounts a claim may ask for."""
     policy, total = capacity["requestPolicy"], amount(capacity["value"])
     values = [amount(value) for value in policy.get("validValues", [])]
     span = {name: amount(value) for name, value in policy.get("validRange", {}).items()}
@@ -162,7 +167,7 @@ def _policy_problems(capacity: Json, where: str) -> Iterator[str]:
         yield f"{where}.validRange.step: default and max must lie on the steps from min"
 
 
-def _set_problems(sets: list[Json], key: str, where: str) -> Iterator[str]:
+def _counter_set_problems(sets: list[Json], key: str, where: str) -> Iterator[str]:
     if len({entry.get(key) for entry in sets}) < len(sets):
         yield f"{where}: Duplicate value: each counter set may appear once"
     for entry in sets:
@@ -170,38 +175,39 @@ def _set_problems(sets: list[Json], key: str, where: str) -> Iterator[str]:
             yield f"{where}.counters: Required value"
         yield from _too_many(f"{where}.counters", len(entry.get("counters", ())), 32)
         for name in (entry.get(key, ""), *entry.get("counters", ())):
-            if not re.fullmatch(_SHORT_LABEL, name):
+            if not _matches(_LABEL, name, 63):
                 yield f"{where}: Invalid value: {name!r}: must be a lowercase RFC 1123 label"
 
 
-def _count(sets: list[Json]) -> int:
+def _count_counters(sets: list[Json]) -> int:
     return sum(len(entry.get("counters", ())) for entry in sets)
 
 
 def _counter_problems(spec: Json, release: Release) -> Iterator[str]:
+    """Up to 1.34, counter sets must be in the same slice as their devices. From 1.35 they need their own slice."""
     shared = spec.get("sharedCounters", [])
     uses = [device["consumesCounters"] for device in spec.get("devices", []) if "consumesCounters" in device]
-    yield from _set_problems(shared, "name", "spec.sharedCounters")
+    yield from _counter_set_problems(shared, "name", "spec.sharedCounters")
     defined = {(entry.get("name"), name) for entry in shared for name in entry.get("counters", ())}
     for sets in uses:
         where = "spec.devices[].consumesCounters"
-        yield from _set_problems(sets, "counterSet", where)
+        yield from _counter_set_problems(sets, "counterSet", where)
         if release.minor >= 35:
             yield from _too_many(where, len(sets), 2)
             continue
-        yield from _too_many(where, _count(sets), 32)
+        yield from _too_many(where, _count_counters(sets), 32)
         if {(entry.get("counterSet"), name) for entry in sets for name in entry.get("counters", ())} - defined:
             yield f"{where}: Invalid value: must reference counters defined in this slice's sharedCounters"
     if release.minor <= 34:
-        yield from _too_many("spec.sharedCounters[].counters", _count(shared), 32)
-        yield from _too_many("spec.devices[].consumesCounters[].counters", sum(map(_count, uses)), 1024)
+        yield from _too_many("spec.sharedCounters[].counters", _count_counters(shared), 32)
+        yield from _too_many("spec.devices[].consumesCounters[].counters", sum(map(_count_counters, uses)), 1024)
         return
     yield from _too_many("spec.sharedCounters", len(shared), 8)
     if shared and spec.get("devices"):
         yield "spec: Invalid value: only one of `sharedCounters` or `devices` is allowed"
 
 
-def feature_problems(spec: Json, release: Release) -> Iterator[str]:
+def _gated_field_problems(spec: Json, release: Release) -> Iterator[str]:
     devices = spec.get("devices", [])
     if release.minor >= 35 and any("taints" in device or "consumesCounters" in device for device in devices):
         yield from _too_many("spec.devices", len(devices), 64)

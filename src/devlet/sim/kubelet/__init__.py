@@ -1,4 +1,9 @@
-"""The kubelet's record of how long its calls to plugins take."""
+"""The simulated kubelet, and the log of calls to plugins that its parts share.
+
+`pod_sync` puts the parts together and starts and stops pods. `device_plugins` and `device_manager` are the kubelet's
+side of the Device Plugin API, and `plugin_watcher` and `dra_manager` are its side of DRA. The parts keep the behaviour
+that makes a real kubelet hard on a plugin, including known bugs, and say in which releases each occurs.
+"""
 
 import contextlib
 import time
@@ -10,7 +15,7 @@ from devlet.kubelet.server import RpcError
 
 @dataclass(frozen=True)
 class Call:
-    """One finished call or stream."""
+    """One finished call to a plugin, or one finished stream."""
 
     driver: str
     """A DRA driver's name, or a device plugin's resource."""
@@ -22,6 +27,7 @@ class Call:
 
 @contextlib.contextmanager
 def timed(calls: list[Call], driver: str, method: str) -> Iterator[None]:
+    """Append a `Call` to `calls` when the block ends, however it ends."""
     began, code = time.monotonic(), "CANCELLED"
     try:
         yield

@@ -1,4 +1,9 @@
-"""The kubelet's connections to device plugins: registration, and the lists of devices."""
+"""The simulated kubelet's connections to device plugins: registration, and each plugin's list of devices.
+
+A plugin calls Register on kubelet.sock. The kubelet dials back before it answers, and then follows ListAndWatch. When
+that stream ends, the kubelet marks the devices unhealthy and never dials again, so the plugin has to register anew.
+A starting kubelet deletes the plugins' sockets. The real code is in pkg/kubelet/cm/devicemanager/plugin/v1beta1.
+"""
 
 import asyncio
 import contextlib
@@ -6,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from devlet.agent.options import DEVICE_PLUGIN_DIR
-from devlet.kubelet import methods
+from devlet.kubelet import methods, sockets
 from devlet.kubelet.client import Client
 from devlet.kubelet.methods import Method, Reply, Request
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
@@ -19,11 +24,14 @@ from devlet.sim.waiting import Tasks
 
 CHECKPOINT = "kubelet_internal_checkpoint"
 DIAL_SECONDS = 10
+# The kubelet keeps gRPC's default limit on a received message, so a longer list ends the stream.
 MESSAGE_BYTES_LIMIT = 4 * 2**20
 
 
 @dataclass(eq=False)
 class Endpoint:
+    """The connection to one registered plugin. `listed` is true once its first list of devices has arrived."""
+
     resource: str
     socket_name: str
     client: Client
@@ -34,16 +42,16 @@ class DevicePlugins:
     def __init__(self, machine: Machine, release: Release) -> None:
         self.folder = machine.folder(DEVICE_PLUGIN_DIR)
         self.devices: dict[str, dict[str, dp.Device]] = {}
-        """By resource and ID, as the kubelet sees them now."""
+        """The devices as the kubelet sees them, by resource and ID."""
         self.options: dict[str, dp.DevicePluginOptions] = {}
-        """By resource. They outlast the plugin, but not the kubelet."""
+        """Each resource's options. They are kept when the plugin leaves, and lost when the kubelet stops."""
         self.lists: dict[str, list[dp.ListAndWatchResponse]] = {}
         """Every list that has arrived, by resource."""
         self.registrations: list[dp.RegisterRequest] = []
         """Every Register call that has arrived, answered or not."""
         self.calls: list[Call] = []
         self.answering = asyncio.Event()
-        """Clear it to hold Register calls before the kubelet dials back."""
+        """A test clears this event to make Register calls wait before the kubelet dials back."""
         self.answering.set()
         self.on_list: Callable[[], None] = lambda: None
         self._release = release
@@ -52,6 +60,7 @@ class DevicePlugins:
         self._serving = contextlib.AsyncExitStack()
 
     async def start(self) -> None:
+        # Up to 1.32 the kubelet deletes every file here but its checkpoint. From 1.33 it deletes only sockets.
         for path in self.folder.iterdir():
             if path.is_socket() or (self._release.minor <= 32 and not path.is_dir() and path.name != CHECKPOINT):
                 path.unlink(missing_ok=True)
@@ -73,10 +82,11 @@ class DevicePlugins:
         return [device.ID for device in self.devices.get(resource, {}).values() if device.health != "Healthy"]
 
     def caught_up(self) -> bool:
+        """True if every connected plugin has sent its first list of devices."""
         return all(endpoint.listed for endpoint in self.endpoints)
 
     def endpoint(self, resource: str) -> Endpoint | None:
-        """The connection that calls for `resource` go to: the newest."""
+        """The newest connection for `resource`, which is the one that gets the calls."""
         return next((endpoint for endpoint in reversed(self.endpoints) if endpoint.resource == resource), None)
 
     async def call(
@@ -88,7 +98,7 @@ class DevicePlugins:
             return await endpoint.client.call(method, request, timeout)
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> dp.ContainerAllocateResponse:
-        """The bare call: the kubelet keeps no record of it."""
+        """Call Allocate for any IDs, without recording them as assigned to a container."""
         request = dp.AllocateRequest(container_requests=[dp.ContainerAllocateRequest(devices_ids=ids)])
         reply = await self.call(resource, methods.ALLOCATE, request)
         if not reply.container_responses:
@@ -103,7 +113,7 @@ class DevicePlugins:
             raise RpcError("UNKNOWN", f'requested API version "{request.version}" is not supported by kubelet')
         if not is_resource_name(resource):
             raise RpcError("UNKNOWN", f'the ResourceName "{resource}" is invalid')
-        if len(f"{DEVICE_PLUGIN_DIR}/{request.endpoint}".encode()) > 107:
+        if len(f"{DEVICE_PLUGIN_DIR}/{request.endpoint}".encode()) > sockets.PATH_LIMIT:
             raise RpcError("UNKNOWN", f"failed to dial device plugin: the path of {request.endpoint} is too long")
         connected = {(endpoint.resource, endpoint.socket_name) for endpoint in self.endpoints}
         if self._release.minor >= 37 and (resource, request.endpoint) in connected:
@@ -111,7 +121,7 @@ class DevicePlugins:
         with contextlib.ExitStack() as on_failure:
             client = on_failure.enter_context(Client(self.folder / request.endpoint.lstrip("/")))
             try:
-                # A real kubelet sends no deadline, and would wait for ever.
+                # A real kubelet sends no deadline and would wait for ever. The simulator gives up, so tests end.
                 async with asyncio.timeout(DIAL_SECONDS):
                     options = await client.call(methods.GET_OPTIONS, dp.Empty(), None)
             except TimeoutError:
@@ -122,10 +132,10 @@ class DevicePlugins:
         endpoint = Endpoint(resource, request.endpoint, client)
         self.options[resource] = options
         self.endpoints.append(endpoint)
-        self._tasks.start(self._listen(endpoint))
+        self._tasks.start(self._follow_device_list(endpoint))
         return dp.Empty()
 
-    async def _listen(self, endpoint: Endpoint) -> None:
+    async def _follow_device_list(self, endpoint: Endpoint) -> None:
         with contextlib.suppress(RpcError), endpoint.client:
             async with contextlib.aclosing(endpoint.client.stream(methods.LIST_AND_WATCH, dp.Empty())) as lists:
                 async for message in lists:
@@ -136,7 +146,8 @@ class DevicePlugins:
                     self.devices[endpoint.resource] = {device.ID: device for device in message.devices}
                     self.on_list()
         if endpoint in self.endpoints:
-            # Up to 1.36 the kubelet looks the plugin up by name here, and so drops a successor too.
+            # Up to 1.36 the kubelet looks the plugin up by resource name when a stream ends, and so disconnects a
+            # newer plugin too (`runClient` in pkg/kubelet/cm/devicemanager/plugin/v1beta1/handler.go).
             by_name = self._release.minor <= 36
             for other in list(self.endpoints):
                 if other is endpoint or (by_name and other is self.endpoint(endpoint.resource)):

@@ -1,4 +1,9 @@
-"""The kubelet's calls to DRA drivers, and its record of which pods use which claims."""
+"""The simulated kubelet's DRA manager: it prepares and unprepares claims, and follows drivers' health streams.
+
+A claim is prepared for its first pod on the node and unprepared after its last. It is checkpointed before the call,
+so a claim whose prepare failed is still unprepared. The checkpoint does not say which claims are prepared, so after a
+restart the kubelet prepares them again. This follows pkg/kubelet/cm/dra/manager.go, and healthinfo.go beside it.
+"""
 
 import asyncio
 import contextlib
@@ -24,12 +29,19 @@ from devlet.sim.objects import Container, Json, Pod, PodFailure, ResourceClaim
 from devlet.sim.release import HEALTH, Release
 from devlet.sim.waiting import Tasks, pause
 
+# How soon a health stream that has ended is opened again. A real kubelet waits 5 s.
+REOPEN_SECONDS = 0.05
+# The kubelet cuts a device's health message to this length.
+MESSAGE_BYTES_LIMIT = 1024
+
 
 @dataclass
-class _Known:
+class _ClaimInfo:
+    """The kubelet's record of one claim, and of the UIDs of the pods that use it."""
+
     claim: ResourceClaim
     devices: dict[str, list[dra.Device]]
-    """By driver."""
+    """The devices that each driver returned from NodePrepareResources, by driver name."""
     pods: set[str] = field(default_factory=set)
     prepared: bool = False
 
@@ -55,19 +67,20 @@ def _device_entry(device: dra.Device) -> Json:
     }
 
 
-def _references(claims: Iterable[ResourceClaim | Claim]) -> list[dra.Claim]:
+def _wire_claims(claims: Iterable[ResourceClaim | Claim]) -> list[dra.Claim]:
     return [dra.Claim(namespace=claim.namespace, name=claim.name, uid=claim.uid) for claim in claims]
 
 
-def _by_driver(entries: Iterable[_Known]) -> dict[str, list[ResourceClaim]]:
+def _by_driver(entries: Iterable[_ClaimInfo]) -> dict[str, list[ResourceClaim]]:
     batches: dict[str, list[ResourceClaim]] = {}
-    for known in entries:
-        for driver in known.devices:
-            batches.setdefault(driver, []).append(known.claim)
+    for info in entries:
+        for driver in info.devices:
+            batches.setdefault(driver, []).append(info.claim)
     return batches
 
 
-def _check(claims: Sequence[ResourceClaim], errors: Mapping[str, str]) -> None:
+def _require_success(claims: Sequence[ResourceClaim], errors: Mapping[str, str]) -> None:
+    """Raise RpcError unless the driver answered for exactly these claims, with no error for any."""
     if errors.keys() != {claim.uid for claim in claims}:
         raise RpcError("UNKNOWN", f"the driver answered for {sorted(errors)}, not for each claim that was sent")
     for claim in claims:
@@ -76,29 +89,30 @@ def _check(claims: Sequence[ResourceClaim], errors: Mapping[str, str]) -> None:
 
 
 class DraCalls:
-    """Calls to whichever instance of a driver is registered, in the version that the release picks."""
+    """Calls to the registered instance of a driver, which leave no record of the claims in the kubelet."""
 
     def __init__(self, machine: Machine, release: Release, watcher: PluginWatcher) -> None:
         self.deadline: float = 45
-        """Seconds that each call gets."""
+        """The time limit of each call, in seconds. The default is a real kubelet's."""
         self._machine, self._release, self._watcher = machine, release, watcher
         self.calls: list[Call] = []
 
     async def prepare(self, driver: str, *claims: ResourceClaim | Claim) -> dict[str, dra.NodePrepareResourceResponse]:
-        """The bare call, with the answers by claim UID. The kubelet keeps no record of it."""
-        request = dra.NodePrepareResourcesRequest(claims=_references(claims))
+        """Call NodePrepareResources, and return the answers by claim UID."""
+        request = dra.NodePrepareResourcesRequest(claims=_wire_claims(claims))
         return dict((await self._call(driver, methods.PREPARE, request)).claims)
 
     async def unprepare(
         self, driver: str, *claims: ResourceClaim | Claim
     ) -> dict[str, dra.NodeUnprepareResourceResponse]:
-        """The bare call, like `prepare`."""
-        request = dra.NodeUnprepareResourcesRequest(claims=_references(claims))
+        """Call NodeUnprepareResources, and return the answers by claim UID."""
+        request = dra.NodeUnprepareResourcesRequest(claims=_wire_claims(claims))
         return dict((await self._call(driver, methods.UNPREPARE, request)).claims)
 
     async def _call(self, driver: str, versions: Mapping[str, Method[Request, Reply]], request: Request) -> Reply:
         if not (plugin := self._watcher.plugin(driver)):
             raise RpcError("UNAVAILABLE", f"DRA driver {driver} is not registered")
+        # Before 1.34 the kubelet sends the percent-encoded socket path as `:authority`, which a server must accept.
         authority = "localhost" if self._release.minor >= 34 else quote(plugin.endpoint, safe="")
         with timed(self.calls, driver, versions[plugin.service].name):
             if not sockets.fits(plugin.endpoint):
@@ -110,106 +124,106 @@ class DraCalls:
 class DraManager(DraCalls):
     def __init__(self, machine: Machine, release: Release, watcher: PluginWatcher) -> None:
         super().__init__(machine, release, watcher)
-        self._known: dict[str, _Known] = {}
+        self._claims: dict[str, _ClaimInfo] = {}
         self._write_checkpoint(when_empty=None)
 
     def forget_prepared(self) -> None:
-        """The checkpoint does not say which claims are prepared, so a restarted kubelet asks again."""
-        for known in self._known.values():
-            known.prepared = False
+        """Lose what a kubelet keeps only in memory, so that the next pod of each claim has it prepared again."""
+        for info in self._claims.values():
+            info.prepared = False
 
     async def prepare_pod(self, pod: Pod) -> None:
         try:
-            entries = [self._note(claim, pod) for claim in pod.claims]
+            entries = [self._add_pod(claim, pod) for claim in pod.claims]
             self._write_checkpoint()
-            for driver, claims in _by_driver(known for known in entries if not known.prepared).items():
+            for driver, claims in _by_driver(info for info in entries if not info.prepared).items():
                 answers = await self.prepare(driver, *claims)
-                _check(claims, {uid: answer.error for uid, answer in answers.items()})
-                for known in entries:
-                    if known.claim.uid in answers:
+                _require_success(claims, {uid: answer.error for uid, answer in answers.items()})
+                for info in entries:
+                    if info.claim.uid in answers:
                         # Up to 1.36 a repeated prepare adds to the list, so the runtime gets each CDI ID again.
-                        earlier = known.devices[driver] if self._release.minor <= 36 else []
-                        known.devices[driver] = [*earlier, *answers[known.claim.uid].devices]
+                        earlier = info.devices[driver] if self._release.minor <= 36 else []
+                        info.devices[driver] = [*earlier, *answers[info.claim.uid].devices]
         except RpcError as error:
             raise PodFailure(pod, "FailedPrepareDynamicResources", str(error)) from None
-        for known in entries:
-            known.prepared = True
+        for info in entries:
+            info.prepared = True
         self._write_checkpoint()
 
-    def _note(self, claim: ResourceClaim, pod: Pod) -> _Known:
-        for other in (known.claim for known in self._known.values() if known.claim.uid != claim.uid):
+    def _add_pod(self, claim: ResourceClaim, pod: Pod) -> _ClaimInfo:
+        """Record that `pod` uses `claim`. From 1.34 an older claim of the same name must be unprepared first."""
+        for other in (info.claim for info in self._claims.values() if info.claim.uid != claim.uid):
             if self._release.minor >= 34 and (other.namespace, other.name) == (claim.namespace, claim.name):
                 raise RpcError("UNKNOWN", f"old ResourceClaim with same name {claim.name} still exists")
-        known = self._known.setdefault(claim.uid, _Known(claim, {result["driver"]: [] for result in claim.results}))
-        known.pods.add(pod.uid)
-        return known
+        info = self._claims.setdefault(claim.uid, _ClaimInfo(claim, {result["driver"]: [] for result in claim.results}))
+        info.pods.add(pod.uid)
+        return info
 
     async def unprepare_pod(self, pod: Pod) -> None:
-        entries = [known for known in self._known.values() if pod.uid in known.pods]
-        last = [known for known in entries if known.pods == {pod.uid}]
-        for known in entries:
-            if known not in last:
-                known.pods.remove(pod.uid)
+        entries = [info for info in self._claims.values() if pod.uid in info.pods]
+        last = [info for info in entries if info.pods == {pod.uid}]
+        for info in entries:
+            if info not in last:
+                info.pods.remove(pod.uid)
         try:
             for driver, claims in _by_driver(last).items():
-                _check(claims, {uid: answer.error for uid, answer in (await self.unprepare(driver, *claims)).items()})
+                _require_success(
+                    claims, {uid: answer.error for uid, answer in (await self.unprepare(driver, *claims)).items()}
+                )
         except RpcError as error:
             raise PodFailure(pod, "FailedUnprepareDynamicResources", str(error)) from None
-        for known in last:
-            self._known.pop(known.claim.uid, None)
+        for info in last:
+            self._claims.pop(info.claim.uid, None)
         self._write_checkpoint()
 
     def cdi_ids(self, container: Container) -> list[str]:
         return [name for _, device in self.devices(container) for name in device.cdi_device_ids]
 
     def devices(self, container: Container) -> list[tuple[str, dra.Device]]:
-        """Each with its driver."""
+        """The prepared devices that the container gets, each with its driver's name."""
         return [
             (driver, device)
             for claim, request in container.uses
-            for driver, devices in self._known[claim.uid].devices.items()
+            for driver, devices in self._claims[claim.uid].devices.items()
             for device in devices
             if request is None or not device.request_names or request in device.request_names
         ]
 
     def _write_checkpoint(self, when_empty: tuple[()] | None = ()) -> None:
-        """Go writes a list that was never used as null."""
+        """Write dra_manager_state. A new kubelet's empty list is null there, as Go encodes a nil slice."""
         if not self._watcher.dra:
             return
         data = {
             "kind": "DRACheckpoint",
             "apiVersion": "checkpoint.dra.kubelet.k8s.io/v1",
-            "ClaimInfoStateList": [known.checkpoint_entry() for known in self._known.values()] or when_empty,
+            "ClaimInfoStateList": [info.checkpoint_entry() for info in self._claims.values()] or when_empty,
         }
         text = json.dumps(data, separators=(",", ":"))
         checkpoint = json.dumps({"Data": text, "Checksum": zlib.crc32(text.encode())}, separators=(",", ":"))
         replace_file(self._machine.path(f"{self._machine.kubelet_dir}/dra_manager_state"), checkpoint)
 
 
-# MERGED: The kubelet's end of DRA drivers' health streams.
-
-# A real kubelet waits 5 s.
-REOPEN_SECONDS = 0.05
-MESSAGE_BYTES_LIMIT = 1024
-
-
 class Health(NamedTuple):
+    """What a pod's status says of one device."""
+
     status: Literal["Healthy", "Unhealthy", "Unknown"]
     message: str = ""
 
 
 @dataclass(frozen=True)
-class Report:
+class HealthReport:
     service: str
     response: api.NodeWatchResourcesResponse
     at: float
 
 
 class HealthStreams:
+    """One NodeWatchResources stream for each registered instance, and the latest health of each device."""
+
     def __init__(self, machine: Machine, release: Release, watcher: PluginWatcher) -> None:
         self.expiry_seconds: float = 30
-        """How long a device's health lasts, unless from 1.35 the driver says otherwise."""
-        self.reports: list[Report] = []
+        """How long a report holds before the device turns Unknown. From 1.35 a driver can set its own time."""
+        self.reports: list[HealthReport] = []
         """Every message that has arrived."""
         self.calls: list[Call] = []
         self._machine, self._release, self._watcher = machine, release, watcher
@@ -218,12 +232,13 @@ class HealthStreams:
 
     def start(self) -> None:
         if self._release.has(HEALTH):
-            self._tasks.start(self._scan())
+            self._tasks.start(self._follow_registered_plugins())
 
     async def stop(self) -> None:
         await self._tasks.stop()
 
     def of(self, driver: str, pool: str, device: str) -> Health:
+        """The device's current health. The driver's message is shown from 1.36."""
         if not (latest := self._latest.get(driver, {}).get((pool, device))):
             return Health("Unknown")
         entry, received = latest
@@ -237,7 +252,7 @@ class HealthStreams:
             return Health("Unknown", message)
         return Health("Healthy" if entry.health == api.DeviceHealth.HEALTHY else "Unhealthy", message)
 
-    async def _scan(self) -> None:
+    async def _follow_registered_plugins(self) -> None:
         following: dict[Plugin, asyncio.Task[None]] = {}
         while True:
             for gone in following.keys() - self._watcher.plugins:
@@ -250,22 +265,23 @@ class HealthStreams:
     async def _follow(self, plugin: Plugin) -> None:
         while service := self._release.health_service(plugin.versions):
             try:
-                await self._read(plugin, service)
+                await self._read_stream(plugin, service)
             except RpcError as error:
                 if error.code == "UNIMPLEMENTED" and self._release.minor >= 37:
                     return
             finally:
-                self._latest.pop(plugin.driver, None)  # whichever of the driver's instances it came from
+                # The end of any stream drops all of the driver's health, even what another instance reported.
+                self._latest.pop(plugin.driver, None)
             await pause(REOPEN_SECONDS)
 
-    async def _read(self, plugin: Plugin, service: str) -> None:
+    async def _read_stream(self, plugin: Plugin, service: str) -> None:
         method = methods.WATCH_RESOURCES[service]
         with timed(self.calls, plugin.driver, method.name), Client(self._machine.path(plugin.endpoint)) as client:
             stream = client.stream(method, api.NodeWatchResourcesRequest())
             async with contextlib.aclosing(stream):
                 async for response in stream:
                     now = time.monotonic()
-                    self.reports.append(Report(service, response, now))
+                    self.reports.append(HealthReport(service, response, now))
                     # A device that a message leaves out keeps its health until that expires.
                     self._latest.setdefault(plugin.driver, {}).update(
                         ((entry.device.pool_name, entry.device.device_name), (entry, now)) for entry in response.devices

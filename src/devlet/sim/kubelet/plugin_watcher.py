@@ -1,4 +1,10 @@
-"""The kubelet's plugin watcher, through which DRA drivers register."""
+"""The simulated kubelet's plugin watcher, through which DRA drivers register.
+
+A driver registers by creating a socket in plugins_registry. The kubelet calls GetInfo on it, and reports the outcome
+with NotifyRegistrationStatus (pkg/kubelet/pluginmanager). The driver stays registered until that socket file is
+removed or replaced, even if its process has died. The kubelet deletes the node's ResourceSlices when it starts, and a
+driver's slices after its last instance leaves (pkg/kubelet/cm/dra/plugin/dra_plugin_manager.go).
+"""
 
 import asyncio
 import contextlib
@@ -16,11 +22,11 @@ from devlet.sim.machine import Machine
 from devlet.sim.release import Release
 from devlet.sim.waiting import Tasks, pause
 
-# A real kubelet looks every second, and backs off from half a second to two minutes.
+# These are shortened for tests. A real kubelet checks every second, and backs off from 0.5 s to two minutes.
 SCAN_SECONDS = 0.01
 FIRST_RETRY_SECONDS = 0.05
 SLOWEST_RETRY_SECONDS = 2
-# A real one gives GetInfo one second, which a crowded test machine can miss through no fault of the plugin's.
+# A real kubelet gives GetInfo one second, which a correct plugin can miss on a busy test machine.
 CALL_SECONDS = 5
 
 
@@ -30,15 +36,16 @@ class Plugin:
 
     driver: str
     endpoint: str
-    """The host path that it reported."""
+    """The host path of its DRA socket, as it reported it."""
     service: str
-    """The advertised version that this kubelet calls."""
+    """The one of its advertised services that this kubelet calls."""
     registration_socket: Path
     versions: tuple[str, ...]
-    """All that it advertised."""
+    """Every service that it advertised."""
 
 
 def listening(path: Path) -> bool:
+    """True if a process accepts connections on the socket."""
     try:
         sockets.connect(path).close()
     except OSError:
@@ -55,18 +62,19 @@ def _sockets_in(folder: Path) -> Iterator[tuple[Path, sockets.Identity]]:
 
 class PluginWatcher:
     def __init__(self, machine: Machine, release: Release, wipe: Callable[[dict[str, str]], object], dra: bool) -> None:
-        """`wipe` deletes those of the node's slices that have the given fields."""
+        """`wipe` deletes the node's slices whose spec has the given fields. Without `dra`, drivers are refused."""
         self.folder = machine.folder(f"{machine.kubelet_dir}/plugins_registry")
         self.plugins: list[Plugin] = []
-        """Oldest first."""
+        """The registered instances, oldest first."""
         self.refusals: list[str] = []
+        """The error that each refused registration was sent."""
         self.to_ignore = 0
-        """How many of the next live sockets go unnoticed, each until it is made again."""
+        """A test sets this to make the kubelet overlook that many new sockets, each until it is created again."""
         self.wipe_seconds: float = 30 if release.minor >= 33 else 0
-        """From a driver's last instance leaving until its slices are deleted."""
+        """How long after a driver's last instance has left its slices are deleted."""
         self._machine, self._release, self._wipe_slices = machine, release, wipe
         self.dra = dra
-        self._wipes: dict[str, asyncio.Task[None]] = {}
+        self._pending_wipes: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
 
     def start(self) -> None:
@@ -78,7 +86,7 @@ class PluginWatcher:
         self.plugins.clear()
 
     def plugin(self, driver: str) -> Plugin | None:
-        """The instance that calls go to: the newest, or from 1.34 the newest that can be reached."""
+        """The instance that gets the calls: the newest, or from 1.34 the newest that can be reached."""
         instances = [plugin for plugin in self.plugins if plugin.driver == driver]
         if self._release.minor >= 34 and len(instances) > 1:
             instances.sort(key=lambda plugin: listening(self._machine.path(plugin.endpoint)))
@@ -110,23 +118,23 @@ class PluginWatcher:
             delay = min(delay * 2, SLOWEST_RETRY_SECONDS)
 
     async def _greet(self, client: Client, path: Path, host_path: str) -> bool:
-        """Whether the kubelet is done with this socket."""
+        """Run the registration handshake. Returns False if the plugin was refused, and must be tried again."""
         info = await client.call(methods.GET_INFO, registration.InfoRequest(), CALL_SECONDS)
         service = self._release.dra_service(info.supported_versions)
         plugin = Plugin(info.name, info.endpoint or host_path, service or "", path, tuple(info.supported_versions))
-        if refusal := self._refusal(info, plugin):
+        if refusal := self._reason_to_refuse(info, plugin):
             self.refusals.append(refusal)
             await client.call(methods.NOTIFY_REGISTRATION, registration.RegistrationStatus(error=refusal), CALL_SECONDS)
             return False
         self.plugins.append(plugin)
-        if wipe := self._wipes.pop(plugin.driver, None):
+        if wipe := self._pending_wipes.pop(plugin.driver, None):
             wipe.cancel()
         with contextlib.suppress(RpcError):
             status = registration.RegistrationStatus(plugin_registered=True)
             await client.call(methods.NOTIFY_REGISTRATION, status, CALL_SECONDS)
         return True
 
-    def _refusal(self, info: registration.PluginInfo, plugin: Plugin) -> str | None:
+    def _reason_to_refuse(self, info: registration.PluginInfo, plugin: Plugin) -> str | None:
         others = [other for other in self.plugins if other.driver == plugin.driver]
         if info.type != "DRAPlugin" or not self.dra:
             return f"RegisterPlugin error -- no handler registered for plugin type: {info.type}"
@@ -141,11 +149,11 @@ class PluginWatcher:
     def _deregister(self, path: Path) -> None:
         for leaving in [plugin for plugin in self.plugins if plugin.registration_socket == path]:
             self.plugins.remove(leaving)
-            if self._release.minor <= 32:  # by name, so a successor goes too
+            if self._release.minor <= 32:  # these releases deregister by driver name, so a newer instance goes too
                 self.plugins[:] = [plugin for plugin in self.plugins if plugin.driver != leaving.driver]
             if not self.plugin(leaving.driver):
-                self._wipes[leaving.driver] = self._tasks.start(self._wipe(leaving.driver))
+                self._pending_wipes[leaving.driver] = self._tasks.start(self._wipe_after_delay(leaving.driver))
 
-    async def _wipe(self, driver: str) -> None:
+    async def _wipe_after_delay(self, driver: str) -> None:
         await asyncio.sleep(self.wipe_seconds)
         self._wipe_slices({"driver": driver})

@@ -1,6 +1,14 @@
-"""The kubelet's handling of pods. Nothing is retried unasked, so a test decides when each attempt happens."""
+"""The simulated kubelet as a whole: its plugin-facing parts, and the steps by which it starts and stops a pod.
 
+A pod is admitted (Allocate), its claims are prepared, its sandbox is created, and then each container is started
+(PreStartContainer). A step that fails raises PodFailure with the reason that the pod's event would have. Unlike a
+real kubelet, this one retries nothing by itself, so a test decides when each attempt happens. A test can delete a
+pod during any await, which is why `pod.active` is checked again between the steps.
+"""
+
+import contextlib
 import copy
+from collections.abc import Callable
 
 from devlet.kubelet.server import RpcError
 from devlet.sim.controlplane.apiserver import ApiServer
@@ -10,51 +18,67 @@ from devlet.sim.kubelet.dra_manager import DraManager, Health, HealthStreams
 from devlet.sim.kubelet.plugin_watcher import PluginWatcher
 from devlet.sim.machine import Machine
 from devlet.sim.objects import Container, Pod, PodFailure
-from devlet.sim.release import HEALTH
+from devlet.sim.release import HEALTH, Release
 from devlet.sim.runtime.containers import CreateError, Runtime, Sandboxes
 
 
-class Kubelet:
+class PluginManagers:
+    """The parts of a kubelet that plugins connect to. They need no API server and no container runtime."""
+
     Watcher = PluginWatcher
 
-    def __init__(self, machine: Machine, api: ApiServer, runtime: Runtime) -> None:
-        self.running = False
+    def __init__(self, machine: Machine, release: Release, wipe: Callable[[dict[str, str]], object], dra: bool) -> None:
+        self.release = release
         self.pods: list[Pod] = []
-        self.release, self._api = copy.copy(api.release), api
-        self.device_plugins = DevicePlugins(machine, self.release)
-        here = {"nodeName": api.node["metadata"]["name"]}
-        self.watcher = self.Watcher(machine, self.release, lambda of: api.slices.wipe(here | of), bool(api.versions))
-        self.dra = DraManager(machine, self.release, self.watcher)
-        self.health = HealthStreams(machine, self.release, self.watcher)
-        self._admission = DeviceManager(self.device_plugins)
-        self.pod_resources = PodResources(machine, self.release, self._admission, self.pods)
-        self.sandboxes = Sandboxes(machine)
-        self._machine, self._runtime = machine, runtime
-        self._admitted: set[Pod] = set()
-        self._stops = 0
+        self.device_plugins = DevicePlugins(machine, release)
+        self.device_manager = DeviceManager(self.device_plugins)
+        self.pod_resources = PodResources(machine, release, self.device_manager, self.pods)
+        self.watcher = self.Watcher(machine, release, wipe, dra)
+        self.health = HealthStreams(machine, release, self.watcher)
 
     async def start(self) -> None:
-        if self.running:
-            raise ValueError("the kubelet is running already")
-        self.running = True
-        self.release.become(self._api.release)
-        self._api.node["status"]["nodeInfo"]["kubeletVersion"] = str(self.release)
         await self.device_plugins.start()
         await self.pod_resources.start()
         self.watcher.start()
         self.health.start()
 
     async def stop(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            for part in (self.device_plugins, self.pod_resources, self.watcher, self.health):
+                stack.push_async_callback(part.stop)
+
+
+class Kubelet(PluginManagers):
+    def __init__(self, machine: Machine, api: ApiServer, runtime: Runtime) -> None:
+        on_node = {"nodeName": api.node["metadata"]["name"]}
+        super().__init__(machine, copy.copy(api.release), lambda of: api.slices.wipe(on_node | of), bool(api.versions))
+        self.running = False
+        self.dra = DraManager(machine, self.release, self.watcher)
+        self.sandboxes = Sandboxes(machine)
+        self._machine, self._api, self._runtime = machine, api, runtime
+        self._admitted: set[Pod] = set()
+        self._stops = 0
+
+    async def start(self) -> None:
+        """Start in the control plane's current release."""
+        if self.running:
+            raise ValueError("the kubelet is running already")
+        self.running = True
+        self.release.become(self._api.release)
+        self._api.node["status"]["nodeInfo"]["kubeletVersion"] = str(self.release)
+        await super().start()
+
+    async def stop(self) -> None:
         self.running = False
         self._stops += 1
-        await self.health.stop()
-        await self.watcher.stop()
-        await self.pod_resources.stop()
-        await self.device_plugins.stop()
+        await super().stop()
         self.dra.forget_prepared()
 
     def health_of(self, container: Container) -> dict[str, Health]:
-        """A pod's status names each device by its first CDI ID, so of those that share one it shows only the first."""
+        """The health of the container's DRA devices as the pod's status shows it, by device name.
+
+        The status identifies a device by its first CDI ID. If several devices share that ID, it shows only the first.
+        """
         shown: dict[str, tuple[str, Health]] = {}
         for driver, device in self.dra.devices(container) if self.release.has(HEALTH) else ():
             place = (driver, device.pool_name, device.device_name)
@@ -63,6 +87,7 @@ class Kubelet:
         return dict(shown.values())
 
     def lose_power(self) -> None:
+        """End every container and sandbox without telling any plugin. Each pod must then be admitted again."""
         self._admitted.clear()
         self.sandboxes.lose_power()
         for pod in self.pods:
@@ -76,7 +101,7 @@ class Kubelet:
             raise ValueError("the kubelet is stopped; start it first")
 
     async def sync(self, pod: Pod) -> None:
-        """Take the pod as far towards running as it can go."""
+        """Take the pod as far towards Running as it can go. Raises PodFailure."""
         self._require_running()
         if not pod.active:
             raise ValueError(f"pod {pod.name} has ended, and cannot run again")
@@ -100,34 +125,34 @@ class Kubelet:
             pod.phase = "Running"
 
     async def _admit(self, pod: Pod) -> None:
-        async with self._admission.turn:
+        async with self.device_manager.admission_lock:
             if pod not in self.pods:
                 self.pods.append(pod)
             stops = self._stops
             try:
-                await self._admission.admit(pod)
+                await self.device_manager.admit(pod)
             except PodFailure:
-                if stops == self._stops:  # a kubelet that died in the call has decided nothing
+                if stops == self._stops:  # a kubelet that stopped during Allocate has not rejected the pod
                     pod.phase = "Failed"
                 raise
             self._admitted.add(pod)
 
     async def _start_container(self, pod: Pod, container: Container) -> None:
         try:
-            await self._admission.pre_start(pod, container)
+            await self.device_manager.pre_start(pod, container)
         except RpcError as error:
             raise PodFailure(pod, "CreateContainerConfigError", str(error)) from None
         if not pod.active:
             return
-        grants = self._admission.grants(pod, container)
+        assignments = self.device_manager.assignments(pod, container)
         try:
-            given = self._runtime.create([grant.answer for grant in grants], self.dra.cdi_ids(container))
+            given = self._runtime.create([each.answer for each in assignments], self.dra.cdi_ids(container))
         except CreateError as error:
             raise PodFailure(pod, "CreateContainerError", str(error)) from None
         await self.sandboxes.admit_container(pod, container.name, given)
         if not pod.active:
             return
-        given.device_ids = {grant.resource: grant.ids for grant in grants}
+        given.device_ids = {each.resource: each.ids for each in assignments}
         pod.given[container.name] = given
         self._machine.start_container(pod, container.name)
 
@@ -141,7 +166,7 @@ class Kubelet:
             self._machine.stop_container(pod, name)
 
     async def terminate(self, pod: Pod) -> None:
-        """If unprepare fails, the pod stays as it is, with no containers, until this is called again."""
+        """Stop the pod and unprepare its claims. If that fails, the pod stays Terminating until the next call."""
         self._require_running()
         self.stop_containers(pod)
         await self.sandboxes.stop(pod)
@@ -152,8 +177,8 @@ class Kubelet:
             pod.phase = "Succeeded"
 
     async def clean_up(self, pod: Pod) -> None:
-        """The loop that removes a deleted pod's files is the one that admits pods, so it waits for any Allocate."""
-        async with self._admission.turn:
+        """Remove a deleted pod's files. A kubelet does this in its admission loop, so it waits for any Allocate."""
+        async with self.device_manager.admission_lock:
             self._machine.remove_pod(pod)
             self._admitted.discard(pod)
             if pod in self.pods:

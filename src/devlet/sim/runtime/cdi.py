@@ -1,4 +1,9 @@
-"""CDI files, read as strictly as a container runtime reads them."""
+"""The simulated runtime's reader of CDI spec files, which say what to add to a container for each device.
+
+It is as strict as the CDI library that runtimes use (pkg/cdi in cncf-tags/container-device-interface). An unknown
+field, a wrong `cdiVersion` or one invalid device makes it skip the whole file. An ID that two files of one folder
+define resolves to neither. It shares no code with the agent's writer of these files, so that each checks the other.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,7 +16,7 @@ from msgspec import Meta
 from devlet.sim.machine import Machine
 
 _VERSIONS = ("0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0")
-_PART = r"[A-Za-z][A-Za-z0-9._-]*[A-Za-z0-9]"
+_VENDOR_OR_CLASS = r"[A-Za-z][A-Za-z0-9._-]*[A-Za-z0-9]"
 
 Text = Annotated[str, Meta(min_length=1)]
 Variable = Annotated[str, Meta(pattern=r"^[^=]+=")]
@@ -66,17 +71,18 @@ class Device(_Strict):
 
 class Spec(_Strict):
     cdi_version: str
-    kind: Annotated[str, Meta(pattern=rf"^{_PART}/{_PART}$")]
+    kind: Annotated[str, Meta(pattern=rf"^{_VENDOR_OR_CLASS}/{_VENDOR_OR_CLASS}$")]
     devices: Annotated[tuple[Device, ...], Meta(min_length=1)]
     annotations: dict[str, str] | None = None
     container_edits: ContainerEdits | None = None
 
 
 class Unresolvable(Exception):
-    """A container asks for a CDI device that no sound file defines, or that two do."""
+    """A container asks for a CDI device that no valid file defines, or that two files define."""
 
 
 def _minimum_version(spec: Spec) -> str:
+    """The oldest version of the CDI specification that has every field that `spec` uses."""
     edits = [spec.container_edits or ContainerEdits(), *(device.container_edits for device in spec.devices)]
     if any(part.net_devices for part in edits):
         return "1.1.0"
@@ -92,7 +98,7 @@ def _minimum_version(spec: Spec) -> str:
 
 
 def parse(path: Path) -> Spec:
-    """Raises ValueError for anything that makes a runtime pass over the whole file."""
+    """Read one file. Raises ValueError for anything that would make a runtime skip it."""
     decode = msgspec.yaml.decode if path.suffix == ".yaml" else msgspec.json.decode
     try:
         spec = decode(path.read_bytes(), type=Spec)
@@ -114,7 +120,7 @@ def files(folder: Path) -> list[Path]:
 
 
 def resolve(machine: Machine, folders: Sequence[str], ids: Sequence[str]) -> Iterator[ContainerEdits]:
-    """The edits for `ids`, in the order in which they apply. Later `folders` take precedence."""
+    """Yield the edits for the CDI IDs `ids`, in the order in which they apply. A later folder takes precedence."""
     known: dict[str, list[tuple[Spec, Device]]] = {}
     problems = []
     for folder in folders:
@@ -133,7 +139,7 @@ def resolve(machine: Machine, folders: Sequence[str], ids: Sequence[str]) -> Ite
     applied = []
     for name in ids:
         [(spec, device)] = known[name]
-        if spec.container_edits and spec not in applied:
+        if spec.container_edits and spec not in applied:  # a file's own edits apply once, before its first device's
             applied.append(spec)
             yield spec.container_edits
         yield device.container_edits

@@ -1,4 +1,9 @@
-"""Set-ups that no real cluster could have, each refused with the way out."""
+"""Checks of the arguments that a test passes to `SimulatedNode`.
+
+The simulator trusts its callers, so a set-up that no real cluster could have would fail deep inside it, or hang. Each
+function here raises ValueError for such a set-up, with a message that says what to write instead. Those that check a
+single value return it.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,7 +17,7 @@ from devlet.sim.node import Node
 from devlet.sim.objects import Pod
 
 
-def absolute(host_path: str) -> str:
+def absolute_path(host_path: str) -> str:
     if not str(host_path).startswith("/"):
         raise ValueError(f"{host_path!r} is not a host path; start it with '/'")
     return str(host_path)
@@ -33,6 +38,7 @@ def settings(driver: type[Driver[Any]], given: Any) -> Any:
 
 
 def check_servable(entry: Entry, node: Node, attaches: bool) -> None:
+    """Refuse a driver that needs DRA or NRI if the node lacks it. `attaches` says that it has sandbox hooks."""
     if entry.api == "dra" and not node.api.versions:
         raise ValueError(f"{entry.name} serves only DRA, and this node has none; leave out dra=False")
     if attaches and entry.api != "device-plugin" and node.api.versions and not node.nri.running:
@@ -40,6 +46,7 @@ def check_servable(entry: Entry, node: Node, attaches: bool) -> None:
 
 
 def dra_driver(name: str | None, entries: Sequence[Entry], node: Node) -> str:
+    """The name of the started DRA driver that a call is about. `name` may be None if there is only one."""
     names = sorted({entry.name for entry in entries if entry.api != "device-plugin"})
     if not node.api.versions:
         raise ValueError("this node has no DRA, so no claims or slices; leave out dra=False")
@@ -50,13 +57,13 @@ def dra_driver(name: str | None, entries: Sequence[Entry], node: Node) -> str:
     raise ValueError(f"say which DRA driver is meant, with `driver` as one of: {', '.join(names)}")
 
 
-def bare(resource: str | None) -> str | None:
+def unqualified_resource(resource: str | None) -> str | None:
     if resource and "/" in resource:
         raise ValueError(f"a claim names a resource with no domain; write {resource.rpartition('/')[2]!r}")
     return resource
 
 
-def count(value: int, what: str) -> int:
+def positive_count(value: int, what: str) -> int:
     if type(value) is not int or value < 1:
         raise ValueError(f"{what} is {value!r}; use a whole number, 1 or more")
     return value
@@ -69,17 +76,17 @@ def json_object(value: Mapping[str, Any] | None, what: str) -> Any:
         raise ValueError(f"{what} cannot be in a manifest ({error}); give a dict of JSON values") from None
 
 
-def registered(resource: str, node: Node) -> str:
+def registered_resource(resource: str, node: Node) -> str:
     if resource not in node.device_plugins.devices:
-        known = ", ".join(sorted(node.device_plugins.devices)) or "none, so start a driver that serves DP"
+        known = ", ".join(sorted(node.device_plugins.devices)) or "none, so start a driver that offers it"
         raise ValueError(f"no plugin has registered the resource {resource!r}; the node has {known}")
     return resource
 
 
 def check_limits(limits: Mapping[str, int], node: Node, pods: Sequence[Pod]) -> None:
-    """The scheduler sends a node no pod that its counts have no room for."""
+    """Raise Unschedulable if the node has too few free devices, since no scheduler would send it the pod."""
     for resource, wanted in limits.items():
-        count(wanted, f"the limit of {resource}")
+        positive_count(wanted, f"the limit of {resource}")
         used = sum(pod.containers[0].limits.get(resource, 0) for pod in pods if pod.active)
-        if wanted > (free := len(node.healthy(registered(resource, node))) - used):
+        if wanted > (free := len(node.healthy(registered_resource(resource, node))) - used):
             raise Unschedulable(f"Insufficient {resource}: the pod asks for {wanted}, and {max(free, 0)} are free")
