@@ -7,7 +7,7 @@ import yaml
 
 from devlet.config import load_config
 from devlet.drivers.compatible.globs import as_python_glob, compile_part
-from tests.drivers.imported import GITOPS, SERIAL_DEVICES, SMARTER, USB, counts, furnish, nodes_of
+from tests.drivers.compatible.samples import GITOPS, SERIAL_DEVICES, SMARTER, USB, counts, furnish, nodes_of
 
 GROUPS = """\
 devices:

@@ -31,7 +31,8 @@ async def test_change_is_published_by_the_time_the_command_returns_and_outlasts_
         f"devlet: {GPUS}: nic-0-half-1 is a part of nic-0; plug that first",
     )
     assert "there is no device 'gpu-2'" in (await mock("fail", GPUS, "gpu-2"))[1]
-    assert "is not of the type mock" in (await mock("fail", NAME, "b0"))[1]
+    status, text = await mock("fail", NAME, "b0")
+    assert (status, NAME in text, "'mock'" in text) == (1, True, True)
 
     await agent.stop()
     agent = await node.start_agent(entry)

@@ -7,6 +7,12 @@ from devlet.config import load_config
 from devlet.model.errors import ConfigError
 
 
+def assert_names(message, place, named):
+    """The message starts with its place, and has each of the keys, values and limits in `named`."""
+    assert message.startswith(f"{place}: "), message
+    assert [each for each in named if each not in message.removeprefix(place)] == [], message
+
+
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     """Writes a file in a fresh working folder, and forgets afterwards what was imported from there."""

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from devlet.config import document, load_config
 from devlet.model.errors import ConfigError
+from tests.config.conftest import assert_names
 
 CLEAN = """\
 drivers:
@@ -18,7 +19,7 @@ drivers:
     resources:
       gpu:
         count: 8
-        attributes: {model: "Zoë 😀 \\\\ud83d"}
+        attributes: {model: "Zoë \\\\ud83d"}
 """
 DATA = yaml.safe_load(CLEAN)
 
@@ -31,11 +32,11 @@ def parser(request, monkeypatch):
 SAVED = {
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "utf-16, big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
     "document marks": f"---\n{CLEAN}...\n---\n",
     "json": json.dumps(DATA),
-    "json with tabs": json.dumps(DATA, indent="\t").encode(),
+    "compact json": json.dumps(DATA, separators=(",", ":"), ensure_ascii=False),
     "quoted number": CLEAN.replace("8\n", '"8"\n'),
     "merge": "x-a: &a {count: 8}\nx-b: &b {count: 1}\n" + CLEAN.replace("count: 8", "<<: [*a, *b]"),
     "key before a merge": "x-a: &a {count: 1}\n" + CLEAN + "        <<: *a\n",
@@ -47,6 +48,21 @@ def test_config_means_the_same_however_it_was_saved(load, way):
     assert [replace(entry, place="") for entry in load(SAVED[way])] == [replace(load(CLEAN)[0], place="")]
 
 
+def test_json_may_be_indented_with_tabs(load, monkeypatch):
+    monkeypatch.setattr(document, "_PARSER", yaml.CSafeLoader)
+    assert load(json.dumps(DATA, indent="\t").encode())[0].settings == load(CLEAN)[0].settings
+
+
+def test_escaped_surrogate_pair_is_refused_at_its_line(refusal, monkeypatch):
+    monkeypatch.setattr(document, "_PARSER", yaml.CSafeLoader)
+    assert_names(refusal(json.dumps({"a": "😀"}, indent=1)), "devlet.yaml:2", ["escape"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_of_a_file_does_not_depend_on_how_it_was_saved(encoding):
+    assert document.text_of(CLEAN.replace("\n", "\r\n").encode(encoding)) == CLEAN
+
+
 @pytest.mark.parametrize(
     ("content", "line", "cause"),
     [
@@ -56,7 +72,7 @@ def test_config_means_the_same_however_it_was_saved(load, way):
         (CLEAN.replace("    name", "\tname").encode(), 3, "a tab"),
         (CLEAN.replace("    name", "\xa0\xa0\xa0\xa0name"), 3, "no-break space"),
         (CLEAN.replace("name: ", "name:\xa0"), 3, "no-break space"),
-        (f"```yaml\n{CLEAN}```\n", 1, "Markdown fence"),
+        (f"```yaml\n{CLEAN}```\n", 1, "not valid YAML"),
         (f"{CLEAN}---\n{CLEAN}", 9, "a second YAML document"),
         (CLEAN.replace("gpu.example.com", "'gpu"), 3, "not valid YAML"),
         (CLEAN.replace("8\n", "{node}-1\n"), 6, "in quotes"),
@@ -65,14 +81,13 @@ def test_config_means_the_same_however_it_was_saved(load, way):
         ("a:\n  <<: 1", 2, "merges mappings only"),
         ("a: {{ .Values.a }}", 1, "used as a key"),
         (CLEAN.replace("8\n", "!!python/name:print\n"), 6, "the tag"),
-        (CLEAN.replace("😀", "").encode("latin-1"), 7, "not UTF-8"),
+        (CLEAN.encode("latin-1"), 7, "UTF-8"),
+        (CLEAN.replace("ë", "e").encode("utf-16-le"), 1, "UTF-8"),
         (CLEAN.replace("8\n", "\x1b\n"), 6, "control character"),
     ],
 )
 def test_what_is_not_plain_yaml_is_refused_at_its_line(refusal, content, line, cause):
-    message = refusal(content)
-    assert message.startswith(f"devlet.yaml:{line}: ")
-    assert cause in message
+    assert_names(refusal(content), f"devlet.yaml:{line}", [cause])
 
 
 PAST_LIMITS = {

@@ -9,6 +9,7 @@ import pytest
 import devlet
 from devlet.config import When, entry_for, load_config
 from devlet.model.errors import ConfigError
+from tests.config.conftest import assert_names
 
 ROOT = Path(__file__).parents[2]
 MOCK = "  - type: mock\n    name: a.example.com\n    resources: {gpu: {}}\n"
@@ -48,32 +49,32 @@ def test_ids_written_without_quotes_stay_as_written(load):
 
 
 @pytest.mark.parametrize(
-    ("content", "expected"),
+    ("content", "line", "named"),
     [
-        ("- a", "1: the file is not a mapping"),
-        ("driver: []", "1: unknown key 'driver'; did you mean 'drivers'?"),
-        ("drivers:", "1: no drivers are listed"),
-        ("type: mock", "1: this is one driver's entry"),
-        ("apiVersion: v1\nkind: ConfigMap", "1: this is a Kubernetes object"),
-        ("drivers:\n  - mock", "2: this entry has no 'type'"),
-        ("drivers:\n  - name: a\n    type: mokc", "3: unknown driver type 'mokc'; did you mean 'mock'?"),
-        ("drivers:\n  - type: [mock]", "2: type is a list of 1; use text"),
-        ("drivers:\n  - type: mock", "2: the driver Mock has no name"),
-        ("drivers:\n  - type: mock\n    name: a", "2: resources is missing"),
-        (ONE + "    domian: x", "5: unknown key 'domian'; did you mean 'domain'?"),
-        (ONE + "    resource: x", "5: unknown key 'resource'; did you mean 'resources'?"),
-        (ONE + "    api: dp", "5: api is 'dp'; use 'device-plugin' or 'dra' or 'both'"),
-        (ONE + "    domain: kubernetes.io", "5: 'kubernetes.io' cannot be a domain"),
-        (ONE + "    when:\n      name: a", "6: unknown key 'name' in when; did you mean 'names'?"),
-        (ONE + "    when:\n      labels:\n        a.b/c: x y", "7: when.labels.a.b/c: no label can have the value"),
-        (ONE.replace("a.example", "A_example"), "3: 'A_example.com' cannot be a driver's name"),
-        (ONE + MOCK, "6: the entry at devlet.yaml:2 always wins the name 'a.example.com'"),
-        (f"{ONE}    when: {{names: a}}\n{MOCK}    when: {{names: [a]}}", "7: the entry at devlet.yaml:2 always wins"),
-        (f"drivers:\n  - type: {__name__}:Usb\n    vendor: a\n    api: both", "4: api is 'both', but Usb serves only"),
+        ("- a", 1, ["mapping", "'drivers:'"]),
+        ("driver: []", 1, ["'driver'", "'drivers'"]),
+        ("drivers:", 1, ["no drivers"]),
+        ("type: mock", 1, ["entry", "'drivers:'"]),
+        ("apiVersion: v1\nkind: ConfigMap", 1, ["Kubernetes object"]),
+        ("drivers:\n  - mock", 2, ["'type'"]),
+        ("drivers:\n  - name: a\n    type: mokc", 3, ["'mokc'", "'mock'"]),
+        ("drivers:\n  - type: [mock]", 2, ["type", "list", "text"]),
+        ("drivers:\n  - type: mock", 2, ["Mock", "'name'"]),
+        ("drivers:\n  - type: mock\n    name: a", 2, ["resources", "missing"]),
+        (ONE + "    domian: x", 5, ["'domian'", "'domain'"]),
+        (ONE + "    resource: x", 5, ["'resource'", "'resources'"]),
+        (ONE + "    api: dp", 5, ["'dp'", "'device-plugin'", "'dra'", "'both'"]),
+        (ONE + "    domain: kubernetes.io", 5, ["'kubernetes.io'", "domain"]),
+        (ONE + "    when:\n      name: a", 6, ["'name'", "when", "'names'"]),
+        (ONE + "    when:\n      labels:\n        a.b/c: x y", 7, ["when.labels.a.b/c", "'x y'"]),
+        (ONE.replace("a.example", "A_example"), 3, ["'A_example.com'", "driver's name"]),
+        (ONE + MOCK, 6, ["devlet.yaml:2", "'a.example.com'"]),
+        (f"{ONE}    when: {{names: a}}\n{MOCK}    when: {{names: [a]}}", 7, ["devlet.yaml:2", "'a.example.com'"]),
+        (f"drivers:\n  - type: {__name__}:Usb\n    vendor: a\n    api: both", 4, ["'both'", "Usb", "'dra'"]),
     ],
 )
-def test_mistake_is_reported_at_its_line(refusal, content, expected):
-    assert refusal(content).startswith(f"devlet.yaml:{expected}")
+def test_mistake_is_reported_at_its_line(refusal, content, line, named):
+    assert_names(refusal(content), f"devlet.yaml:{line}", named)
 
 
 def test_entry_for_takes_settings_as_keys_a_mapping_or_an_object():

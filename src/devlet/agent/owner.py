@@ -260,10 +260,10 @@ class Owner:
                 return await neighbours.clear(id) | await lifecycle.clear(id)
             case {"command": "clear-doubts"}:
                 return await lifecycle.clear_doubts()
-            case {"command": "mock", "action": action, "device": str(id), "reason": str(reason)}:
-                from devlet.agent import mocking
+            case {"command": str(command), **arguments}:
+                from devlet.agent import driver_commands
 
-                mocking.change(self._driver, action, id, reason)
-                await mocking.published(lifecycle, self.device_plugin, self._dra)
+                driver_commands.handle(self._driver, command, arguments)
+                await driver_commands.until_published(lifecycle, self.device_plugin, self._dra)
                 return None
         raise Failure("this agent does not know that command; it may be of an older release")

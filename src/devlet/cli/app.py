@@ -1,7 +1,7 @@
 """The top of the `devlet` command line: the list of subcommands, `--version` and shell completion.
 
 A subcommand's module is imported only when that subcommand is asked for. The agent (`devlet run`) stays in memory on
-every node, so it must not load the code of the other subcommands.
+every node, so it must not load the code of the other subcommands. Built-in drivers can add subcommands of their own.
 """
 
 import importlib
@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from devlet.drivers import optional_modules
 from devlet.model.errors import Failure
 
 # For each subcommand, the module of this package that defines it under the same name. `--help` keeps this order.
@@ -23,7 +24,6 @@ _MODULES = {
     "manifests": "manifests",
     "status": "status",
     "clear": "status",
-    "mock": "mock",
     "doctor": "doctor",
     "schema": "convert",
     "check": "check",
@@ -56,18 +56,28 @@ class _Context(click.Context):
     formatter_class = _WholeWordFormatter
 
 
+def _driver_commands() -> dict[str, click.Command]:
+    from devlet.cli.status import sent_to_agent
+
+    return {each.name: sent_to_agent(each) for module in optional_modules("commands") for each in module.COMMANDS}
+
+
 class _LazyGroup(click.Group):
     context_class = _Context
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return [*_MODULES, *_driver_commands()]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
-            # Click suggests the nearest name among the commands that have been added.
+        command: click.Command | None
+        if cmd_name in _MODULES:
+            command = getattr(importlib.import_module(f"devlet.cli.{_MODULES[cmd_name]}"), cmd_name)
+        else:
+            command = _driver_commands().get(cmd_name)
+        if command is None:
+            # Click suggests the nearest name, but only among the commands that the group holds.
             self.commands = {name: click.Command(name) for name in self.list_commands(ctx)}
             return None
-        command: click.Command = getattr(importlib.import_module(f"devlet.cli.{_MODULES[cmd_name]}"), cmd_name)
         command.context_class = _Context
         # Without a short help of its own, a command's summary is cut off with "..." in the list of commands.
         command.short_help = (command.help or "").partition("\n\n")[0]

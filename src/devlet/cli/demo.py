@@ -1,4 +1,8 @@
-"""`devlet demo`: the real agent on a simulated node. All that it shows is read back from that node."""
+"""`devlet demo`: runs the real agent on a simulated node, and prints each step of a device's life cycle.
+
+The driver below serves three pretend FPGAs, which are files in a temporary folder. Every value that the demo prints is
+read back from the simulated kubelet, API server or files, so the demo fails if the agent does. README.md quotes it.
+"""
 
 import asyncio
 import logging
@@ -135,10 +139,9 @@ async def _run(folder: Path, console: Console) -> None:
 
 
 def demo() -> None:
-    """Show the whole life cycle on a simulated node: no root, no cluster."""
     console = Console(highlight=False, soft_wrap=True)
     began = time.monotonic()
-    # The agent rightly warns while the kubelet is away, which here is the point.
+    # The demo restarts the kubelet on purpose, so the agent's warnings about that would only distract.
     log = logging.getLogger("devlet")
     level = log.level
     log.setLevel(logging.ERROR)

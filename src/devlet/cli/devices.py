@@ -1,40 +1,45 @@
-"""`devlet devices`: a dry run of a config, or without one a survey of the machine."""
+"""`devlet devices`: a dry run of a config or, without a config, a survey of this machine's hardware.
+
+A dry run starts each driver of the config and runs its `discover` once. It talks to no kubelet and writes nothing. The
+survey comes from the built-in drivers that have a `survey.py`, and ends with a config that offers what they found.
+"""
 
 import asyncio
 import json
 import sys
+import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from devlet.agent.placement import fits_name
 from devlet.cli import flags
+from devlet.cli.tables import print_table
 from devlet.config import Entry
 from devlet.config.source import Source
+from devlet.drivers import optional_modules
+from devlet.model.driver import Host
 from devlet.model.names import printable
 from devlet.platform.root import HostRoot
 
-if TYPE_CHECKING:
-    from devlet.model.driver import Host
 
-
-def _gets(device: dict[str, Any]) -> str:
-    def place(item: dict[str, Any]) -> str:
+def _what_a_container_gets(device: dict[str, Any]) -> str:
+    def shown(item: dict[str, Any]) -> str:
         moved = item["hostPath"] and item["hostPath"] != item["containerPath"]
         return str(item["containerPath"]) + (f" (from {item['hostPath']})" if moved else "")
 
+    if device["fault"]:
+        return f"nothing: {device['fault']}"
     variables = [f"{name}={value}" for name, value in device["env"].items()]
-    return ", ".join([*map(place, device["deviceNodes"]), *(f"mount {place(m)}" for m in device["mounts"]), *variables])
+    return ", ".join([*map(shown, device["deviceNodes"]), *(f"mount {shown(m)}" for m in device["mounts"]), *variables])
 
 
 def _print_report(report: dict[str, Any]) -> None:
-    from devlet.cli.tables import print_table
-
     rows = [
-        [d["resource"], d["id"], str(d["shares"]), f"nothing: {d['fault']}" if d["fault"] else _gets(d)]
-        for d in report["devices"]
+        [each["resource"], each["id"], str(each["shares"]), _what_a_container_gets(each)] for each in report["devices"]
     ]
     notes = [f"{report['domain']}/{resource}: {count}" for resource, count in report["resources"].items()]
     notes += ["containers also get whatever the driver's prepare returns"] * report["prepares"]
@@ -44,38 +49,33 @@ def _print_report(report: dict[str, Any]) -> None:
     print_table(report["name"], ["RESOURCE", "DEVICE", "SHARES", "A CONTAINER GETS"], rows, warnings, notes)
 
 
-def _possible(entries: Sequence[Entry], node: str) -> list[Entry]:
-    """Those that may win their name here. Labels are the cluster's to know, so such an entry is shown as well."""
-    from devlet.agent.placement import fits_name
+def _candidates(entries: Sequence[Entry], node: str) -> list[Entry]:
+    """Return the entries that may run on this node. Of the entries with one name, the first that fits the node runs.
 
-    settled: set[str] = set()
-    possible = []
+    Only the cluster knows the node's labels, so an entry that asks for labels is shown and hides no later entry.
+    """
+    taken_names: set[str] = set()
+    candidates = []
     for entry in entries:
-        if fits_name(entry, node) and entry.name not in settled:
-            possible.append(entry)
+        if fits_name(entry, node) and entry.name not in taken_names:
+            candidates.append(entry)
             if not entry.when.labels:
-                settled.add(entry.name)
-    return possible
+                taken_names.add(entry.name)
+    return candidates
 
 
-def _survey(host: "Host", output: str) -> None:
-    import yaml
-
-    from devlet.cli.tables import print_table
-    from devlet.drivers.host.survey import survey
-
-    found = survey(host)
+def _survey(host: Host, output: str) -> None:
+    by_module = {module: module.survey(host) for module in optional_modules("survey")}
+    found = [each for own in by_module.values() for each in own]
     if output == "json":
         print(json.dumps({"found": [asdict(each) for each in found]}, indent=2))
         return
     rows = [[each.resource, each.kind, each.description, ", ".join(each.nodes)] for each in found]
     print_table(f"Devices on {host.name}", ["RESOURCE", "KIND", "DESCRIPTION", "NODES"], rows)
     if found:
+        entries = "\n".join(module.example_entry(own) for module, own in by_module.items() if own)
         print("# Save this as devlet.yaml, and keep only what pods may have: any namespace can ask for these.")
-        print("drivers:\n  - type: host\n    name: devices.example.com\n    resources:")
-        for each in found:
-            line = yaml.safe_dump({each.resource: each.config}, default_flow_style=True, sort_keys=False, width=2**20)
-            print(f"      {line.strip()[1:-1]}")
+        print("drivers:\n" + textwrap.indent(entries, "  "))
 
 
 @click.command()
@@ -98,7 +98,7 @@ def devices(source: Source, node_name: str | None, kubelet_dir: str, host_root: 
         _survey(DryHost(node, root, "/"), output)
         return
     reports = []
-    for entry in _possible(source.load(), node):
+    for entry in _candidates(source.load(), node):
         report = asyncio.run(dry_run(entry, DryHost(node, root, f"{kubelet_dir}/plugins/{entry.name}/data")))
         if entry.when.labels:
             labels = ", ".join(f"{name}={value}" for name, value in entry.when.labels.items())

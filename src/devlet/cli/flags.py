@@ -15,11 +15,15 @@ import click
 
 from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET
 from devlet.config.source import Source
+from devlet.drivers import optional_modules
 from devlet.model.errors import ConfigError
+from devlet.model.extensions import Flag
 from devlet.model.names import is_dns_subdomain
 
 Callback = Callable[..., None]
 APIS = click.Choice(["device-plugin", "dra", "both"])
+# The start of the Python name of each option that belongs to another plugin.
+_FOREIGN = "foreign_"
 
 
 def host_path(path: str) -> str:
@@ -66,6 +70,17 @@ def kubeconfig(help: str) -> Callable[[Callback], Callback]:
     return click.option("--kubeconfig", envvar=["DEVLET_KUBECONFIG", "KUBECONFIG"], metavar="FILE", help=help)
 
 
+def foreign_flags() -> list[Flag]:
+    """Return the flags of the other plugins whose config devlet reads. This imports each driver's `formats.py`."""
+    return [flag for module in optional_modules("formats") for flag in module.FLAGS]
+
+
+def foreign_option(flag: Flag) -> Callable[[Callback], Callback]:
+    """Make the option for such a flag. It can decorate a function, or a finished command."""
+    name = _FOREIGN + flag.name.removeprefix("--").replace("-", "_")
+    return click.option(flag.name, name, multiple=True, metavar=flag.metavar, help=flag.help)
+
+
 def config_source(*, driver: bool = True, foreign: bool = True) -> Callable[[Callback], Callback]:
     """Add the parameters that say where the config comes from, and pass them to the command as one `source`.
 
@@ -75,16 +90,14 @@ def config_source(*, driver: bool = True, foreign: bool = True) -> Callable[[Cal
     def decorate(command: Callback) -> Callback:
         @functools.wraps(command)
         def with_source(*arguments: Any, config: Path | None, driver: str | None = None, **values: Any) -> None:
-            source = Source(driver, config, values.pop("devices", ()), values.pop("domain", None))
-            command(*arguments, source=source, **values)
+            parameters = click.get_current_context().command.params
+            names = {each.opts[0]: each.name for each in parameters if each.name and each.name.startswith(_FOREIGN)}
+            given = {flag: value for flag, name in names.items() if (value := values.pop(name))}
+            command(*arguments, source=Source(driver, config, given), **values)
 
-        if foreign:
-            click.option(
-                "--domain", envvar="DEVLET_DOMAIN", metavar="DOMAIN", help="generic-device-plugin's resource domain."
-            )(with_source)
-            click.option(
-                "--device", "devices", multiple=True, metavar="YAML", help="A device as generic-device-plugin takes it."
-            )(with_source)
+        # Click shows the parameters in the reverse of the order in which they are added.
+        for flag in reversed(foreign_flags() if foreign else []):
+            foreign_option(flag)(with_source)
         click.option(
             "--config", envvar="DEVLET_CONFIG", type=click.Path(path_type=Path), metavar="FILE", help="A config file."
         )(with_source)

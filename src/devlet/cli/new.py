@@ -1,18 +1,24 @@
-"""`devlet new`."""
+"""`devlet new`: writes a new driver project from the templates in the folder `project`.
+
+The project has a driver, its tests, a config and a Containerfile. The command never changes a folder that exists, and
+it removes the new folder if it cannot finish.
+"""
 
 import re
 import shutil
+from importlib import resources
 from pathlib import Path
 from string import Template
 
 import click
 
+from devlet.drivers import BUILT_IN
 from devlet.model.errors import ConfigError, Failure
 from devlet.model.names import LABEL_LIMIT
 
 DOMAIN = "example.com"
 NAME_LIMIT = LABEL_LIMIT - len(f".{DOMAIN}")
-# From each template, less its suffix, to the file that it becomes.
+# For each template, named without its ".in", the path of the file that it becomes.
 FILES = {
     "driver.py": "$module.py",
     "test_driver.py": "tests/test_driver.py",
@@ -23,9 +29,7 @@ FILES = {
 }
 
 
-def _check(name: str) -> None:
-    from devlet.drivers import BUILT_IN
-
+def _check_name(name: str) -> None:
     if len(name) > NAME_LIMIT or not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name):
         raise ConfigError(
             f"{name!r:.80} cannot name a driver; use up to {NAME_LIMIT} lower-case letters, digits and single '-' "
@@ -35,8 +39,12 @@ def _check(name: str) -> None:
         raise ConfigError(f"'type: {name}' is a built-in driver; choose another name, such as 'my-{name}'")
 
 
-def _words(name: str) -> dict[str, str]:
-    """The suffixes keep a name such as `json` or `none` from hiding a module or being a keyword."""
+def _template_values(name: str) -> dict[str, str]:
+    """Return the values of the templates' variables.
+
+    The module and the class end in "driver". Without that, the name `json` would hide a standard module, and the
+    name `none` would give the class `None`.
+    """
     parts = name.split("-")
     return {
         "name": name,
@@ -67,12 +75,10 @@ def new(name: str) -> None:
 
     Example: devlet new radio
     """
-    from importlib.resources import files
-
-    _check(name)
-    words, templates = _words(name), files("devlet.cli") / "project"
+    _check_name(name)
+    values, templates = _template_values(name), resources.files("devlet.cli") / "project"
     rendered = {
-        Template(path).substitute(words): Template((templates / f"{source}.in").read_text("utf-8")).substitute(words)
+        Template(path).substitute(values): Template((templates / f"{source}.in").read_text("utf-8")).substitute(values)
         for source, path in FILES.items()
     }
     try:

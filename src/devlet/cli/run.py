@@ -28,8 +28,24 @@ def _listen_address(given: str | None, flag: str) -> tuple[str, int] | None:
     return host.strip("[]"), int(port)
 
 
-@click.command()
-@flags.config_source()
+class _RunCommand(click.Command):
+    """Adds the flags of other plugins only if the arguments have an option that is not devlet's own, such as --help.
+
+    An agent with devlet's own config therefore never imports the code that knows other plugins.
+    """
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        known = {name for parameter in self.params for name in parameter.opts}
+        completing = ctx.resilient_parsing
+        if completing or any(word.startswith("-") and word.partition("=")[0] not in known for word in args):
+            for flag in flags.foreign_flags():
+                if flag.name not in known:
+                    flags.foreign_option(flag)(self)
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_RunCommand)
+@flags.config_source(foreign=False)
 @flags.api
 @flags.node_name
 @flags.kubeconfig("The credentials for the API server. The default is the pod's own token.")

@@ -1,4 +1,9 @@
-"""`devlet status` and `devlet clear`: commands that ask the running agent."""
+"""The subcommands that talk to a running agent on this node: `status`, `clear`, and those that drivers add.
+
+The agent has one control socket for each driver, in that driver's folder under the kubelet's `plugins`. Only the
+agent's own user can open it. A "holder" is a pod or a claim that has a device. A quarantined device goes to nobody
+new until it is cleared. The "ledger" is the agent's record of holders on the node's disk.
+"""
 
 import json
 import sys
@@ -9,14 +14,16 @@ import click
 
 from devlet.agent.control import SOCKET_NAME, ask
 from devlet.cli import flags
+from devlet.cli.tables import print_table
 from devlet.model.errors import Failure
+from devlet.model.extensions import ControlRequest
 from devlet.model.names import printable
 from devlet.platform.files import names_in
 from devlet.platform.root import HostRoot
 
 
 def agent_sockets(host_root: Path, kubelet_dir: str) -> dict[str, Path]:
-    """By driver."""
+    """Return the control socket of each driver that has one, by the driver's name."""
     plugins = HostRoot(host_root.resolve()).path(f"{kubelet_dir}/plugins")
     try:
         paths = {name: plugins / name / SOCKET_NAME for name in sorted(names_in(plugins))}
@@ -38,7 +45,21 @@ def ask_driver(host_root: Path, kubelet_dir: str, driver: str, **request: object
         raise Failure(f"the agent for {driver} does not answer ({error.strerror or error}); is it running?") from None
 
 
-def _rows(driver: dict[str, Any]) -> list[list[str]]:
+def sent_to_agent(declared: click.Command) -> click.Command:
+    """Wrap a driver's subcommand, which only returns a `ControlRequest`, so that it sends that request."""
+
+    @click.command(declared.name, help=declared.help, params=list(declared.params))
+    @flags.kubelet_dir
+    @flags.host_root
+    def send(kubelet_dir: str, host_root: Path, **values: Any) -> None:
+        request: ControlRequest = click.get_current_context().invoke(declared, **values)
+        ask_driver(host_root, kubelet_dir, request.driver, command=declared.name, **request.arguments)
+        print(printable(request.outcome))
+
+    return send
+
+
+def _device_rows(driver: dict[str, Any]) -> list[list[str]]:
     rows = []
     for device in driver["devices"]:
         holders = device["holders"]
@@ -48,13 +69,13 @@ def _rows(driver: dict[str, Any]) -> list[list[str]]:
     return rows + [[skipped["name"], "", "skipped", "", "", skipped["reason"]] for skipped in driver["skipped"]]
 
 
-def _sandboxes(driver: dict[str, Any]) -> list[str]:
-    """A claim of several devices is a holder of each. An agent of an earlier release lists no sandboxes."""
+def _sandbox_lines(driver: dict[str, Any]) -> list[str]:
+    # A claim with several devices is listed under each of them, but its sandboxes are shown once.
     holders = {holder["allocation"]: holder for device in driver["devices"] for holder in device["holders"]}
     return [
         f"pod {each['pod']}, sandbox {each['id'][:13]}: claim {holder['claim']} is {each['state']}"
         for holder in holders.values()
-        for each in holder.get("sandboxes", ())
+        for each in holder.get("sandboxes", ())  # an agent of an earlier release does not send this field
     ]
 
 
@@ -67,8 +88,6 @@ def status(output: str, kubelet_dir: str, host_root: Path) -> None:
 
     Example: devlet status -o json
     """
-    from devlet.cli.tables import print_table
-
     drivers, answered = [], True
     for name in agent_sockets(host_root, kubelet_dir):
         try:
@@ -81,7 +100,7 @@ def status(output: str, kubelet_dir: str, host_root: Path) -> None:
     else:
         for driver in drivers:
             headings = ["DEVICE", "RESOURCE", "STATE", "HOLDER", "API", "REASON"]
-            print_table(driver["name"], headings, _rows(driver), driver["problems"], _sandboxes(driver))
+            print_table(driver["name"], headings, _device_rows(driver), driver["problems"], _sandbox_lines(driver))
     if not answered:
         sys.exit(1)
 
@@ -89,7 +108,7 @@ def status(output: str, kubelet_dir: str, host_root: Path) -> None:
 @click.command()
 @click.argument("driver")
 @click.argument("id", required=False)
-@click.option("--after-loss", is_flag=True, help="Give this in place of ID to lift every quarantine of a lost ledger.")
+@click.option("--after-loss", is_flag=True, help="In place of ID: lift every quarantine that a lost ledger has caused.")
 @flags.kubelet_dir
 @flags.host_root
 def clear(driver: str, id: str | None, after_loss: bool, kubelet_dir: str, host_root: Path) -> None:

@@ -1,4 +1,8 @@
-"""Tables for people at a terminal. Every cell is shown as text, whoever wrote it."""
+"""Prints the tables of `devlet status` and `devlet devices`.
+
+A cell may hold text from a device, a claim or a config. Every cell is therefore escaped, and is never read as markup.
+This module imports rich, which is too large for the agent, so `devlet run` must not import it.
+"""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -9,7 +13,7 @@ from rich.text import Text
 
 from devlet.model.names import printable
 
-# In a pipe, a row stays one line, for grep.
+# When the output goes to a pipe, each row stays on one line so that grep finds all of it.
 _UNWRAPPED = 10_000
 
 
@@ -33,4 +37,5 @@ def print_table(
             console.print(Text(printable(note)))
         for warning in warnings:
             console.print(Text(printable(f"! {warning}"), style="yellow"))
+    # rich pads each line to the width of the table.
     print("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))

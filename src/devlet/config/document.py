@@ -1,33 +1,33 @@
-"""A YAML or JSON file as a tree that remembers its lines and leaves the type of each scalar open.
+"""Parses a YAML or JSON config into a tree that remembers the line of each value.
 
-The tree is built from the parser's events, so that a file is refused as soon as it passes a limit.
+`yaml.safe_load` would not do. It forgets lines, lets a duplicate key win silently, and turns the USB ID `0403` into
+the number 259. Here each scalar stays a `Written`, which takes its type later from the key that it belongs to. The tree
+is built from the parser's events, so a file is refused as soon as it passes a limit, before it can use much memory.
 """
 
-import json
+import io
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from devlet.model.errors import ConfigError
+from devlet.model.extensions import Document
 from devlet.model.names import printable
-from devlet.model.schema import Invalid, KeyPath, Written, read_scalar
+from devlet.model.schema import Written, read_scalar
 
-# A ConfigMap holds no more.
+# A ConfigMap holds no more than this.
 BYTES_LIMIT = 1024 * 1024
 DEPTH_LIMIT = 32
-# Aliases count as all that they stand for.
+# An alias counts as all the values that it stands for, because a few nested aliases can stand for billions.
 VALUES_LIMIT = 50_000
 
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq", "merge")}
-_UNPRINTABLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _TOO_DEEP = f"values are nested more than {DEPTH_LIMIT} deep; flatten them"
-_NO_BREAK_SPACE = "this line has a no-break space, as web pages do; use plain spaces"
-_ESCAPED_PAIR = re.compile(r"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..")
+_NO_BREAK_SPACE = "this line has a no-break space, as text from a web page may; use plain spaces"
 
 
 class _Mapping(dict[str, Any]):
@@ -44,25 +44,6 @@ class _Mistake(Exception):
         self.line = line
 
 
-@dataclass(frozen=True)
-class Document:
-    file: Path
-    root: Any
-    first_line: int
-
-    def place(self, path: KeyPath = ()) -> str:
-        """FILE:LINE of the value at `path`, or of the nearest one around it."""
-        line, value = self.first_line, self.root
-        for step in path:
-            if step not in getattr(value, "lines", ()):
-                break
-            line, value = value.lines[step], value[step]
-        return f"{self.file}:{line}"
-
-    def error(self, problem: Invalid, under: KeyPath = ()) -> ConfigError:
-        return ConfigError(printable(f"{self.place((*under, *problem.path))}: {problem}"))
-
-
 def read_document(file: Path) -> Document:
     try:
         with open(file, "rb") as stream:
@@ -73,45 +54,38 @@ def read_document(file: Path) -> Document:
 
 
 def parse_document(file: Path, content: bytes) -> Document:
-    """`file` only names the place in messages."""
+    """Parse `content`, or raise ConfigError. `file` only names the place in messages."""
     try:
-        return Document(file, *_parse(text_of(content)))
+        return Document(file, *_parse(content))
     except _Mistake as mistake:
         raise ConfigError(printable(f"{file}:{mistake.line}: {mistake}")) from None
 
 
 def text_of(content: bytes) -> str:
+    """Return the text of a file that has been parsed without error, in the encoding that the parser used."""
+    return io.TextIOWrapper(io.BytesIO(content), yaml.reader.Reader(content).encoding).read().removeprefix("\ufeff")
+
+
+def _parse(content: bytes) -> tuple[Any, int]:
+    """Return the root value and its line."""
     if len(content) > BYTES_LIMIT:
         raise _Mistake(1, "the file is over 1 MiB; check that it is the config file, or shorten it")
-    encoding = json.detect_encoding(content)
-    try:
-        text = re.sub("\r\n?", "\n", content.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise _Mistake(line, f"this is not {error.encoding.upper()} text; save the file as UTF-8") from None
-    if found := _UNPRINTABLE.search(text):
-        raise _Mistake(text.count("\n", 0, found.start()) + 1, f"control character {found[0]!r}; remove it")
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-    # The two things in JSON that a YAML parser may not take.
-    return _ESCAPED_PAIR.sub(lambda m: m[0] if len(m[0]) == 2 else json.loads(f'"{m[0]}"'), text.replace("\t", " "))
-
-
-def _parse(text: str) -> tuple[Any, int]:
     found = None
-    events = yaml.parse(text, _PARSER)
+    events = yaml.parse(content, _PARSER)
     try:
         for event in events:
             if isinstance(event, yaml.NodeEvent):
                 if isinstance(event, yaml.ScalarEvent) and not event.value:
-                    continue  # what a stray '---' makes
+                    continue  # a '---' with nothing after it makes an empty document
                 if found:
                     raise _Mistake(_line(event), "a second YAML document starts here; join them, without '---'")
-                found = _Builder(events).value(event, 1), _line(event)
+                found = _TreeBuilder(events).value(event, 1), _line(event)
+    except yaml.reader.ReaderError as error:
+        cause = f"this is not text that YAML allows ({error.reason})"
+        line = content.count(b"\n", 0, error.position) + 1
+        raise _Mistake(line, f"{cause}; save the file as UTF-8, with no control characters") from None
     except yaml.MarkedYAMLError as error:
-        raise _syntax_mistake(error, text.split("\n")) from None
+        raise _syntax_mistake(error, content.decode(errors="replace").split("\n")) from None
     if not found:
         raise _Mistake(1, "the file is empty; list the drivers to run under 'drivers:'")
     return found
@@ -122,30 +96,34 @@ def _line(event: Any) -> int:
 
 
 def _syntax_mistake(error: yaml.MarkedYAMLError, lines: list[str]) -> _Mistake:
-    mark, opened = error.problem_mark, error.context_mark
-    # For something left open, the parser's own mark is wherever it gave up.
-    if opened and (not mark or re.search("quoted scalar|simple key|flow", error.context or "")):
-        mark = opened
-    index = min(mark.line if mark else 0, len(lines) - 1)
-    if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may meet its own limit first
+    """Name the cause where the parser's own words would not. A tab and a no-break space are invisible in an editor."""
+    stopped = error.problem_mark.line if error.problem_mark else 0
+    # After an unclosed quote or bracket the parser stops far below the mistake. Its context is where that was opened.
+    is_unclosed = re.search("quoted scalar|simple key|flow", error.context or "")
+    index = error.context_mark.line if error.context_mark and is_unclosed else stopped
+    problem, fix = str(error.problem), "check the indentation, quotes and brackets here"
+    if "nesting depth" in problem:  # libyaml reads ahead, so it may reach its own limit before we reach ours
         return _Mistake(index + 1, _TOO_DEEP)
-    for suspect in (index, error.problem_mark.line if error.problem_mark else index):
-        if suspect < len(lines) and re.match(r"[ -]*\t", lines[suspect]):
+    line_at = dict(enumerate(lines))
+    for suspect in (index, stopped):
+        if re.match(r"[ -]*\t", line_at.get(suspect, "")) and not is_unclosed:
             return _Mistake(suspect + 1, "a tab indents this line, which YAML forbids; use spaces")
-    for suspect in (index, index - 1) if index else (index,):
-        if re.search(r"^[ -]*\xa0|:\xa0", lines[suspect]):
+    for suspect in (index, index - 1):
+        if re.search(r"^[ -]*\xa0|:\xa0", line_at.get(suspect, "")):
             return _Mistake(suspect + 1, _NO_BREAK_SPACE)
-    if lines[index].startswith("```"):
-        return _Mistake(index + 1, "this is a Markdown fence, not YAML; remove the lines that start with ```")
-    fix = "check the indentation, quotes and brackets here"
-    if re.search(r"[:-] +(\{\w+\}|[*@`%])", lines[index]):
-        fix = "put a value that starts with a symbol in quotes"
-    return _Mistake(index + 1, f"this is not valid YAML ({error.problem}); {fix}")
+    if "escape" in problem:
+        fix = "write the character itself in place of its escape, and a backslash as two"
+    elif "cannot start any token" in problem or re.search(r"[:-] +(\{\w+\}|\*)", line_at.get(index, "")):
+        fix = "remove what is not YAML, and put a value that starts with a symbol in quotes"
+    return _Mistake(min(index + 1, len(lines)), f"this is not valid YAML ({problem}); {fix}")
 
 
-class _Builder:
+class _TreeBuilder:
+    """Builds one document from the parser's events, and counts its values and its depth against the limits."""
+
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events
+        # For each anchor: its value, how many values that contains, and how deep they are nested in it.
         self._anchors: dict[str, tuple[Any, int, int]] = {}
         self._count = 0
         self._deepest = 0
@@ -156,12 +134,12 @@ class _Builder:
                 fix = f"define &{event.anchor:.60} above it and outside it, or put the value in quotes"
                 raise _Mistake(_line(event), f"*{event.anchor:.60} refers to nothing; {fix}")
             value, count, height = self._anchors[event.anchor]
-            self._spend(event, count, depth + height)
+            self._count_values(event, count, depth + height)
             return value
         if event.tag not in (None, "!", *_CORE_TAGS):
             raise _Mistake(_line(event), f"the tag {event.tag!r:.60} means nothing here; remove it, or use quotes")
         count, deepest, self._deepest = self._count, self._deepest, 0
-        self._spend(event, 1, depth)
+        self._count_values(event, 1, depth)
         if isinstance(event, yaml.ScalarEvent):
             is_text = event.tag in ("!", "tag:yaml.org,2002:str") if event.tag else event.style
             value = Written(event.value, event.value, quoted=True) if is_text else read_scalar(event.value)
@@ -172,7 +150,7 @@ class _Builder:
         self._deepest = max(deepest, self._deepest)
         return value
 
-    def _spend(self, event: Any, count: int, depth: int) -> None:
+    def _count_values(self, event: Any, count: int, depth: int) -> None:
         self._count += count
         self._deepest = max(self._deepest, depth)
         if depth > DEPTH_LIMIT:

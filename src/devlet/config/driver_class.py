@@ -1,4 +1,8 @@
-"""Checks of a driver's class. Their messages point into its source."""
+"""Checks a driver's class when it is loaded: its hooks' signatures, its attributes and the type of its settings.
+
+A mistake here would otherwise show only when a pod first needs the hook. Each message starts with the file and line in
+the driver's source, because that is what its author must change.
+"""
 
 import ast
 import inspect
@@ -25,14 +29,14 @@ _ARGUMENTS = {
 
 
 def source_place(cls: type, attribute: str = "") -> str:
-    """FILE:LINE of the class, or of where it or a base sets `attribute`."""
+    """Return FILE:LINE of the statement that sets `attribute` in the class or a base, or else of the class."""
     setters = (base for base in cls.__mro__ if attribute in vars(base) or attribute in inspect.get_annotations(base))
     if (owner := next(setters, cls)) is Driver:
         owner = cls
     try:
         lines, first = inspect.getsourcelines(owner)
         file = inspect.getfile(owner)
-        # Under an `if`, so that an indented class parses too.
+        # The source of a nested class is indented, and parses only as the body of another statement.
         indented = lines[0][0].isspace()
         tree = ast.parse("if 1:\n" * indented + "".join(lines))
     except (OSError, TypeError, SyntaxError):
@@ -61,7 +65,7 @@ def check_class(cls: type[Driver[Any]]) -> None:
         raise class_error(cls, "", error) from None
 
 
-def _takes(function: Any, count: int) -> bool:
+def _accepts_arguments(function: Any, count: int) -> bool:
     try:
         inspect.signature(function, follow_wrapped=False).bind(*range(count))
     except TypeError:
@@ -72,17 +76,19 @@ def _takes(function: Any, count: int) -> bool:
 def _problems(cls: type[Driver[Any]]) -> Iterator[tuple[str, str]]:
     if not has_hook(cls, "discover"):
         yield "", f"{cls.__name__} has no discover(); add one that yields a devlet.Device for each device"
-    if not _takes(cls.__init__, 1):
+    if not _accepts_arguments(cls.__init__, 1):
         yield "__init__", f"{cls.__name__}() needs arguments; take none, and read self.settings in start()"
     for name in _HOOKS:
         hook = inspect.getattr_static(cls, name)
         arguments = ("self", *_ARGUMENTS.get(name, ()))
-        if not callable(getattr(cls, name)) or (inspect.isfunction(hook) and not _takes(hook, len(arguments))):
+        if not callable(getattr(cls, name)) or (
+            inspect.isfunction(hook) and not _accepts_arguments(hook, len(arguments))
+        ):
             yield name, f"{cls.__name__}.{name} cannot be called as a hook; write 'def {name}({', '.join(arguments)})'"
     apis: Any = cls.apis
     if not (isinstance(apis, list | tuple) and apis and all(api in (DEVICE_PLUGIN, DRA) for api in apis)):
         yield "apis", f"apis is {apis!r:.80}; use a list of {DEVICE_PLUGIN!r}, {DRA!r} or both"
-    # A property may depend on the settings, and has no value yet.
+    # A property may depend on the settings, so it has no value to check yet.
     seconds: Any = cls.rescan_seconds
     if not hasattr(seconds, "__get__") and not (type(seconds) in (int, float) and 0 < seconds < math.inf):
         yield "rescan_seconds", f"rescan_seconds is {seconds!r:.80}; use a number above 0"
@@ -96,11 +102,11 @@ def _is_absolute(path: object) -> bool:
 
 
 def settings_shape(cls: type[Driver[Any]]) -> schema.Shape | None:
-    """What the class's `settings` annotation asks for, if it has one."""
+    """Describe the dataclass that the class's `settings` is annotated with. Return None if it takes no settings."""
     owner = next(base for base in cls.__mro__ if "settings" in inspect.get_annotations(base))
     if owner is Driver:
         return None
-    # That annotation alone: the others may name things that only a type checker imports.
+    # Only this annotation is evaluated. The others may use names that are imported only for a type checker.
     holder = types.SimpleNamespace(__annotations__={"settings": inspect.get_annotations(owner)["settings"]})
     module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     try:

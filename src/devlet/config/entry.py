@@ -1,11 +1,15 @@
-"""One configured driver: what loading produces and the agent runs."""
+"""`Entry`: one item under `drivers:` in the config file, after it has been checked.
+
+The loader makes entries, and the agent runs one driver for each entry that applies to its node. When the config is
+reloaded, the agent compares the fields of the old and the new entry to tell what has changed.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from devlet.model.driver import Driver
-from devlet.model.names import dns_label, driver_name_problem
+from devlet.model.extensions import BaseEntry
 from devlet.model.namespaces import AllowedNamespaces
 
 ApiChoice = Literal["device-plugin", "dra", "both"]
@@ -13,38 +17,26 @@ ApiChoice = Literal["device-plugin", "dra", "both"]
 
 @dataclass(frozen=True)
 class When:
-    """The nodes that an entry is for: any of the `names` (globs), and all of the `labels`."""
+    """The nodes that an entry applies to. A node must match one of the globs in `names`, and have all the `labels`."""
 
     names: tuple[str, ...] = ()
     labels: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
-    driver: type[Driver[Any]]
-    name: str
-    domain: str
+class Entry(BaseEntry):
+    """`BaseEntry` has the driver's class, its name, domain and settings, and the entry's place and warnings."""
+
     api: ApiChoice = "both"
-    settings: Any = None
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    """What to set on the driver, over its class's values."""
+    """The values that the config sets on the driver object, in place of those of its class."""
     extended_resources: Mapping[str, str] = field(default_factory=dict)
-    """By resource, the name in pods' limits that its DeviceClass answers to."""
+    """For each resource, the `extendedResourceName` of its DeviceClass. Pods can put that name in their limits."""
     allowed_namespaces: AllowedNamespaces = field(default_factory=AllowedNamespaces)
     when: When = field(default_factory=When)
-    place: str = ""
-    """Where it was written, as FILE:LINE, for messages."""
-    warnings: tuple[str, ...] = ()
-    """What the agent logs about it at start."""
 
     def unbound_driver(self) -> Driver[Any]:
-        """With no node, but all that `manifests()` and `fixed_resources` may use."""
+        """Make a driver object that has no node. That is enough for `manifests()` and `fixed_resources`."""
         driver = self.driver()
         driver.name, driver.settings = self.name, self.settings
         return driver
-
-
-def name_for_one_resource(resource: str, domain: str) -> str:
-    """Copies of another plugin commonly share a node and a domain, so the ledger and its lock go with the resource."""
-    name = f"{resource}.{domain}"
-    return dns_label(f"{domain}/{resource}") if driver_name_problem(name) else name

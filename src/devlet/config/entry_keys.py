@@ -1,27 +1,36 @@
-"""From the keys of one entry, devlet's and the driver's, to an `Entry`."""
+"""Checks the keys of one item under `drivers:` in the config file, and builds its `Entry`.
 
+The item mixes two kinds of key. `type` and the fields of `EntryKeys` are devlet's, and mean the same for every driver.
+All other keys are the driver's settings. A driver whose setting has the name of one of devlet's keys is refused.
+"""
+
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from devlet.config.allowed_namespaces import NamespaceKeys, allowed_namespaces_for, check_keys_match
-from devlet.config.built_in_limits import check_built_in
+from msgspec import Meta
+
+from devlet.config.allowed_namespaces import check_globs, check_keys_match
 from devlet.config.driver_class import check_class, class_error, settings_shape
-from devlet.config.driver_keys import DriverKeys, attributes_for
 from devlet.config.entry import ApiChoice, Entry, When
-from devlet.config.extended_resources import ClassKeys
 from devlet.model import names, schema
 from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.driver import Driver
+from devlet.model.extensions import ChecksEntry
+from devlet.model.namespaces import AllowedNamespaces
 from devlet.model.schema import Invalid, decode, shape_of
 
-OWN_KEYS = ("type", "name", "api", "domain", "when")
-# The other keys that every entry can have, grouped by the module that reads them.
-FEATURE_KEYS = (DriverKeys, ClassKeys, NamespaceKeys)
+# These fields of `EntryKeys` override the driver's attribute of the same name.
+_DRIVER_ATTRIBUTES = ("share_policy", "evict_after_seconds", "metadata_file")
+
+
+def _as_tuple(one_or_more: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (one_or_more,) if isinstance(one_or_more, str) else one_or_more
 
 
 @dataclass(frozen=True)
-class _When:
+class _WhenKeys:
     names: str | tuple[str, ...] = ()
     labels: dict[str, str] = field(default_factory=dict)
 
@@ -35,67 +44,99 @@ class _When:
 
 
 @dataclass(frozen=True)
-class OwnKeys:
+class EntryKeys:
+    """devlet's keys, as the file has them. A ValueError that starts with a key is reported at that key's line."""
+
     name: str | None = None
     api: ApiChoice | None = None
     domain: str | None = None
-    when: _When = field(default_factory=_When)
+    when: _WhenKeys = field(default_factory=_WhenKeys)
+    share_policy: Literal["spread", "pack"] | None = None
+    evict_after_seconds: Annotated[float, Meta(ge=0)] | None = None
+    metadata_file: bool | None = None
+    extended_resources: Mapping[str, str] = field(default_factory=dict)
+    allowed_namespaces: Mapping[str, tuple[str, ...] | str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for resource, name in self.extended_resources.items():
+            domain, slash, bare = name.partition("/")
+            if problem := names.resource_problem(resource):
+                raise ValueError(f"extendedResources.{resource}: this cannot be a resource's name; {problem}")
+            problem = (
+                (names.domain_problem(domain) or names.resource_problem(bare)) if slash else "write it like 'a.io/gpu'"
+            )
+            if problem:
+                raise ValueError(f"extendedResources.{resource}: no pod can ask for {name!r:.80}; {problem}")
+        check_globs(self.namespaces_by_resource)
+
+    @property
+    def namespaces_by_resource(self) -> dict[str, tuple[str, ...]]:
+        return {resource: _as_tuple(namespaces) for resource, namespaces in self.allowed_namespaces.items()}
 
 
 def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, settings: Any = None) -> Entry:
-    """Raises Invalid if the fault is in `keys`, and ConfigError if it is in the class."""
+    """Build the entry for `keys`. A test may pass `settings` as a finished object.
+
+    Raises Invalid if the mistake is in `keys`, and ConfigError if it is in the driver's class.
+    """
     check_class(driver)
     shape = settings_shape(driver)
     known = schema.fields_of(shape.type) if shape else {}
     _refuse_settings_named_like_entry_keys(driver, known.values())
-    theirs, on_driver, on_classes, on_namespaces = {}, {}, {}, {}
+    entry_keys, setting_keys, spellings = {}, {}, {}
     for key, value in keys.items():
-        if key in OWN_KEYS:
-            continue
-        if schema.field_for(DriverKeys, key):
-            on_driver[key] = value
-        elif schema.field_for(ClassKeys, key):
-            on_classes[key] = value
-        elif schema.field_for(NamespaceKeys, key):
-            on_namespaces[key] = value
+        if found := schema.field_for(EntryKeys, key):
+            entry_keys[key], spellings[found.name] = value, key
         elif shape and schema.field_for(shape.type, key):
-            theirs[key] = value
-        else:
-            optional = [name for group in FEATURE_KEYS for name in schema.fields_of(group)]
-            raise schema.unknown_key((), key, [*known, *OWN_KEYS, *optional])
-    own = decode(shape_of(OwnKeys), {key: keys[key] for key in keys if key in OWN_KEYS and key != "type"})
+            setting_keys[key] = value
+        elif key != "type":
+            raise schema.unknown_key((), key, [*known, "type", *schema.fields_of(EntryKeys)])
+    own: EntryKeys = decode(shape_of(EntryKeys), entry_keys)
     name = _name(driver, own.name)
     domain = name if own.domain is None else own.domain
     if (own.domain is not None or DEVICE_PLUGIN in driver.apis) and (problem := names.domain_problem(domain)):
         raise Invalid(("name" if own.domain is None else "domain",), f"{domain!r:.80} cannot be a domain; {problem}")
     if shape and settings is None:
-        settings = decode(shape, theirs)
-    check_built_in(name, settings)
-    globs = (own.when.names,) if isinstance(own.when.names, str) else own.when.names
-    when = When(globs, own.when.labels)
+        settings = decode(shape, setting_keys)
+    if issubclass(driver, ChecksEntry):
+        driver.check_entry(name, settings)
     entry = Entry(
         driver=driver,
         name=name,
         domain=domain,
         api=_api(driver, own.api),
         settings=settings,
-        attributes=attributes_for(driver, on_driver),
-        extended_resources=decode(shape_of(ClassKeys), on_classes).extended_resources,
-        allowed_namespaces=allowed_namespaces_for(driver, on_namespaces),
-        when=when,
+        attributes=_attributes(driver, own, spellings),
+        extended_resources=own.extended_resources,
+        allowed_namespaces=AllowedNamespaces(
+            own.namespaces_by_resource, required=bool(driver.requires_allowed_namespaces)
+        ),
+        when=When(_as_tuple(own.when.names), own.when.labels),
         place=place,
     )
-    for spelling in on_namespaces:
-        check_keys_match(entry, spelling)
+    if "allowed_namespaces" in spellings:
+        check_keys_match(entry, spellings["allowed_namespaces"])
     return entry
 
 
 def _refuse_settings_named_like_entry_keys(driver: type[Driver[Any]], settings: Iterable[schema.Field]) -> None:
-    """One key cannot mean two things. If the setting took `allowedNamespaces`, devlet would enforce nothing."""
-    for setting in settings:
-        for name in (setting.key, setting.name):
-            if name in OWN_KEYS or any(schema.field_for(group, name) for group in FEATURE_KEYS):
-                raise class_error(driver, "settings", f"the setting {name!r} is one of devlet's own keys; rename it")
+    """One key cannot mean two things. If a setting took `allowedNamespaces`, for example, nothing would enforce it."""
+    for name in (name for setting in settings for name in (setting.key, setting.name)):
+        if name == "type" or schema.field_for(EntryKeys, name):
+            raise class_error(driver, "settings", f"the setting {name!r} is one of devlet's own keys; rename it")
+
+
+def _attributes(driver: type[Driver[Any]], own: EntryKeys, spellings: Mapping[str, str]) -> dict[str, Any]:
+    """Return the driver attributes that the entry overrides. `spellings` has the key of each field that was given."""
+    attributes = {}
+    for name in (name for name in _DRIVER_ATTRIBUTES if name in spellings):
+        declared = inspect.getattr_static(driver, name)
+        if isinstance(declared, property) and declared.fset is None:
+            raise Invalid((spellings[name],), f"{driver.__name__} decides {name} itself; remove {spellings[name]!r}")
+        # An empty value keeps the class's own, except that an empty evictAfterSeconds turns eviction off.
+        if (value := getattr(own, name)) is not None or name == "evict_after_seconds":
+            attributes[name] = value
+    return attributes
 
 
 def _name(driver: type[Driver[Any]], given: str | None) -> str:

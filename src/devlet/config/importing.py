@@ -1,4 +1,8 @@
-"""From the `type` of an entry to its class. Only what is named is imported."""
+"""Finds the driver class that the `type` of a config entry names.
+
+A `type` is a built-in driver, an entry point, `module:Class` or `FILE.py:Class`. Only the named driver is imported, to
+keep the agent small. If importing it fails, the message gives the line in the driver's own code, with no traceback.
+"""
 
 import importlib
 import os
@@ -19,7 +23,10 @@ ENTRY_POINT_GROUP = "devlet.drivers"
 
 
 def import_driver(reference: str, folder: Path) -> type[Driver[Any]]:
-    """Raises Invalid if the fault is in `reference`, and ConfigError if it is in the code that it leads to."""
+    """Return the class for a `type`. A relative FILE.py is looked for in `folder`.
+
+    Raises Invalid if the mistake is in `reference`, and ConfigError if it is in the driver's code.
+    """
     if ":" not in reference and not reference.endswith(".py"):
         reference = BUILT_IN.get(reference) or _entry_point(reference)
     source, colon, name = reference.rpartition(":")
@@ -34,13 +41,13 @@ def import_driver(reference: str, folder: Path) -> type[Driver[Any]]:
     drivers = [key for key, value in vars(module).items() if _is_driver(value)]
     fix = suggestion(name, drivers) if drivers else "define a class there that extends devlet.Driver"
     if not name:
-        raise _bad(f"no class is named; write it like '{source}:{drivers[0] if drivers else 'Class'}'")
+        raise _bad_type(f"no class is named; write it like '{source}:{drivers[0] if drivers else 'Class'}'")
     if found is None:
-        raise _bad(f"{source} has no class {name!r:.80}; {fix}")
-    raise _bad(f"{name} in {source} is not a driver; name a class that extends devlet.Driver")
+        raise _bad_type(f"{source} has no class {name!r:.80}; {fix}")
+    raise _bad_type(f"{name} in {source} is not a driver; name a class that extends devlet.Driver")
 
 
-def _bad(text: str) -> Invalid:
+def _bad_type(text: str) -> Invalid:
     return Invalid(("type",), text)
 
 
@@ -55,18 +62,18 @@ def _entry_point(name: str) -> str:
     if name not in installed:
         fix = suggestion(name, [*BUILT_IN, *installed])
         other = "" if fix.endswith("?") else ", or write FILE.py:Class or module:Class"
-        raise _bad(f"unknown driver type {name!r:.80}; {fix}{other}")
+        raise _bad_type(f"unknown driver type {name!r:.80}; {fix}{other}")
     return installed[name]
 
 
 def _import_module(name: str) -> types.ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
-        raise _bad(f"{name!r:.80} is not a module's name; write FILE.py:Class or module:Class")
+        raise _bad_type(f"{name!r:.80} is not a module's name; write FILE.py:Class or module:Class")
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-            raise _bad(f"there is no module {name!r}; install it, or name its file as FILE.py:Class") from None
+            raise _bad_type(f"there is no module {name!r}; install it, or name its file as FILE.py:Class") from None
         package = name.partition(".")[0]
         raise _import_failure(name, error, lambda module: module.partition(".")[0] == package) from None
 
@@ -76,13 +83,13 @@ def _run_file(file: Path) -> types.ModuleType:
     try:
         source = file.read_bytes()
     except (OSError, ValueError) as error:
-        raise _bad(f"cannot read {file} ({getattr(error, 'strerror', error)}); correct the path") from None
+        raise _bad_type(f"cannot read {file} ({getattr(error, 'strerror', error)}); correct the path") from None
     absolute = os.path.abspath(file)
-    # Its own name could hide a real module: a driver for serial ports may well be serial.py.
+    # The file's own name could hide an installed module. For example, a driver for serial ports may be serial.py.
     name = f"devlet_driver_{digest(absolute + source.hex())}"
     if name in sys.modules:
         return sys.modules[name]
-    # It may import its neighbours, as a script can. They come last, so they hide nothing either.
+    # The file may import the files beside it. Its folder goes last on the path, so that they hide no module either.
     if (folder := os.path.dirname(absolute)) not in sys.path:
         sys.path.append(folder)
     module = sys.modules[name] = types.ModuleType(name)
@@ -95,10 +102,11 @@ def _run_file(file: Path) -> types.ModuleType:
     return module
 
 
-def _import_failure(source: str, error: BaseException, is_drivers: Callable[[str], bool]) -> ConfigError:
+def _import_failure(source: str, error: BaseException, is_own_module: Callable[[str], bool]) -> ConfigError:
+    """Report `error` at the last line of the traceback that is in one of the driver's own modules."""
     place = f"{source}:1"
     for frame, line in traceback.walk_tb(error.__traceback__):
-        if is_drivers(frame.f_globals.get("__name__", "")):
+        if is_own_module(frame.f_globals.get("__name__", "")):
             place = f"{frame.f_code.co_filename}:{line}"
     if isinstance(error, SyntaxError):
         if error.filename and os.path.exists(error.filename):

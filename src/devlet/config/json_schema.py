@@ -1,14 +1,15 @@
-"""The config file as a JSON Schema for editors, made from the types that the loader reads it into.
+"""Describes the config file as a JSON Schema for editors, from the same dataclasses that the loader fills.
 
-An editor types a scalar by its looks and the loader by its key, so each type here takes every look that it may have.
-The schema errs towards accepting: what a class checks in `__post_init__` is for the loader alone.
+An editor decides the type of a YAML scalar from how it is written, so `0403` is a number and `"8"` is text. The loader
+decides from the key. Each scalar type here therefore accepts every spelling that the loader accepts. The schema errs
+towards accepting: it cannot express what a dataclass checks in `__post_init__`.
 """
 
 from pathlib import Path
 from typing import Any
 
 from devlet.config.driver_class import settings_shape
-from devlet.config.entry_keys import FEATURE_KEYS, OwnKeys
+from devlet.config.entry_keys import EntryKeys
 from devlet.config.importing import import_driver
 from devlet.config.loading import ENTRIES_LIMIT
 from devlet.drivers import BUILT_IN
@@ -28,13 +29,15 @@ _TEXT_LIMITS = {"pattern": "pattern", "min_length": "minLength", "max_length": "
 _LIST_LIMITS = {"min_length": "minItems", "max_length": "maxItems"}
 _MAPPING_LIMITS = {"min_length": "minProperties", "max_length": "maxProperties"}
 _DOMAIN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
-_OWN_KEYS: dict[str, Json] = {
+_ENTRY_KEYS: dict[str, Json] = {
     "name": {"description": "The DRA driver name.", "pattern": _DOMAIN, "maxLength": LABEL_LIMIT},
     "api": {"description": "Which of the kubelet's APIs to serve. Default: all that the driver can."},
     "domain": {"description": "The prefix of its Device Plugin API resources. Default: the name.", "pattern": _DOMAIN},
     "when": {"description": "The nodes that the entry is for: any of the names (globs), and all of the labels."},
     "sharePolicy": {"description": "Whether the Device Plugin API fills the least used devices first, or the most."},
-    "evictAfterSeconds": {"description": "Evict the DRA holders of a device that has had a fault for this long."},
+    "evictAfterSeconds": {
+        "description": "Evict the pods whose claims hold a device with a fault this old."
+    },
     "metadataFile": {"description": "Mount the standard file of device metadata into containers with a claim."},
     "extendedResources": {"description": "By resource, the name in pods' limits that DRA is to serve."},
     "allowedNamespaces": {"description": "By resource, the namespaces that may use it. Both may be globs."},
@@ -42,10 +45,8 @@ _OWN_KEYS: dict[str, Json] = {
 
 
 def config_schema() -> Json:
-    """Draft 7, which is the newest that every common editor knows in full."""
-    fields = {key: field for group in (OwnKeys, *FEATURE_KEYS) for key, field in fields_of(group).items()}
-    own = {key: _field(field) | _OWN_KEYS[key] for key, field in fields.items()}
-    features = {key: own[key] for group in FEATURE_KEYS for key in fields_of(group)}
+    """Return the schema in draft 7, which is the newest draft that every common editor supports in full."""
+    own = {key: _field(field) | _ENTRY_KEYS[key] for key, field in fields_of(EntryKeys).items()}
     kind = {
         "description": "A built-in driver, an entry point in devlet.drivers, module:Class or FILE.py:Class.",
         "type": "string",
@@ -69,13 +70,14 @@ def config_schema() -> Json:
         "type": "object",
         "required": ["drivers"],
         "properties": {"drivers": {"type": "array", "minItems": 1, "maxItems": ENTRIES_LIMIT, "items": entry}},
-        "patternProperties": {"^x-": {"description": "Ignored: a home for anchors."}},
+        "patternProperties": {"^x-": {"description": "devlet ignores this key, so it can hold YAML anchors."}},
         "additionalProperties": False,
-        "definitions": {name: _built_in(name, dict.fromkeys(["type", *own], True) | features) for name in BUILT_IN},
+        "definitions": {name: _built_in(name, dict.fromkeys(["type", *own], True)) for name in BUILT_IN},
     }
 
 
 def _built_in(name: str, own_keys: Json) -> Json:
+    """Describe the entries of one built-in driver. `own_keys` are listed so that they do not count as unknown."""
     driver = import_driver(name, Path())
     shape = settings_shape(driver)
     schema = _record(shape.type if shape else None)
@@ -86,10 +88,10 @@ def _built_in(name: str, own_keys: Json) -> Json:
 
 
 def schema_of(shape: Shape) -> Json:
-    return _form(shape) | _limits(shape, {"description": "description"})
+    return _structure(shape) | _limits(shape, {"description": "description"})
 
 
-def _form(shape: Shape) -> Json:
+def _structure(shape: Shape) -> Json:
     parts = [schema_of(part) for part in shape.parts]
     match shape.kind:
         case "any":
@@ -111,7 +113,7 @@ def _form(shape: Shape) -> Json:
             return {"type": "object", "additionalProperties": parts[1], **_limits(shape, _MAPPING_LIMITS)}
         case "record":
             schema = _record(shape.type)
-            return schema if "required" in schema else _or_empty(schema)
+            return schema if "required" in schema else _or_null(schema)
 
 
 def _limits(shape: Shape, keywords: dict[str, str]) -> Json:
@@ -120,7 +122,7 @@ def _limits(shape: Shape, keywords: dict[str, str]) -> Json:
 
 
 def _scalar(shape: Shape) -> Json:
-    """`pattern` binds only text, and the likes of `minimum` only numbers."""
+    """JSON Schema applies `pattern` only to text and `minimum` only to numbers, so one schema can have both."""
     if shape.type is bool:
         words = "true|True|TRUE|false|False|FALSE|[Yy][Ee][Ss]|[Nn][Oo]|[Oo][Nn]|[Oo][Ff][Ff]"
         return {"type": ["boolean", "string"], "pattern": f"^({words})$"}
@@ -135,7 +137,7 @@ def _scalar(shape: Shape) -> Json:
 def _record(record: Any) -> Json:
     fields = list(fields_of(record).values()) if record else []
     schema: Json = {"type": "object", "properties": {field.key: _field(field) for field in fields}}
-    # A field's own spelling is valid too. As a pattern it stays out of an editor's suggestions.
+    # The snake_case spelling of a key is valid too. It is given as a pattern, so that an editor does not suggest it.
     if others := {f"^{field.name}$": _field(field) for field in fields if field.name != field.key}:
         schema["patternProperties"] = others
     needed = [field for field in fields if field.default is None]
@@ -151,18 +153,18 @@ def _field(field: Field) -> Json:
     if field.default is None:
         return schema
     default = field.default()
-    return _or_empty(schema) | ({"default": default} if isinstance(default, str | int | float) else {})
+    return _or_null(schema) | ({"default": default} if isinstance(default, str | int | float) else {})
 
 
 def _any_of(options: list[Json]) -> Json:
-    """Editors explain a mistake far better without `anyOf`, so null alone is no reason for one."""
+    """Editors explain a mistake far better without `anyOf`, so a type that is merely optional does not use it."""
     others = [option for option in options if option != {"type": "null"}]
     schema = others[0] if len(others) == 1 else {"anyOf": others}
-    return schema if others == options else _or_empty(schema)
+    return schema if others == options else _or_null(schema)
 
 
-def _or_empty(schema: Json) -> Json:
-    """A key with no value means its default."""
+def _or_null(schema: Json) -> Json:
+    """Also accept null, because a key with no value stands for its default."""
     for keyword, empty in (("type", "null"), ("enum", None), ("anyOf", {"type": "null"})):
         if keyword in schema:
             allowed = schema[keyword] if isinstance(schema[keyword], list) else [schema[keyword]]

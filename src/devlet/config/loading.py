@@ -1,60 +1,61 @@
-"""The ways to get entries: from a config file, from another plugin's flags, from a driver's name or its class."""
+"""Turns a config file, a driver's name or a driver's class into checked entries.
 
-from collections.abc import Mapping, Sequence
+An entry is one configured driver. A file that has no `drivers` key may be the config of another device plugin, and the
+built-in drivers that have a `formats.py` are asked to read it. They are not imported for a file of devlet's own format.
+Every failure is a ConfigError that gives the place, the cause and the fix.
+"""
+
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from devlet.config import simple_device_plugin
-from devlet.config.document import Document, read_document
+from devlet.config.document import parse_document, read_document
 from devlet.config.driver_class import class_error, source_place
 from devlet.config.entry import Entry, When
 from devlet.config.entry_keys import build_entry
 from devlet.config.importing import import_driver
+from devlet.drivers import BUILT_IN, optional_modules
 from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError
+from devlet.model.extensions import Document, FlagValues
 from devlet.model.names import printable
 from devlet.model.schema import Invalid, decode, shape_of, unknown_key
 
 ENTRIES_LIMIT = 256
 
 
-def load_config(path: Path, devices: Sequence[str] = (), domain: str | None = None) -> list[Entry]:
-    """Every entry of the file, in order. Which of them fit this node is for the agent to say.
+def load_config(path: Path, flags: FlagValues | None = None) -> list[Entry]:
+    """Return every entry of the file, in order. The agent decides later which of them apply to its node.
 
-    `devices` and `domain` are generic-device-plugin's flags, which go with its files alone.
+    `flags` are the command-line flags of another plugin, which go only with that plugin's files.
     """
-    document = read_document(Path(path))
+    return load_document(read_document(Path(path)), flags)
+
+
+def load_document(document: Document, flags: FlagValues | None = None) -> list[Entry]:
     try:
-        if _is_generic(document.root, bool(devices)):
-            from devlet.config import generic_device_plugin
-
-            return generic_device_plugin.entries(document, devices, domain)
-        if devices or domain:
-            flag = "--device" if devices else "--domain"
-            raise Invalid((), f"{flag} goes with a generic-device-plugin file, and this is not one; leave it out")
-        if _is_smarter(document.root):
-            from devlet.config import smarter_device_manager
-
-            return smarter_device_manager.entries(document)
-        if not isinstance(document.root, dict):
-            raise Invalid((), "the file is not a mapping; list the drivers to run under 'drivers:'")
-        if simple_device_plugin.recognises(document):
-            return simple_device_plugin.entries(document)
-        return _entries(document)
+        is_own = isinstance(document.root, dict) and "drivers" in document.root
+        if not is_own and (entries := load_foreign(document, flags or {})):
+            return entries
+        if flags:
+            raise Invalid((), f"{next(iter(flags))} is for another plugin's config, and not this file; leave it out")
+        return _own_entries(document)
     except Invalid as error:
         raise document.error(error) from None
 
 
-def load_flags(devices: Sequence[str], domain: str | None = None) -> list[Entry]:
-    """The entries for generic-device-plugin's --device and --domain."""
-    from devlet.config import generic_device_plugin
-
-    return generic_device_plugin.entries(None, devices, domain)
+def load_foreign(document: Document | None, flags: FlagValues) -> list[Entry]:
+    """Return the entries for another plugin's file and flags, or none if no built-in driver recognises them."""
+    for module in optional_modules("formats"):
+        if found := module.read(document, flags, parse_document):
+            # Those plugins serve only this API, and their pods have no credentials for DRA.
+            return [Entry(**vars(entry), api="device-plugin") for entry in found]
+    return []
 
 
 def load_driver(reference: str) -> Entry:
-    """The entry for FILE.py:Class or module:Class, with the class's own name and its default settings."""
+    """Return the entry for FILE.py:Class or module:Class, with the class's own name and its default settings."""
     try:
         driver = import_driver(reference, Path())
     except Invalid as error:
@@ -67,7 +68,7 @@ def load_driver(reference: str) -> Entry:
 
 
 def entry_for(driver_class: type[Driver[Any]], **overrides: Any) -> Entry:
-    """The entry for a class. `overrides` are the keys of a config entry, or `settings` as an object or a mapping."""
+    """Return the entry for a class. `overrides` are the keys of an entry, or `settings` as an object or a mapping."""
     settings = overrides.pop("settings", None)
     if isinstance(settings, Mapping):
         overrides, settings = {**settings, **overrides}, None
@@ -79,26 +80,16 @@ def entry_for(driver_class: type[Driver[Any]], **overrides: Any) -> Entry:
         raise class_error(driver_class, "", error) from None
 
 
-def _is_generic(root: Any, has_device_flags: bool) -> bool:
-    if not isinstance(root, dict) or root.keys() & {"drivers", "type", "apiVersion"}:
-        return False
-    telling = {"devices", "device", *(("domain", "listen", "log-level", "plugin-directory") * has_device_flags)}
-    return any(key.lower() in telling for key in root)
-
-
-def _is_smarter(root: Any) -> bool:
-    rules = [item for item in root if isinstance(item, dict)] if isinstance(root, list) else []
-    return any(key.lower() in ("devicematch", "nummaxdevices") for rule in rules for key in rule)
-
-
-def _entries(document: Document) -> list[Entry]:
+def _own_entries(document: Document) -> list[Entry]:
     root = document.root
+    if not isinstance(root, dict):
+        raise Invalid((), "the file is not a mapping; list the drivers to run under 'drivers:'")
     if "drivers" not in root and "type" in root:
         raise Invalid((), "this is one driver's entry; make it an item of a list under 'drivers:'")
     if "drivers" not in root and "apiVersion" in root:
         raise Invalid((), "this is a Kubernetes object; give the config file itself, which starts with 'drivers:'")
     for key in root:
-        # As in Compose files, these are a home for anchors.
+        # Keys that start with "x-" are ignored so that they can hold YAML anchors, as in Compose files.
         if key != "drivers" and not key.startswith("x-"):
             raise unknown_key((), key, ["drivers"])
     listed = root.get("drivers")
@@ -117,7 +108,7 @@ def _entries(document: Document) -> list[Entry]:
 
 def _entry(document: Document, keys: Any, place: str, earlier: list[Entry]) -> Entry:
     if not isinstance(keys, dict) or "type" not in keys:
-        raise Invalid((), "this entry has no 'type'; add one, such as 'type: mock' or 'type: FILE.py:Class'")
+        raise Invalid((), f"this entry has no 'type'; set it to FILE.py:Class or one of {', '.join(BUILT_IN)}")
     driver = import_driver(decode(shape_of(str), keys["type"], ("type",)), document.file.parent)
     entry = build_entry(driver, keys, place)
     for other in earlier:

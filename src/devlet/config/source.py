@@ -1,40 +1,41 @@
-"""Where a command's entries come from, kept so that they can be read again."""
+"""Where a command's config comes from: a driver's class, a config file, or the flags of another device plugin.
 
-from dataclasses import dataclass
+The agent keeps its `Source`, so that it can load the config again in the same way when the file changes.
+"""
+
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from devlet.config.entry import Entry
-from devlet.config.loading import load_config, load_driver, load_flags
+from devlet.config.loading import load_config, load_driver, load_foreign
 from devlet.model.errors import ConfigError
+from devlet.model.extensions import FlagValues
 
 
 @dataclass(frozen=True)
 class Source:
     driver: str | None = None
-    """FILE.py:Class or module:Class."""
+    """A driver's class, as FILE.py:Class or module:Class."""
     config: Path | None = None
-    devices: tuple[str, ...] = ()
-    """The values of generic-device-plugin's --device."""
-    domain: str | None = None
+    flags: FlagValues = field(default_factory=dict)
 
     @property
     def file(self) -> Path | None:
-        """The file whose changes can change the entries."""
+        """The file that the agent watches for changes."""
         return self.config
 
     @property
     def is_empty(self) -> bool:
-        """True if the command line names no driver and no config."""
-        return not (self.driver or self.config or self.devices)
+        return not (self.driver or self.config or self.flags)
 
     def load(self) -> list[Entry]:
-        """The entries as they are now. Raises ConfigError."""
-        if self.driver and (self.devices or self.domain):
-            raise ConfigError("--device and --domain do not go with a driver; leave them out, or the driver")
+        """Read the config as it is now, and return one entry for each driver in it. Raises ConfigError."""
+        if self.driver and self.flags:
+            raise ConfigError(f"{next(iter(self.flags))} does not go with a driver's class; leave out one of them")
         if self.driver and not self.config:
             return [load_driver(self.driver)]
         if self.config and not self.driver:
-            return load_config(self.config, self.devices, self.domain)
-        if self.devices:
-            return load_flags(self.devices, self.domain)
+            return load_config(self.config, self.flags)
+        if self.flags and (entries := load_foreign(None, self.flags)):
+            return entries
         raise ConfigError("say what to run with either --config FILE, or a driver as FILE.py:Class or module:Class")

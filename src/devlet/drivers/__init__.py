@@ -3,12 +3,18 @@
 No code outside this package names a driver. A command that needs something particular to a driver calls
 `optional_modules`, and each folder that has a module of that name supplies it:
 
-- `formats.py`: config files of other plugins that the driver can read and convert.
-- `commands.py`: commands that the driver adds to the `devlet` program.
-- `doctor.py`: checks that the driver adds to `devlet doctor`.
-- `survey.py`: what `devlet devices` shows when it is given no config.
+- `formats.py` reads the config of other plugins. It has `FLAGS`, `read(document, flags, parse)` and
+  `convert(entries, host)`. Both functions return None for a config that is not theirs.
+- `commands.py` adds subcommands to `devlet`. It has `COMMANDS`, a list of Click commands that each return a
+  `ControlRequest`. The driver's class extends `HandlesCommands` to carry them out.
+- `doctor.py` adds checks to `devlet doctor`.
+- `survey.py` lists hardware for `devlet devices` with no config. It has `survey(host)` and `example_entry(found)`.
 
-Importing this package imports no driver, so an agent loads only the drivers that its config uses.
+The types named here are in `devlet.model.extensions`. The folder `compatible` has no line in `BUILT_IN`, because no
+`type` selects its drivers: its `formats.py` does.
+
+A driver imports only `model`, `platform` and `hardware` from devlet, and never another driver. Importing this package
+imports no driver, so an agent loads only the drivers that its config uses.
 """
 
 import importlib
@@ -28,5 +34,5 @@ BUILT_IN = {
 
 def optional_modules(name: str) -> Iterator[ModuleType]:
     """Import the module `name` of each driver that has one, in the order of the folders' names."""
-    for file in sorted(Path(__file__).parent.glob(f"*/{name}.py")):
+    for file in sorted(file for folder in __path__ for file in Path(folder).glob(f"*/{name}.py")):
         yield importlib.import_module(f"{__name__}.{file.parent.name}.{name}")

@@ -6,16 +6,15 @@ import shutil
 import pytest
 
 from devlet.config import load_config
-from devlet.config.source import Source
 from devlet.sim import PodFailure, Request
-from tests.drivers.imported import furnish, nodes_of
+from tests.drivers.compatible.samples import from_flags, furnish, nodes_of
 
 DOMAIN, RESOURCE = "squat.ai", "squat.ai/thing"
 ONE = {RESOURCE: 1}
 
 
 def imported(*groups):
-    return Source(devices=(json.dumps({"name": "thing", "groups": groups}),), domain=DOMAIN).load()
+    return from_flags(json.dumps({"name": "thing", "groups": groups}), domain=DOMAIN)
 
 
 @pytest.fixture

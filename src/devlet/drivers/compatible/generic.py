@@ -1,14 +1,18 @@
-"""One resource of generic-device-plugin."""
+"""The driver that serves one resource of generic-device-plugin's config.
+
+It offers the same device IDs and gives a container the same files as that plugin does, so that running pods keep their
+devices when devlet replaces it. A "unit" is one set of matched files that a container gets together.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
 
 import devlet
 from devlet.drivers.compatible.generic_settings import GenericSettings
-from devlet.drivers.compatible.notices import Notices
-from devlet.drivers.compatible.overlaps import overlap_warnings
+from devlet.drivers.compatible.overlaps import WarningLog, overlap_warnings
 from devlet.drivers.compatible.units import Matcher, Unit
 
+# The longest device id that devlet takes, and the longest attribute value that a ResourceSlice takes.
 _ID_LIMIT = 256
 _ATTRIBUTE_BYTES = 64
 
@@ -17,7 +21,7 @@ class GenericDevicePlugin(devlet.Driver[None]):
     settings: GenericSettings
 
     def __init__(self) -> None:
-        self._notices = Notices()
+        self._warnings = WarningLog()
 
     @property
     def fixed_resources(self) -> Sequence[str]:  # type: ignore[override]
@@ -36,17 +40,17 @@ class GenericDevicePlugin(devlet.Driver[None]):
         name = settings.resource.name
         units, skipped = matcher.match(settings.resource)
         self.watch_paths = sorted(matcher.scan.folders)
-        warnings = list(_merged(name, units))
+        warnings = list(_merged_usb_warnings(name, units))
         if settings.others is not None:
             every = {name: units} | {other.name: matcher.match(other)[0] for other in settings.others}
             nodes = ((each, node) for each, own in every.items() for unit in own for node in unit.edits.device_nodes)
             warnings += overlap_warnings(self.host, {(resource, node.host_path) for resource, node in nodes})
-        self._notices.update(warnings)
+        self._warnings.update(warnings)
         yield from skipped
         yield from (_device(name, unit) for unit in units)
 
 
-def _merged(resource: str, units: Sequence[Unit]) -> Iterator[str]:
+def _merged_usb_warnings(resource: str, units: Sequence[Unit]) -> Iterator[str]:
     for unit in units:
         if len(unit.usb_devices) > 1:
             ports = ", ".join(device.port for device in unit.usb_devices)
@@ -67,5 +71,5 @@ def _device(resource: str, unit: Unit) -> devlet.Device:
         shares=unit.copies,
         slot_ids=slots,
         edits=unit.edits,
-        shares_hardware=True,  # The original lets several resources, and several groups, offer one file.
+        shares_hardware=True,  # the original lets several resources, and several groups, offer one file
     )

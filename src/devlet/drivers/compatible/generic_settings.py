@@ -1,4 +1,9 @@
-"""One device of generic-device-plugin's config, with that program's defaults filled in."""
+"""The config of generic-device-plugin as dataclasses, with that plugin's defaults filled in.
+
+A resource has groups. A group lists either paths or USB IDs, and a container gets one match of each path together.
+As in the original, a zero or an empty value means the default. A ValueError that starts with a key is reported at that
+key's line.
+"""
 
 import posixpath
 import re
@@ -9,10 +14,11 @@ from msgspec import Meta
 
 from devlet.drivers.compatible.globs import compile_part
 
-# As many holders as devlet allows a device.
+# devlet lets at most this many pods share one device.
 Copies = Annotated[int, Meta(ge=0, le=10_000)]
 PathText = Annotated[str, Meta(max_length=1024)]
 
+# The classes are frozen, so `__post_init__` needs this to normalise their fields.
 _set = object.__setattr__
 
 
@@ -29,9 +35,11 @@ class PathRule:
     def __post_init__(self) -> None:
         path, inside = self.path.strip(), self.mount_path.strip()
         if not path.startswith("/") or "\0" in path:
-            raise ValueError(f"path: {path!r:.80} is no absolute path; write it like /dev/ttyUSB0")
+            raise ValueError(f"path: {path!r:.80} is not an absolute path; write it like /dev/ttyUSB0")
         if inside and (not inside.startswith("/") or "\0" in inside or ".." in inside.split("/")):
-            raise ValueError(f"mountPath: {inside!r:.80} is no absolute path without '..'; write it like /dev/ttyUSB0")
+            raise ValueError(
+                f"mountPath: {inside!r:.80} is not an absolute path without '..'; write it like /dev/ttyUSB0"
+            )
         _set(self, "path", posixpath.normpath("/" + path.lstrip("/")))
         _set(self, "mount_path", inside)
         kind = self.type.strip().capitalize() or "Device"
@@ -39,7 +47,7 @@ class PathRule:
         _set(self, "permissions", self.permissions or "mrw")
         _set(self, "limit", self.limit or 1)
         if self.type == "Device" and not re.fullmatch("[rwm]{1,3}", self.permissions):
-            raise ValueError(f"permissions: {self.permissions!r:.60} grants nothing known; use letters from 'rwm'")
+            raise ValueError(f"permissions: {self.permissions!r:.60} is not valid; use letters from 'rwm'")
         try:
             for part in self.path.split("/"):
                 compile_part(part)
@@ -48,13 +56,13 @@ class PathRule:
 
     @property
     def type_problem(self) -> str | None:
-        """The original offers such a path, and gives the container nothing for it."""
+        """Say why `type` is unusable. The original offers such a path, but gives the container nothing for it."""
         if self.type in ("Device", "Mount"):
             return None
         return f"type {self.type!r:.60} would give the container nothing for {self.path}; use 'Device' or 'Mount'"
 
-    def inside(self, match: str) -> str:
-        """Where the container sees `match`."""
+    def container_path(self, match: str) -> str:
+        """Return where the container sees `match`, a host path that this rule has matched."""
         if self.mount_path.endswith("/"):
             return self.mount_path + posixpath.basename(match)
         return self.mount_path or match
@@ -70,7 +78,7 @@ class UsbRule:
         for key in ("vendor", "product"):
             text = getattr(self, key)
             if not (digits := re.fullmatch("(?:0x)?([0-9a-f]{1,4})", text.strip().lower() or "0")):
-                raise ValueError(f"{key}: {text!r:.60} is no USB ID; write the four hex digits that lsusb shows")
+                raise ValueError(f"{key}: {text!r:.60} is not a USB ID; write the four hex digits that lsusb shows")
             _set(self, key, digits[1].zfill(4))
 
     def __str__(self) -> str:
@@ -105,4 +113,4 @@ class Resource:
 class GenericSettings:
     resource: Resource
     others: tuple[Resource, ...] | None = None
-    """The rest of the config, for the one driver that looks for overlap; None for every other."""
+    """The config's other resources. Only the first resource's driver gets them, so that overlap is reported once."""

@@ -1,4 +1,9 @@
-"""Go's globs. Unlike in Python's, `[^a]` negates, `[!a]` does not, a backslash escapes and `*` matches a first dot."""
+"""Matches the host's files against globs in Go's syntax, which generic-device-plugin's config uses.
+
+Python's glob module would match other files. In Go's `filepath.Match`, `[^a]` negates and `[!a]` does not, a backslash
+escapes the next character, and `*` matches a leading dot. The order of the matches decides the device IDs, so it is
+Go's order too. One scan reads a limited number of names, because a glob can follow links in a circle.
+"""
 
 import os
 import posixpath
@@ -6,7 +11,7 @@ import re
 
 import devlet
 
-# For all the patterns of one scan. A large /dev has a few thousand.
+# How many names all the patterns of one scan may read. A large /dev has a few thousand.
 NAMES_LIMIT = 100_000
 
 _MEMBER = r"(?:\\.|[^\\\]-])"
@@ -15,7 +20,7 @@ _TOKEN = re.compile(rf"\[(?P<negated>\^?+)(?P<ranges>(?:{_MEMBER}(?:-{_MEMBER})?
 
 
 class TooBroad(Exception):
-    pass
+    """A group of paths matches more than devlet can offer. The text says which limit it passed."""
 
 
 def is_literal(pattern: str) -> bool:
@@ -23,33 +28,33 @@ def is_literal(pattern: str) -> bool:
 
 
 def compile_part(part: str) -> re.Pattern[str]:
-    """For one name of a path. Raises ValueError."""
+    """Compile the glob for one component of a path. Raises ValueError if it is malformed."""
     chunks, position = [""], 0
     while position < len(part):
         if not (token := _TOKEN.match(part, position)):
-            raise ValueError(f"{part[position:]!r:.60} is no valid glob; close each '[', and escape symbols with '\\'")
+            raise ValueError(f"{part[position:]!r:.60} is not a valid glob; close each '[', or escape it with '\\'")
         position = token.end()
         if token[0] == "*":
             chunks.append("")
         elif token["ranges"]:
             pairs = [(low[-1], (high or low)[-1]) for low, high in _RANGE.findall(token["ranges"])]
             members = "".join(f"{re.escape(low)}-{re.escape(high)}" for low, high in pairs if low <= high)
-            chunks[-1] += f"[{token['negated']}{members or '/'}]"  # no name has a '/'
+            chunks[-1] += f"[{token['negated']}{members or '/'}]"  # an empty set matches nothing, like '/'
         else:
             chunks[-1] += "." if token[0] == "?" else re.escape(token[0][-1])
-    # The first place where a chunk fits is as good as any, so never trying another keeps many stars cheap.
+    # The text between two stars can always take its first match. Atomic groups say so, which prevents backtracking.
     middle = "".join(f"(?>.*?{chunk})" for chunk in chunks[1:-1])
     return re.compile(chunks[0] + middle + (f".*{chunks[-1]}" if len(chunks) > 1 else ""), re.DOTALL)
 
 
 def as_python_glob(pattern: str) -> str:
-    """A valid pattern, in the syntax of devlet's own config."""
+    """Translate a valid Go glob into Python's syntax, which devlet's own config uses."""
 
     def translated(token: re.Match[str]) -> str:
         if not token["ranges"]:
             return f"[{token[0][-1]}]" if len(token[0]) == 2 and token[0][-1] in "*?[" else token[0][-1]
         members = [f"{low[-1]}-{high[-1]}" if high else low[-1] for low, high in _RANGE.findall(token["ranges"])]
-        # With no escapes there, a symbol is itself only by where it stands.
+        # Python's sets have no escapes. ']' is literal only at the start, '!' only after it, and '-' only at the end.
         members.sort(key=lambda member: {"]": -1, "!": 1, "-": 2}.get(member[0], 0))
         return "!" if members == ["!"] and not token["negated"] else f"[{token['negated'] and '!'}{''.join(members)}]"
 
@@ -57,13 +62,13 @@ def as_python_glob(pattern: str) -> str:
 
 
 class Scan:
-    """One look at the host's files."""
+    """One pass over the host's files, which counts the names that it reads."""
 
     def __init__(self, host: devlet.Host) -> None:
         self._host = host
         self._budget = NAMES_LIMIT
         self.folders: set[str] = set()
-        """Those in which a change could change a result."""
+        """The folders that the results depend on. The driver watches them."""
 
     def names(self, folder: str) -> list[str]:
         self.folders.add(folder)
@@ -77,7 +82,7 @@ class Scan:
         return sorted(names, key=os.fsencode)
 
     def glob(self, pattern: str) -> list[str]:
-        """The matches, sorted as text. Links are matched by their own names."""
+        """Return the matching host paths, sorted by their bytes. A link is matched by its own name."""
         if is_literal(pattern):
             return [pattern] if self._exists(pattern) else []
         parts = pattern.split("/")[1:]

@@ -1,30 +1,48 @@
-"""The devices of smarter-device-manager: each matching file below /dev is a resource."""
+"""Stands in for smarter-device-manager: reads its config file, and serves the same resources and device IDs.
+
+Each rule of that file has a regular expression, and each file below /dev that matches it becomes a resource of its own.
+The plugin is written in Go, so the expressions are matched with RE2, which has Go's syntax. RE2 also never backtracks,
+so no expression can stall the agent. This module is imported only for such a file, which keeps RE2 out of other agents.
+"""
 
 import contextlib
 import os
 import re
-import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
+import re2
 from msgspec import Meta
 
 import devlet
-from devlet.drivers.compatible.notices import Notices
-from devlet.drivers.compatible.overlaps import overlap_warnings
-from devlet.drivers.compatible.regexes import compile_regex
+from devlet.drivers.compatible.overlaps import WarningLog, overlap_warnings
+from devlet.drivers.compatible.reading import LenientReader
+from devlet.model.extensions import BaseEntry, Document
+from devlet.model.schema import Invalid
 
+DOMAIN = "smarter-devices"
+# This `devicematch` is not an expression. It stands for the GPUs of an NVIDIA Jetson board.
 JETSON_GPU = "nvidia-gpu"
-# Under the Device Plugin API each resource is a socket and a server.
+# Under the Device Plugin API each resource needs its own socket and server.
 RESOURCES_LIMIT = 256
-SLOTS_LIMIT = 200_000
+IDS_LIMIT = 200_000
 NAMES_LIMIT = 100_000
-MATCHING_SECONDS = 5
-_DEPTH = 10
-# Any user can put a link in these, and none holds a device.
+_DEPTH_LIMIT = 10
+# Any user can put a link to a disk in these folders, and none of them holds a device.
 _UNSEARCHED = ("shm", "mqueue", "hugepages")
+
+
+def compile_search(pattern: str) -> Callable[[bytes], object]:
+    """Return a search for `pattern`. It takes bytes, because a file's name need not be UTF-8. Raises ValueError."""
+    options = re2.Options()
+    options.log_errors = False  # RE2 would write its own lines to standard error
+    try:
+        return re2.compile(os.fsencode(pattern), options).search  # type: ignore[no-any-return]
+    except re2.error as error:
+        cause = f"this is not a valid regular expression ({os.fsdecode(error.args[0]):.120})"
+        raise ValueError(f"devicematch: {cause}; write it like '^ttyUSB[0-9]*$'") from None
 
 
 @dataclass(frozen=True)
@@ -33,10 +51,7 @@ class Rule:
     nummaxdevices: Annotated[int, Meta(ge=0, le=10_000)] = 0
 
     def __post_init__(self) -> None:
-        try:
-            compile_regex(self.devicematch)
-        except ValueError as error:
-            raise ValueError(f"devicematch: {error}") from None
+        compile_search(self.devicematch)
 
 
 @dataclass(frozen=True)
@@ -44,8 +59,35 @@ class SmarterSettings:
     rules: tuple[Rule, ...]
 
 
+class _Match(NamedTuple):
+    resource: str
+    host_path: str
+    edits: devlet.Edits
+
+
+def read(document: Document) -> list[BaseEntry]:
+    if len(document.root) > RESOURCES_LIMIT:
+        raise Invalid((), f"{len(document.root)} rules are listed; keep at most {RESOURCES_LIMIT}")
+    reader = LenientReader(document)
+    settings = SmarterSettings(reader.decode(tuple[Rule, ...], document.root, ()))
+    for index, rule in enumerate(settings.rules):
+        if not rule.nummaxdevices:
+            fix = "set nummaxdevices to how many pods may share it"
+            reader.warn((index,), f"{rule.devicematch!r:.80} offers nothing; {fix}")
+    return [
+        BaseEntry(
+            driver=SmarterDeviceManager,
+            name=DOMAIN,
+            domain=DOMAIN,
+            settings=settings,
+            place=document.place(),
+            warnings=tuple(reader.warnings),
+        )
+    ]
+
+
 def resource_name(path: str) -> str:
-    """For a path below /dev."""
+    """Return the resource name that the plugin gives to a path, which is relative to /dev."""
     return re.sub("[^A-Za-z0-9_-]", "_", path)
 
 
@@ -53,38 +95,33 @@ class SmarterDeviceManager(devlet.Driver[None]):
     settings: SmarterSettings
 
     def __init__(self) -> None:
-        self._notices = Notices()
+        self._warnings = WarningLog()
 
     def manifests(self) -> devlet.Manifests:
-        # Read as a glob, a pattern such as ^sd.*$ still shows whether it is meant for disks.
+        # The agent needs more rights to offer a disk. Read as a glob, a pattern such as ^sd.*$ shows that it may.
         globs = (f"/dev/{rule.devicematch.removeprefix('^').replace('.', '')}" for rule in self.settings.rules)
         return replace(super().manifests(), disks=devlet.Manifests.to_see(*globs).disks)
 
     def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
-        files, found, warnings = self._files(), dict[str, tuple[str, Rule, devlet.Edits]](), []
-        deadline, slots = time.thread_time() + MATCHING_SECONDS, 0
+        files, found, warnings, ids_so_far = self._files(), dict[str, tuple[str, Rule, devlet.Edits]](), [], 0
         for rule in self.settings.rules:
-            matches = self._gpus() if rule.devicematch == JETSON_GPU else _matches(rule, files, deadline)
+            matches = self._gpus() if rule.devicematch == JETSON_GPU else _matches(rule, files)
+            ids_with_rule = ids_so_far + len(matches) * rule.nummaxdevices
             if not matches:
-                where = (
-                    "no gpu.N is in /sys/devices" if rule.devicematch == JETSON_GPU else "it matches nothing in /dev"
-                )
-                yield devlet.Skipped(rule.devicematch, where + _hint(rule))
-                continue
-            slots += (asked := len(matches) * rule.nummaxdevices)
-            if len(found.keys() | {name for name, _, _ in matches}) > RESOURCES_LIMIT or slots > SLOTS_LIMIT:
-                slots -= asked
-                limits = f"{RESOURCES_LIMIT} resources or {SLOTS_LIMIT} IDs"
+                yield devlet.Skipped(rule.devicematch, _why_nothing_matches(rule))
+            elif len(found.keys() | {each.resource for each in matches}) > RESOURCES_LIMIT or ids_with_rule > IDS_LIMIT:
+                limits = f"{RESOURCES_LIMIT} resources or {IDS_LIMIT} IDs"
                 reason = f"its {len(matches)} matches make over {limits}; use a narrower pattern"
                 warnings.append(f"devicematch {rule.devicematch!r} is left out: {reason}")
                 yield devlet.Skipped(rule.devicematch, reason)
-                continue
-            for name, path, edits in matches:
-                if name in found:
-                    warnings.append(f"the resource {name} is matched twice; {path} by {rule.devicematch!r} wins")
-                found[name] = path, rule, edits
+            else:
+                ids_so_far = ids_with_rule
+                for name, path, edits in matches:
+                    if name in found:
+                        warnings.append(f"the resource {name} is matched twice; {path} by {rule.devicematch!r} wins")
+                    found[name] = path, rule, edits
         offers = [(name, node.host_path) for name, (_, _, edits) in found.items() for node in edits.device_nodes]
-        self._notices.update([*warnings, *overlap_warnings(self.host, offers)])
+        self._warnings.update([*warnings, *overlap_warnings(self.host, offers)])
         for name, (path, rule, edits) in found.items():
             if not (count := rule.nummaxdevices):
                 yield devlet.Skipped(path, "nummaxdevices is 0")
@@ -97,7 +134,7 @@ class SmarterDeviceManager(devlet.Driver[None]):
             )
 
     def _files(self) -> list[str]:
-        """Paths below /dev, folders included."""
+        """List the files and folders below /dev, relative to it, and have the agent watch those folders."""
         files: list[str] = []
         folders, pending = [], deque([""])
         while pending and len(files) < NAMES_LIMIT:
@@ -105,31 +142,32 @@ class SmarterDeviceManager(devlet.Driver[None]):
             with contextlib.suppress(OSError), os.scandir(self.host.path(f"/dev/{folder}")) as entries:
                 for entry in entries:
                     files.append(path := folder + entry.name)
-                    if entry.is_dir(follow_symlinks=False) and path.count("/") < _DEPTH and path not in _UNSEARCHED:
+                    is_searched = path.count("/") < _DEPTH_LIMIT and path not in _UNSEARCHED
+                    if is_searched and entry.is_dir(follow_symlinks=False):
                         pending.append(f"{path}/")
-        # Every login changes pts.
+        # /dev/pts changes at every login, so it is not watched.
         self.watch_paths = sorted(f"/dev/{folder}".rstrip("/") for folder in folders if folder != "pts/")
         return sorted(files)
 
-    def _gpus(self) -> list[tuple[str, str, devlet.Edits]]:
+    def _gpus(self) -> list[_Match]:
         numbers = sorted(path.name.removeprefix("gpu.") for path in self.host.path("/sys/devices").glob("gpu.*"))
         return [
-            (f"{JETSON_GPU}{n}", f"/sys/devices/gpu.{n}", devlet.Edits(env={"NVIDIA_VISIBLE_DEVICES": n}))
+            _Match(f"{JETSON_GPU}{n}", f"/sys/devices/gpu.{n}", devlet.Edits(env={"NVIDIA_VISIBLE_DEVICES": n}))
             for n in numbers
         ]
 
 
-def _matches(rule: Rule, files: list[str], deadline: float) -> list[tuple[str, str, devlet.Edits]]:
-    """Each with its resource and host path."""
-    search, matches = compile_regex(rule.devicematch).search, []
-    for index, file in enumerate(files):
-        # Short names are quick whatever the pattern, and reading this clock is not.
-        if (len(file) > 32 or not index % 64) and time.thread_time() > deadline:
-            raise TimeoutError(f"matching {rule.devicematch!r} took over {MATCHING_SECONDS} s; simplify it")
-        if search(file):
-            matches.append((resource_name(file), f"/dev/{file}", devlet.Edits(device_nodes=[f"/dev/{file}"])))
-    return matches
+def _matches(rule: Rule, files: list[str]) -> list[_Match]:
+    search = compile_search(rule.devicematch)
+    return [
+        _Match(resource_name(file), f"/dev/{file}", devlet.Edits(device_nodes=[f"/dev/{file}"]))
+        for file in files
+        if search(os.fsencode(file))
+    ]
 
 
-def _hint(rule: Rule) -> str:
-    return "; leave out '/dev/', as the path below it is matched" if "/dev/" in rule.devicematch else ""
+def _why_nothing_matches(rule: Rule) -> str:
+    if rule.devicematch == JETSON_GPU:
+        return "no gpu.N is in /sys/devices"
+    hint = "; leave out '/dev/', as the path below it is matched" if "/dev/" in rule.devicematch else ""
+    return f"it matches nothing in /dev{hint}"

@@ -1,4 +1,9 @@
-"""How generic-device-plugin makes a group's matches into the units that it offers."""
+"""Matches the groups of one generic-device-plugin resource, and combines the matches as that plugin does.
+
+A "unit" is the set of files that one container gets. A group of paths makes its first unit from the first match of each
+path, and so on. A path's `limit` says how many units may reuse each of its matches. A group of USB IDs makes one unit
+of all that it matches. Each unit is offered `count` times, under IDs that must stay the same as the original's.
+"""
 
 import difflib
 import hashlib
@@ -13,8 +18,8 @@ from devlet.drivers.compatible import usb
 from devlet.drivers.compatible.generic_settings import Group, PathRule, Resource
 from devlet.drivers.compatible.globs import Scan, TooBroad
 
-# The kubelet's list of 4 MiB has room for few more.
-SLOTS_LIMIT = 50_000
+# The kubelet accepts a device list of at most 4 MiB, which has room for few more IDs than this.
+IDS_LIMIT = 50_000
 
 
 @dataclass(frozen=True)
@@ -25,13 +30,13 @@ class Unit:
     usb_devices: tuple[usb.UsbDevice, ...] = ()
 
     def slot_ids(self) -> list[str]:
-        """Running pods hold their devices under these."""
+        """Return the IDs that the kubelet sees. Running pods hold their devices under them, so never change them."""
         paths = os.fsencode("".join(self.paths))
         return [hashlib.sha1(b"%d%s" % (n, paths), usedforsecurity=False).hexdigest() for n in range(self.copies)]
 
 
 class Matcher:
-    """Good for one scan."""
+    """Matches resources during one run of `discover`. It caches what it reads, so make a new one for each run."""
 
     def __init__(self, host: devlet.Host) -> None:
         self._host = host
@@ -44,21 +49,22 @@ class Matcher:
         return usb.usb_devices(self._host)
 
     def match(self, resource: Resource) -> tuple[list[Unit], list[devlet.Skipped]]:
+        """Return the resource's units, and the reason for each group or rule that offers nothing."""
         units: dict[str, Unit] = {}
         skipped = [] if resource.groups else [devlet.Skipped(resource.name, "it has no groups")]
-        room = SLOTS_LIMIT
+        ids_left = IDS_LIMIT
         for index, group in enumerate(resource.groups):
             name = f"{resource.name} group {index + 1}" if len(resource.groups) > 1 else resource.name
             try:
-                for found in self._by_usb(group) if group.usb else self._by_paths(group, room):
+                for found in self._by_usb(group) if group.usb else self._by_paths(group, ids_left):
                     if isinstance(found, str):
                         skipped.append(devlet.Skipped(name, found))
                         continue
-                    # Equal paths give equal IDs, and those count once.
+                    # Two groups that match the same paths give the same IDs, and the kubelet counts each ID once.
                     earlier = units.get(key := "".join(found.paths))
                     copies = max(found.copies, earlier.copies if earlier else 0)
                     units[key] = Unit(found.paths, copies, found.edits, found.usb_devices)
-                    room -= found.copies
+                    ids_left -= found.copies
             except TooBroad as error:
                 skipped.append(devlet.Skipped(name, str(error)))
         return list(units.values()), skipped
@@ -72,7 +78,7 @@ class Matcher:
         if paths := tuple(device.node for device in found):
             yield Unit(paths, group.count, devlet.Edits(device_nodes=dict.fromkeys(paths)), tuple(dict.fromkeys(found)))
 
-    def _by_paths(self, group: Group, room: int) -> Iterator[Unit | str]:
+    def _by_paths(self, group: Group, ids_left: int) -> Iterator[Unit | str]:
         if problems := [rule.type_problem for rule in group.paths if rule.type_problem]:
             yield problems[0]
             return
@@ -84,8 +90,8 @@ class Matcher:
             return
         longest = max(len(matches) for _, matches in present)
         count = min(longest, *(len(matches) * rule.limit for rule, matches in present))
-        if count * max(group.count, len(present)) > room:
-            raise TooBroad(f"its {count} matches make over {SLOTS_LIMIT} IDs or paths; match fewer, or lower count")
+        if count * max(group.count, len(present)) > ids_left:
+            raise TooBroad(f"its {count} matches make over {IDS_LIMIT} IDs or paths; match fewer, or lower count")
         for index in range(count):
             members = [(rule, matches[index % len(matches)]) for rule, matches in present]
             yield Unit(tuple(path for _, path in members), group.count, _edits(members))
@@ -104,12 +110,12 @@ class Matcher:
 def _edits(members: list[tuple[PathRule, str]]) -> devlet.Edits:
     return devlet.Edits(
         device_nodes=[
-            devlet.DeviceNode(path, rule.inside(path), permissions=rule.permissions)
+            devlet.DeviceNode(path, rule.container_path(path), permissions=rule.permissions)
             for rule, path in members
             if rule.type == "Device"
         ],
         mounts=[
-            devlet.Mount(path, rule.inside(path), read_only=rule.read_only)
+            devlet.Mount(path, rule.container_path(path), read_only=rule.read_only)
             for rule, path in members
             if rule.type == "Mount"
         ],

@@ -20,17 +20,26 @@ from devlet.drivers.computedomain.manifests import manifests
 from devlet.drivers.computedomain.names import CHANNEL, DAEMON, Domain, Names, Object, absentees, nodes_of
 from devlet.drivers.computedomain.presence import Presence
 from devlet.drivers.computedomain.settings import Params, Settings
+from devlet.model.extensions import ChecksEntry
+from devlet.model.schema import Invalid
 
 _NAME = re.compile(r"[a-z0-9][-.a-z0-9]{0,252}")
 # A release that waits for the API server keeps its pod from ending.
 _UNLABEL_SECONDS = 2
 
 
-class ComputeDomains(devlet.Driver[Params]):
+class ComputeDomains(devlet.Driver[Params], ChecksEntry):
     apis = ("dra",)
     fixed_resources = (CHANNEL, DAEMON)
     programs = {"controller": run_controller, "daemon": run_daemon}  # noqa: RUF012
     settings: Settings
+
+    @classmethod
+    def check_entry(cls, name: str, settings: Settings) -> None:
+        """The driver's name is the API group of its CustomResourceDefinitions, so it must be valid as one."""
+        if "." not in name or f".{name}".endswith((".k8s.io", ".kubernetes.io")):
+            fix = "use a name with a dot in it, outside k8s.io and kubernetes.io, such as 'domain.example.com'"
+            raise Invalid(("name",), f"{name!r} cannot be the API group of this driver's ComputeDomains; {fix}")
 
     def manifests(self) -> devlet.Manifests:
         return manifests(Names(self.name))

@@ -7,6 +7,8 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta
 
+from devlet.model.names import resource_problem
+
 T = TypeVar("T")
 
 # Under the Device Plugin API each resource is a socket and a server.
@@ -166,3 +168,8 @@ class HostSettings:
     resources: Annotated[
         Mapping[str, Rule | Annotated[tuple[Rule, ...], _SOME]], Meta(min_length=1, max_length=RESOURCES_LIMIT)
     ]
+
+    def __post_init__(self) -> None:
+        for name in self.resources:
+            if problem := resource_problem(name):
+                raise ValueError(f"resources.{name}: this cannot be a resource's name; {problem}")

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import yaml
+
 import devlet
 from devlet.drivers.host.bus_devices import BusDevice
 from devlet.drivers.host.bus_rules import brought, first_tty
@@ -116,3 +118,12 @@ def _is_vacant_port(host: devlet.Host, path: str) -> bool:
         return host.path(f"/sys/class/tty/{path.removeprefix('/dev/')}/type").read_bytes().strip() == b"0"
     except OSError:
         return False
+
+
+def example_entry(found: Sequence[Found]) -> str:
+    """Return a config entry that offers all of `found`, as YAML with one line for each resource."""
+    lines = ["- type: host", "  name: devices.example.com", "  resources:"]
+    for each in found:
+        mapping = yaml.safe_dump({each.resource: each.config}, default_flow_style=True, sort_keys=False, width=2**20)
+        lines.append(f"    {mapping.strip()[1:-1]}")
+    return "\n".join(lines)

@@ -1,7 +1,5 @@
-"""Pretend hardware, for testing schedulers, quotas and charts."""
+"""The `mock` driver: pretend hardware, for testing schedulers, quotas and charts on nodes that have none."""
 
 from devlet.drivers.mock.driver import Mock
-from devlet.drivers.mock.settings import MockSettings
-from devlet.drivers.mock.simple import SimpleDevicePlugin, SimpleSettings
 
-__all__ = ["Mock", "MockSettings", "SimpleDevicePlugin", "SimpleSettings"]
+__all__ = ["Mock"]

@@ -1,19 +1,28 @@
-"""What a config can say of pretend hardware."""
+"""The settings of the mock driver: which pretend devices exist, and how their hooks behave.
+
+A real driver's devices are checked against Kubernetes' limits when they are discovered. Mock devices are described
+entirely in the file, so they are checked while it loads. A ValueError that starts with a key is reported at that key's
+line. A device with `partitions` is offered both whole and in parts, like a GPU that can be split.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any
 
 from msgspec import Meta
 
+from devlet.model import checks
+from devlet.model.allocation import checked_report
+from devlet.model.names import resource_problem
+
 DEVICES_LIMIT = 10_000
-# Under the Device Plugin API each resource is a socket and a server.
+# Under the Device Plugin API each resource needs its own socket and server.
 RESOURCES_LIMIT = 256
-# The kubelet takes a list of 4 MiB for each resource.
+# The kubelet accepts a device list of at most 4 MiB for each resource, and each share is an item of it.
 SHARES_LIMIT = 50_000
 WHOLE = "whole"
-"""The attribute that a partitioned device has in common with its parts."""
+"""The attribute that holds the id of the whole device, on that device and on each of its parts."""
 
 Count = Annotated[int, Meta(ge=0, le=DEVICES_LIMIT)]
 NumaNode = Annotated[int, Meta(ge=0, le=1023)]
@@ -22,11 +31,14 @@ Partitions = Annotated[Mapping[str, Annotated[int, Meta(ge=1, le=32)]], Meta(max
 Reason = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
-def variable(*words: str) -> str:
+def variable_name(*words: str) -> str:
+    """Return the name of an environment variable that a container gets, such as MOCK_GPU."""
     return re.sub("[^A-Z0-9]", "_", "_".join(("mock", *words)).upper())
 
 
 def filled_in(values: Mapping[str, Any], node: str, index: int) -> dict[str, Any]:
+    """Replace `{node}` and `{index}` in every text of `values`, however deeply it is nested."""
+
     def fill(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {name: fill(item) for name, item in value.items()}
@@ -37,9 +49,14 @@ def filled_in(values: Mapping[str, Any], node: str, index: int) -> dict[str, Any
     return dict(fill(values))
 
 
+def _refuse_unpublishable(key: str, problem: str | None) -> None:
+    if problem:
+        raise ValueError(f"{key}: this cannot be published; {problem}")
+
+
 @dataclass(frozen=True)
-class Conduct:
-    """How a hook behaves."""
+class HookBehaviour:
+    """A hook takes `seconds`. It then always fails with `error`, or else asks to be retried `failures` times."""
 
     seconds: Annotated[float, Meta(ge=0, le=3600)] = 0
     failures: Annotated[int, Meta(ge=0)] = 0
@@ -64,8 +81,8 @@ class MockResource:
     shares: Annotated[int, Meta(ge=1, le=DEVICES_LIMIT)] = 1
     partitions: Partitions = field(default_factory=dict)
     numa_node: NumaNode | Annotated[tuple[NumaNode, ...], Meta(min_length=1)] | None = None
-    prepare: Conduct = Conduct()
-    release: Conduct = Conduct()
+    prepare: HookBehaviour = HookBehaviour()
+    release: HookBehaviour = HookBehaviour()
     report: Report | None = None
 
     def __post_init__(self) -> None:
@@ -73,16 +90,36 @@ class MockResource:
             raise ValueError(f"attributes.{WHOLE}: with partitions, the mock sets this one; choose another name")
         if (shares := self.count * max(self.partitions.values(), default=1) * self.shares) > SHARES_LIMIT:
             raise ValueError(f"shares: this makes {shares} shares of one resource; keep to {SHARES_LIMIT}")
+        if (count := len(self.attributes) + len(self.capacity) + bool(self.partitions)) > checks.ATTRIBUTES_LIMIT:
+            raise ValueError(f"it has {count} attributes and capacities; keep at most {checks.ATTRIBUTES_LIMIT}")
+        # The node's name is not known yet, so the checks use the shortest name that it could have.
+        for key, value in filled_in(self.attributes, node="n", index=self.last_index).items():
+            _refuse_unpublishable(f"attributes.{key}", checks.attribute_problem(key, value))
+        for key, value in self.capacity.items():
+            _refuse_unpublishable(f"capacity.{key}", checks.capacity_problem(key, value))
+        for kind in self.partitions:
+            _refuse_unpublishable(f"partitions.{kind}", resource_problem(kind))
+        if self.report:
+            try:
+                checked_report(**filled_in(asdict(self.report), node="n", index=self.last_index))
+            except ValueError as error:
+                _refuse_unpublishable("report", str(error))
+
+    @property
+    def last_index(self) -> int:
+        return max(self.count - 1, 0)
 
     def numa_node_of(self, index: int) -> int | None:
+        """With a list of NUMA nodes, the devices are divided evenly among them, in order."""
         nodes = self.numa_node
         return nodes[index * len(nodes) // self.count] if isinstance(nodes, tuple) else nodes
 
     def resources(self, name: str) -> list[str]:
+        """Return the resource of the whole devices, which is `name`, and that of each kind of part."""
         return [name, *(f"{name}-{kind}" for kind in self.partitions)]
 
     def parts(self, whole: str) -> Iterator[tuple[str, str]]:
-        """The id and kind of each part of a device."""
+        """Yield the id and the kind of each part of the device whose id is `whole`."""
         for kind, count in self.partitions.items():
             for index in range(count):
                 yield f"{whole}-{kind}-{index}", kind
@@ -97,22 +134,28 @@ class MockSettings:
         total = 0
         owners: dict[str, str] = {}
         for name, resource in self.resources.items():
+            for each in resource.resources(name):
+                if problem := resource_problem(each):
+                    raise ValueError(f"resources.{name}: {each!r:.80} cannot be a resource's name; {problem}")
+            if resource.partitions:
+                longest_id = f"{name}-{resource.last_index}"
+                _refuse_unpublishable(f"resources.{name}", checks.attribute_problem(WHOLE, longest_id))
             if (total := total + resource.count * (1 + sum(resource.partitions.values()))) > DEVICES_LIMIT:
                 raise ValueError(f"resources.{name}: this makes {total} devices; keep to {DEVICES_LIMIT} in all")
-            for each in map(variable, resource.resources(name)):
+            for each in map(variable_name, resource.resources(name)):
                 if each in owners:
                     clash = f"its variable {each} is also that of {owners[each]!r}"
                     raise ValueError(f"resources.{name}: {clash}; rename one")
                 owners[each] = name
             if len(owners) > RESOURCES_LIMIT:
                 raise ValueError(f"resources.{name}: this makes {len(owners)} resources; keep to {RESOURCES_LIMIT}")
-        ids = self.wholes()
+        ids = self.whole_ids()
         for id in self.faults:
             if id not in ids:
                 raise ValueError(f"faults.{id}: there is no such device; ids are like {next(iter(ids), 'gpu-0')!r}")
 
-    def wholes(self) -> dict[str, str]:
-        """For each device's id, that of the whole: its own, unless it is a part."""
+    def whole_ids(self) -> dict[str, str]:
+        """Map the id of each device to the id of the whole device. That is its own id, unless it is a part."""
         found: dict[str, str] = {}
         for name, resource in self.resources.items():
             for whole in (f"{name}-{index}" for index in range(resource.count)):

@@ -5,7 +5,7 @@ free device. That happens in two ways:
 
 - The driver has replaced a plugin whose IDs differ, as after `devlet convert`. The kubelet's checkpoint has the
   answer that each container got, and the host paths in that answer say which hardware the pod has.
-- An ID is made from a device's paths, as generic-device-plugin's are, and the set of paths has changed.
+- An ID is made from a device's paths, as some other plugins' IDs are, and the set of paths has changed.
 
 Either way the pod is recorded as a holder of the present device, and is released like any other when it has stopped.
 """

@@ -10,12 +10,17 @@ from devlet.agent.dryrun import DryHost
 from devlet.config.source import Source
 from devlet.drivers.compatible import globs
 from devlet.sim import Machine, Request
-from tests.drivers.imported import GITOPS, LINK, SERIAL_DEVICES, USB, counts, furnish, nodes_of, plug_usb
-
-
-@pytest.fixture(autouse=True)
-def _no_domain(monkeypatch):
-    monkeypatch.delenv("DOMAIN", raising=False)
+from tests.drivers.compatible.samples import (
+    GITOPS,
+    LINK,
+    SERIAL_DEVICES,
+    USB,
+    counts,
+    from_flags,
+    furnish,
+    nodes_of,
+    plug_usb,
+)
 
 
 @pytest.fixture
@@ -35,7 +40,7 @@ def machine(tmp_path):
 @pytest.fixture
 def driver_for(machine):
     def make(*groups):
-        [entry] = Source(devices=(json.dumps({"name": "thing", "groups": groups}),)).load()
+        [entry] = from_flags(json.dumps({"name": "thing", "groups": groups}))
         driver = entry.driver()
         driver.settings, driver.host = entry.settings, DryHost("node", machine.root, "/")
         return driver
@@ -89,7 +94,7 @@ async def test_resource_with_no_match_is_served_as_zero_until_its_folder_comes(n
 
 async def test_links_renames_and_overlap(node, caplog):
     furnish(node.machine)
-    await node.start_agent(*Source(devices=SERIAL_DEVICES, domain="squat.ai").load())
+    await node.start_agent(*from_flags(*SERIAL_DEVICES, domain="squat.ai"))
 
     assert counts(node) == {"mesh-radio": 1, "meter": 1, "any-serial": 3}
     assert nodes_of(await node.run_pod(limits={"squat.ai/mesh-radio": 1})) == {LINK: "/dev/ttyUSB0"}
@@ -117,7 +122,7 @@ async def test_identical_sticks_are_told_apart_by_unquoted_serials(node, from_fi
     for port, number, serial in [("1-1", 2, "00000417"), ("1-2", 3, "00000418"), ("1-3", 4, None)]:
         plug_usb(node.machine, port, "0403:2838", number, serial)
     device = "{name: sdr, groups: [{usb: [{vendor: 0403, product: 2838, serial: 00000418}]}]}"
-    await node.start_agent(*(Source(devices=(device,)).load() if as_flag else from_file(f"devices: [{device}]")))
+    await node.start_agent(*(from_flags(device) if as_flag else from_file(f"devices: [{device}]")))
 
     assert list(nodes_of(await node.run_pod(limits={"devic.es/sdr": 1}))) == ["/dev/bus/usb/001/003"]
 
@@ -125,14 +130,14 @@ async def test_identical_sticks_are_told_apart_by_unquoted_serials(node, from_fi
 async def test_two_agents_with_one_domain_both_serve(node):
     furnish(node.machine)
     for device in SERIAL_DEVICES[:2]:
-        await node.start_agent(*Source(devices=(device,)).load())
+        await node.start_agent(*from_flags(device))
 
     assert counts(node) == {"mesh-radio": 1, "meter": 1}
 
 
 async def test_claims_are_served_when_asked_for(node):
     furnish(node.machine)
-    await node.start_agent(*Source(devices=SERIAL_DEVICES[1:2]).load(), api="both")
+    await node.start_agent(*from_flags(*SERIAL_DEVICES[1:2]), api="both")
 
     pod = await node.run_pod(claims=[node.claim(Request("meter.devic.es"))])
 

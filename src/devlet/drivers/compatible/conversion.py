@@ -1,23 +1,28 @@
-"""Other plugins' config in devlet's own format, with a comment for whatever will differ."""
+"""Rewrites another plugin's config in devlet's own format, for `devlet convert`.
 
+The result keeps the resource names, so pods need no change. The two formats cannot always say the same thing, and a
+comment in the result tells the reader of each difference. The caller checks that the result loads.
+"""
+
+import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
-from devlet.config.draft import Draft, Quoted
-from devlet.config.entry import Entry
 from devlet.drivers.compatible import smarter
 from devlet.drivers.compatible.generic import GenericDevicePlugin
 from devlet.drivers.compatible.generic_settings import Group, PathRule
 from devlet.drivers.compatible.globs import as_python_glob, is_literal
-from devlet.drivers.host.settings import HostSettings
-from devlet.drivers.mock import SimpleDevicePlugin
+from devlet.drivers.compatible.simple import SimpleDevicePlugin
 from devlet.model import names
 from devlet.model.device import Device
-from devlet.model.errors import ConfigError, Failure
-from devlet.model.schema import Invalid, decode, shape_of
+from devlet.model.driver import Host
+from devlet.model.errors import Failure
+from devlet.model.extensions import BaseEntry
 
 Keys = dict[str, Any]
 
@@ -30,31 +35,67 @@ _BY_USB = (
 )
 
 
-def convert(entries: Sequence[Entry], discover: Callable[[Entry], Iterable[Device]]) -> str:
-    """`discover` says what an entry matches on this machine, for rules that have no counterpart."""
+class _Quoted(str):
+    """Text that is written in quotes, because another YAML tool might take it for a number."""
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(_Quoted, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", str(text), '"'))
+
+
+def _yaml(keys: Keys, flow: bool | None) -> str:
+    return yaml.dump(keys, Dumper=_Dumper, default_flow_style=flow, sort_keys=False, width=math.inf)
+
+
+def _comments(notes: list[str]) -> str:
+    return "".join(f"# {names.printable(note)}\n" for note in dict.fromkeys(notes))
+
+
+@dataclass
+class _Draft:
+    """The config being written. It is put together as text, because a YAML library cannot write comments."""
+
+    plugin: str
+    type: str
+    name: str
+    domain: str
+    notes: list[str]
+    resources: dict[str, str] = field(default_factory=dict)
+
+    def add(self, name: str, rules: list[Keys], notes: list[str]) -> None:
+        self.resources[name] = _comments(notes) + _yaml({name: rules if len(rules) > 1 else rules[0]}, flow=None)
+
+    def text(self) -> str:
+        if not self.resources:
+            raise Failure("nothing is left to convert; 'devlet devices' says why each rule matches nothing")
+        keys = {"name": self.name} | ({} if self.domain == self.name else {"domain": self.domain})
+        return (
+            _comments([f"Converted from {self.plugin}. Resource names are the same.", *self.notes])
+            + f"drivers:\n  - type: {self.type}\n"
+            + textwrap.indent(_yaml(keys, flow=False), " " * 4)
+            + "    api: device-plugin  # remove this line to serve claims too\n    resources:\n"
+            + textwrap.indent("".join(self.resources.values()), " " * 6)
+        )
+
+
+def convert(entries: Sequence[BaseEntry], host: Host) -> str | None:
+    """Return the new config, or None if `entries` are not from one of these plugins."""
     first = entries[0]
     if first.driver is GenericDevicePlugin:
-        draft = _generic(entries)
-    elif first.driver is smarter.SmarterDeviceManager:
-        draft = _smarter(first, discover)
-    elif first.driver is SimpleDevicePlugin:
-        draft = _simple(first)
-    else:
-        raise ConfigError(f"{first.place}: this is devlet's own format already; use it as it is")
-    if not draft.resources:
-        raise Failure("nothing is left to convert; 'devlet devices' says why each rule matches nothing")
-    if draft.type == "host":
-        try:
-            decode(shape_of(HostSettings), {"resources": yaml.safe_load("".join(draft.resources.values()))})
-        except Invalid as error:
-            raise Failure(f"the result would not load: {error}") from None
-    return draft.text()
+        return _generic(entries).text()
+    if first.driver is smarter.SmarterDeviceManager:
+        return _smarter(first, host).text()
+    return _simple(first).text() if first.driver is SimpleDevicePlugin else None
 
 
-def _generic(entries: Sequence[Entry]) -> Draft:
+def _generic(entries: Sequence[BaseEntry]) -> _Draft:
     domain = entries[0].domain
     name = names.dns_label(domain) if names.driver_name_problem(domain) else domain
-    draft = Draft("generic-device-plugin", "host", name, domain, [_NEW_IDS])
+    draft = _Draft("generic-device-plugin", "host", name, domain, [_NEW_IDS])
     if len(entries) > 1:
         draft.notes.append(_OVERLAP)
     draft.notes.append("Another agent on the same node needs another 'name', and this one as its 'domain'.")
@@ -68,10 +109,11 @@ def _generic(entries: Sequence[Entry]) -> Draft:
 
 
 def _rule(group: Group, notes: list[str]) -> Keys | None:
+    """Return the rule for one group, or None if it gives a container nothing. Add to `notes` what will differ."""
     shares = {"shares": group.count} if group.count > 1 else {}
     if group.usb:
         notes += _BY_USB
-        matches = [{key: Quoted(text) for key, text in vars(rule).items() if text} for rule in group.usb]
+        matches = [{key: _Quoted(text) for key, text in vars(rule).items() if text} for rule in group.usb]
         return {"usb": matches if len(matches) > 1 else matches[0], **shares}
     if problems := [f"A group is left out: {rule.type_problem}." for rule in group.paths if rule.type_problem]:
         notes += problems
@@ -83,7 +125,7 @@ def _rule(group: Group, notes: list[str]) -> Keys | None:
     if len(nodes) == 1 and not (mounts and (nodes[0].optional or _is_shared(nodes[0], group))):
         keys = _path(nodes[0]) | {"permissions": nodes[0].permissions}
     elif nodes:
-        # devlet wants one member that is each device's own.
+        # In devlet's format a group needs at least one member that its devices do not share.
         can_share = not all(_is_shared(rule, group) for rule in nodes)
         keys["group"] = [
             _path(rule, optional=rule.optional, shared=can_share and _is_shared(rule, group))
@@ -102,16 +144,16 @@ def _path(rule: PathRule, **flags: bool) -> Keys:
     return {key: value for key, value in keys.items() if value}
 
 
-def _meets_glob(rule: PathRule, group: Group) -> bool:
+def _is_beside_a_glob(rule: PathRule, group: Group) -> bool:
     return any(other is not rule and not is_literal(other.path) for other in group.paths)
 
 
 def _is_shared(rule: PathRule, group: Group) -> bool:
-    return rule.limit > 1 and is_literal(rule.path) and _meets_glob(rule, group)
+    return rule.limit > 1 and is_literal(rule.path) and _is_beside_a_glob(rule, group)
 
 
 def _path_notes(rule: PathRule, group: Group) -> Iterable[str]:
-    if _meets_glob(rule, group):
+    if _is_beside_a_glob(rule, group):
         if is_literal(rule.path) and (rule.limit > 1 or rule.type == "Mount"):
             yield f"Every device gets {rule.path}, where at most {rule.limit} did."
         elif rule.limit > 1:
@@ -122,20 +164,24 @@ def _path_notes(rule: PathRule, group: Group) -> Iterable[str]:
         yield "Matches that lead to the same file count as one device."
 
 
-def _smarter(entry: Entry, discover: Callable[[Entry], Iterable[Device]]) -> Draft:
-    draft = Draft("smarter-device-manager", "host", entry.name, entry.domain, [_NEW_IDS, _OVERLAP])
+def _smarter(entry: BaseEntry, host: Host) -> _Draft:
+    """devlet's own format has no regular expressions, so a pattern becomes the files that it matches on `host`."""
+    draft = _Draft("smarter-device-manager", "host", entry.name, entry.domain, [_NEW_IDS, _OVERLAP])
     counts: dict[str, int] = {}
-    is_open_ended = False
+    has_patterns = False
     for rule in entry.settings.rules:
         if rule.devicematch == smarter.JETSON_GPU:
             draft.notes.append("nvidia-gpu is left out, as it has no device file to match. Keep the old file for it.")
         elif literal := re.fullmatch(r"\^((?:[-\w/]|\\[-./])+)\$", rule.devicematch, re.ASCII):
             counts["/dev/" + literal[1].replace("\\", "")] = rule.nummaxdevices
         else:
-            is_open_ended = True
+            has_patterns = True
             draft.notes.append(f"{rule.devicematch} stands for what it matches on this machine now; add other files.")
-    if is_open_ended:
-        counts |= {device.id: device.shares for device in discover(entry) if device.edits.device_nodes}
+    if has_patterns:
+        driver = smarter.SmarterDeviceManager()
+        driver.settings, driver.host = entry.settings, host
+        devices = [found for found in driver.discover() if isinstance(found, Device)]
+        counts |= {device.id: device.shares for device in devices if device.edits.device_nodes}
     for path, count in counts.items():
         name = smarter.resource_name(path.removeprefix("/dev/"))
         if not count or names.resource_problem(name):
@@ -146,12 +192,12 @@ def _smarter(entry: Entry, discover: Callable[[Entry], Iterable[Device]]) -> Dra
     return draft
 
 
-def _simple(entry: Entry) -> Draft:
+def _simple(entry: BaseEntry) -> _Draft:
     settings = entry.settings
     if settings.env_prefix or settings.annotation_prefix or settings.device_file_prefix:
         lack = "the mock driver has no envPrefix, annotationPrefix or deviceFilePrefix"
         raise Failure(f"{entry.place}: {lack}; keep this file, which 'devlet run' takes as it is")
-    draft = Draft("simple-device-plugin", "mock", entry.name, entry.domain, [_NEW_MOCK_IDS])
+    draft = _Draft("simple-device-plugin", "mock", entry.name, entry.domain, [_NEW_MOCK_IDS])
     note = "A container also gets /dev/mock/<id>, and a variable MOCK_<RESOURCE> with its IDs."
     draft.add(settings.resource_name.partition("/")[2], [{"count": settings.number_devices_on_node}], [note])
     return draft

@@ -13,8 +13,8 @@ class Settings:
     firmware: str = ""
 
 
-class Older(devlet.Driver):
-    name = "older.example.com"
+class Board(devlet.Driver):
+    name = "board.example.com"
     settings: Settings
     evict_after_seconds = 60
 
@@ -23,7 +23,7 @@ class Older(devlet.Driver):
 
 
 def attributes(**keys):
-    driver = make_driver(entry_for(Older, **keys), host=None)
+    driver = make_driver(entry_for(Board, **keys), host=None)
     return driver.share_policy, driver.evict_after_seconds, driver.metadata_file, driver.settings.firmware
 
 
@@ -38,17 +38,19 @@ def test_keys_go_over_the_class():
     assert attributes(sharePolicy=None, evictAfterSeconds=None) == ("spread", None, False, "")
 
 
-@pytest.mark.parametrize("name", ["domain", "metadata_file", "extended_resources", "allowed_namespaces", "sharePolicy"])
+@pytest.mark.parametrize(
+    "name", ["type", "domain", "metadata_file", "extended_resources", "allowed_namespaces", "sharePolicy"]
+)
 def test_driver_whose_setting_has_the_name_of_an_entry_key_is_refused(name):
-    clashing = type("Clashing", (Older,), {"__annotations__": {"settings": make_dataclass("S", [(name, str, "")])}})
+    clashing = type("Clashing", (Board,), {"__annotations__": {"settings": make_dataclass("S", [(name, str, "")])}})
 
-    with pytest.raises(ConfigError, match="one of devlet's own keys"):
+    with pytest.raises(ConfigError, match=f"setting .(?i:{name.replace('_', '_?')})."):
         entry_for(clashing)
 
 
 def test_what_a_driver_computes_cannot_be_set():
-    class Computing(Older):
+    class Computing(Board):
         share_policy = property(lambda self: "pack")
 
-    with pytest.raises(ConfigError, match="Computing decides share_policy itself; remove 'sharePolicy'"):
+    with pytest.raises(ConfigError, match=r"Computing .*share_policy.*'sharePolicy'"):
         entry_for(Computing, sharePolicy="spread")

@@ -1,19 +1,9 @@
 import pytest
 
 from devlet.agent.dryrun import DryHost
-from devlet.config import load_config
-from devlet.drivers.compatible.regexes import compile_regex
+from devlet.drivers.compatible.smarter import compile_search
 from devlet.sim import Machine
-from tests.drivers.imported import SMARTER, counts, furnish, nodes_of
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(text):
-        (tmp_path / "conf.yaml").write_text(text)
-        return load_config(tmp_path / "conf.yaml")
-
-    return load
+from tests.drivers.compatible.samples import SMARTER, counts, furnish, nodes_of
 
 
 async def test_each_match_is_a_resource_with_numbered_ids(node, load):
@@ -71,15 +61,26 @@ def test_rules_that_offer_nothing_say_why(tmp_path, load):
         (r"^(ttyUSB\d+|ttyACM\d+|video\d+|i2c-\d+|spidev\d+\.\d+)\z", "spidev0.1"),
         ("^serial/by-id/usb-.*Zigbee.*-if00.*$", "serial/by-id/usb-A_Zigbee_1-if00-port0"),
         ("(?i)^bus/USB/[0-9]{3}/[0-9]{3}$", "bus/usb/001/002"),
+        (r"^\pL+\d$", "video0"),
         ("^(?:dri/)?(card)+[][0]$", "dri/card0"),
     ],
 )
 def test_go_patterns_match(pattern, name):
-    assert compile_regex(pattern).search(name)
-    assert not compile_regex(pattern).search("null")
+    assert compile_search(pattern)(name.encode())
+    assert not compile_search(pattern)(b"null")
 
 
-@pytest.mark.parametrize("pattern", ["(a+)+$", "(a|a)*b", ".*.*.*.*x", "a?" * 30, r"(a)\1", "(?=a)", "a{9999}", "*a"])
-def test_slow_and_invalid_patterns_are_refused(pattern):
-    with pytest.raises(ValueError, match="; "):
-        compile_regex(pattern)
+@pytest.mark.parametrize("pattern", ["(a+)+$", "(a|a)*b", ".*.*.*.*.*.*.*.*x"])
+def test_pattern_that_would_backtrack_for_ever_is_answered(pattern):
+    assert not compile_search(pattern)(b"a" * 250 + b"!")
+
+
+def test_name_that_is_not_utf_8_is_matched():
+    assert compile_search("^tty")(b"tty\xff")
+
+
+@pytest.mark.parametrize("pattern", [r"(a)\1", "(?=a)", "a{9999}", "*a", "(\u00e9"])
+def test_invalid_pattern_is_refused_and_re2_prints_nothing(pattern, capfd):
+    with pytest.raises(ValueError, match=r"^devicematch: "):
+        compile_search(pattern)
+    assert capfd.readouterr() == ("", "")

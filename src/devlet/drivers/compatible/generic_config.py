@@ -1,72 +1,62 @@
-"""The config file and flags of generic-device-plugin, read as they are."""
+"""Reads the config file and the flags of generic-device-plugin, unchanged, into devlet's entries.
+
+That plugin calls each resource a "device". Each becomes one entry, which is one driver with its own name and state. A
+config that the plugin accepts loads here too. Where it probably does not do what its author meant, it gets a warning.
+"""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from devlet.config.document import Document, parse_document
-from devlet.config.entry import Entry, name_for_one_resource
-from devlet.config.lenient import decode_leniently, known_keys
 from devlet.drivers.compatible.generic import GenericDevicePlugin
 from devlet.drivers.compatible.generic_settings import GenericSettings, Resource
+from devlet.drivers.compatible.reading import LenientReader, name_for_one_resource
 from devlet.model import names
 from devlet.model.errors import ConfigError
+from devlet.model.extensions import BaseEntry, Document, Parse
 from devlet.model.schema import Invalid, KeyPath, Written, decode, shape_of
 
 DEFAULT_DOMAIN = "devic.es"
 RESOURCES_LIMIT = 256
-# They set up the process, which a file that is read again while it runs cannot.
+# These keys configure the process. devlet reloads the file while it runs, so it takes them only as flags.
 _FLAG_KEYS = ["plugin-directory", "listen", "log-level"]
 _WHOLE_BUS = re.compile(r"/dev(/bus(/usb(/[^/]+)?)?)?")
 
 
-@dataclass
-class _Part:
-    """The file, or one --device."""
-
-    document: Document
-    is_file: bool
-    warnings: list[str] = field(default_factory=list)
-
-    def warn(self, path: KeyPath, text: str) -> None:
-        self.warnings.append(names.printable(f"{self.document.place(path)}: {text}"))
-
-
-def entries(document: Document | None, devices: Sequence[str] = (), domain: str | None = None) -> list[Entry]:
-    """One entry for each resource. Flags replace what the file says, and are never merged with it."""
-    file = _Part(document, is_file=True) if document else None
-    listed: list[tuple[_Part, KeyPath]]
-    listed = [(_Part(_flag(number, text), is_file=False), ()) for number, text in enumerate(devices, 1)]
-    keys = known_keys(["devices", "device", "domain", *_FLAG_KEYS], file.document.root, (), file.warn) if file else {}
-    if file:
+def read(document: Document | None, devices: Sequence[str], domain: str | None, parse: Parse) -> list[BaseEntry]:
+    """`devices` and `domain` are the values of --device and --domain. They replace what the file says."""
+    readers = [LenientReader(_parse_flag(number, text, parse)) for number, text in enumerate(devices, 1)]
+    listed: list[tuple[LenientReader, KeyPath]] = [(reader, ()) for reader in readers]
+    keys: dict[str, str] = {}
+    if document:
+        readers.insert(0, file := LenientReader(document))
+        keys = file.spellings(["devices", "device", "domain", *_FLAG_KEYS], document.root, ())
         for key in (keys[name] for name in _FLAG_KEYS if name in keys):
             file.warn((key,), f"{key} has no effect in the file; pass it as --{key.lower()}")
         key = keys.get("devices") or keys.get("device") or "devices"
         if not listed:
-            listed = [(file, path) for path in _device_paths(file.document.root.get(key), key)]
-        elif key in file.document.root:
+            listed = [(file, path) for path in _device_paths(document.root.get(key), key)]
+        elif key in document.root:
             file.warn((key,), "these devices are not served, as --device replaces them")
     if len(listed) > RESOURCES_LIMIT:
         raise ConfigError(f"{len(listed)} devices are listed; keep at most {RESOURCES_LIMIT}")
     domain, warnings = _domain(domain, document, keys.get("domain"))
     found: dict[str, tuple[Resource, str]] = {}
-    for part, path in listed:
-        resource = _resource(part, path)
+    for reader, path in listed:
+        resource = _resource(reader, path)
         if resource.name in found:
-            part.warn(path, f"{resource.name!r} is also at {found[resource.name][1]}, and only this one is served")
-        found[resource.name] = resource, part.document.place(path)
-    warnings += file.warnings if file else []
-    warnings += [warning for part, _ in listed if not part.is_file for warning in part.warnings]
+            reader.warn(path, f"{resource.name!r} is also at {found[resource.name][1]}, and only this one is served")
+        found[resource.name] = resource, reader.document.place(path)
+    warnings += [warning for reader in readers for warning in reader.warnings]
     resources = [resource for resource, _ in found.values()]
+    # The first entry speaks for the whole config: it carries the warnings, and looks for overlap between resources.
     return [
-        Entry(
+        BaseEntry(
             driver=GenericDevicePlugin,
             name=name_for_one_resource(resource.name, domain),
             domain=domain,
-            api="device-plugin",
             settings=GenericSettings(resource, None if index else tuple(resources[1:])),
             place=place,
             warnings=() if index else tuple(warnings),
@@ -75,11 +65,11 @@ def entries(document: Document | None, devices: Sequence[str] = (), domain: str 
     ]
 
 
-def _flag(number: int, text: str) -> Document:
-    label, example = f"--device #{number}", "write it like '{name: fuse, groups: [{paths: [{path: /dev/fuse}]}]}'"
-    document = parse_document(Path(label), os.fsencode(text if text.strip() else "~"))
+def _parse_flag(number: int, text: str, parse: Parse) -> Document:
+    document = parse(Path(f"--device #{number}"), os.fsencode(text if text.strip() else "~"))
     if not isinstance(document.root, dict):
-        raise document.error(Invalid((), f"this is not one device; {example}"))
+        example = "{name: fuse, groups: [{paths: [{path: /dev/fuse}]}]}"
+        raise document.error(Invalid((), f"this is not one device; write it like '{example}'"))
     return document
 
 
@@ -92,7 +82,8 @@ def _device_paths(devices: Any, key: str) -> list[KeyPath]:
 
 
 def _domain(flag: str | None, document: Document | None, key: str | None) -> tuple[str, list[str]]:
-    given = [("--domain", flag), ("$DOMAIN", os.environ.get("DOMAIN"))]
+    """Return the first domain that is set anywhere. If none is, return the default with a warning."""
+    given = [("--domain", flag), *((f"${name}", os.environ.get(name)) for name in ("DEVLET_DOMAIN", "DOMAIN"))]
     if document and key:
         given.append((document.place((key,)), decode(shape_of(str | None), document.root[key], (key,))))
     for place, domain in given:
@@ -104,27 +95,29 @@ def _domain(flag: str | None, document: Document | None, key: str | None) -> tup
     return DEFAULT_DOMAIN, [f"no domain is set, so resources are {DEFAULT_DOMAIN}/<name>; {older}"]
 
 
-def _resource(part: _Part, path: KeyPath) -> Resource:
-    data = part.document.root
+def _resource(reader: LenientReader, path: KeyPath) -> Resource:
+    data = reader.document.root
     for step in path:
         data = data[step]
     try:
-        resource: Resource = decode_leniently(Resource, data, path, part.warn)
+        resource: Resource = reader.decode(Resource, data, path)
     except Invalid as error:
-        raise part.document.error(error) from None
-    for where, text in _traps(resource):
-        part.warn((*path, *where), text)
-    if part.is_file:
+        raise reader.document.error(error) from None
+    for where, text in _likely_mistakes(resource):
+        reader.warn((*path, *where), text)
+    # The plugin misreads an unquoted USB ID only in its file. A --device flag is a whole document, with no path.
+    if path:
         for where, value in _usb_ids(data, path):
-            # Up to 9, decimal and hex agree.
+            # An ID up to 9 is the same in decimal and in hex.
             misread = re.fullmatch("(?i)[0-9]+(e[0-9]+)?", value.text) and int(value.text, 16) > 9
             if misread and not value.quoted:
                 effect = f"generic-device-plugin misread it, so {resource.name} may now offer more; put it in quotes"
-                part.warn(where, f"the unquoted {where[-1]} {value.text} is read as hex; {effect}")
+                reader.warn(where, f"the unquoted {where[-1]} {value.text} is read as hex; {effect}")
     return resource
 
 
-def _traps(resource: Resource) -> Iterator[tuple[KeyPath, str]]:
+def _likely_mistakes(resource: Resource) -> Iterator[tuple[KeyPath, str]]:
+    """Yield the path and a warning for each rule that loads but is unlikely to do what its author meant."""
     for number, group in enumerate(resource.groups):
         for index, rule in enumerate(group.paths):
             where = ("groups", number, "paths", index)

@@ -1,5 +1,7 @@
 """Other plugins' configs as people write them, and a machine for them to match."""
 
+from devlet.config.source import Source
+
 GITOPS = """\
 ---
 devices:
@@ -72,6 +74,11 @@ SMARTER = """\
 - devicematch: ^gpiomem$
   nummaxdevices: 40
 """
+
+
+def from_flags(*devices, domain=None, config=None):
+    """The entries for generic-device-plugin's --device and --domain."""
+    return Source(config=config, flags={"--device": devices} | ({"--domain": [domain]} if domain else {})).load()
 
 
 def plug_usb(machine, port, ids, number, serial=None):

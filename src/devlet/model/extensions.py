@@ -1,0 +1,100 @@
+"""The types through which a built-in driver adds to devlet's config loading and command line.
+
+A driver may not import the config loader or the command line, and they may not import a driver. Both sides import
+these types instead. They are not part of the public driver API. `devlet/drivers/__init__.py` says where each is used.
+
+An "entry" is one item under `drivers:` in the config file: a driver's class with its name and settings.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from devlet.model.driver import Driver
+from devlet.model.errors import ConfigError
+from devlet.model.names import printable
+from devlet.model.schema import Invalid, KeyPath
+
+
+@dataclass(frozen=True)
+class Document:
+    """A parsed YAML or JSON file that remembers the line of every value."""
+
+    file: Path
+    root: Any
+    """A tree of dicts and lists with `Written` leaves. Each dict and list has `lines`, by key or index."""
+    first_line: int
+
+    def place(self, path: KeyPath = ()) -> str:
+        """Return FILE:LINE of the value at `path`. If it is missing, use the nearest value that would contain it."""
+        line, value = self.first_line, self.root
+        for step in path:
+            if step not in getattr(value, "lines", ()):
+                break
+            line, value = value.lines[step], value[step]
+        return f"{self.file}:{line}"
+
+    def error(self, problem: Invalid, under: KeyPath = ()) -> ConfigError:
+        """Put FILE:LINE before `problem`, whose path starts at the value `under`."""
+        return ConfigError(printable(f"{self.place((*under, *problem.path))}: {problem}"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseEntry:
+    """The fields of an entry that another plugin's config can supply. The loader's `Entry` adds the rest."""
+
+    driver: type[Driver[Any]]
+    name: str
+    """The DRA driver name. It also names the folder that holds the driver's state on the node."""
+    domain: str
+    """The prefix of the entry's resource names under the Device Plugin API."""
+    settings: Any = None
+    place: str = ""
+    """Where the entry was written, as FILE:LINE, for messages."""
+    warnings: tuple[str, ...] = ()
+    """What the agent logs about the entry when it starts."""
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A command-line option of another plugin. It takes one value, and may be given several times."""
+
+    name: str
+    metavar: str
+    help: str
+
+
+FlagValues = Mapping[str, Sequence[str]]
+"""The values of each `Flag` that was given, in order, by its name with the dashes."""
+
+Parse = Callable[[Path, bytes], Document]
+"""Parses YAML or JSON, or raises ConfigError. The path only names the place in messages."""
+
+
+class ChecksEntry:
+    """A base for a driver that must check more than the `__post_init__` of its settings can see."""
+
+    @classmethod
+    def check_entry(cls, name: str, settings: Any) -> None:
+        """Raise `Invalid` with the path of the wrong key in the entry. The loader adds the file and the line."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ControlRequest:
+    """What a driver's own subcommand returns. devlet sends it to the agent that runs the driver on this node."""
+
+    driver: str
+    arguments: Mapping[str, Any]
+    """The JSON values that `HandlesCommands.handle_command` gets."""
+    outcome: str
+    """The line to print when the agent has published the change."""
+
+
+class HandlesCommands:
+    """A base for a driver whose own subcommands change its devices while the agent runs."""
+
+    def handle_command(self, command: str, arguments: Mapping[str, Any]) -> None:
+        """Make the change, or raise ValueError with the reason. This runs on the event loop, so it must be quick."""
+        raise NotImplementedError
