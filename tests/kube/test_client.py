@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import json
 import socket
 import ssl
 import subprocess
@@ -11,45 +10,7 @@ import pytest
 from devlet.kube.access import Access
 from devlet.kube.api import ApiError
 from devlet.model.errors import ConfigError
-
-
-def answer(status, body=b"{}", extra=""):
-    return f"HTTP/1.1 {status} X\r\nContent-Length: {len(body)}\r\n{extra}\r\n".encode() + body
-
-
-@pytest.fixture
-async def serve(tmp_path):
-    """`reply` gets each request's head, and returns the bytes to send, or None to hang up."""
-    async with contextlib.AsyncExitStack() as stack:
-
-        async def start(reply, user=None, prefix="", host="127.0.0.1", tls=None, cluster=None):
-            heads, connections = [], []
-
-            async def talk(reader, writer):
-                connections.append(asyncio.current_task())
-                with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, OSError):
-                    while True:
-                        heads.append((await reader.readuntil(b"\r\n\r\n")).decode())
-                        if (sent := reply(heads[-1])) is None:
-                            return
-                        writer.write(sent)
-
-            server = await stack.enter_async_context(await asyncio.start_server(talk, "127.0.0.1", 0, ssl=tls))
-            address = f"http{'s' if tls else ''}://{host}:{server.sockets[0].getsockname()[1]}{prefix}"
-            config = {
-                "current-context": "c",
-                "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": "home"}}],
-                "clusters": [{"name": "c", "cluster": {"server": address, **(cluster or {})}}],
-                "users": [{"name": "u", "user": user or {}}],
-            }
-            (tmp_path / "config").write_text(json.dumps(config))
-            access = Access(str(tmp_path / "config"), "node")
-            stack.push_async_callback(lambda: asyncio.gather(*connections))
-            stack.push_async_callback(access.aclose)
-            assert access.namespace == "home"
-            return await access.client(), heads, connections
-
-        yield start
+from tests.kube.conftest import answer
 
 
 async def test_requests_share_a_connection_and_keep_the_servers_path(serve):
@@ -73,8 +34,9 @@ async def test_refused_token_is_fetched_again_once(serve, tmp_path, source):
     )
     client, heads, _ = await serve(lambda head: answer(200 if "Bearer new" in head else 401), user)
     token.write_text("old")
-    with pytest.raises(ApiError, match="answered 401"):
+    with pytest.raises(ApiError) as raised:
         await client.request("GET", "/")
+    assert raised.value.status == 401
 
     token.write_text("new")
 
@@ -88,7 +50,7 @@ async def test_only_a_read_is_repeated_when_a_kept_connection_turns_out_closed(s
     client, heads, _ = await serve(lambda _: next(replies))
     await client.request("GET", "/")
 
-    with contextlib.nullcontext() if repeated else pytest.raises(ApiError, match="cannot reach"):
+    with contextlib.nullcontext() if repeated else pytest.raises(ApiError, match=r"http://127\.0\.0\.1"):
         await client.request(method, "/")
 
     assert len(heads) == 2 + repeated
@@ -97,8 +59,8 @@ async def test_only_a_read_is_repeated_when_a_kept_connection_turns_out_closed(s
 @pytest.mark.parametrize(
     ("reply", "status", "said"),
     [
-        (b"nonsense\r\n\r\n", 0, "cannot reach"),
-        (answer(200, b"[]"), 0, "cannot reach"),
+        (b"nonsense\r\n\r\n", 0, "http://127.0.0.1"),
+        (answer(200, b"[]"), 0, "http://127.0.0.1"),
         (answer(502, b"<html>bad gateway"), 502, "bad gateway"),
         (answer(429, b'{"message": "slow down"}', "Retry-After: 7\r\n"), 429, "slow down"),
     ],
@@ -121,13 +83,13 @@ async def test_token_that_cannot_be_sent_is_not_shown(serve):
 @pytest.mark.parametrize("text", ["", "[", "current-context: gone", "{contexts: 3}"])
 async def test_bad_kubeconfig_is_a_config_error_that_names_it(tmp_path, text):
     (tmp_path / "config").write_text(text)
-    with pytest.raises(ConfigError, match=r"config: cannot load credentials"):
+    with pytest.raises(ConfigError, match=f"(?s)^{tmp_path}/config: .*--kubeconfig"):
         await Access(str(tmp_path / "config"), "node").client()
 
 
 async def test_password_in_the_servers_address_is_sent_and_never_shown(serve):
     client, heads, _ = await serve(lambda _: None, host="me:secret@127.0.0.1")
-    with pytest.raises(ApiError, match=r"at http://127\.0\.0\.1:"):
+    with pytest.raises(ApiError, match=r" http://127\.0\.0\.1:"):
         await client.request("GET", "/")
     assert "Authorization: Basic bWU6c2VjcmV0\r\n" in heads[0]
 

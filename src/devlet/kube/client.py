@@ -1,7 +1,14 @@
-"""Requests to the API server, on plain dicts. Importing this costs memory, so DP alone never does."""
+"""A small HTTP/1.1 client for the API server: JSON requests and watches, over a pool of connections.
+
+devlet has its own client because a general one costs 7 MiB on every node, and 1 ms a request. Every failure is raised
+as an `ApiError`, whose text never contains a credential. A request is repeated in only two cases: a GET whose reused
+connection turns out to be closed, and a 401 after which a different token is available. Callers do all other retries.
+"""
 
 import asyncio
 import contextlib
+import ipaddress
+import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from typing import Any
 from urllib.parse import urlencode
@@ -10,20 +17,138 @@ import h11
 import msgspec
 
 from devlet.kube.api import ApiError, Object
-from devlet.kube.connections import Connection, Connections
 from devlet.kube.credentials import Credentials
 from devlet.model.errors import explain
 
-# A burst of claims would otherwise open a connection each.
+# Without a limit, a burst of claims would open one connection each. Watches do not count against it.
 CONCURRENT_REQUESTS = 8
+# The time allowed for connecting and for the response's headers.
 REQUEST_SECONDS = 10
-# For the body, which may be a list of thousands.
+# The body gets longer, as it may be a list of thousands of objects.
 _BODY_SECONDS = 60
+_LONGEST_RETRY_AFTER_SECONDS = 300
+_IDLE_SECONDS = 30
+_NEXT_ADDRESS_SECONDS = 0.25
+_READ_BYTES = 2**16
+# A watch can be silent for minutes. TCP keepalive detects a dead server within 10 s, without any API request.
+_KEEPALIVE = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4),
+]
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
-def _refusal(response: h11.Response, body: bytes) -> ApiError:
+def _happy_eyeballs_delay(host: str) -> float | None:
+    """A host name may resolve to several servers, and one that is down must not use up the request's time."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return _NEXT_ADDRESS_SECONDS
+    return None
+
+
+class _Connection:
+    """One connection, which carries one request at a time. Its methods raise `OSError` and `h11.ProtocolError`."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._http = h11.Connection(h11.CLIENT)
+        self.is_reused = False
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._reader.at_eof() or self._writer.is_closing())
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    async def _event(self) -> object:
+        while (event := self._http.next_event()) is h11.NEED_DATA:
+            self._http.receive_data(await self._reader.read(_READ_BYTES))
+        return event
+
+    async def send(self, method: str, target: str, headers: Mapping[str, str], content: bytes) -> h11.Response:
+        events = [h11.Request(method=method, target=target, headers=list(headers.items())), h11.Data(content)]
+        self._writer.write(b"".join(self._http.send(event) or b"" for event in (*events, h11.EndOfMessage())))
+        while not isinstance(event := await self._event(), h11.Response):
+            if not isinstance(event, h11.InformationalResponse):
+                raise ConnectionResetError("the server closed the connection")
+        return event
+
+    async def chunk(self) -> bytes | None:
+        """The next part of the response's body, or None at its end."""
+        event = await self._event()
+        return bytes(event.data) if isinstance(event, h11.Data) else None
+
+    async def body(self) -> bytes:
+        chunks = []
+        while (chunk := await self.chunk()) is not None:
+            chunks.append(chunk)
+        return b"".join(chunks)
+
+    def recycle(self) -> bool:
+        """Prepare for another request. False if the last exchange is incomplete, or the server wants to close."""
+        if self._http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            return False
+        self._http.start_next_cycle()
+        self.is_reused = True
+        return True
+
+
+class _Pool:
+    """Keeps each idle connection for a while, since a TLS handshake costs more than most requests."""
+
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+        self._idle: dict[_Connection, asyncio.TimerHandle] = {}
+
+    def _drop(self, connection: _Connection) -> None:
+        self._idle.pop(connection).cancel()
+        connection.close()
+
+    def drop_idle(self) -> None:
+        for connection in list(self._idle):
+            self._drop(connection)
+
+    async def _take(self) -> _Connection:
+        while self._idle:
+            connection, timer = self._idle.popitem()
+            timer.cancel()
+            if connection.is_open:
+                return connection
+            connection.close()
+        server = self._credentials
+        reader, writer = await asyncio.open_connection(
+            server.host,
+            server.port,
+            ssl=server.tls,
+            server_hostname=server.tls_name,
+            happy_eyeballs_delay=_happy_eyeballs_delay(server.host),
+        )
+        connection = _Connection(reader, writer)
+        if connection.is_open:
+            for option in _KEEPALIVE:
+                writer.get_extra_info("socket").setsockopt(*option)
+        return connection
+
+    @contextlib.asynccontextmanager
+    async def borrowed(self) -> AsyncIterator[_Connection]:
+        """Lend a connection. It returns to the pool only if its response has been read to the end."""
+        connection = await self._take()
+        try:
+            yield connection
+        finally:
+            if connection.recycle():
+                self._idle[connection] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._drop, connection)
+            else:
+                connection.close()
+
+
+def _error_from(response: h11.Response, body: bytes) -> ApiError:
     try:
         message = str(_decode(body)["message"])
     except (msgspec.DecodeError, KeyError):
@@ -32,61 +157,62 @@ def _refusal(response: h11.Response, body: bytes) -> ApiError:
     return ApiError(
         response.status_code,
         f"the API server answered {response.status_code}: {message}",
-        retry_after=min(int(retry_after[:9]), 300) if retry_after.isdigit() else 0,
+        retry_after=min(int(retry_after[:9]), _LONGEST_RETRY_AFTER_SECONDS) if retry_after.isdigit() else 0,
     )
 
 
 class Client:
-    """Every failure of a request is an `ApiError`."""
-
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
-        self._connections = Connections(credentials)
-        self._turns = asyncio.Semaphore(CONCURRENT_REQUESTS)
+        self._pool = _Pool(credentials)
+        self._request_limit = asyncio.Semaphore(CONCURRENT_REQUESTS)
 
     async def close(self) -> None:
-        self._connections.drop_idle()
-        await asyncio.sleep(0)  # the loop closes the sockets
+        self._pool.drop_idle()
+        await asyncio.sleep(0)  # the event loop closes the sockets on its next iteration
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _as_api_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, h11.RemoteProtocolError, msgspec.DecodeError) as error:
             raise ApiError(0, f"cannot reach the API server at {self._credentials.server} ({explain(error)})") from None
-        except (h11.LocalProtocolError, UnicodeError):  # its text would show the token
+        except (h11.LocalProtocolError, UnicodeError):  # the error's own text would show the token
             raise ApiError(0, "a request or the token has characters that HTTP cannot carry") from None
 
     @contextlib.asynccontextmanager
-    async def _accepted(
+    async def _send(
         self, method: str, path: str, query: Mapping[str, str] | None, headers: Mapping[str, str], content: bytes
-    ) -> AsyncIterator[Connection]:
-        """A connection on which the body of a successful response comes next."""
-        to = self._credentials
-        target = to.prefix + path + (f"?{urlencode(query)}" if query else "")
-        usual = {"Host": to.authority, "User-Agent": "devlet", "Accept": "application/json"}
-        usual |= {"Content-Type": "application/json", "Content-Length": str(len(content))} if content else {}
-        authorization, may_renew = await to.authorization(), True
+    ) -> AsyncIterator[_Connection]:
+        """Send a request, and yield the connection once a 2xx status has arrived. The caller reads the body."""
+        server = self._credentials
+        target = server.prefix + path + (f"?{urlencode(query)}" if query else "")
+        common_headers = {"Host": server.authority, "User-Agent": "devlet", "Accept": "application/json"}
+        common_headers |= {"Content-Type": "application/json", "Content-Length": str(len(content))} if content else {}
+        authorization, may_renew = await server.authorization(), True
         while True:
-            sent = {**usual, **headers, **({"Authorization": authorization} if authorization else {})}
+            sent = {**common_headers, **headers, **({"Authorization": authorization} if authorization else {})}
             async with contextlib.AsyncExitStack() as stack:
                 async with asyncio.timeout(REQUEST_SECONDS):
-                    connection = await stack.enter_async_context(self._connections.borrowed())
+                    connection = await stack.enter_async_context(self._pool.borrowed())
                     try:
                         response = await connection.send(method, target, sent, content)
                     except (ConnectionError, h11.RemoteProtocolError):
-                        # The server may close an idle connection just as it is taken. Only a read is safe to repeat.
-                        self._connections.drop_idle()
+                        # The server may close an idle connection just as it is reused. Only a GET is safe to repeat.
+                        self._pool.drop_idle()
                         if connection.is_reused and method == "GET":
                             continue
                         raise
-                    refusal = None if response.status_code // 100 == 2 else _refusal(response, await connection.body())
+                    refusal = (
+                        None if response.status_code // 100 == 2 else _error_from(response, await connection.body())
+                    )
                 if refusal is None:
                     yield connection
                     return
+            # The token may have been rotated since it was read, so a 401 gets one retry with a fresh one.
             if refusal.status != 401 or not may_renew:
                 raise refusal
-            refused, authorization, may_renew = authorization, await to.authorization(authorization), False
+            refused, authorization, may_renew = authorization, await server.authorization(authorization), False
             if authorization == refused:
                 raise refusal
 
@@ -100,16 +226,19 @@ class Client:
         headers: Mapping[str, str] | None = None,
     ) -> Object:
         content = b"" if body is None else msgspec.json.encode(body)
-        with self._errors():
-            async with self._turns, self._accepted(method, path, query, headers or {}, content) as connection:
+        with self._as_api_errors():
+            async with self._request_limit, self._send(method, path, query, headers or {}, content) as connection:
                 async with asyncio.timeout(_BODY_SECONDS):
                     return _decode(await connection.body())
 
     async def watch(self, path: str, query: Mapping[str, str], seconds: int) -> AsyncGenerator[Object, None]:
-        """Events until the server ends the watch, which it is asked to do after `seconds`."""
+        """Yield events until the server ends the watch, which it is asked to do after `seconds`.
+
+        An ERROR event inside the stream raises `ApiError` with its status, just as a refused request does.
+        """
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(seconds)}
-        with self._errors():
-            async with self._accepted("GET", path, query, {}, b"") as connection:
+        with self._as_api_errors():
+            async with self._send("GET", path, query, {}, b"") as connection:
                 pending = b""
                 while True:
                     async with asyncio.timeout(seconds + REQUEST_SECONDS):
@@ -118,5 +247,6 @@ class Client:
                     *lines, pending = (pending + chunk).split(b"\n")
                     for event in map(_decode, filter(bytes.strip, lines)):
                         if event["type"] == "ERROR":
-                            raise ApiError(event["object"].get("code", 0), event["object"].get("message", ""))
+                            code, message = event["object"].get("code", 0), event["object"].get("message", "")
+                            raise ApiError(code, f"the API server ended a watch with {code}: {message}")
                         yield event

@@ -1,8 +1,14 @@
-"""`self.kube`: any kind of object, for a driver."""
+"""The implementation of `devlet.Kube`, which a driver has as `self.kube`.
+
+A driver names objects by apiVersion and kind, and the API server's discovery gives the URL, so custom resources work
+too. Writes carry the driver's name as their field manager. Only `watch` retries: it outlasts an outage and logs why it
+is waiting, but it raises when the server refuses it, so that a missing permission cannot go unnoticed.
+"""
 
 import asyncio
 import builtins
 import contextlib
+import logging
 import random
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -12,6 +18,11 @@ from devlet.kube.access import Access
 from devlet.kube.api import SLOWEST_RETRY_SECONDS, WATCH_SECONDS, ApiError, Object, segment
 from devlet.platform.tasks import Backoff
 
+log = logging.getLogger(__name__)
+
+# The server answers 410 Gone when a watch's resource version is too old. That is routine, and a new list cures it.
+_EXPIRED = 410
+
 
 def _selectors(labels: str, fields: str) -> dict[str, str]:
     return {name: value for name, value in (("labelSelector", labels), ("fieldSelector", fields)) if value}
@@ -19,6 +30,14 @@ def _selectors(labels: str, fields: str) -> dict[str, str]:
 
 def _key(found: Object) -> tuple[str, str]:
     return found["metadata"].get("namespace", ""), found["metadata"]["name"]
+
+
+def _is_worth_listing_again(error: ApiError, last_error: ApiError | None) -> bool:
+    """`last_error` ended the previous attempt. It is None if the watch has worked since then."""
+    if error.status == 401:
+        # The token may have just been rotated. A new list picks up the new one, even if the 401 came inside the stream.
+        return last_error is None or last_error.status != 401
+    return error.is_outage or error.status == _EXPIRED
 
 
 class DriverKube:
@@ -36,13 +55,13 @@ class DriverKube:
 
     async def _path(self, api_version: str, kind: str, namespace: str | None, name: str | None = None) -> str:
         base = "/".join(["/apis" if "/" in api_version else "/api", *map(segment, api_version.split("/", 1))])
-        if (api_version, kind) not in self._kinds:  # asked again after a miss, as its definition may be new
+        if (api_version, kind) not in self._kinds:  # a miss is not cached, as the CRD may be installed later
             served = (await self._request("GET", base)).get("resources") or ()
             self._kinds.update({(api_version, each["kind"]): each for each in served if "/" not in each["name"]})
         if (resource := self._kinds.get((api_version, kind))) is None:
             raise ApiError(404, f"the cluster has no kind {kind} in {api_version}")
         if name == "" or namespace == "" or (name and resource["namespaced"] and namespace is None):
-            # The path would be that of the whole collection, and a delete would take all of it.
+            # The path would be that of the whole collection, and a DELETE there would delete every object.
             raise ValueError(f"a {kind} needs a name{' and a namespace' if resource['namespaced'] else ''}")
         scope = f"/namespaces/{segment(namespace)}" if namespace and resource["namespaced"] else ""
         return f"{base}{scope}/{resource['name']}" + (f"/{segment(name)}" if name else "")
@@ -100,6 +119,7 @@ class DriverKube:
         self, api_version: str, kind: str, namespace: str | None = None, *, labels: str = "", fields: str = ""
     ) -> AsyncIterator[builtins.list[Object]]:
         backoff, query = Backoff(0.1, SLOWEST_RETRY_SECONDS), _selectors(labels, fields)
+        last_error: ApiError | None = None
         while True:
             began, pause = time.monotonic(), 0.0
             try:
@@ -111,6 +131,7 @@ class DriverKube:
                 events = client.watch(path, {**query, "resourceVersion": version}, seconds)
                 async with contextlib.aclosing(events):
                     async for event in events:
+                        last_error = None
                         if event["type"] == "DELETED":
                             known.pop(_key(event["object"]), None)
                         elif event["type"] == "BOOKMARK":
@@ -118,10 +139,13 @@ class DriverKube:
                         else:
                             known[_key(event["object"])] = event["object"]
                         yield [known[key] for key in sorted(known)]
+                last_error = None
             except ApiError as error:
-                if not error.transient and error.status != 410:
+                if not _is_worth_listing_again(error, last_error):
                     raise
-                pause = error.retry_after
+                if error.status != _EXPIRED and str(error) != str(last_error):
+                    log.warning("cannot watch %s objects, and will try again: %s", kind, error)
+                last_error, pause = error, error.retry_after
             if time.monotonic() - began > SLOWEST_RETRY_SECONDS:
                 backoff.reset()
             await asyncio.sleep(max(pause, backoff.next()))

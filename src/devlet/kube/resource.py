@@ -1,4 +1,9 @@
-"""resource.k8s.io. The rest of devlet sees v1 shapes alone: older versions are converted here."""
+"""Reads and writes DRA's ResourceSlices and ResourceClaims, in whichever version of resource.k8s.io the cluster serves.
+
+Kubernetes 1.31 to 1.33 serve only alpha and beta versions, whose objects have other shapes. The rest of devlet sees
+only the shape of v1, and this module converts in both directions. Refusals are raised as `ApiError`, and the callers
+decide whether to retry.
+"""
 
 import asyncio
 import logging
@@ -14,44 +19,46 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 GROUP = "resource.k8s.io"
+# Newest first.
 VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
+# In these versions, all of a device's fields but its name are nested under `basic`.
 _NESTED = ("v1beta1", "v1alpha3")
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 
 
-def _device_for(version: str, device: Object) -> Object:
+def _device_from_v1(version: str, device: Object) -> Object:
     fields = {key: value for key, value in device.items() if key != "name"}
     if version == "v1alpha3" and "capacity" in fields:
         fields["capacity"] = {name: amount["value"] for name, amount in fields["capacity"].items()}
     return {"name": device["name"], "basic": fields}
 
 
-def _device_from(version: str, device: Object) -> Object:
+def _device_to_v1(version: str, device: Object) -> Object:
     fields = dict(device.get("basic") or {})
     if version == "v1alpha3" and "capacity" in fields:
         fields["capacity"] = {name: {"value": amount} for name, amount in fields["capacity"].items()}
     return {"name": device["name"], **fields}
 
 
-def _slice_for(version: str, slice: Object) -> Object:
+def _slice_from_v1(version: str, slice: Object) -> Object:
     spec = dict(slice["spec"])
     if version in _NESTED:
-        spec["devices"] = [_device_for(version, device) for device in spec["devices"]]
-    if not spec["devices"]:  # from 1.35 even an empty list is refused beside counters
+        spec["devices"] = [_device_from_v1(version, device) for device in spec["devices"]]
+    if not spec["devices"]:  # from 1.35, a slice that has counters may not have `devices`, even an empty list
         del spec["devices"]
     return {**slice, "apiVersion": f"{GROUP}/{version}", "kind": "ResourceSlice", "spec": spec}
 
 
-def _slice_from(version: str, slice: Object) -> Object:
+def _slice_to_v1(version: str, slice: Object) -> Object:
     devices = slice["spec"].get("devices") or []
     if version in _NESTED:
-        devices = [_device_from(version, device) for device in devices]
+        devices = [_device_to_v1(version, device) for device in devices]
     slice["metadata"].pop("managedFields", None)
     return {"metadata": slice["metadata"], "spec": {**slice["spec"], "devices": devices}}
 
 
-def _claim_from(version: str, claim: Object) -> Object:
-    """Only the status is converted, as nothing else is read. In 1.31 it is the request that says admin access."""
+def _claim_to_v1(version: str, claim: Object) -> Object:
+    """Convert the status, which is all that devlet reads. In 1.31, adminAccess is only on the request, so copy it."""
     if version == "v1alpha3":
         requests = ((claim.get("spec") or {}).get("devices") or {}).get("requests") or ()
         admin = {request["name"] for request in requests if request.get("adminAccess")}
@@ -61,7 +68,7 @@ def _claim_from(version: str, claim: Object) -> Object:
     return claim
 
 
-async def _served(client: "Client") -> str | None:
+async def _newest_served_version(client: "Client") -> str | None:
     for version in VERSIONS:
         try:
             served = await client.request("GET", f"/apis/{GROUP}/{version}")
@@ -79,7 +86,7 @@ def _claim_path(version: str, namespace: str, name: str) -> str:
 
 
 class ResourceApi:
-    """`version` may change while a request is under way, so each reads it once."""
+    """A cluster upgrade can change `version` during a request, so each method reads it only once."""
 
     def __init__(self, client: "Client", version: str) -> None:
         self._client = client
@@ -87,13 +94,13 @@ class ResourceApi:
 
     @classmethod
     async def discover(cls, client: "Client") -> "ResourceApi | None":
-        """The newest version that the cluster serves, or None if it has no DRA."""
-        version = await _served(client)
+        """Use the newest version that the cluster serves. None if the cluster has no DRA."""
+        version = await _newest_served_version(client)
         return cls(client, version) if version else None
 
     async def refresh(self) -> None:
-        """Follow an upgrade of the cluster."""
-        version = await _served(self._client)
+        """Ask again which version is served, as an upgrade of the cluster may have removed the current one."""
+        version = await _newest_served_version(self._client)
         if version is None:
             raise ApiError(0, f"the cluster no longer serves {GROUP}")
         if version != self.version:
@@ -101,18 +108,19 @@ class ResourceApi:
             self.version = version
 
     @property
-    def _slices(self) -> str:
+    def _slices_path(self) -> str:
         return f"/apis/{GROUP}/{self.version}/resourceslices"
 
     async def claim(self, namespace: str, name: str) -> Object | None:
+        """None if the claim does not exist."""
         while True:
             version = self.version
             try:
-                return _claim_from(version, await self._client.request("GET", _claim_path(version, namespace, name)))
+                return _claim_to_v1(version, await self._client.request("GET", _claim_path(version, namespace, name)))
             except ApiError as error:
                 if error.status != 404:
                     raise
-            # A version that is no longer served answers the same, and a claim that is gone gets released.
+            # A removed API version also answers 404. Rule that out, since a missing claim gets its devices released.
             await self.refresh()
             if self.version == version:
                 return None
@@ -125,13 +133,13 @@ class ResourceApi:
             async with asyncio.timeout(page_seconds):
                 page = await self._client.request("GET", path, query=query)
             for item in page.get("items") or ():
-                yield _claim_from(version, item)
+                yield _claim_to_v1(version, item)
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
 
     async def apply_device_status(self, claim: Claim, manager: str, devices: Sequence[Object]) -> bool:
-        """False if the cluster does not keep that."""
+        """Write this driver's part of the claim's status.devices. False if the cluster does not store that field."""
         if (version := self.version) == "v1alpha3":
             return False
         metadata = {"namespace": claim.namespace, "name": claim.name, "uid": claim.uid}
@@ -148,38 +156,39 @@ class ResourceApi:
     async def slices(self, selector: str) -> tuple[list[Object], str]:
         """The slices, and the resource version to watch from."""
         version = self.version
-        found = await self._client.request("GET", self._slices, query={"fieldSelector": selector})
-        return [_slice_from(version, item) for item in found.get("items") or ()], found["metadata"]["resourceVersion"]
+        found = await self._client.request("GET", self._slices_path, query={"fieldSelector": selector})
+        return [_slice_to_v1(version, item) for item in found.get("items") or ()], found["metadata"]["resourceVersion"]
 
     async def slice_versions(self, selector: str) -> dict[str, str]:
         """Each slice's resource version, without fetching its devices."""
         query, headers = {"fieldSelector": selector}, {"Accept": _METADATA_ONLY}
-        found = await self._client.request("GET", self._slices, query=query, headers=headers)
+        found = await self._client.request("GET", self._slices_path, query=query, headers=headers)
         return {item["metadata"]["name"]: item["metadata"]["resourceVersion"] for item in found.get("items") or ()}
 
     def watch_slices(self, selector: str, since: str, seconds: int) -> AsyncGenerator[Object, None]:
-        return self._client.watch(self._slices, {"fieldSelector": selector, "resourceVersion": since}, seconds)
+        return self._client.watch(self._slices_path, {"fieldSelector": selector, "resourceVersion": since}, seconds)
 
     async def write_slice(self, slice: Object) -> Object:
-        """Update it if it has a resource version, else create it."""
+        """Update the slice if it has a resource version, or else create it. Returns what the server stored."""
         version, metadata = self.version, slice["metadata"]
         if "resourceVersion" in metadata:
-            method, path = "PUT", f"{self._slices}/{segment(metadata['name'])}"
+            method, path = "PUT", f"{self._slices_path}/{segment(metadata['name'])}"
         else:
-            method, path = "POST", self._slices
-        return _slice_from(version, await self._client.request(method, path, _slice_for(version, slice)))
+            method, path = "POST", self._slices_path
+        return _slice_to_v1(version, await self._client.request(method, path, _slice_from_v1(version, slice)))
 
     async def try_slice(self, slice: Object) -> Object:
-        """What the server would store for a new slice."""
+        """Create the slice as a dry run. The result lacks the fields whose feature gates are off."""
         version, query = self.version, {"dryRun": "All"}
-        stored = await self._client.request("POST", self._slices, _slice_for(version, slice), query=query)
-        return _slice_from(version, stored)
+        stored = await self._client.request("POST", self._slices_path, _slice_from_v1(version, slice), query=query)
+        return _slice_to_v1(version, stored)
 
     async def delete_slice(self, slice: Object) -> None:
+        """Raises a 409 if the slice has changed since it was read. A slice that is already gone is no error."""
         metadata = slice["metadata"]
         unchanged = {"preconditions": {"uid": metadata["uid"], "resourceVersion": metadata["resourceVersion"]}}
         try:
-            await self._client.request("DELETE", f"{self._slices}/{segment(metadata['name'])}", unchanged)
+            await self._client.request("DELETE", f"{self._slices_path}/{segment(metadata['name'])}", unchanged)
         except ApiError as error:
             if error.status != 404:
                 raise

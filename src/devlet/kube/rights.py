@@ -1,25 +1,32 @@
-"""What the agent asks of the API server: the one list behind the manifests' RBAC and the doctor's check of it."""
+"""The RBAC permissions that the agent itself needs from the API server.
+
+`devlet manifests` builds the ClusterRole from this list, and `devlet doctor` checks credentials against it, so the two
+cannot disagree. A driver adds its own rules through its `manifests()`.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 
-_REPORT = "write its devices' entries in a claim's status"
+_REPORT_STATUS = "write its devices' entries in a claim's status"
 
 
 @dataclass(frozen=True)
 class Right:
+    """One RBAC rule, with what the agent uses it for."""
+
     group: str
     resource: str
     verbs: tuple[str, ...]
     purpose: str
+    """Completes the sentence "the agent needs this to ..."."""
     required: bool = True
-    """Without a right that is not required, pods still get their devices."""
+    """False if pods still get their devices without it."""
     by_driver: bool = False
     """Whether the rule lists the drivers as its `resourceNames`."""
     since: tuple[int, ...] = ()
-    """The first release that asks for it. Earlier ones take the rule, and ignore it."""
+    """The first Kubernetes release that checks it. Earlier releases accept the rule and ignore it."""
 
     def rule(self, drivers: Collection[str]) -> dict[str, list[str]]:
         names = {"resourceNames": sorted(drivers)} if self.by_driver else {}
@@ -27,7 +34,11 @@ class Right:
 
 
 def rights_for(apis: Collection[Api], *, node_labels: bool = False, attaches: bool = False) -> list[Right]:
-    """For a driver that serves `apis`, whose entry may have `when.labels`, and which may have sandbox hooks."""
+    """The rights needed to serve one driver through `apis`.
+
+    `node_labels` says that the config selects the driver's nodes by `when.labels`. `attaches` says that the driver has
+    an `attach` hook, which must run on a pod's sandbox before the pod's containers start.
+    """
     rights = []
     if DRA in apis or node_labels:
         rights.append(Right("", "nodes", ("get",), "read its node's UID, labels and release", required=node_labels))
@@ -37,12 +48,12 @@ def rights_for(apis: Collection[Api], *, node_labels: bool = False, attaches: bo
             Right("resource.k8s.io", "resourceslices", slices, "publish devices"),
             Right("resource.k8s.io", "resourceclaims", ("get",), "prepare claims"),
             Right("resource.k8s.io", "resourceclaims", ("list",), "adopt the claims of running pods", required=False),
-            Right("resource.k8s.io", "resourceclaims/status", ("patch",), _REPORT, required=False),
+            Right("resource.k8s.io", "resourceclaims/status", ("patch",), _REPORT_STATUS, required=False),
             Right(
                 "resource.k8s.io",
                 "resourceclaims/driver",
                 ("associated-node:patch",),
-                _REPORT,
+                _REPORT_STATUS,
                 required=False,
                 by_driver=True,
                 since=(1, 36),
