@@ -1,1 +1,4 @@
-"""`devlet doctor`: what is wrong with a node, or why a pod has no device. Nothing here changes anything."""
+"""`devlet doctor`: what is wrong with a node (`node.py`), or why a pod has no device (`pod.py`).
+
+The doctor changes nothing, on the node or in the cluster. What it cannot see is reported as not checked.
+"""

@@ -1,4 +1,8 @@
-"""What the API server knows of pods and devices. Each list is fetched once, and only if it is needed."""
+"""The doctor's read-only view of the cluster: pods, nodes, events and DRA's objects.
+
+Each object or list is fetched only when a check asks for it, and only once, so that a large cluster is not listed
+repeatedly and all checks see the same answer. What the credentials may not read raises `CannotCheck`.
+"""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -6,13 +10,15 @@ from dataclasses import dataclass
 from devlet.kube.api import ApiError, Object, segment
 from devlet.kube.client import Client
 from devlet.kube.resource import GROUP, ResourceApi
-from devlet.model.doctor import CannotCheck
+from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok
 from devlet.model.quantity import quantity
+
+APPLY_MANIFESTS = "apply what 'devlet manifests' prints for this config, or upgrade the Helm release with this config"
 
 
 @dataclass(frozen=True)
-class Offered:
-    """A device in a slice."""
+class PublishedDevice:
+    """A device in a ResourceSlice."""
 
     driver: str
     pool: str
@@ -29,53 +35,43 @@ class Offered:
         return any(taint.get("effect") in ("NoSchedule", "NoExecute") for taint in self.device.get("taints") or ())
 
 
-def name_of(found: Object) -> str:
+def namespaced_name(found: Object) -> str:
     return f"{found['metadata']['namespace']}/{found['metadata']['name']}"
 
 
-def claim_name(pod: Object, listed: Object) -> str | None:
-    """For an item of its resourceClaims. None until the claim has been made from its template."""
-    made = {each["name"]: each.get("resourceClaimName") for each in pod["status"].get("resourceClaimStatuses") or ()}
-    return listed.get("resourceClaimName") or made.get(listed["name"])
+def allocated_devices(claim: Object) -> list[Object]:
+    allocation = (claim.get("status") or {}).get("allocation") or {}
+    return (allocation.get("devices") or {}).get("results") or []
 
 
-def container_states(pod: Object) -> list[tuple[str, str, Object]]:
-    """Each container's name, the kind of its state, and that state."""
-    containers = [*(pod["status"].get("initContainerStatuses") or ()), *(pod["status"].get("containerStatuses") or ())]
-    return [(each["name"], kind, state) for each in containers for kind, state in (each.get("state") or {}).items()]
-
-
-def awaits_its_sandbox(pod: Object) -> bool:
-    """That is made only once the pod's claims are prepared."""
-    conditions = {each["type"]: each.get("status") for each in pod["status"].get("conditions") or ()}
-    return pod["status"]["phase"] == "Pending" and conditions.get("PodReadyToStartContainers") != "True"
-
-
-def _asked(container: Object) -> Counter[str]:
+def _container_resources(container: Object) -> Counter[str]:
     limits = (container.get("resources") or {}).get("limits") or {}
-    # The one name under kubernetes.io that stands for devices is that of a DeviceClass.
+    # Under kubernetes.io, only the names that refer to a DeviceClass stand for devices.
     extended = [name for name in limits if "/" in name and ("kubernetes.io/" not in name or "deviceclass." in name)]
     return +Counter({name: int(quantity(str(limits[name]))) for name in extended})
 
 
-def limits_of(pod: Object) -> Counter[str]:
-    """Its extended resources as the scheduler counts them: an init container's go on to the containers after it."""
+def extended_resources(pod: Object) -> Counter[str]:
+    """How many of each extended resource the pod needs, as the scheduler counts them.
+
+    An init container's devices pass on to the containers after it, unless it is a sidecar and keeps running.
+    """
     running, peak = Counter[str](), Counter[str]()
     for container in pod["spec"].get("initContainers") or ():
-        peak |= running + _asked(container)
+        peak |= running + _container_resources(container)
         if container.get("restartPolicy") == "Always":
-            running += _asked(container)
-    return peak | sum(map(_asked, pod["spec"]["containers"]), running)
+            running += _container_resources(container)
+    return peak | sum(map(_container_resources, pod["spec"]["containers"]), running)
 
 
-class Cluster:
-    """What these credentials may not read raises CannotCheck."""
+class ClusterReader:
+    """Resources go by their plural names, such as `resourceclaims`. `dra` is None if the cluster has no DRA."""
 
     def __init__(self, client: Client, dra: ResourceApi | None) -> None:
         self._client = client
         self.dra = dra
         self._answers: dict[tuple[str, str], Object | None] = {}
-        self._offered: list[Offered] | None = None
+        self._published: list[PublishedDevice] | None = None
 
     def _path(self, resource: str, namespace: str | None, api_version: str = "") -> str:
         core = resource in ("pods", "nodes", "events")
@@ -83,7 +79,8 @@ class Cluster:
         base = f"/apis/{api_version}" if api_version else base
         return base + (f"/namespaces/{segment(namespace)}" if namespace else "") + f"/{resource}"
 
-    async def _fetch(self, path: str, fields: str = "") -> Object | None:
+    async def fetch(self, path: str, fields: str = "") -> Object | None:
+        """None if the server answers 404. `fields` is a field selector."""
         if (path, fields) not in self._answers:
             try:
                 found = await self._client.request("GET", path, query={"fieldSelector": fields} if fields else None)
@@ -95,18 +92,18 @@ class Cluster:
         return self._answers[path, fields]
 
     async def get(self, resource: str, name: str, namespace: str | None = None) -> Object | None:
-        return await self._fetch(f"{self._path(resource, namespace)}/{segment(name)}")
+        return await self.fetch(f"{self._path(resource, namespace)}/{segment(name)}")
 
     async def find(
         self, resource: str, namespace: str | None = None, fields: str = "", *, api_version: str = ""
     ) -> list[Object]:
-        return (await self._fetch(self._path(resource, namespace, api_version), fields) or {}).get("items") or []
+        return (await self.fetch(self._path(resource, namespace, api_version), fields) or {}).get("items") or []
 
     async def events_of(self, pod: Object) -> list[Object]:
         return await self.find("events", pod["metadata"]["namespace"], f"involvedObject.uid={pod['metadata']['uid']}")
 
-    async def nodes_for(self, pod: Object) -> list[Object]:
-        """Those that its nodeName and nodeSelector allow. Affinity and taints are left to the scheduler."""
+    async def candidate_nodes(self, pod: Object) -> list[Object]:
+        """The nodes that the pod's nodeName and nodeSelector allow. Affinity and taints are not considered."""
         labels, bound = (pod["spec"].get("nodeSelector") or {}).items(), pod["spec"].get("nodeName")
         nodes = [node for node in await self.find("nodes") if bound in (None, node["metadata"]["name"])]
         return [node for node in nodes if labels <= (node["metadata"].get("labels") or {}).items()]
@@ -115,9 +112,9 @@ class Cluster:
         pods = await self.find("pods", fields=f"spec.nodeName={node}")
         return [pod for pod in pods if pod["status"].get("phase") not in ("Succeeded", "Failed")]
 
-    async def offered(self) -> list[Offered]:
-        """The devices of each pool's newest generation."""
-        if self._offered is None:
+    async def published_devices(self) -> list[PublishedDevice]:
+        """The devices of each pool's newest generation. The scheduler ignores older generations too."""
+        if self._published is None:
             try:
                 specs = [each["spec"] for each in (await self.dra.slices(""))[0]] if self.dra else []
             except ApiError as error:
@@ -126,29 +123,39 @@ class Cluster:
             for spec in specs:
                 pool = spec["driver"], spec["pool"]["name"]
                 newest[pool] = max(newest[pool], spec["pool"]["generation"])
-            self._offered = [
-                Offered(spec["driver"], spec["pool"]["name"], spec.get("nodeName") or device.get("nodeName"), device)
+            self._published = [
+                PublishedDevice(
+                    spec["driver"], spec["pool"]["name"], spec.get("nodeName") or device.get("nodeName"), device
+                )
                 for spec in specs
                 if spec["pool"]["generation"] == newest[spec["driver"], spec["pool"]["name"]]
                 for device in spec["devices"]
             ]
-        return self._offered
+        return self._published
 
-    async def claimed(self) -> dict[tuple[str, str, str], str]:
-        """Who has each allocated device, by driver, pool and name."""
+    async def holders_by_device(self) -> dict[tuple[str, str, str], str]:
+        """The claim and pods that hold each allocated device, as text, by the device's driver, pool and name."""
         holders = {}
         for claim in await self.find("resourceclaims") if self.dra else ():
             status = claim.get("status") or {}
             users = ", ".join(
                 f"{user['resource'].removesuffix('s')} {user['name']}" for user in status.get("reservedFor") or ()
             )
-            for result in results_of(claim):
+            for result in allocated_devices(claim):
                 if not result.get("adminAccess"):
-                    holder = f"claim {name_of(claim)}" + (f" ({users})" if users else "")
+                    holder = f"claim {namespaced_name(claim)}" + (f" ({users})" if users else "")
                     holders[result["driver"], result["pool"], result["device"]] = holder
         return holders
 
-
-def results_of(claim: Object) -> list[Object]:
-    allocation = (claim.get("status") or {}).get("allocation") or {}
-    return (allocation.get("devices") or {}).get("results") or []
+    async def check_controller(self, name: str) -> Result:
+        """Look for the Deployment in every namespace, since a node does not know where devlet is installed."""
+        try:
+            found = await self.find("deployments", fields=f"metadata.name={name}", api_version="apps/v1")
+        except CannotCheck as reason:
+            return not_checked("controller", f"the Deployment {name} cannot be read: {reason}")
+        if not found:
+            return finding("controller", f"there is no Deployment {name}", APPLY_MANIFESTS)
+        if any((each.get("status") or {}).get("availableReplicas") for each in found):
+            return ok("controller", f"the Deployment {name} has a running pod")
+        fix = f"check its pods and their log: kubectl -n {found[0]['metadata']['namespace']} logs deployment/{name}"
+        return finding("controller", f"the Deployment {name} has no running pod", fix)

@@ -1,4 +1,9 @@
-"""Whether root has inotify to spare. Without it the kubelet misses new plugins, and the runtime new CDI files."""
+"""Checks that root is not running out of inotify instances or watches.
+
+The kernel limits both for each user (inotify(7)), and the kubelet, the runtime and the agent all run as root. At the
+limit, the kubelet does not notice new plugins and the runtime does not notice new CDI specs. The kernel reports no
+usage, so the check counts it in /proc, and also tries to create one watch.
+"""
 
 import contextlib
 import errno
@@ -8,18 +13,18 @@ from pathlib import Path
 
 from asyncinotify import Inotify, Mask
 
-from devlet.doctor.processes import Process, read
+from devlet.doctor.processes import Process, read_or_empty
 from devlet.model.doctor import Result, finding, not_checked, ok
 from devlet.platform.root import HostRoot
 
-# Each pod's shim takes some more, so a node this close will run out.
-_NEARLY = 0.9
+# Each new pod's shim uses more, so a node that has reached this share of a limit will soon run out.
+_NEARLY_FULL = 0.9
 _LIMITS = "/proc/sys/fs/inotify"
 _ADVISED = {"instances": 1024, "watches": 524288}
 
 
-def _in_use(processes: list[Process]) -> tuple[dict[str, int], bool]:
-    """What root's processes have, and whether all of them could be seen."""
+def _usage_by_root(processes: list[Process]) -> tuple[dict[str, int], bool]:
+    """The instances and watches of root's processes, and whether every process could be inspected."""
     used, complete = {"instances": 0, "watches": 0}, bool(processes)
     for process in (process for process in processes if process.status.get("Uid", [])[1:2] == ["0"]):
         try:
@@ -27,16 +32,16 @@ def _in_use(processes: list[Process]) -> tuple[dict[str, int], bool]:
                 with contextlib.suppress(FileNotFoundError):
                     if os.readlink(f"{process.folder}/fd/{number}") == "anon_inode:inotify":
                         used["instances"] += 1
-                        used["watches"] += read(process.folder / "fdinfo" / number).count("inotify wd:")
+                        used["watches"] += read_or_empty(process.folder / "fdinfo" / number).count("inotify wd:")
         except PermissionError:
             complete = False
-        except OSError:  # it has ended
+        except OSError:  # the process has ended
             continue
     return used, complete
 
 
-def _exhausted(root: HostRoot) -> str | None:
-    """The kernel's own answer, which also counts the processes that cannot be seen."""
+def _exhausted_limit(root: HostRoot) -> str | None:
+    """Which limit keeps a new watch from being made, if any. This also covers processes that are not visible."""
     try:
         with Inotify() as inotify:
             inotify.add_watch(root.mount, Mask.DELETE_SELF)
@@ -46,22 +51,22 @@ def _exhausted(root: HostRoot) -> str | None:
 
 
 def check_inotify(root: HostRoot, processes: list[Process]) -> Iterator[Result]:
-    # The agent's pod does not have the host's /proc, and its own shows the same limits.
+    # The agent's pod does not mount the host's /proc, but its own /proc shows the same limits.
     folder = root.path(_LIMITS) if processes else Path(_LIMITS)
-    texts = {kind: read(folder / f"max_user_{kind}").strip() for kind in _ADVISED}
+    texts = {kind: read_or_empty(folder / f"max_user_{kind}").strip() for kind in _ADVISED}
     if not all(text.isdecimal() for text in texts.values()):
         yield not_checked("inotify", f"{_LIMITS} is not under --host-root")
         return
     limits = {kind: int(text) for kind, text in texts.items()}
-    used, complete = _in_use(processes)
-    if exhausted := _exhausted(root):
+    used, complete = _usage_by_root(processes)
+    if exhausted := _exhausted_limit(root):
         used[exhausted] = limits[exhausted]
-    short = [kind for kind, limit in limits.items() if used[kind] >= _NEARLY * limit]
-    for kind in short:
+    nearly_full = [kind for kind, limit in limits.items() if used[kind] >= _NEARLY_FULL * limit]
+    for kind in nearly_full:
         setting = f"fs.inotify.max_user_{kind}={max(_ADVISED[kind], 2 * limits[kind])}"
-        fix = f"run 'sysctl -w {setting}' on the node, and keep that in /etc/sysctl.d"
+        fix = f"run 'sysctl -w {setting}' on the node, and add that setting to /etc/sysctl.d"
         yield finding("inotify", f"root uses {used[kind]} of its {limits[kind]} inotify {kind}", fix)
-    if not short and complete:
+    if not nearly_full and complete:
         yield ok("inotify", "root uses " + " and ".join(f"{used[kind]} of {limits[kind]} {kind}" for kind in limits))
-    elif not short:
-        yield not_checked("inotify", "a new watch works, but how many are left cannot be counted from here")
+    elif not nearly_full:
+        yield not_checked("inotify", "a new watch works, but the usage cannot be counted; run as root on the node")

@@ -1,6 +1,8 @@
-"""DRA's CEL selectors, evaluated as the scheduler would. The library is an optional extra.
+"""Evaluates DRA's CEL selectors against a published device, as the scheduler would.
 
-It takes no values of our own types, so a quantity stands as a double and a version as bytes.
+The CEL library is the optional extra `cel`. It cannot be given new value types, so Kubernetes' quantity is represented
+as a double and its semver as bytes, and their functions are defined on those. A selector that uses anything else of
+Kubernetes' own raises `CannotCheck`, and is never blamed for that.
 """
 
 import re
@@ -12,6 +14,7 @@ from devlet.kube.api import Object
 from devlet.model.doctor import CannotCheck
 from devlet.model.quantity import quantity
 
+# Finds the attribute and capacity domains that an expression looks up, as in device.attributes["example.com"].
 _DOMAIN = re.compile(r"""\[\s*["']([^"']+)["']\s*\]""")
 
 
@@ -19,14 +22,15 @@ class SelectorError(Exception):
     """The selector fails for a device, which makes the scheduler give up on the whole claim."""
 
 
-def _amount(text: str) -> float:
+def _signed_quantity(text: str) -> float:
     return float(-quantity(text[1:]) if text.startswith("-") else quantity(text.removeprefix("+")))
 
 
 def _precedence(version: bytes) -> tuple[Any, ...]:
-    core, _, early = version.decode().partition("+")[0].partition("-")
-    parts = [(0, int(part), "") if part.isdecimal() else (1, 0, part) for part in early.split(".")]
-    return *map(int, core.split(".")), not early, parts
+    """A sort key with the order of Semantic Versioning, in which a pre-release comes before its release."""
+    core, _, prerelease = version.decode().partition("+")[0].partition("-")
+    parts = [(0, int(part), "") if part.isdecimal() else (1, 0, part) for part in prerelease.split(".")]
+    return *map(int, core.split(".")), not prerelease, parts
 
 
 @cache
@@ -35,9 +39,7 @@ def _environment() -> Any:
         from cel_expr_python import cel
         from cel_expr_python.ext import ext_bindings, ext_lists, ext_optional, ext_strings
     except ImportError:
-        raise CannotCheck(
-            "selectors are not evaluated without a CEL library; install devlet with its extra 'cel'"
-        ) from None
+        raise CannotCheck("selectors cannot be evaluated without a CEL library; install devlet[cel]") from None
     kind = cel.Type
     overloads: dict[str, list[Any]] = {}
 
@@ -45,7 +47,7 @@ def _environment() -> Any:
         known = overloads.setdefault(name, [])
         known.append(cel.Overload(f"{name}{len(known)}", gives, takes, member, body))
 
-    define("quantity", [kind.STRING], kind.DOUBLE, _amount, member=False)
+    define("quantity", [kind.STRING], kind.DOUBLE, _signed_quantity, member=False)
     define("semver", [kind.STRING], kind.BYTES, lambda text: text.encode(), member=False)
     keys: list[tuple[Any, Callable[[Any], Any]]] = [(kind.DOUBLE, float), (kind.BYTES, _precedence)]
     for type, key in keys:
@@ -68,38 +70,39 @@ def _environment() -> Any:
     )
 
 
-def _attribute(typed: Object) -> Any:
+def _attribute_value(typed: Object) -> Any:
     ((kind, value),) = typed.items()
     return value.encode() if kind == "version" else [each.encode() for each in value] if kind == "versions" else value
 
 
 def compile_selector(expression: str) -> Callable[[str, Object], bool]:
-    """A test of a driver's name and one of its devices. Raises CannotCheck where our CEL falls short of the scheduler's."""
+    """Return a function that tells whether the selector matches, given a driver's name and one of its devices."""
     try:
         program = _environment().compile(expression)
     except RuntimeError as error:
-        # The API server has accepted it, so the lack is ours.
+        # The API server has validated the expression, so it must use a function that only Kubernetes has.
         raise CannotCheck(
             f"the selector {expression!r} cannot be evaluated here: {str(error).splitlines()[0]}"
         ) from None
 
     def by_domain(driver: str, values: Object) -> Object:
-        domains: Object = {domain: {} for domain in _DOMAIN.findall(expression)}  # an unknown one is empty, no error
+        # In Kubernetes, looking up a domain that the device lacks gives an empty map and not an error.
+        domains: Object = {domain: {} for domain in _DOMAIN.findall(expression)}
         for name, value in values.items():
             domain, _, bare = name.rpartition("/")
             domains.setdefault(domain or driver, {})[bare] = value
         return domains
 
     def matches(driver: str, device: Object) -> bool:
-        attributes = {name: _attribute(typed) for name, typed in (device.get("attributes") or {}).items()}
-        capacity = {name: _amount(amount["value"]) for name, amount in (device.get("capacity") or {}).items()}
-        facts = {
+        attributes = {name: _attribute_value(typed) for name, typed in (device.get("attributes") or {}).items()}
+        capacity = {name: _signed_quantity(amount["value"]) for name, amount in (device.get("capacity") or {}).items()}
+        variable = {
             "driver": driver,
             "attributes": by_domain(driver, attributes),
             "capacity": by_domain(driver, capacity),
             "allowMultipleAllocations": bool(device.get("allowMultipleAllocations")),
         }
-        value = program.eval(data={"device": facts}).value()
+        value = program.eval(data={"device": variable}).value()
         if not isinstance(value, bool):
             raise SelectorError(f"the selector {expression!r} fails for device {device['name']} of {driver}: {value}")
         return value
