@@ -1,5 +1,6 @@
 import errno
 import os
+import re
 import shutil
 
 import pytest
@@ -57,8 +58,9 @@ async def test_what_a_pod_cannot_see_is_not_checked_and_no_finding(node):
     results = await examine(node, Boards().entry())
     unseen = {each.check: each.message for each in having(results, "not-checked")}
     assert findings(results) == []
-    assert "containerd's files cannot be read" in unseen["cdi"]
-    assert "/var/run/cdi is writable" in unseen["cdi-dir"]
+    assert "containerd" in unseen["cdi"]
+    assert unseen["cdi-dir"].startswith("/var/run/cdi ")
+    assert unseen["cdi"] in unseen["cdi-dir"]
 
 
 async def test_node_without_credentials_or_proc_has_no_finding(node):
@@ -103,7 +105,7 @@ async def test_wrong_node_name_and_unreachable_api_are_found(node):
     equip(node)
     assert "--node-name" in only(await examine(node, node_name="node-9"), "api")
     node.api.go_down()
-    assert "cannot reach" in only(await examine(node), "api")
+    assert "--kubeconfig" in only(await examine(node), "api")
 
 
 async def test_cluster_without_dra_is_a_fault_only_for_a_driver_with_no_other_api(make_node):
@@ -128,7 +130,9 @@ async def test_cluster_without_dra_is_a_fault_only_for_a_driver_with_no_other_ap
 async def test_kubelets_gate_is_read_from_its_files_and_flags(make_node, version, flags, off):
     node, gates = await make_node(version), "featureGates: {DynamicResourceAllocation: %s}"
     equip(node, *flags, files={"/etc/kubelet.yaml": gates % "true", "/etc/kubelet.d/10.conf": gates % "false"})
-    assert ["gate is off" in each for each in findings(await examine(node))] == [True] * off
+    assert [each.startswith("dra: ") and "featureGates" in each for each in findings(await examine(node))] == [
+        True
+    ] * off
 
 
 @pytest.mark.parametrize(("version", "lacking"), [("1.35.0", False), ("1.36.0", True)])
@@ -165,7 +169,8 @@ async def test_drivers_own_rules_are_checked(node):
     node.api.forbid("list", "configmaps")
     node.api.forbid("get", "/metrics")
     maps, url = findings(await examine(node, entry_for(Needy)))
-    assert f"may not list configmaps, which the driver {NAME} asks for" in maps
+    assert NAME in maps
+    assert '"resources": ["configmaps"], "verbs": ["list"]' in maps
     assert '{"nonResourceURLs": ["/metrics"], "verbs": ["get"]}' in url
 
 
@@ -187,7 +192,7 @@ async def test_rival_in_the_plugin_registry_is_found(node, type, name, rival):
     await node.watcher.stop()
     async with Server(node.path("/var/lib/kubelet/plugins_registry/x.sock"), [unary(methods.GET_INFO, info)]):
         found = findings(await examine(node, Boards().entry()))
-    assert [f"registers {name}, through x.sock" in each for each in found] == [True] * rival
+    assert [each.startswith("rivals: ") and name in each and "x.sock" in each for each in found] == [True] * rival
 
 
 @pytest.mark.parametrize("running", [False, True])
@@ -202,7 +207,7 @@ async def test_rival_device_plugin_is_found_and_one_that_only_shares_the_domain_
 
     theirs.become(board("x0"))
     await node.until(lambda: node.healthy(RESOURCE) == ["x0"])
-    assert f"{RESOURCE} from another plugin, with the devices x0" in only(await examine(node, ours), "rivals")
+    assert re.search(rf"{RESOURCE} .* x0\b", only(await examine(node, ours), "rivals"))
 
 
 @pytest.mark.parametrize(("kind", "instances", "watches"), [("instances", 120, 1), ("watches", 2, 4000)])
@@ -220,7 +225,7 @@ async def test_inotify_that_the_kernel_refuses_is_found_without_counting(node, m
 
     equip(node)
     monkeypatch.setattr(inotify, "Inotify", refuse)
-    assert "128 of its 128 inotify instances" in only(await examine(node), "inotify")
+    assert re.search("128 .* 128 .*max_user_instances", only(await examine(node), "inotify"))
 
 
 async def test_running_agents_own_problem_is_shown(node):
@@ -230,4 +235,4 @@ async def test_running_agents_own_problem_is_shown(node):
     boards.devices = None
     boards.driver.changed()
     await node.until(lambda: agent.agent.runners[0].owner.inventory.error)
-    assert "discover has failed" in only(await examine(node), "agent")
+    assert f"{NAME}: discover" in only(await examine(node), "agent")

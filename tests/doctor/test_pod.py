@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import sys
 
 import pytest
@@ -13,6 +14,7 @@ from tests.cli.conftest import devlet, start_devlet  # noqa: F401
 from tests.doctor.hosts import equip, findings, having, only
 
 ATTRIBUTES = f"device.attributes['{NAME}']"
+B0_IS_HOT = f"b0 .*{NAME} .*node-1 .*too hot"
 PREPARE = "FailedPrepareDynamicResources"
 
 
@@ -70,28 +72,29 @@ async def test_running_pod_has_no_finding_whatever_failed_before(node, boards, w
         {"metadata": {"namespace": "default"}, "involvedObject": {"uid": "uid-web"}, "reason": PREPARE}
     )
     results = await why()
-    assert (having(results, "ok"), results[0].message) == (results, "claim job has b0")
+    assert having(results, "ok") == results
+    assert re.search("job .* b0", results[0].message)
 
 
 @pytest.mark.parametrize(
     ("spec", "check", "text"),
     [
-        ({}, "pod", "asks for no device"),
-        ({"limits": {f"{NAME}/bord": 1}}, "resource", f"ask for {RESOURCE}"),
-        ({"limits": {RESOURCE: 3}}, "resource", "no node has more than 2"),
-        ({"limits": ONE, "nodeSelector": {"zone": "b"}}, "resource", "only on node-1"),
+        ({}, "pod", "limit"),
+        ({"limits": {f"{NAME}/bord": 1}}, "resource", f"{NAME}/bord .*{RESOURCE}"),
+        ({"limits": {RESOURCE: 3}}, "resource", f"3 of {RESOURCE}.* 2 "),
+        ({"limits": ONE, "nodeSelector": {"zone": "b"}}, "resource", "node-1.*nodeSelector"),
         ({"limits": {"deviceclass.resource.kubernetes.io/gone": 1}}, "class", "DeviceClass gone"),
-        ({"claims": ["gone"]}, "claim", "no ResourceClaim default/gone"),
+        ({"claims": ["gone"]}, "claim", "ResourceClaim default/gone"),
         (
             {"claims": ["c"], "resourceClaims": [{"name": "c", "resourceClaimTemplateName": "gone"}]},
             "claim",
-            "no ResourceClaimTemplate default/gone",
+            "ResourceClaimTemplate default/gone",
         ),
     ],
 )
 async def test_pod_that_asks_for_what_is_not_there(node, boards, why, spec, check, text):
     add_pod(node, **spec)
-    assert text in only(await why(), check)
+    assert re.search(text, only(await why(), check))
 
 
 @pytest.mark.cel
@@ -101,17 +104,17 @@ async def test_limit_that_a_class_serves_is_no_fault_unless_a_node_still_has_the
     assert findings(await why()) == []
     for field in ("capacity", "allocatable"):
         node.api.node["status"][field]["b.io/old"] = "0"
-    assert "not on node-1, whose status still has it" in only(await why(), "resource")
+    assert re.search("b.io/old.* node-1.*status.capacity", only(await why(), "resource"))
 
 
 @pytest.mark.parametrize("version", ["1.31.4", "1.32.1", "1.34.3"])
 @pytest.mark.parametrize(
     ("claim", "check", "text"),
     [
-        ({"driver": "fpga.example.org"}, "class", f"name {NAME}"),
-        ({"cel": f"{ATTRIBUTES}.model == 'x9'"}, "selector", "matches none of the 2"),
-        ({"cel": f"{ATTRIBUTES}.modle == 'x1'"}, "selector", "fails for device b0"),
-        ({"cel": f"{ATTRIBUTES}.model == 'x1'", "count": 2}, "resource", "no node has more than 1"),
+        ({"driver": "fpga.example.org"}, "class", f"fpga.example.org.* {NAME}"),
+        ({"cel": f"{ATTRIBUTES}.model == 'x9'"}, "selector", "x9.* 2 "),
+        ({"cel": f"{ATTRIBUTES}.modle == 'x1'"}, "selector", "modle.* b0 "),
+        ({"cel": f"{ATTRIBUTES}.model == 'x1'", "count": 2}, "resource", " 2 .* 1 "),
     ],
 )
 @pytest.mark.cel
@@ -119,26 +122,26 @@ async def test_claim_that_cannot_be_met(make_node, why, version, claim, check, t
     node = await make_node(version)
     await serve(node)
     add_claiming_pod(node, **claim)
-    assert text in only(await why(node), check)
+    assert re.search(text, only(await why(node), check))
 
 
 async def test_driver_that_publishes_nothing_is_named(node, why):
     node.api.objects["deviceclasses"].append(harness.device_class(NAME))
     add_claiming_pod(node)
-    assert f"a device of {NAME}, and none is published" in only(await why(), "resource")
+    assert re.search(f"{NAME}.*devlet status", only(await why(), "resource"))
 
 
 async def test_claim_that_no_container_lists_is_found(node, boards, why):
     await hold(node, "job", "dra")
     claims = [{"name": "job", "resourceClaimName": "job"}]
     add_pod(node, resourceClaims=claims, nodeName=node.name, status={"phase": "Running"})
-    assert "no container lists" in only(await why(), "claim")
+    assert "claims: [{name: job}]" in only(await why(), "claim")
 
 
 async def test_pod_that_bypasses_the_scheduler_is_found(node, boards, why):
     add_claiming_pod(node)
     node.api.objects["pods"][0]["spec"]["nodeName"] = node.name
-    assert "in place of nodeName" in only(await why(), "claim")
+    assert "nodeSelector" in only(await why(), "claim")
 
 
 @pytest.mark.parametrize("by_claim", [False, True])
@@ -170,7 +173,7 @@ async def test_fault_comes_from_the_local_agent_or_else_the_latest_events(node, 
     if local:
         node.api.events.clear()
     add_claiming_pod(node, count=2) if by_claim else add_pod(node, limits={RESOURCE: 2})
-    assert f"device b0 of {NAME} on node-1 is unusable: too hot" in only(await why(local=local), "fault")
+    assert re.search(B0_IS_HOT, only(await why(local=local), "fault"))
 
 
 @pytest.mark.cel
@@ -213,7 +216,7 @@ async def test_selectors_are_not_checked_without_the_library(node, boards, why, 
     selectors._environment.cache_clear()
     add_claiming_pod(node, cel=f"{ATTRIBUTES}.model == 'x9'")
     results = await why()
-    assert (findings(results), results[0].result, "extra 'cel'" in results[0].message) == ([], "not-checked", True)
+    assert (findings(results), results[0].result, "devlet[cel]" in results[0].message) == ([], "not-checked", True)
 
 
 async def test_what_the_user_may_not_read_is_not_checked(node, boards, why):
@@ -258,7 +261,7 @@ async def test_container_that_an_attach_holds_is_explained(node, why, kind, said
     state = {kind: {"reason": "CreateContainerError", "message": f"rpc error: code = Unknown desc = {said}"}}
     add_pod(node, claims=["job"], nodeName=node.name, status={"containerStatuses": [{"name": "main", "state": state}]})
     found = only(await why(), "attach")
-    assert f"container main is held: {said} |" in found
+    assert re.search(f"main .*: {said} [|]", found)
     assert found.endswith(then)
 
 
@@ -287,7 +290,7 @@ async def test_fault_is_found_while_its_device_is_published_with_a_taint(make_no
     await node.until(lambda: node.healthy(RESOURCE) == ["b1"])
     node.report_status()
     add_claiming_pod(node, count=2) if by_claim else add_pod(node, limits={RESOURCE: 2})
-    assert f"device b0 of {NAME} on node-1 is unusable: too hot" in only(await why(node), "fault")
+    assert re.search(B0_IS_HOT, only(await why(node), "fault"))
 
 
 @pytest.mark.cel

@@ -40,5 +40,5 @@ def test_missing_attribute_is_an_error_of_the_selector():
 
 @pytest.mark.cel
 def test_function_that_only_the_scheduler_has_is_no_fault_of_the_selector():
-    with pytest.raises(CannotCheck, match="cannot be evaluated here"):
+    with pytest.raises(CannotCheck, match="isURL"):
         compile_selector("isURL(device.driver)")

@@ -1,6 +1,11 @@
-"""`devlet doctor`."""
+"""The command `devlet doctor`: its options, and the printing of its report as text or JSON.
+
+The checks themselves are in `devlet.doctor`. They are imported only when this command runs, so that an agent does not
+pay for them in memory. The exit status is 1 if any check has a finding.
+"""
 
 import asyncio
+import contextlib
 import json
 import os
 import sys
@@ -23,7 +28,7 @@ if TYPE_CHECKING:
 _MARKS = {"ok": ("ok", "green"), "finding": ("FINDING", "red"), "not-checked": ("not checked", "yellow")}
 
 
-def _pod_name(given: str) -> tuple[str, str]:
+def _parse_pod(given: str) -> tuple[str, str]:
     namespace, _, name = given.partition("/")
     if not (is_dns_label(namespace) and is_dns_subdomain(name)):
         raise ConfigError(f"--pod {given!r:.80} is not NAMESPACE/NAME; write it like default/web")
@@ -33,8 +38,7 @@ def _pod_name(given: str) -> tuple[str, str]:
 async def _examine(options: Options, entries: Sequence[Entry] | None, pod: tuple[str, str] | None) -> list["Result"]:
     from devlet.kube.access import Access
 
-    access = Access(options.kubeconfig, options.node_name)
-    try:
+    async with contextlib.aclosing(Access(options.kubeconfig, options.node_name)) as access:
         if pod:
             from devlet.doctor.pod import examine_pod
 
@@ -42,12 +46,10 @@ async def _examine(options: Options, entries: Sequence[Entry] | None, pod: tuple
         from devlet.doctor.node import examine_node
 
         return await examine_node(options, entries, access)
-    finally:
-        await access.aclose()
 
 
-def _print(results: Sequence["Result"]) -> None:
-    """Much of the text is the cluster's, so nothing in it may act on the terminal."""
+def _print_report(results: Sequence["Result"]) -> None:
+    """Messages quote text from the cluster, so control characters are escaped before they reach the terminal."""
     width = max(len(each.check) for each in results)
     for each in results:
         mark, colour = _MARKS[each.result]
@@ -82,20 +84,18 @@ def doctor(
     Example: devlet doctor --pod default/web
     """
     options = Options(
-        # A workstation's host name need not be fit for a node.
+        # --pod may run on a workstation, whose host name need not be a valid node name.
         node_name=(node_name or os.uname().nodename.lower()) if pod else flags.checked_node_name(node_name),
         kubeconfig=flags.first_kubeconfig(kubeconfig),
         **other_options,
     )
-    entries = None
-    if pod is None and not source.is_empty:
-        entries = source.load()
+    entries = source.load() if pod is None and not source.is_empty else None
     if pod and not options.kubeconfig and os.path.isfile(own := os.path.expanduser("~/.kube/config")):
         options = replace(options, kubeconfig=own)
-    results = asyncio.run(_examine(options, entries, None if pod is None else _pod_name(pod)))
+    results = asyncio.run(_examine(options, entries, None if pod is None else _parse_pod(pod)))
     if output == "json":
         print(json.dumps({"checks": [asdict(each) for each in results]}, indent=2))
     else:
-        _print(results)
+        _print_report(results)
     if any(each.result == "finding" for each in results):
         sys.exit(1)

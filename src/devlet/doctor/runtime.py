@@ -9,7 +9,7 @@ could not be read, and checks as much as it can either way.
 import contextlib
 from collections.abc import Sequence
 
-from devlet.core.gate import SEARCH_PATH, SHELL
+from devlet.core.start_gate import SEARCH_PATH, SHELL
 from devlet.doctor.kubelet import write_problem
 from devlet.doctor.runtime_config import RuntimeConfig, normalize_run_path, release_of
 from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok, short_list

@@ -5,8 +5,8 @@ import ipaddress
 import itertools
 
 from devlet.drivers.computedomain.controller import Controller
-from devlet.drivers.computedomain.folder import Folder
-from devlet.drivers.computedomain.member import Identity, Member
+from devlet.drivers.computedomain.daemon import DaemonIdentity, Member
+from devlet.drivers.computedomain.folder import DomainFolder
 from devlet.drivers.computedomain.names import DOMAIN, MEMBER, Domain, Names, nodes_of
 from devlet.platform.tasks import cancel
 from devlet.sim.waiting import Tasks
@@ -24,7 +24,7 @@ class StandInFabric:
         self._changed, self._seconds = changed, seconds
         self._unsettled = asyncio.Event()
 
-    def follow(self, nodes, expected, changed):
+    def update_nodes(self, nodes, expected, changed):
         if changed:
             self._unsettled.set()
 
@@ -105,7 +105,7 @@ class Cluster(Store):
         uid, address = domain.uid, next(self.addresses)
         metadata = {"labels": {NAMES.domain_label: uid}}
         pod = self.add("Pod", f"{uid}-{node}", HOME, metadata, spec={"nodeName": node}, status={"podIP": address})
-        who, folder = Identity(node, address, "", pod["metadata"]["uid"]), Folder(self.folder_of(uid, node))
+        who, folder = DaemonIdentity(node, address, "", pod["metadata"]["uid"]), DomainFolder(self.folder_of(uid, node))
         folder.make()
         member = Member(NAMES, self.client(), domain, who, folder)
         self.daemons[domain, node] = pod, self.tasks.start(member.run([self.fabric_of(member, domain, who)]))

@@ -1,14 +1,15 @@
 import pytest
 
-from devlet.drivers.computedomain import controller, member, mesh, presence, supervisor
+from devlet.drivers.computedomain import controller, daemon, loops, mesh, node_labeler, supervisor
 from tests.drivers.computedomain.cluster import Cluster
 
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
     monkeypatch.setattr(controller, "_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(loops, "_UNAUTHORIZED_RETRY_SECONDS", 0.02)
     monkeypatch.setattr(mesh, "_SLOWEST_RETRY_SECONDS", 0.05)
-    for module in (controller, member, presence):
+    for module in (controller, daemon, node_labeler):
         monkeypatch.setattr(module, "_RETRY_SECONDS", 0.02)
     for module in (mesh, supervisor):
         monkeypatch.setattr(module, "_FIRST_RETRY_SECONDS", 0.01)

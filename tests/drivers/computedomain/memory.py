@@ -135,7 +135,7 @@ class Kube:
                 changed.clear()
                 found = self._store.all(kind, namespace, labels, fields)
                 await asyncio.sleep(self._latency)
-                if self.error and not self.error.transient:
+                if self.error and not self.error.is_outage:
                     raise self.error
                 if found != before:
                     yield (before := found)

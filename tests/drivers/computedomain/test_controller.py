@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 import devlet
-from devlet.drivers.computedomain import controller, member
-from devlet.drivers.computedomain.leader import Election
+from devlet.drivers.computedomain import controller, daemon
+from devlet.drivers.computedomain.leader import LeaderElection
 from devlet.drivers.computedomain.names import MEMBER
 from devlet.drivers.computedomain.settings import Settings
-from devlet.drivers.computedomain.status import status_of
+from devlet.drivers.computedomain.status import compute_status
 from devlet.kube.api import ApiError
 from devlet.platform.tasks import cancel
 from devlet.sim import until
@@ -22,6 +22,11 @@ async def formed(cluster, *nodes, name="job", count=0):
     cluster.label(domain, *nodes)
     await until(lambda: cluster.is_ready(domain, len(nodes)))
     return domain
+
+
+def is_blocked_by(cluster, domain, template):
+    [condition] = cluster.status(domain).get("conditions", [{}])
+    return condition.get("reason") == "NotSetUp" and f"{TEMPLATE} {template}" in condition["message"]
 
 
 async def live_and_end(cluster, last_write):
@@ -74,9 +79,9 @@ async def test_teardown_keeps_what_daemons_use_until_they_end_or_time_is_up(clus
     await until(lambda: cluster.leftovers() == ["Pod"])
 
     deleted = dict.fromkeys((kind, name) for verb, kind, name in kube.writes if verb == "delete")
-    daemon = NAMES.daemon(domain.uid)
+    daemons = NAMES.daemon(domain.uid)
     assert list(deleted) == [
-        (TEMPLATE, "job"), ("DaemonSet", daemon), (TEMPLATE, daemon), (MEMBER, NAMES.member(domain.uid, "a"))
+        (TEMPLATE, "job"), ("DaemonSet", daemons), (TEMPLATE, daemons), (MEMBER, NAMES.member(domain.uid, "a"))
     ]  # fmt: skip
 
 
@@ -99,16 +104,16 @@ async def test_orphans_are_swept_and_other_domains_are_left_alone(cluster, final
 async def test_template_of_somebody_else_is_reported_and_never_touched(running):
     theirs = running.add(TEMPLATE, "job", "default")
     blocked = running.add_domain()
-    await until(lambda: "the ResourceClaimTemplate job is not this domain's" in running.message(blocked))
+    await until(lambda: is_blocked_by(running, blocked, "job"))
     running.delete(running.found(blocked))
     await until(lambda: running.leftovers() == [TEMPLATE])
     assert running.all(TEMPLATE) == [theirs]
 
     domain = running.add_domain()
     running.add(TEMPLATE, NAMES.daemon(domain.uid), "tenant", {"labels": {NAMES.domain_label: domain.uid}})
-    await until(lambda: "is not this domain's" in running.message(domain))
+    await until(lambda: is_blocked_by(running, domain, "job"))
     running.delete(theirs)
-    await until(lambda: running.message(domain) == "waiting for 1 more of its nodes to get a pod")
+    await until(lambda: running.status(domain)["conditions"][0]["reason"] == "WaitingForNodes")
     assert len(running.all(TEMPLATE, HOME)) == len(running.all(TEMPLATE, "default")) == 1
 
 
@@ -120,7 +125,7 @@ async def test_indices_outlast_daemons_and_down_nodes_and_a_free_one_is_used_aga
 
     running.edit(running.node("c"), status={"conditions": [{"type": "Ready", "status": "Unknown"}]})
     running.label(domain, "b", value=None)
-    await until(lambda: running.message(domain) == "waiting for c" and len(running.all(MEMBER)) == 2)
+    await until(lambda: running.message(domain).endswith(" c") and len(running.all(MEMBER)) == 2)
     running.label(domain, "d")
 
     await until(lambda: running.column(domain, "index") == {"a": 0, "d": 1, "c": 2})
@@ -134,9 +139,10 @@ async def test_deposed_controller_with_an_old_view_moves_no_index(running):
     running.label(domain, "c")
     await until(lambda: running.is_ready(domain, 2))
 
-    with pytest.raises(devlet.KubeError, match="it has been changed"):
+    with pytest.raises(devlet.KubeError) as raised:
         await controller.Controller(NAMES, running.client(), None)._patch(old_view, "status", status={"nodes": []})
 
+    assert raised.value.status == 409
     assert running.column(domain, "index") == {"b": 0, "c": 1}
 
 
@@ -166,14 +172,14 @@ async def test_member_is_believed_only_as_far_as_its_pod_agrees(cluster, said, p
     spec = {"nodeName": "a", "ipAddress": said, "podUID": "pod", "ready": True}
     daemons = [{"metadata": {"uid": "pod"}, "spec": {"nodeName": "a"}, **pod}]
     found = cluster.found(cluster.add_domain())
-    status = status_of(
+    status = compute_status(
         found, nodes=[cluster.node("a")], members=[{"spec": spec}], daemons=daemons, pods=[], problem=None
     )
     assert (status["status"] == "Ready", "ipAddress" in status["nodes"][0]) == (believed, believed)
 
 
 async def test_stray_member_goes_and_a_lost_one_comes_back(running, monkeypatch):
-    monkeypatch.setattr(member, "_GRACE_SECONDS", 0)
+    monkeypatch.setattr(daemon, "_GRACE_SECONDS", 0)
     domain = await formed(running, "a")
     [real] = running.all(MEMBER)
     running.add(MEMBER, "second", HOME, {"labels": real["metadata"]["labels"]}, spec=real["spec"] | {"ready": False})
@@ -193,6 +199,21 @@ async def test_domain_forms_after_an_outage(running, caplog):
     await until(lambda: "domain default/job: cannot reach the API server" in caplog.text)
     running.clients[0].error = None
     await until(lambda: running.is_ready(domain, 2))
+
+
+async def test_controller_and_daemons_outlast_a_refused_token_and_say_why(running, caplog):
+    domain = await formed(running, "a")
+    for kube in running.clients:
+        kube.error = ApiError(401, "the token has expired")
+    running.notify("ComputeDomain")
+    await until(lambda: sum(record.name.endswith(".loops") for record in caplog.records) >= 4)
+    assert "the token has expired" in caplog.text
+
+    for kube in running.clients:
+        kube.error = None
+    running.label(domain, "b")
+
+    await until(lambda: running.is_ready(domain, 2) and len(running.listed(domain, "a", "nodes")) == 2)
 
 
 async def test_refused_controller_ends_with_the_refusal_itself(cluster):
@@ -217,7 +238,7 @@ async def test_one_leads_at_a_time_through_an_outage_and_a_stop(cluster):
             finally:
                 leading.discard(name)
 
-        return cluster.tasks.start(Election(kubes[name], "lease", name, seconds).lead(work))
+        return cluster.tasks.start(LeaderElection(kubes[name], "lease", name, seconds).lead(work))
 
     stand("a")
     await until(lambda: leading == {"a"})

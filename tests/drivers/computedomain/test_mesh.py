@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import socket
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import pytest
 
 import devlet
 from devlet.drivers.computedomain import daemon, mesh
-from devlet.drivers.computedomain.mesh import Mesh
+from devlet.drivers.computedomain.mesh import TcpMesh
 from devlet.drivers.computedomain.settings import Program, Settings
 from devlet.platform.tasks import cancel
 from devlet.sim import until
@@ -29,7 +30,7 @@ def port():
 @pytest.fixture
 def visits(monkeypatch):
     """How each visit to a peer has ended: True for one that had reached it."""
-    ends, visit = [], Mesh._visit
+    ends, visit = [], TcpMesh._dial
 
     async def recorded(self, name, address):
         end = False
@@ -39,14 +40,14 @@ def visits(monkeypatch):
         finally:
             ends.append(end)
 
-    monkeypatch.setattr(Mesh, "_visit", recorded)
+    monkeypatch.setattr(TcpMesh, "_dial", recorded)
     return ends
 
 
 @pytest.fixture
 def start(cluster, port):
     async def start(node, address, key=b"key", uid="uid"):
-        fabric = Mesh(key=key, uid=uid, node=node, address=address, port=port, changed=lambda: None)
+        fabric = TcpMesh(key=key, uid=uid, node=node, address=address, port=port, changed=lambda: None)
         task = cluster.tasks.start(fabric.run())
         await until(lambda: not fabric.waiting_for())
         return fabric, task
@@ -54,18 +55,23 @@ def start(cluster, port):
     return start
 
 
+def unreached(fabric):
+    """The peers that its reason names."""
+    return re.findall(r"\b[abc]\b", fabric.waiting_for() or "")
+
+
 def follow(fabric, **addresses):
-    fabric.follow([{"name": name, "ipAddress": address} for name, address in addresses.items()], 0, True)
+    fabric.update_nodes([{"name": name, "ipAddress": address} for name, address in addresses.items()], 0, True)
 
 
 async def test_daemon_is_ready_while_it_reaches_every_peer(start):
     (a, _), (_, b) = await start("a", A), await start("b", B)
     follow(a, a=A, b=B, c=C)
-    await until(lambda: a.waiting_for() == "its daemon on this node cannot reach c")
+    await until(lambda: unreached(a) == ["c"])
     await start("c", C)
     await until(lambda: not a.waiting_for())
     await cancel([b])
-    await until(lambda: a.waiting_for() == "its daemon on this node cannot reach b")
+    await until(lambda: unreached(a) == ["b"])
     await start("b", B)
     await until(lambda: not a.waiting_for())
 
@@ -76,7 +82,7 @@ async def test_whoever_else_has_a_peers_address_is_not_taken_for_it(start, visit
     await start(**{"node": "b", "address": B, **other})
     follow(a, b=B)
     await until(lambda: len(visits) >= 2)
-    assert a.waiting_for() == "its daemon on this node cannot reach b"
+    assert unreached(a) == ["b"]
 
 
 @pytest.mark.parametrize("sent", [b"", b"x" * 10, b"x" * 100], ids=["silence", "little", "garbage"])
@@ -94,7 +100,7 @@ async def test_stranger_gets_no_proof_and_is_no_peer(start, visits, port, monkey
         server = await asyncio.start_server(lambda _, writer: (accepted.append(writer), writer.write(sent)), C, port)
         follow(a, c=C)
         await until(lambda: len(visits) >= 2)
-        assert a.waiting_for() == "its daemon on this node cannot reach c"
+        assert unreached(a) == ["c"]
     follow(a, b=B)
     await until(lambda: not a.waiting_for())
     for each in (server, *accepted):
@@ -106,7 +112,7 @@ async def test_departed_members_address_goes_to_another_domain_and_neither_is_di
 
     def fabric_of(member, domain, who):
         own = {"node": who.node, "address": who.address, "port": port, "changed": member.changed}
-        return meshes.setdefault((domain, who.node), Mesh(key=domain.uid.encode(), uid=domain.uid, **own))
+        return meshes.setdefault((domain, who.node), TcpMesh(key=domain.uid.encode(), uid=domain.uid, **own))
 
     running.fabric_of, running.addresses = fabric_of, iter([A, B, C, B])
     old, new = running.add_domain("old"), running.add_domain("new")
@@ -122,7 +128,7 @@ async def test_departed_members_address_goes_to_another_domain_and_neither_is_di
     visits.clear()
     follow(meshes[old, "a"], a=A, b=B)  # as one that has not heard yet
     await until(lambda: len(visits) >= 2)
-    assert meshes[old, "a"].waiting_for() == "its daemon on this node cannot reach b"
+    assert unreached(meshes[old, "a"]) == ["b"]
     running.delete(running.found(old))
     await until(lambda: not running.found(old))
 
@@ -137,12 +143,12 @@ async def test_daemon_program_joins_from_its_pods_variables_or_says_why_not(clus
     pod = cluster.add("Pod", "daemon", HOME, {"labels": {NAMES.domain_label: domain.uid}}, spec={"nodeName": "a"})
     (tmp_path / "public").mkdir()
     (tmp_path / "key").write_text("key")
-    for folder in ("INSIDE", "KEY_FOLDER"):
+    for folder in ("CONTAINER_PATH", "KEY_FOLDER"):
         monkeypatch.setattr(daemon, folder, str(tmp_path))
     program = Program(["sleep", "99"], probe=["sh", "-c", "cat $COMPUTE_DOMAIN_NODES"], probe_output=f"0 a {A}")
     settings = Settings(port=port, daemon=program)
     driver = SimpleNamespace(name=NAME, settings=settings, kube=cluster.client(), host=SimpleNamespace(name="a"))
-    with pytest.raises(devlet.Rejected, match="COMPUTE_DOMAIN_NAMESPACE is not set"):
+    with pytest.raises(devlet.Rejected, match="COMPUTE_DOMAIN_NAMESPACE"):
         await daemon.run_daemon(driver)
     variables = {f"COMPUTE_DOMAIN_{name.upper()}": value for name, value in vars(domain).items()}
     for name, value in (

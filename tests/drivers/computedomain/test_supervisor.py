@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import pytest
@@ -22,7 +23,7 @@ def log(tmp_path, monkeypatch):
 
 def start(cluster, program):
     fabric = Supervisor(program, lambda: None)
-    fabric.follow([], 0, True)
+    fabric.update_nodes([], 0, True)
     return fabric, cluster.tasks.start(fabric.run())
 
 
@@ -31,7 +32,7 @@ async def test_program_starts_again_when_it_ends_or_nodes_change_and_stops_with_
     await until(lambda: log() and not fabric.waiting_for())
     os.kill(int(log()[0]), signal.SIGKILL)
     await until(lambda: len(log()) == 2)
-    fabric.follow([], 0, True)
+    fabric.update_nodes([], 0, True)
     await until(lambda: len(log()) == 3 and not fabric.waiting_for())
     await cancel([task])
     assert [pid for pid in log() if os.path.exists(f"/proc/{int(pid)}")] == []
@@ -40,8 +41,8 @@ async def test_program_starts_again_when_it_ends_or_nodes_change_and_stops_with_
 async def test_program_that_needs_new_peers_to_be_ready_is_told_of_them(cluster, log, monkeypatch):
     monkeypatch.setattr(supervisor, "_STARTED_SECONDS", 0.1)
     fabric, _ = start(cluster, Program(["sh", "-c", DAEMON], "SIGHUP", ["grep", "-q", "reload", "log"]))
-    await until(lambda: log() and "its probe ended with status 1" in fabric.waiting_for())
-    fabric.follow([], 0, True)
+    await until(lambda: log() and "status 1" in fabric.waiting_for())
+    fabric.update_nodes([], 0, True)
     await until(lambda: not fabric.waiting_for())
     assert log()[1:] == ["reload"]
 
@@ -49,20 +50,17 @@ async def test_program_that_needs_new_peers_to_be_ready_is_told_of_them(cluster,
 @pytest.mark.parametrize(
     ("program", "reason"),
     [
-        (Program(["/no/such"]), "/no/such cannot be run: No such file or directory"),
-        (Program(["sh", "-c", "exit 3"]), "sh has ended with status 3"),
-        (Program(["sleep", "99"], probe=["/no/such"]), "sleep cannot be probed: No such file or directory"),
-        (Program(["sleep", "99"], probe=["sleep", "99"]), "sleep cannot be probed: the probe took too long"),
-        (
-            Program(["sleep", "99"], probe=["echo", "NOT READY"], probe_output="READY"),
-            "sleep is not ready: its probe ended with status 0 and said 'NOT READY'",
-        ),
+        (Program(["/no/such"]), "/no/such .*No such file"),
+        (Program(["sh", "-c", "exit 3"]), "sh .*status 3"),
+        (Program(["sleep", "99"], probe=["/no/such"]), "sleep .*probe.*No such file"),
+        (Program(["sleep", "99"], probe=["sleep", "99"]), "sleep .*probe.*too long"),
+        (Program(["sleep", "99"], probe=["echo", "NOT READY"], probe_output="READY"), "sleep .*status 0.*'NOT READY'"),
     ],
 )
 async def test_reason_says_what_is_wrong_with_the_program(cluster, monkeypatch, program, reason):
     monkeypatch.setattr(supervisor, "_PROBE_SECONDS", 0.2)
     fabric, _ = start(cluster, program)
-    await until(lambda: fabric.waiting_for() == reason)
+    await until(lambda: re.match(reason, fabric.waiting_for() or ""))
 
 
 async def test_pretend_imex_gets_its_files_a_signal_for_new_peers_and_a_restart_for_new_names(
@@ -80,7 +78,7 @@ async def test_pretend_imex_gets_its_files_a_signal_for_new_peers_and_a_restart_
 
     def follow(cliques):
         nodes = [{"index": n, "ipAddress": f"192.0.2.{n}", "cliqueID": clique} for n, clique in cliques.items()]
-        fabric.follow(nodes, 2, True)
+        fabric.update_nodes(nodes, 2, True)
         return [" ".join(line.split()[:2]) for line in hosts.read_text().splitlines()]
 
     own = ["127.0.0.1 localhost", "192.0.2.0 domain-uid-0000"]

@@ -1,4 +1,11 @@
-"""One domain's files on one node. The daemon writes them, workloads read some, and the agent reads the rest."""
+"""The folder that one ComputeDomain has on one node, which its daemon, the job's pods and the agent share.
+
+- `public/nodes` and `public/peers` list the domain's nodes and the job's pods. The job's pods mount `public`.
+- `waiting` says what the daemon is waiting for, and is empty when it is ready. The agent reads it.
+- `alive` is locked for as long as the daemon runs, so that the agent never believes a dead daemon's `waiting`.
+
+The daemon writes all of these. The agent runs as root on the host, so it does not trust what it finds here.
+"""
 
 import contextlib
 import fcntl
@@ -8,13 +15,13 @@ from pathlib import Path
 
 from devlet.drivers.computedomain.names import Object
 
-# Where the daemon has the whole folder, and a workload the public part.
-INSIDE = "/var/run/compute-domain"
+# The daemon's container has the whole folder at this path. A job's container has only the public part there.
+CONTAINER_PATH = "/var/run/compute-domain"
 PUBLIC = "public"
 
 
 def replace_text(path: Path, text: str) -> bool:
-    """Whether it differed. A reader sees the old or the new."""
+    """Replace the file atomically, unless it has this text already. Returns whether it changed."""
     with contextlib.suppress(OSError):
         if path.read_text() == text:
             return False
@@ -25,12 +32,12 @@ def replace_text(path: Path, text: str) -> bool:
     return True
 
 
-def _untrusting(path: str, flags: int) -> int:
-    """What a daemon leaves must not lead the agent to a host's file, or block it."""
+def _open_untrusted(path: str, flags: int) -> int:
+    """A daemon could leave a symbolic link to a file of the host, or a FIFO that would block the agent."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
-class Folder:
+class DomainFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.public = path / PUBLIC
@@ -40,27 +47,28 @@ class Folder:
         self.public.chmod(0o755)
 
     @contextlib.contextmanager
-    def occupied(self) -> Iterator[None]:
-        """The lock goes with its process, so what a daemon said before a kill or a reboot is not believed."""
-        self.say("the daemon is starting")
+    def daemon_running(self) -> Iterator[None]:
+        """Hold the lock that shows that the daemon is alive. The kernel drops it if the process is killed."""
+        self.set_waiting_for("the daemon is starting")
         with (self.path / "alive").open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
-    def say(self, waiting_for: str | None) -> None:
+    def set_waiting_for(self, waiting_for: str | None) -> None:
         replace_text(self.path / "waiting", waiting_for or "")
 
     def waiting_for(self) -> str | None:
-        with contextlib.suppress(OSError), open(self.path / "alive", "rb", opener=_untrusting) as file:
+        """For the agent: why the daemon is not ready, or None if it is."""
+        with contextlib.suppress(OSError), open(self.path / "alive", "rb", opener=_open_untrusted) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                with open(self.path / "waiting", "rb", opener=_untrusting) as said:
-                    return os.read(said.fileno(), 500).decode(errors="replace") or None
+            except BlockingIOError:  # the daemon has the lock, so it is alive
+                with open(self.path / "waiting", "rb", opener=_open_untrusted) as reason:
+                    return os.read(reason.fileno(), 500).decode(errors="replace") or None
         return "its daemon on this node has not started"
 
     def write_lists(self, nodes: Sequence[Object]) -> bool:
-        """Whether the list of nodes has changed."""
+        """Write `peers` and `nodes` from the domain's status. Returns whether `nodes` has changed."""
         peers = (f"{n['index']} {pod['name']} {pod['ipAddress']}\n" for n in nodes for pod in n.get("pods", ()))
         replace_text(self.public / "peers", "".join(peers))
         present = (node for node in nodes if node.get("ipAddress"))

@@ -1,4 +1,9 @@
-"""The nvidia-imex fabric: its device nodes for the agent, and its files for the daemon. Never run on that hardware."""
+"""Support for NVIDIA IMEX, the service that lets GPUs on different nodes share memory over NVLink.
+
+The agent uses the functions here to find the device nodes for a job's pods and for the daemon. The daemon uses
+`ImexFiles` to write the config of `nvidia-imex`. A "clique" is a group of nodes on one NVLink fabric, and only nodes of
+the same clique are peers. This module is tested against stand-ins, and has never run on real hardware.
+"""
 
 import re
 from collections.abc import Sequence
@@ -12,18 +17,20 @@ from devlet.drivers.computedomain.settings import Program
 CHANNELS = 2048
 _CLIQUE_LABEL = "nvidia.com/gpu.clique"
 _MANAGEMENT = "/proc/driver/nvidia/capabilities/fabric-imex-mgmt"
-# IMEX reads its list of names only when it starts, so the list has room for a full rack from the first.
+# IMEX reads its list of node names only when it starts, so the list begins with enough names for a full rack.
 _NAMES_AT_LEAST = 18
-_OURS = "# compute domain"
+# Marks the lines that the daemon has added to /etc/hosts.
+_HOSTS_MARK = "# compute domain"
 
 
 async def clique(kube: devlet.Kube, node: str) -> str:
-    """Empty on a node with no fabric."""
+    """The node's clique, from its label. Empty on a node with no NVLink fabric."""
     found = await kube.get("v1", "Node", node) or {}
     return str(found.get("metadata", {}).get("labels", {}).get(_CLIQUE_LABEL, ""))
 
 
-def _number(host: devlet.Host, path: str, pattern: str, what: str) -> int:
+def _read_number(host: devlet.Host, path: str, pattern: str, what: str) -> int:
+    """Read a number from a file in /proc. Block devices are skipped, since their major numbers are separate."""
     try:
         text = host.path(path).read_text().partition("Block devices:")[0]
     except OSError:
@@ -34,25 +41,28 @@ def _number(host: devlet.Host, path: str, pattern: str, what: str) -> int:
 
 
 def _major(host: devlet.Host, name: str) -> int:
-    return _number(host, "/proc/devices", rf"^ *(\d+) {name}$", name)
+    return _read_number(host, "/proc/devices", rf"^ *(\d+) {name}$", name)
 
 
-def channels(host: devlet.Host, every: bool) -> list[devlet.DeviceNode]:
+def channels(host: devlet.Host, all_channels: bool) -> list[devlet.DeviceNode]:
     major = _major(host, "nvidia-caps-imex-channels")
     return [
         devlet.DeviceNode(container_path=f"/dev/nvidia-caps-imex-channels/channel{minor}", major=major, minor=minor)
-        for minor in range(CHANNELS if every else 1)
+        for minor in range(CHANNELS if all_channels else 1)
     ]
 
 
 def management(host: devlet.Host) -> devlet.DeviceNode:
-    minor = _number(host, _MANAGEMENT, r"^DeviceFileMinor: *(\d+)$", "DeviceFileMinor")
+    minor = _read_number(host, _MANAGEMENT, r"^DeviceFileMinor: *(\d+)$", "DeviceFileMinor")
     path = f"/dev/nvidia-caps/nvidia-cap{minor}"
     return devlet.DeviceNode(container_path=path, major=_major(host, "nvidia-caps"), minor=minor)
 
 
 class ImexFiles:
-    """Peers go by names that have the domain's UID, so that another domain's daemon at a reused address is no peer."""
+    """Writes the config of nvidia-imex, its list of node names, and those names' addresses in /etc/hosts.
+
+    The names contain the domain's UID, so that another domain's daemon at a reused address is not taken for a peer.
+    """
 
     def __init__(self, folder: Path, hosts: Path, uid: str, address: str, clique: str) -> None:
         self._folder = folder
@@ -70,7 +80,7 @@ class ImexFiles:
         return f"domain-{self._uid}-{index:04}"
 
     def write(self, nodes: Sequence[Object], expected: int) -> bool:
-        """Whether IMEX must be started again to see it."""
+        """Returns whether the list of names has changed, which needs a restart. New addresses need only a signal."""
         values = {
             "DAEMONIZE": 0,
             "LOG_FILE_NAME": "",
@@ -83,8 +93,9 @@ class ImexFiles:
         }
         replace_text(self._folder / "imexd.cfg", "".join(f"{name}={value}\n" for name, value in values.items()))
         peers = [node for node in nodes if node.get("cliqueID") == self._clique and node.get("ipAddress")]
-        others = [line for line in self._hosts.read_text().splitlines() if not line.endswith(_OURS)]
-        ours = [f"{node['ipAddress']} {self._name(node['index'])} {_OURS}" for node in peers]
-        self._hosts.write_text("".join(f"{line}\n" for line in (*others, *ours)))  # in place: it is a mount
+        others = [line for line in self._hosts.read_text().splitlines() if not line.endswith(_HOSTS_MARK)]
+        ours = [f"{node['ipAddress']} {self._name(node['index'])} {_HOSTS_MARK}" for node in peers]
+        # /etc/hosts is a bind mount in a pod, so it cannot be replaced by a rename.
+        self._hosts.write_text("".join(f"{line}\n" for line in (*others, *ours)))
         self._count = max(self._count, expected, *(node["index"] + 1 for node in peers))
         return replace_text(self._folder / "nodes.cfg", "".join(f"{self._name(n)}\n" for n in range(self._count)))

@@ -1,4 +1,12 @@
-"""The tcp fabric: each daemon keeps a connection to every other, and both prove that they have the key."""
+"""The `tcp` fabric of a ComputeDomain: each node's daemon keeps a TCP connection to every other.
+
+No data crosses the connections. They show that the nodes can reach each other, and a daemon is ready while it reaches
+all of its peers. Any pod can connect, and pod addresses are reused, so both ends prove that they have the domain's key:
+
+1. The listener sends a nonce.
+2. The dialer sends its own nonce, and an HMAC of both.
+3. If that is right, the listener sends its own HMAC. The connection then stays open and idle.
+"""
 
 import asyncio
 import contextlib
@@ -9,15 +17,15 @@ import secrets
 import socket
 from collections.abc import Callable, Sequence
 
-from devlet.drivers.computedomain.names import Object, some
+from devlet.drivers.computedomain.names import Object, first_few
 
 log = logging.getLogger(__name__)
 
 _NONCE_BYTES = _PROOF_BYTES = 32
 _HANDSHAKE_SECONDS = 3
 _FIRST_RETRY_SECONDS, _SLOWEST_RETRY_SECONDS = 0.1, 3
-# Any pod can connect, and those that have proved nothing must not use up the descriptors.
-_STRANGERS_LIMIT = 512
+# The most connections that may be in their handshake at once, so that other pods cannot use up the file descriptors.
+_HANDSHAKES_LIMIT = 512
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 3}
 
 
@@ -29,51 +37,52 @@ async def _until_closed(reader: asyncio.StreamReader, writer: asyncio.StreamWrit
     await reader.read(1)
 
 
-class Mesh:
+class TcpMesh:
     def __init__(
         self, *, key: bytes, uid: str, node: str, address: str, port: int, changed: Callable[[], None]
     ) -> None:
+        """`uid` is the domain's. `changed` is called whenever `waiting_for` may have a new answer."""
         self._key = key
         self._uid = uid
         self._node = node
         self._address = address
         self._port = port
         self._changed = changed
-        self._wanted: set[tuple[str, str]] = set()
-        self._reached: set[tuple[str, str]] = set()
+        self._peers: set[tuple[str, str]] = set()
+        self._connected: set[tuple[str, str]] = set()
         self._wake = asyncio.Event()
-        self._strangers = 0
+        self._handshakes = 0
         self._is_listening = False
 
-    def follow(self, nodes: Sequence[Object], expected: int, changed: bool) -> None:
-        self._wanted = {(n["name"], n["ipAddress"]) for n in nodes if n.get("ipAddress") and n["name"] != self._node}
+    def update_nodes(self, nodes: Sequence[Object], expected: int, changed: bool) -> None:
+        self._peers = {(n["name"], n["ipAddress"]) for n in nodes if n.get("ipAddress") and n["name"] != self._node}
         self._wake.set()
 
     def waiting_for(self) -> str | None:
-        if missing := sorted(name for name, _ in self._wanted - self._reached):
-            return f"its daemon on this node cannot reach {some(missing)}"
+        if missing := sorted(name for name, _ in self._peers - self._connected):
+            return f"its daemon on this node cannot reach {first_few(missing)}"
         return None if self._is_listening else "its daemon on this node is starting"
 
     def _proof(self, role: str, listener: str, nonces: bytes) -> bytes:
-        """It names the listener, so that one member cannot be taken for another that had its address."""
+        """The HMAC covers the listener's node name, so a node at a reused address is not mistaken for another."""
         return hmac.digest(self._key, f"{role} {self._uid} {listener} ".encode() + nonces, "sha256")
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._strangers += 1
+    async def _handle_incoming(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._handshakes += 1
         with contextlib.suppress(OSError, asyncio.IncompleteReadError):
             try:
-                async with asyncio.timeout(_HANDSHAKE_SECONDS if self._strangers <= _STRANGERS_LIMIT else 0):
+                async with asyncio.timeout(_HANDSHAKE_SECONDS if self._handshakes <= _HANDSHAKES_LIMIT else 0):
                     writer.write(ours := secrets.token_bytes(_NONCE_BYTES))
                     nonces = ours + await reader.readexactly(_NONCE_BYTES)
                     proof = await reader.readexactly(_PROOF_BYTES)
             finally:
-                self._strangers -= 1
+                self._handshakes -= 1
             if hmac.compare_digest(proof, self._proof("dialer", self._node, nonces)):
                 writer.write(self._proof("listener", self._node, nonces))
                 await _until_closed(reader, writer)
 
-    async def _visit(self, name: str, address: str) -> bool:
-        """Whether it was the peer."""
+    async def _dial(self, name: str, address: str) -> bool:
+        """Connect to a peer and wait until the connection ends. False if the other end failed the handshake."""
         async with contextlib.AsyncExitStack() as stack:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 reader, writer = await asyncio.open_connection(address, self._port)
@@ -85,30 +94,30 @@ class Mesh:
                 if not hmac.compare_digest(proof, self._proof("listener", name, nonces)):
                     return False
             stack.callback(self._changed)
-            stack.callback(self._reached.discard, (name, address))
-            self._reached.add((name, address))
+            stack.callback(self._connected.discard, (name, address))
+            self._connected.add((name, address))
             self._changed()
             await _until_closed(reader, writer)
             log.info("lost the connection to %s", name)
         return True
 
-    async def _keep_visiting(self, name: str, address: str) -> None:
+    async def _keep_dialing(self, name: str, address: str) -> None:
         pause = _FIRST_RETRY_SECONDS
         while True:
             with contextlib.suppress(OSError, asyncio.IncompleteReadError):
-                if await self._visit(name, address):
+                if await self._dial(name, address):
                     pause = _FIRST_RETRY_SECONDS
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, _SLOWEST_RETRY_SECONDS)
 
     async def run(self) -> None:
-        visits: dict[tuple[str, str], asyncio.Task[None]] = {}
+        dialers: dict[tuple[str, str], asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
 
             def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
                 if server.is_serving():
-                    tasks.create_task(self._answer(reader, writer)).add_done_callback(lambda _: writer.close())
-                else:  # it came in as the daemon stopped
+                    tasks.create_task(self._handle_incoming(reader, writer)).add_done_callback(lambda _: writer.close())
+                else:  # the connection arrived while the daemon was stopping
                     writer.close()
 
             server = await asyncio.start_server(accept, self._address, self._port, backlog=1024, start_serving=False)
@@ -119,8 +128,8 @@ class Mesh:
                 while True:
                     await self._wake.wait()
                     self._wake.clear()
-                    for peer in visits.keys() - self._wanted:
-                        visits.pop(peer).cancel()
-                    visits |= {
-                        peer: tasks.create_task(self._keep_visiting(*peer)) for peer in self._wanted - visits.keys()
+                    for peer in dialers.keys() - self._peers:
+                        dialers.pop(peer).cancel()
+                    dialers |= {
+                        peer: tasks.create_task(self._keep_dialing(*peer)) for peer in self._peers - dialers.keys()
                     }

@@ -1,4 +1,7 @@
-"""What the operator configures, and what a claim says."""
+"""The compute-domain driver's settings in the config file, and the parameters that its claims carry.
+
+The agent, the controller and the daemons all load the same config, so one class has the settings of all three.
+"""
 
 import signal
 from dataclasses import dataclass, field
@@ -9,13 +12,13 @@ _PODS_LIMIT = 1000
 
 @dataclass(frozen=True)
 class Program:
-    """What each daemon supervises."""
+    """A command that each daemon runs and keeps running, such as the fabric's own service."""
 
     command: list[str]
     reload_signal: str | None = None
-    """Sent when the list of nodes changes. With none, the command is started again."""
+    """The signal to send when the list of nodes changes. Without one, the command is restarted."""
     probe: list[str] = field(default_factory=list)
-    """A command that succeeds when it is ready. With none, it is ready while it runs."""
+    """A command that succeeds when the program is ready. Without one, the program is ready while it runs."""
     probe_output: str | None = None
     """What the probe must also print."""
 
@@ -31,11 +34,11 @@ class Settings:
     fabric: Literal["tcp", "nvidia-imex"] = "tcp"
     daemon: Program | None = None
     image: str | None = None
-    """For the daemons. The default is the agent's own."""
+    """The daemons' container image. The default is the agent's own."""
     port: int = 50010
-    """Of the tcp fabric."""
+    """The port on which the daemons of the tcp fabric listen."""
     pods_per_node: int = 32
-    """How many claims a node serves at once, of any domains. Under nvidia-imex it is one."""
+    """How many claims a node serves at once, across all domains. With nvidia-imex it is always one."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.port <= 65535:
@@ -46,7 +49,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Params:
-    """The controller writes these into templates, but any pod's author can write them too."""
+    """Name a claim's domain. The controller puts them in its templates, but a pod's author can forge them."""
 
     domain_name: str = ""
     domain_uid: str = ""

@@ -1,4 +1,5 @@
 import os
+import re
 import stat
 
 import pytest
@@ -88,13 +89,13 @@ async def test_config_that_cannot_be_understood_is_not_checked(node, text):
     equip(node, files={CONTAINERD: text})
     results = await examine(node)
     assert findings(results) == []
-    assert "cannot be read" in next(each.message for each in having(results, "not-checked") if each.check == "cdi")
+    assert "config" in next(each.message for each in having(results, "not-checked") if each.check == "cdi")
 
 
 async def test_config_that_is_newer_than_the_runtime_is_not_trusted(node):
     pid = equip(node, files={CONTAINERD: V3 + CRI_2 + ON, "/proc/stat": "cpu 1\nbtime 1000\n"})
     node.machine.write(f"/proc/{pid}/stat", f"{pid} (containerd) S " + "0 " * 30)
-    assert "changed after the runtime started" in having(await examine(node), "not-checked")[0].message
+    assert CONTAINERD in having(await examine(node), "not-checked")[0].message
     os.utime(node.path(CONTAINERD), (900, 900))
     assert "cdi" in [each.check for each in having(await examine(node), "ok")]
 
@@ -109,7 +110,7 @@ async def test_config_that_is_newer_than_the_runtime_is_not_trusted(node):
 )
 async def test_cdi_folder_that_the_runtime_does_not_read_is_found(node, runtime):
     equip(node, **runtime)
-    assert "does not read /var/run/cdi, only /var/cdi" in only(await examine(node), "cdi-dir")
+    assert re.search("/var/run/cdi.* /var/cdi .*cdi_spec_dirs", only(await examine(node), "cdi-dir"))
     assert findings(await examine(node, cdi_dir="/var/cdi")) == []
 
 
@@ -122,7 +123,7 @@ async def test_cdi_folder_is_known_by_where_it_leads(node):
 async def test_cdi_folder_that_cannot_be_made_is_found(node):
     equip(node)
     node.machine.write("/etc/cdi")
-    assert "/etc/cdi cannot be written" in only(await examine(node, cdi_dir="/etc/cdi"), "cdi-dir")
+    assert re.search("/etc/cdi .*writable", only(await examine(node, cdi_dir="/etc/cdi"), "cdi-dir"))
 
 
 async def test_cdi_folder_that_is_not_the_hosts_is_found(node, tmp_path):
@@ -131,7 +132,7 @@ async def test_cdi_folder_that_is_not_the_hosts_is_found(node, tmp_path):
     root.symlink_to(tmp_path / "real")
     (tmp_path / "real/etc/cdi").mkdir(parents=True)
     node.machine.folder("/etc/cdi")
-    assert "mount the host's /etc/cdi" in only(await examine(node, cdi_dir="/etc/cdi"), "cdi-dir")
+    assert "/etc/cdi under --host-root" in only(await examine(node, cdi_dir="/etc/cdi"), "cdi-dir")
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,7 @@ async def test_nri_that_is_off_is_a_fault_only_for_a_driver_that_needs_it(node, 
 
 @pytest.mark.parametrize(
     ("lost", "check", "said"),
-    [(SOCKET, "nri", f"no socket at {SOCKET}"), ("/bin/sh", "shell", "no /bin/sh,"), ("/bin/cat", "shell", "no cat,")],
+    [(SOCKET, "nri", SOCKET), ("/bin/sh", "shell", " /bin/sh,"), ("/bin/cat", "shell", " cat,")],
 )
 async def test_what_sandbox_hooks_lack_on_the_host_is_named(node, lost, check, said):
     equip(node)

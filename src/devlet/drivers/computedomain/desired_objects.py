@@ -1,4 +1,9 @@
-"""The objects that the controller makes for one domain."""
+"""Builds the objects that the controller creates for one ComputeDomain. Nothing here talks to the cluster.
+
+In the job's namespace there is one: the ResourceClaimTemplate from which the job's pods get their channel. In devlet's
+own namespace there are the daemons' DaemonSet, their claim template, and a Secret with the key that they share. All
+carry the domain's label, by which the controller finds and deletes them.
+"""
 
 import copy
 import secrets
@@ -6,16 +11,16 @@ import secrets
 from devlet.drivers.computedomain.names import CHANNEL, DAEMON, DOMAIN, KEY_FOLDER, Domain, Names, Object
 
 TEMPLATE = "ResourceClaimTemplate"
-# Newest first. In the last two a request's fields stand directly on it.
+# Newest first. In the last two, a request has its fields directly on it, and not under `exactly`.
 RESOURCE_APIS = tuple(f"resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1", "v1alpha3"))
 
 
-def _owner(found: Object) -> Object:
+def _owner_reference(found: Object) -> Object:
     metadata = found["metadata"]
     return {"apiVersion": found["apiVersion"], "kind": found["kind"], "name": metadata["name"], "uid": metadata["uid"]}
 
 
-class Wanted:
+class DesiredObjects:
     def __init__(self, names: Names, namespace: str, resource_api: str, domain: Domain) -> None:
         self._names = names
         self._namespace = namespace
@@ -23,7 +28,7 @@ class Wanted:
         self._domain = domain
         self._labels = {names.domain_label: domain.uid}
 
-    def _metadata(self) -> Object:
+    def _daemon_metadata(self) -> Object:
         about = {f"{self._names.driver}/domain-name": str(self._domain)}
         name = self._names.daemon(self._domain.uid)
         return {"name": name, "namespace": self._namespace, "labels": self._labels, "annotations": about}
@@ -48,11 +53,11 @@ class Wanted:
         return self._template(CHANNEL, metadata)
 
     def daemon_template(self) -> Object:
-        return self._template(DAEMON, self._metadata())
+        return self._template(DAEMON, self._daemon_metadata())
 
     def key(self, template: Object) -> Object:
-        """It goes with the daemons' template, so the controller needs no right to read or delete a secret."""
-        metadata = {**self._metadata(), "ownerReferences": [_owner(template)]}
+        """The daemons' template owns the Secret, so the controller needs no permission to read or delete Secrets."""
+        metadata = {**self._daemon_metadata(), "ownerReferences": [_owner_reference(template)]}
         return {
             "apiVersion": "v1",
             "kind": "Secret",
@@ -62,6 +67,7 @@ class Wanted:
         }
 
     def daemon_set(self, pod_template: Object, image: str | None) -> Object:
+        """`pod_template` is the PodTemplate that devlet's manifests install for all domains' daemons."""
         name, template = self._names.daemon(self._domain.uid), copy.deepcopy(pod_template["template"])
         metadata, pod = template.setdefault("metadata", {}), template["spec"]
         metadata["labels"] = {**metadata.get("labels", {}), **self._labels}
@@ -72,6 +78,6 @@ class Wanted:
         container["image"] = image or container["image"]
         container.setdefault("resources", {})["claims"] = [{"name": DAEMON}]
         container.setdefault("volumeMounts", []).append({"name": "key", "mountPath": KEY_FOLDER, "readOnly": True})
-        # A running job's fabric is never restarted for an upgrade.
+        # OnDelete, so that an upgrade never restarts the fabric of a running job.
         spec = {"selector": {"matchLabels": self._labels}, "updateStrategy": {"type": "OnDelete"}, "template": template}
-        return {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": self._metadata(), "spec": spec}
+        return {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": self._daemon_metadata(), "spec": spec}
