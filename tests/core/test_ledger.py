@@ -21,7 +21,7 @@ from devlet.agent.control import SOCKET_NAME, ask
 from devlet.core import database
 from devlet.core.database import Database, LedgerError
 from devlet.core.ledger import Ledger
-from devlet.core.record import Record
+from devlet.core.record import DevicePluginDetails, DraDetails, Record, from_fields, to_fields
 from devlet.model.errors import Failure
 from devlet.sim import PodFailure
 from tests.boards import APIS, NAME, RESOURCE, Boards, board, is_offered, raising, request, run_by
@@ -43,7 +43,7 @@ def sql(folder, statement, *values):
 
 def content(ledger):
     """The fields that format 1 has."""
-    return {id: {name: getattr(r, name) for name in format_1.RECORDS[id]} for id, r in ledger.records.items()}
+    return {id: {name: to_fields(r)[name] for name in format_1.RECORDS[id]} for id, r in ledger.records.items()}
 
 
 def hold(ledger, id, device=None):
@@ -113,7 +113,7 @@ def test_sample_with_sandboxes_opens_whole_and_is_written_back_whole(tmp_path):
     for _ in range(2):
         with opened(tmp_path) as ledger:
             for id, values in format_1_sandboxes.RECORDS.items():
-                assert {name: getattr(ledger.records[id], name) for name in values} == values
+                assert {name: to_fields(ledger.records[id])[name] for name in values} == values
             ledger.save(*ledger.records.values()).result()
 
 
@@ -131,7 +131,7 @@ def test_every_field_is_written_so_that_format_1_readers_find_it(sample, tmp_pat
     folder = tmp_path_factory.mktemp("new")
     with opened(folder) as ledger:
         for id, values in format_1.RECORDS.items():
-            ledger.add(Record(id=id, **values))
+            ledger.add(from_fields({"id": id, **values}))
         ledger.save(*ledger.records.values()).result()
 
     def includes(new, old):
@@ -141,7 +141,8 @@ def test_every_field_is_written_so_that_format_1_readers_find_it(sample, tmp_pat
 
     old, new = ({id: json.loads(b) for id, b in sql(f, "SELECT id, body FROM allocations")} for f in (sample, folder))
     assert includes(new, old)
-    assert new["dp-begun"].keys() == {field.name for field in fields(Record)} - {"foreign"}
+    declared = {field.name for kind in (Record, DraDetails, DevicePluginDetails) for field in fields(kind)}
+    assert new["dp-begun"].keys() == declared - {"foreign", "dra", "device_plugin"}
 
 
 def test_subclasses_and_mappings_of_a_driver_can_be_stored(tmp_path):
@@ -293,7 +294,7 @@ def with_unmerged_log(folder):
     sql(folder, "DELETE FROM allocations WHERE id LIKE 'dp-%'")
     with opened(folder) as ledger:
         for id in format_1.RECORDS.keys() - ledger.records.keys():
-            ledger.add(record := Record(id=id, **format_1.RECORDS[id]))
+            ledger.add(record := from_fields({"id": id, **format_1.RECORDS[id]}))
             ledger.save(record).result()
         return {name: (folder / name).read_bytes() for name in ("ledger.db", "ledger.db-wal", "ledger.db-tally")}
 

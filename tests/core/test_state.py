@@ -4,13 +4,24 @@ import json
 
 import pytest
 
+from devlet.core.database import PendingWrite
 from devlet.core.hooks import Hooks
 from devlet.core.state import STATE_BYTES_LIMIT, durable_state
 
 
+def into(written):
+    def write(before, after):
+        written.append(after)
+        done = PendingWrite()
+        done.set_result(None)
+        return done
+
+    return write
+
+
 def test_every_change_at_any_depth_is_written():
     stored, written = {"old": {"list": [1]}}, []
-    state = durable_state(stored, written.append)
+    state = durable_state(stored, into(written))
 
     state["old"]["list"].append(2)
     state.setdefault("drivers", {})["a"] = "nvme"
@@ -23,7 +34,7 @@ def test_every_change_at_any_depth_is_written():
 
 def test_copy_is_a_plain_value():
     written = []
-    copy.deepcopy(durable_state({"a": [1]}, written.append))["a"].append(2)
+    copy.deepcopy(durable_state({"a": [1]}, into(written)))["a"].append(2)
     assert written == []
 
 
@@ -31,13 +42,13 @@ def test_copy_is_a_plain_value():
 def test_what_cannot_be_stored_is_refused_at_its_assignment(value):
     written = []
     with pytest.raises((TypeError, ValueError), match=r"allocation\.state"):
-        durable_state({}, written.append)["key"] = value
+        durable_state({}, into(written))["key"] = value
     assert written == []
 
 
 def test_list_that_was_put_in_stays_the_drivers_own_object():
     written, mine = [], []
-    state = durable_state({}, written.append)
+    state = durable_state({}, into(written))
     state["k"] = mine
 
     mine.append(1)
@@ -57,14 +68,14 @@ async def test_change_through_the_drivers_own_object_is_saved_when_the_hook_ends
             raise OSError("the board is busy")
 
     with pytest.raises(OSError, match="busy") if fails else contextlib.nullcontext():
-        await Hooks().call(hook, durable_state({}, written.append))
+        await Hooks().call(hook, durable_state({}, into(written)))
 
     assert written[-1] == {"k": {"steps": [1]}}
 
 
 def test_refused_change_is_undone_so_that_later_ones_are_stored():
     written, mine = [], [1]
-    state = durable_state({"old": {}}, written.append)
+    state = durable_state({"old": {}}, into(written))
     state["mine"] = mine
     loop = []
     loop.append(loop)
@@ -83,7 +94,7 @@ def test_refused_change_is_undone_so_that_later_ones_are_stored():
 
 def test_state_can_be_changed_while_it_is_iterated_and_moved_about():
     written = []
-    state = durable_state({"a": [1], "b": [2]}, written.append)
+    state = durable_state({"a": [1], "b": [2]}, into(written))
     for items in state.values():
         items.append(0)
     state["both"] = {"first": state["a"]}

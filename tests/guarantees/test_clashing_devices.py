@@ -108,7 +108,7 @@ async def test_holder_whose_answer_has_one_of_two_nodes_can_still_restart(node, 
     await node.start_agent(Cameras)
     with monkeypatch.context() as earlier:
         earlier.setattr(
-            "devlet.plugins.deviceplugin.answers.side_by_side", lambda found, _: {d.id: d.edits for d in found}
+            "devlet.plugins.deviceplugin.answers.resolve_clashes", lambda found, _: {d.id: d.edits for d in found}
         )
         pod = await node.run_pod(limits={f"{A}/camera": 2})
     given = pod.main.device_nodes

@@ -4,11 +4,11 @@ from unittest import mock
 
 from devlet.core.admission import Admission
 from devlet.core.attaching import AttachRunner
-from devlet.core.preparing import PrepareRunner
+from devlet.core.ledger import Ledger
 
 
 def no_exclusivity_check():
-    return mock.patch.object(Admission, "_no_room", lambda *_: None)
+    return mock.patch.object(Admission, "_lack_of_shares", lambda *_: None)
 
 
 def no_gate_restored():
@@ -16,7 +16,7 @@ def no_gate_restored():
 
 
 def no_write_before_the_hook():
-    save = PrepareRunner._save
+    save = Ledger.update
 
     async def save_all_but_intent(self, record, *others, **changes):
         if "begun_boot" in changes and "prepared_boot" not in changes:
@@ -24,4 +24,4 @@ def no_write_before_the_hook():
         else:
             await save(self, record, *others, **changes)
 
-    return mock.patch.object(PrepareRunner, "_save", save_all_but_intent)
+    return mock.patch.object(Ledger, "update", save_all_but_intent)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import devlet
-from devlet.core.record import Record
+from devlet.core.record import DraDetails, Record
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Claim
 from devlet.model.errors import Failure
 from tests.proofs.hardware import SHARES, Hardware
@@ -46,7 +46,7 @@ class Pod:
         claim = Claim("default", self.name, self.name) if self.api == DRA else None
         slots = [{f"{device}::{n}": device for n, device in enumerate(request)} for request in self.requests]
         return [
-            Record(id=id, api=self.api, slots=each, claim=claim, admin=self.admin)
+            Record(id=id, api=self.api, slots=each, dra=DraDetails(claim=claim, admin=self.admin))
             for id, each in zip(self.ids, slots, strict=True)
         ]
 
@@ -98,7 +98,7 @@ class Machine(RuleBasedStateMachine):
 
     async def _release(self, pod):
         for id in pod.ids:
-            self.lifecycle.unreserve(id)
+            self.agent.admission.unreserve(id)
         with contextlib.suppress(Failure):
             await self.lifecycle.release(self._records(pod), self._deadline())
             left = self.hardware.uses.keys() & pod.ids
@@ -191,10 +191,10 @@ class Machine(RuleBasedStateMachine):
 
     # The operator and the agent
 
-    @precondition(lambda self: self.lifecycle.holdings.out_of_service_ids())
+    @precondition(lambda self: self.agent.usage.out_of_service_ids())
     @rule(pick=picks)
     def clear(self, pick):
-        broken = sorted(self.lifecycle.holdings.out_of_service_ids())
+        broken = sorted(self.agent.usage.out_of_service_ids())
         device = broken[pick % len(broken)]
 
         async def clear():

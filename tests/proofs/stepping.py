@@ -4,16 +4,25 @@ import asyncio
 import collections
 import contextlib
 import sqlite3
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from devlet.core.database import LedgerError, Written
+from devlet.core.admission import Admission
+from devlet.core.database import LedgerError, PendingWrite
+from devlet.core.holds import HoldSummaries
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import Lifecycle
+from devlet.core.ownership import HardwareOwnership
+from devlet.core.params import ParamsSchema
+from devlet.core.preparing import PrepareRunner
 from devlet.core.snapshot import examine
 from devlet.core.timing import Timing
+from devlet.core.usage import DeviceUsage
+from devlet.model.driver import DriverTraits
 
 TIMING = Timing(first_retry=1, slowest_prepare_retry=2, slowest_retry=4, reservation=10)
 
@@ -33,7 +42,7 @@ class Loop(asyncio.SelectorEventLoop):
         raise AssertionError("the event loop is spinning")
 
 
-class _Awaited(Written):
+class _Awaited(PendingWrite):
     """A write that a hook blocks on is made at once, with all before it, as there is no other thread to make it."""
 
     def __init__(self, disk):
@@ -113,23 +122,35 @@ class Agent:
         self.loop = Loop()
         self._errors = []
         self.loop.set_exception_handler(lambda _, context: self._errors.append(context))
-        self._clock = mock.patch("devlet.core.lifecycle.time", SimpleNamespace(monotonic=self.loop.time))
-        self._clock.start()
+        self._held = contextlib.ExitStack()
+        for module in ("admission", "lifecycle"):
+            self._held.enter_context(
+                mock.patch(f"devlet.core.{module}.time", SimpleNamespace(monotonic=self.loop.time))
+            )
         with mock.patch("devlet.core.ledger.Writer", disk.attach):
             self.ledger = Ledger(disk.folder, boot, has_release_hook=True)
-        hooks = Hooks()
-        self.lifecycle = Lifecycle(driver, hooks, Inventory(driver, hooks, TIMING), self.ledger, TIMING)
+        summaries = HoldSummaries(Path(self._held.enter_context(tempfile.TemporaryDirectory())), "only")
+        self._held.callback(summaries.close)
+        hooks, ledger = Hooks(), self.ledger
+        inventory = self._inventory = Inventory(driver, hooks, TIMING)
+        ownership = HardwareOwnership(inventory, ledger, summaries)
+        usage = self.usage = DeviceUsage(inventory, ledger, ownership)
+        self.admission = Admission(inventory, ledger, usage, ownership, TIMING)
+        runner = PrepareRunner(driver, DriverTraits.of(type(driver)), ParamsSchema(type(driver)), hooks, ledger, usage)
+        self.lifecycle = Lifecycle(
+            self.admission, runner, ledger, TIMING, changed=usage.changed, rediscover=inventory.stale
+        )
         self._calls = []
         self.discover()
         self.start(self._open())
 
     async def _open(self):
         self.lifecycle.recover()
-        await self.lifecycle.open()
+        await self.admission.open()
 
     def discover(self):
-        self.lifecycle.inventory.snapshot = examine(self.driver.discover())
-        self.lifecycle.changed.notify()
+        self._inventory.snapshot = examine(self.driver.discover())
+        self.usage.changed.notify()
 
     def start(self, call):
         self._calls.append(self.loop.create_task(call))
@@ -156,4 +177,4 @@ class Agent:
             if not call.cancelled():
                 call.exception()
         self.loop.close()
-        self._clock.stop()
+        self._held.close()

@@ -17,7 +17,8 @@ from pathlib import Path
 from devlet.agent import disk_history
 from devlet.agent.disk_history import History, Passed
 from devlet.core.inventory import Inventory
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.ledger import Ledger
+from devlet.core.preparing import PrepareRunner
 from devlet.core.start_gate import SHELL
 from devlet.hardware import udev
 from devlet.hardware.attached import AttachedDisks
@@ -263,10 +264,12 @@ def _withheld(device: Device, reason: str, held: Collection[str]) -> Device | Sk
     return replace(device, fault=reason, occupies=()) if device.id in held else Skipped(device.id, reason)
 
 
-def make_guard(lifecycle: Lifecycle, root: HostRoot, access: Access, directory: str) -> DiskGuard:
+def make_guard(
+    ledger: Ledger, inventory: Inventory, runner: PrepareRunner, root: HostRoot, access: Access, directory: str
+) -> DiskGuard:
     def held() -> set[str]:
-        records = lifecycle.ledger.records.values()
-        return {id for record in records if not (record.releasing or record.admin) for id in record.shares}
+        records = ledger.records.values()
+        return {id for record in records if not (record.releasing or record.dra.admin) for id in record.shares}
 
     async def check_prepared(edits: Edits) -> None:
         """For the nodes that a driver's `prepare` returns, which no scan sees."""
@@ -278,13 +281,13 @@ def make_guard(lifecycle: Lifecycle, root: HostRoot, access: Access, directory: 
         if isinstance(verdict, Skipped):
             raise Rejected(f"the driver's prepare returned a disk that cannot be given out: {verdict.reason}")
 
-    lifecycle.attempts.check_prepared = check_prepared
-    rescan, history_file = lifecycle.inventory.stale.notify, root.path(directory) / _HISTORY_FILE
+    runner.check_prepared = check_prepared
+    rescan, history_file = inventory.stale.notify, root.path(directory) / _HISTORY_FILE
     return DiskGuard(
         root,
         Attachments(access, rescan),
         held=held,
         rescan=rescan,
         history_file=history_file,
-        boot=lifecycle.ledger.boot,
+        boot=ledger.boot,
     )

@@ -7,7 +7,7 @@ the API server have the new list of devices. A script can therefore act on the c
 import asyncio
 from typing import TYPE_CHECKING, Any
 
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.inventory import Inventory
 from devlet.model.driver import Driver
 from devlet.model.errors import Failure
 from devlet.model.extensions import HandlesCommands
@@ -32,10 +32,10 @@ def handle(driver: Driver[Any], command: str, arguments: dict[str, Any]) -> None
 
 
 async def until_published(
-    lifecycle: Lifecycle, device_plugin: DevicePluginFront | None, dra: "DraFront | None"
+    inventory: Inventory, device_plugin: DevicePluginFront | None, dra: "DraFront | None"
 ) -> None:
     """Wait until the kubelet and the API server have the result of a run of `discover` that starts from now on."""
-    inventory, waiting_for = lifecycle.inventory, "discover has not ended"
+    waiting_for = "discover has not ended"
     needed = inventory.begun + 1
     inventory.stale.notify()
     try:

@@ -16,8 +16,8 @@ from devlet.core.inventory import discover
 from devlet.core.snapshot import Snapshot, closed_devices, on_offer
 from devlet.kube.access import Access
 from devlet.kube.attachments import Attachments
+from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.device import Device, Version
-from devlet.model.driver import has_hook
 from devlet.model.edits import path_inside
 from devlet.model.errors import explain
 
@@ -88,7 +88,7 @@ async def _look(entry: Entry, host: NodeHost) -> tuple[Snapshot, bool]:
         snapshot = await asyncio.wait_for(discover(driver, hooks, guard=guard), _HOOK_SECONDS)
         if not access.has_credentials and not guard.devices.isdisjoint(snapshot.devices):
             log.warning("the agent also withholds disks that Kubernetes has attached; only its pod can check that")
-        return snapshot, has_hook(driver, "prepare")
+        return snapshot, "prepare" in entry.traits.hooks
     finally:
         await guard.close()
         await access.aclose()
@@ -121,7 +121,10 @@ async def dry_run(entry: Entry, host: NodeHost) -> dict[str, Any]:
         "error": error,
         "prepares": prepares,
         "resources": counts,
-        "devices": [_describe(device, host, entry.api != "dra") for device in snapshot.devices.values()],
+        "devices": [
+            _describe(device, host, DEVICE_PLUGIN in entry.traits.apis_for(entry.api))
+            for device in snapshot.devices.values()
+        ],
         "skipped": [asdict(skipped) for skipped in snapshot.skipped],
         "warnings": [*entry.warnings, *logged.messages, *snapshot.warnings, *mistyped],
     }

@@ -8,8 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.inventory import Inventory
+from devlet.core.ledger import Ledger
 from devlet.core.record import Record
+from devlet.core.usage import DeviceUsage
 from devlet.kube.access import Access
 from devlet.kube.api import ApiError, Object, segment
 from devlet.model.allocation import Claim
@@ -41,14 +43,17 @@ def _reference(api_version: str, kind: str, to: "Claim | PodSandbox") -> Object:
     return {"apiVersion": api_version, "kind": kind, "namespace": to.namespace, "name": to.name, "uid": to.uid}
 
 
-def troubles(lifecycle: Lifecycle, faults: Mapping[str, str]) -> dict[str, Notice]:
-    holdings = lifecycle.holdings
-    missing = {device.id: device.fault for device in holdings.missing()}
+def troubles(usage: DeviceUsage, ledger: Ledger, faults: Mapping[str, str]) -> dict[str, Notice]:
+    missing = {device.id: device.fault for device in usage.missing()}
     found = {id: Notice("DeviceFailed", f"is unusable: {why}") for id, why in {**faults, **missing}.items()}
-    for id in holdings.out_of_service_ids():
-        failing = next((holder for holder in lifecycle.ledger.holders(id) if holder.release_error), None)
-        message = f"is out of service: {holdings.out_of_service(id)}"
-        about = _reference("resource.k8s.io/v1", "ResourceClaim", failing.claim) if failing and failing.claim else None
+    for id in usage.out_of_service_ids():
+        failing = next((holder for holder in ledger.holders(id) if holder.release_error), None)
+        message = f"is out of service: {usage.out_of_service(id)}"
+        about = (
+            _reference("resource.k8s.io/v1", "ResourceClaim", failing.dra.claim)
+            if failing and failing.dra.claim
+            else None
+        )
         found[id] = Notice("ReleaseFailed" if failing else "DeviceQuarantined", message, about)
     return found
 
@@ -66,21 +71,23 @@ def news(
 
 
 class Events:
-    def __init__(self, driver: str, access: Access, lifecycle: Lifecycle) -> None:
+    def __init__(self, driver: str, access: Access, usage: DeviceUsage, ledger: Ledger, inventory: Inventory) -> None:
         self._driver = driver
         self._access = access
-        self._lifecycle = lifecycle
+        self._usage = usage
+        self._ledger = ledger
+        self._inventory = inventory
         self._told: dict[str, str] = {}
         self._full_at = 0.0
         self._queued: deque[tuple[str, Notice]] = deque(maxlen=_QUEUE_LIMIT)
 
     def started_unattached(self, pod: "PodSandbox", record: Record) -> None:
-        message = f"is attached late: a container of this pod started before claim {record.claim} was attached"
+        message = f"is attached late: a container of this pod started before claim {record.dra.claim} was attached"
         log.warning("pod %s/%s has a container that started before its attach", pod.namespace, pod.name)
         item = ",".join(record.shares), Notice("AttachedLate", message, _reference("v1", "Pod", pod))
         if item not in self._queued:
             self._queued.append(item)
-            self._lifecycle.changed.notify()
+            self._usage.changed.notify()
 
     def _event(self, id: str, notice: Notice) -> Object:
         node = self._access.node_name
@@ -119,13 +126,13 @@ class Events:
         return True
 
     async def run(self) -> None:
-        inventory, looked_at, faults = self._lifecycle.inventory, None, {}
+        inventory, looked_at, faults = self._inventory, None, {}
         while True:
             await asyncio.sleep(self._full_at - (BURST - 1) * INTERVAL_SECONDS - time.monotonic())
-            seen, devices = self._lifecycle.changed.count, inventory.snapshot.devices
+            seen, devices = self._usage.changed.count, inventory.snapshot.devices
             if devices is not looked_at:
                 looked_at, faults = devices, {id: device.fault for id, device in devices.items() if device.fault}
-            now = troubles(self._lifecycle, faults)
+            now = troubles(self._usage, self._ledger, faults)
             self._told = {id: reason for id, reason in self._told.items() if id in now or id in devices}
             if item := next(news(self._told, now, devices), None):
                 id, notice = item
@@ -137,4 +144,4 @@ class Events:
                 if not await self._send(*(item := self._queued.popleft())):
                     self._queued.appendleft(item)
             else:
-                await self._lifecycle.changed.wait(seen)
+                await self._usage.changed.wait(seen)

@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histo
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from devlet.agent.status import STATES, devices_status
+from devlet.agent.status import STATES
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
 from devlet.model.errors import NotYet, Rejected, explain
 from devlet.platform.telemetry import Meters, Outcome, subject
@@ -49,13 +49,13 @@ class _State(Collector):
         for runner in self._agent.runners:
             name = runner.entry.name
             ready.add_metric([name], not runner.unready())
-            if lifecycle := runner.owner and runner.owner.lifecycle:
-                counts = Tally((self._label(name, d["resource"]), d["state"]) for d in devices_status(lifecycle))
-                fixed = (self._label(name, resource) for resource in lifecycle.inventory.snapshot.fixed_resources)
+            if (owner := runner.owner) and (core := owner.core):
+                counts = Tally((self._label(name, d["resource"]), d["state"]) for d in owner.devices_status())
+                fixed = (self._label(name, resource) for resource in core.inventory.snapshot.fixed_resources)
                 for resource in sorted({*fixed, *(resource for resource, _ in counts)}):
                     for state in STATES:
                         devices.add_metric([name, resource, state], counts[resource, state])
-                apis = Tally(record.api for record in lifecycle.ledger.records.values())
+                apis = Tally(record.api for record in core.ledger.records.values())
                 for api in (DEVICE_PLUGIN, DRA):
                     holders.add_metric([name, api], apis[api])
         yield from (devices, holders, ready)

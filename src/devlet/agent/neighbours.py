@@ -5,11 +5,12 @@ frees the hardware of a driver that no agent runs any more, once that is safe.
 """
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Iterator
 
 from devlet.core.holds import Hold, HoldSummaries
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.ownership import HardwareOwnership
 from devlet.core.timing import Timing
 from devlet.kubelet.pods import Pods
 from devlet.model.errors import Failure
@@ -20,6 +21,10 @@ log = logging.getLogger(__name__)
 
 # Two looks at a stopped driver's pods are this many holder polls apart, which is longer than a pod takes to start.
 _POLLS_APART = 10
+
+
+def _ends_with_its_pods(hold: Hold) -> bool:
+    return bool(hold.pod_uids) and not hold.needs_release
 
 
 class StartingDrivers:
@@ -42,9 +47,11 @@ class StartingDrivers:
 
 
 class Neighbours:
-    def __init__(self, lifecycle: Lifecycle, node: HoldSummaries, pods: Pods, timing: Timing) -> None:
-        self._lifecycle = lifecycle
-        self._ownership = lifecycle.holdings.ownership
+    def __init__(
+        self, ownership: HardwareOwnership, node: HoldSummaries, changed: Signal, pods: Pods, timing: Timing
+    ) -> None:
+        self._ownership = ownership
+        self._changed = changed
         self._node = node
         self._pods = pods
         self._timing = timing
@@ -68,34 +75,37 @@ class Neighbours:
             if await self._pods.running(rival.hold.pod_uids):
                 raise Failure(f"device {id} cannot be cleared: {rival}; end that pod first")
             self._node.forget(str(rival.driver), rival.hold.__eq__)
-            self._lifecycle.changed.notify()
+            self._changed.notify()
             dropped = True
         return dropped
 
     async def _forget_ended_holders(self) -> None:
         """A stopped driver cannot notice that its pods end. Without a `release` hook, nothing else is owed."""
         stopped = [(driver, hold) for driver in self._node.stopped_drivers() for hold in self._node.others[driver]]
-        unowed = [(driver, hold) for driver, hold in stopped if hold.pod_uids and not hold.needs_release]
+        unowed = [(driver, hold) for driver, hold in stopped if _ends_with_its_pods(hold)]
         running = await self._pods.running({uid for _, hold in unowed for uid in hold.pod_uids}) if unowed else set()
         ended = {(d, hold) for d, hold in unowed if running is not None and running.isdisjoint(hold.pod_uids)}
         # A pod that has only just been given its device does not run either, so it must be seen stopped twice.
         for driver, hold in ended & self._seen_stopped:
             log.info("%s has stopped, so device %s of %s is no longer held", hold.holder, hold.device, driver)
             self._node.forget(driver, hold.__eq__)
-            self._lifecycle.changed.notify()
+            self._changed.notify()
         self._seen_stopped = ended
 
     async def run(self, folders: FolderEvents) -> None:
         def read(_: object = None) -> None:
             if self._node.read():
-                self._lifecycle.changed.notify()
+                self._changed.notify()
 
-        changed, publish = self._lifecycle.changed, self._lifecycle.publish_holds
-        records = self._lifecycle.ledger.records
-        with folders.subscribe([self._node.folder], read), changed.calling(publish):
+        def may_end_unnoticed() -> bool:
+            return any(map(_ends_with_its_pods, itertools.chain(*self._node.others.values())))
+
+        with folders.subscribe([self._node.folder], read), self._changed.calling(self._ownership.try_to_publish):
             while True:
                 read()
-                publish()
+                self._ownership.try_to_publish()
                 await self._forget_ended_holders()
-                await asyncio.sleep(self._timing.holder_poll * _POLLS_APART)
-                await changed.until(lambda: self._node.others or records, self._timing.sweep)
+                # No event announces that another agent has stopped, so its holds are polled, but only if it has some.
+                await self._changed.until(may_end_unnoticed, self._timing.sweep)
+                if may_end_unnoticed():
+                    await asyncio.sleep(self._timing.holder_poll * _POLLS_APART)

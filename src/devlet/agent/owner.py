@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devlet.agent.binding import Link, make_driver
 from devlet.agent.control import SOCKET_NAME, serve_control
@@ -19,6 +19,7 @@ from devlet.agent.options import Options, data_dir, driver_dir, holds_dir
 from devlet.agent.status import devices_status
 from devlet.agent.triggers import follow_hardware
 from devlet.config.entry import Entry
+from devlet.core.admission import Admission
 from devlet.core.attaching import AttachRunner
 from devlet.core.device_nodes import with_hardware_names
 from devlet.core.holds import HoldSummaries
@@ -26,12 +27,15 @@ from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import Lifecycle
+from devlet.core.ownership import HardwareOwnership
+from devlet.core.params import ParamsSchema
+from devlet.core.preparing import PrepareRunner
 from devlet.core.start_gate import ContainerStartGate
+from devlet.core.usage import DeviceUsage
 from devlet.kube.access import Access
 from devlet.kubelet import checkpoints
 from devlet.kubelet.pods import Pods
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
-from devlet.model.driver import attaches, has_hook
 from devlet.model.errors import Failure, explain
 from devlet.platform.folders import FolderEvents
 from devlet.platform.root import HostRoot
@@ -73,9 +77,20 @@ class Surroundings:
     starting: StartingDrivers = field(default_factory=StartingDrivers)
 
 
-def _withhold_closed_devices(lifecycle: Lifecycle) -> None:
-    if lifecycle.is_open:
-        lifecycle.inventory.withhold_closed(is_held=lifecycle.ledger.holders)
+class Core(NamedTuple):
+    """The objects of `devlet.core` for one driver. Only the wiring here sees them all: each part gets what it uses."""
+
+    inventory: Inventory
+    ledger: Ledger
+    usage: DeviceUsage
+    admission: Admission
+    runner: PrepareRunner
+    lifecycle: Lifecycle
+
+
+def _withhold_closed_devices(core: Core) -> None:
+    if core.admission.is_open:
+        core.inventory.withhold_closed(is_held=core.ledger.holders)
 
 
 class Owner:
@@ -95,7 +110,9 @@ class Owner:
         self.inventory = Inventory(self._driver, hooks, self._timing, self._options.is_device_node)
         self.inventory.restrict(entry.allowed_namespaces)
         self._runtime: RuntimeLink | None = None
-        self.lifecycle: Lifecycle | None = None
+        self._params = ParamsSchema(entry.driver)
+        self._attach_errors: dict[str, str] = {}
+        self.core: Core | None = None
         self.device_plugin: DevicePluginFront | None = None
 
     def _supervised(self, name: str, work: Callable[[], Any]) -> contextlib.AbstractAsyncContextManager[None]:
@@ -103,13 +120,13 @@ class Owner:
 
     @contextlib.asynccontextmanager
     async def _started(self) -> AsyncIterator[None]:
-        if has_hook(self._driver, "start"):
+        if "start" in self._entry.traits.hooks:
             await self._hooks.call(self._driver.start)
         try:
             yield
         finally:
             try:
-                if has_hook(self._driver, "stop"):
+                if "stop" in self._entry.traits.hooks:
                     await asyncio.wait_for(self._hooks.call(self._driver.stop), self._timing.drain)
             except Exception as error:
                 log.error("stop failed: %s", explain(error), exc_info=unexpected(error))
@@ -117,7 +134,7 @@ class Owner:
     def _open_ledger(self, node: HoldSummaries) -> Ledger:
         root, name = self._around.root, self._entry.name
         existed = node.ran_before or has_signs_of_use(name, root, self._options)
-        has_release_hook = has_hook(self._driver, "release")
+        has_release_hook = "release" in self._entry.traits.hooks
         ledger = Ledger(root.path(self._directory), boot_id(root), has_release_hook=has_release_hook, existed=existed)
         # The other drivers need these holders' hardware named even if this one's `discover` never succeeds.
         for record in ledger.records.values():
@@ -135,82 +152,118 @@ class Owner:
             stack.callback(ledger.close)
             inventory = self.inventory
             inventory.allocations = ledger.records.keys()
-            lifecycle = self.lifecycle = Lifecycle(driver, self._hooks, inventory, ledger, self._timing, node)
-            stack.enter_context(inventory.changed.calling(lifecycle.on_inventory_change))
-            neighbours = Neighbours(lifecycle, node, self._around.pods, self._timing)
+            ownership = HardwareOwnership(inventory, ledger, node)
+            usage = DeviceUsage(inventory, ledger, ownership)
+            admission = Admission(inventory, ledger, usage, ownership, self._timing)
+            runner = PrepareRunner(driver, self._entry.traits, self._params, self._hooks, ledger, usage)
+            lifecycle = Lifecycle(
+                admission, runner, ledger, self._timing, changed=usage.changed, rediscover=inventory.stale
+            )
+            core = self.core = Core(inventory, ledger, usage, admission, runner, lifecycle)
+            stack.enter_context(inventory.changed.calling(admission.on_inventory_change))
+            neighbours = Neighbours(ownership, node, usage.changed, self._around.pods, self._timing)
             await enter(self._supervised("following other drivers", partial(neighbours.run, self._around.folders)))
-            lifecycle.publish_holds()
-            stack.callback(lifecycle.publish_holds)
+            ownership.try_to_publish()
+            stack.callback(ownership.try_to_publish)
             if ledger.complete:
                 self._around.starting.discard(self._entry.name)
-            driver._devlet_link = Link(lifecycle)
-            await enter(serve_control(folder / SOCKET_NAME, partial(self._command, lifecycle, neighbours)))
+            driver._devlet_link = Link(lifecycle, usage, ledger, inventory, runner)
+            await enter(serve_control(folder / SOCKET_NAME, partial(self._command, core, neighbours)))
             await enter(self._started())
             stack.push_async_callback(lifecycle.close)
 
-            disks = make_guard(lifecycle, root, self._around.access, self._directory)
+            disks = make_guard(ledger, inventory, runner, root, self._around.access, self._directory)
             stack.push_async_callback(disks.close)
             follow = partial(follow_hardware, driver, inventory, root, self._around.folders)
             await enter(self._supervised("watching for hardware", follow))
             await enter(self._supervised("discovery", inventory.run))
-            if has_hook(driver, "monitor"):
+            if "monitor" in self._entry.traits.hooks:
                 await enter(self._supervised("monitor", partial(self._hooks.call, driver.monitor)))
-            await self._serve(stack, lifecycle, disks)
+            await self._serve(stack, core, disks)
             await asyncio.Future()
 
-    async def _serve(self, stack: contextlib.AsyncExitStack, lifecycle: Lifecycle, disks: DiskGuard) -> None:
+    async def _serve(self, stack: contextlib.AsyncExitStack, core: Core, disks: DiskGuard) -> None:
         """Holders of both APIs are followed whichever is served now, as the config may have changed under them."""
         name, root, pods, folders = self._entry.name, self._around.root, self._around.pods, self._around.folders
-        enter = stack.enter_async_context
+        inventory, ledger, usage, admission, runner, lifecycle = core
+        enter, traits = stack.enter_async_context, self._entry.traits
         devices = root.path(self._options.device_plugin_dir) / checkpoints.DEVICE_CHECKPOINT
         claims = pods.kubelet_folder / checkpoints.CLAIM_CHECKPOINT
-        holders = Holders(lifecycle, pods, checkpoints.Checkpoint(devices, checkpoints.parse_devices), self._timing)
-        users = Users(name, lifecycle, pods, checkpoints.Checkpoint(claims, checkpoints.parse_claims), self._timing)
+        holders = Holders(
+            lifecycle,
+            admission,
+            usage,
+            ledger,
+            inventory,
+            pods,
+            checkpoints.Checkpoint(devices, checkpoints.parse_devices),
+            self._timing,
+        )
+        users = Users(
+            name,
+            lifecycle,
+            admission,
+            usage,
+            ledger,
+            inventory,
+            pods,
+            checkpoints.Checkpoint(claims, checkpoints.parse_claims),
+            self._timing,
+        )
         metadata = MetadataFiles(name, self._options.node_name, root, self._directory)
         gate = ContainerStartGate(root, self._directory)
         links = Links(root, self._directory)
         others = OtherDrivers(name, root, holds_dir(self._options.kubelet_dir), holders.checkpoint)
-        specs = Specs(name, root, self._options.cdi_dir, lifecycle, metadata, gate, others)
-        events, attaching = (
-            Events(name, self._around.access, lifecycle),
-            AttachRunner(lifecycle, self._hooks, root, gate),
-        )
-        lifecycle.attempts.detach_all = attaching.detach_all
-        lifecycle.attempts.revoke.update({DEVICE_PLUGIN: links.remove, DRA: specs.remove})
+        specs = Specs(name, root, self._options.cdi_dir, usage, ledger, traits, metadata, gate, others)
+        events = Events(name, self._around.access, usage, ledger, inventory)
+        attaching = AttachRunner(self._driver, traits, self._hooks, ledger, runner, root, gate)
+        runner.detach_all = attaching.detach_all
+        runner.revoke.update({DEVICE_PLUGIN: links.remove, DRA: specs.remove})
 
         # Releases need no inventory: pods must be able to end while discover fails.
         lifecycle.recover()
         await enter(self._supervised("following pods", partial(holders.run, folders)))
         await enter(self._supervised("sweeping claims", users.run))
-        if self._dra and attaches(self._driver):
+        if self._dra and traits.attaches:
             from devlet.plugins.dra import runtime_link
             from devlet.plugins.dra.sandboxes import Sandboxes
 
             attaching.restore_gates()
-            sandboxes = Sandboxes(lifecycle, attaching, users, self._timing, events.started_unattached)
+            sandboxes = Sandboxes(
+                ledger,
+                lifecycle.retried,
+                self._attach_errors,
+                attaching,
+                users,
+                self._timing,
+                events.started_unattached,
+            )
             self._runtime = runtime_link.RuntimeLink(name, root, self._options.nri_socket, sandboxes, self._timing)
             await enter(sandboxes.working())
             await enter(self._supervised("NRI", partial(self._runtime.run, folders)))
         if self._dra:
-            self._dra.own(lifecycle, specs, users, self._runtime)
+            from devlet.plugins.dra.front import Owned
+
+            parts = lifecycle, admission, usage, ledger, inventory
+            self._dra.own(Owned(self._driver, self._params, *parts, specs, users, self._runtime))
             stack.callback(self._dra.disown)
 
-        await lifecycle.changed.until(lambda: lifecycle.inventory.known)
+        await usage.changed.until(lambda: inventory.known)
         await holders.adopt(self._entry.domain)
-        former_ids = FormerIds(lifecycle, holders, self._entry.domain)
+        former_ids = FormerIds(admission, usage, ledger, inventory, self._driver.host, holders, self._entry.domain)
         await former_ids.adopt()
         former_ids.follow_changed_ids()
-        stack.enter_context(lifecycle.inventory.changed.calling(former_ids.follow_changed_ids))
+        stack.enter_context(inventory.changed.calling(former_ids.follow_changed_ids))
         await users.adopt()
-        await disks.start(lifecycle.inventory)
+        await disks.start(inventory)
         links.remove_strays(holders.records())
         specs.refresh()
-        stack.enter_context(lifecycle.inventory.changed.calling(specs.refresh))
-        stack.enter_context(lifecycle.changed.calling(partial(_withhold_closed_devices, lifecycle)))
+        stack.enter_context(inventory.changed.calling(specs.refresh))
+        stack.enter_context(usage.changed.calling(partial(_withhold_closed_devices, core)))
         self._around.starting.discard(name)
-        if lifecycle.inventory.snapshot.names_hardware:
+        if inventory.snapshot.names_hardware:
             await self._around.starting.wait(self._timing.neighbour_start)
-        await lifecycle.open()
+        await admission.open()
         if self._around.access.has_credentials:
             await enter(self._supervised("reporting events", events.run))
 
@@ -218,44 +271,51 @@ class Owner:
             allocatable = Allocatable(self._around.access)
             if self._dra:
                 await enter(self._supervised("correcting the node's status", allocatable.run))
-            allocator = Allocator(lifecycle, holders, links)
+            allocator = Allocator(lifecycle, usage, ledger, inventory, self._params, holders, links)
             self.device_plugin = DevicePluginFront(
                 name=name,
                 domain=self._entry.domain,
                 folder=devices.parent,
-                lifecycle=lifecycle,
+                usage=usage,
+                inventory=inventory,
                 holders=holders,
-                service=Service(self._driver, self._hooks, lifecycle, holders, allocator, root, self._timing),
+                service=Service(
+                    self._driver, self._hooks, admission, usage, traits, holders, allocator, root, self._timing
+                ),
                 timing=self._timing,
                 on_healthy_count=allocatable.set,
             )
             await enter(self._supervised("the device plugin", partial(self.device_plugin.run, folders)))
 
     def unready(self) -> list[str]:
-        lifecycle = self.lifecycle
-        if lifecycle is None or not lifecycle.is_open:
-            error = lifecycle and lifecycle.inventory.error
+        if self.core is None or not self.core.admission.is_open:
+            error = self.inventory.error
             return [f"discover has failed: {error}" if error else "it has not discovered its devices yet"]
         problems = [self._runtime.problem] if self._runtime and self._runtime.problem else []
         if DEVICE_PLUGIN in self._apis:
             problems += self.device_plugin.unready() if self.device_plugin else ["the device plugin has not started"]
         return problems
 
-    async def _command(self, lifecycle: Lifecycle, neighbours: Neighbours, request: dict[str, Any]) -> object:
+    def devices_status(self) -> list[dict[str, Any]]:
+        core = self.core
+        return devices_status(core.lifecycle, core.usage, core.ledger, self._attach_errors) if core else []
+
+    async def _command(self, core: Core, neighbours: Neighbours, request: dict[str, Any]) -> object:
+        inventory, ledger, usage, admission, _, lifecycle = core
         match request:
             case {"command": "status"}:
-                skipped = [{"name": each.name, "reason": each.reason} for each in lifecycle.inventory.snapshot.skipped]
+                skipped = [{"name": each.name, "reason": each.reason} for each in inventory.snapshot.skipped]
                 others = [self._dra and self._dra.unready(owner=True), self._around.config_problem()]
                 problems = [*self.unready(), *filter(None, others)]
-                if lifecycle.is_open and lifecycle.inventory.error:
-                    problems.append(f"discover has failed: {lifecycle.inventory.error}")
+                if admission.is_open and inventory.error:
+                    problems.append(f"discover has failed: {inventory.error}")
                 problems += neighbours.problems()
-                if lifecycle.ledger.unchecked:
+                if ledger.unchecked:
                     problems.append(_UNCHECKED.format(driver=self._entry.name))
-                devices = devices_status(lifecycle)
+                devices = self.devices_status()
                 return {"name": self._entry.name, "problems": problems, "devices": devices, "skipped": skipped}
             case {"command": "clear", "device": str(id)}:
-                if lifecycle.holdings.device(id) is None and id not in lifecycle.ledger.quarantined:
+                if usage.device(id) is None and id not in ledger.quarantined:
                     raise Failure(f"{self._entry.name} has no device {id!r:.100}; 'devlet status' lists them")
                 return await neighbours.clear(id) | await lifecycle.clear(id)
             case {"command": "clear-doubts"}:
@@ -264,6 +324,6 @@ class Owner:
                 from devlet.agent import driver_commands
 
                 driver_commands.handle(self._driver, command, arguments)
-                await driver_commands.until_published(lifecycle, self.device_plugin, self._dra)
+                await driver_commands.until_published(inventory, self.device_plugin, self._dra)
                 return None
         raise Failure("this agent does not know that command; it may be of an older release")

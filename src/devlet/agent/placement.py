@@ -21,9 +21,9 @@ def _place(entry: Entry) -> str:
 
 def apis_for(entry: Entry, override: ApiChoice | None) -> tuple[Api, ...]:
     choice = override or entry.api
-    apis = tuple(api for api in entry.driver.apis if choice in (api, "both"))
+    apis = entry.traits.apis_for(choice)
     if not apis:
-        served = " and ".join(entry.driver.apis)
+        served = " and ".join(entry.traits.apis)
         raise ConfigError(f"{_place(entry)}driver {entry.name} serves only {served}; leave out --api {choice}")
     for name in entry.extended_resources.values():
         if DRA not in apis:

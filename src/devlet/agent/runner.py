@@ -17,7 +17,6 @@ from devlet.core.record import Record
 from devlet.kube.access import NO_CREDENTIALS
 from devlet.kubelet.server import Server
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
-from devlet.model.driver import has_hook
 from devlet.model.errors import Failure, explain
 from devlet.platform.files import FileLock
 from devlet.platform.signal import Signal
@@ -70,7 +69,7 @@ class Runner:
             await self.owner.device_plugin.drain()
 
     def _holders(self) -> list[Record]:
-        return list(self.owner.lifecycle.ledger.records.values()) if self.owner and self.owner.lifecycle else []
+        return list(self.owner.core.ledger.records.values()) if self.owner and self.owner.core else []
 
     def check_change(self, new: "Runner") -> None:
         """Refuse what would leave a holder with nobody to answer for it."""
@@ -81,19 +80,18 @@ class Runner:
         def stranded() -> Record | None:
             return next((record for record in self._holders() if record.api in key_by_api), None)
 
-        if (record := stranded()) and self.owner and self.owner.lifecycle:
+        if (record := stranded()) and self.owner and self.owner.core:
             raise HeldUp(
                 f"{new.entry.place}: {key_by_api[record.api]} cannot change while {record.holder} has a device of "
                 f"{self.entry.name}; the edit applies once such holders are gone",
-                self.owner.lifecycle.changed,
+                self.owner.core.usage.changed,
                 has_passed=lambda: not stranded(),
             )
 
     def change_in_place(self, new: "Runner") -> bool:
         """Take on the new config with no gap in service, if the driver can."""
         old, entry = self.entry, new.entry
-        # A driver with these hooks may have acted on its settings for good.
-        stateful = any(has_hook(old.driver, hook) for hook in ("start", "stop", "monitor"))
+        stateful = old.traits.needs_restart_for_settings
         changed = entry.settings != old.settings
         fixed = (entry.driver, entry.domain, entry.attributes, new.apis)
         if fixed != (old.driver, old.domain, old.attributes, self.apis) or (changed and stateful):

@@ -1,37 +1,41 @@
 """What `devlet status` shows. These fields are public."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.ownership import BlockingHold
 from devlet.core.record import Record
+from devlet.core.usage import DeviceUsage
 from devlet.model.device import Device
 
 STATES = ("free", "held", "preparing", "releasing", "faulty", "out-of-service")
 
 
-def _holder(lifecycle: Lifecycle, record: Record) -> dict[str, Any]:
-    ready = record.prepared_boot == lifecycle.ledger.boot
-    pods = [*record.pod_uids, *(each.pod_uid for each in record.attachments.values())]
+def _holder(record: Record, boot: str, lifecycle: Lifecycle, attach_errors: Mapping[str, str]) -> dict[str, Any]:
+    ready = record.prepared_boot == boot
+    pods = [*record.pod_uids, *(each.pod_uid for each in record.dra.attachments.values())]
     return {
         "allocation": record.id,
         "api": record.api,
-        "claim": record.claim and str(record.claim),
+        "claim": record.dra.claim and str(record.dra.claim),
         "pod": record.pod or None,
         "podUids": list(record.pod_uids),
         "state": "releasing" if record.releasing else "prepared" if ready else "preparing",
-        "reason": lifecycle.last_error(record) or next(filter(None, map(lifecycle.attach_errors.get, pods)), None),
+        "reason": lifecycle.last_error(record) or next(filter(None, map(attach_errors.get, pods)), None),
         "sandboxes": [
             {"id": each.sandbox, "pod": f"{each.pod_namespace}/{each.pod_name}", "state": each.stage}
-            for each in record.attachments.values()
+            for each in record.dra.attachments.values()
         ],
     }
 
 
-def device_status(lifecycle: Lifecycle, device: Device, rival: BlockingHold | None) -> dict[str, Any]:
-    holders = [_holder(lifecycle, record) for record in lifecycle.ledger.holders(device.id)]
+def _device(
+    device: Device, holders: list[dict[str, Any]], rival: BlockingHold | None, usage: DeviceUsage, ledger: Ledger
+) -> dict[str, Any]:
     states = {holder["state"] for holder in holders}
-    reason = lifecycle.holdings.out_of_service(device.id)
+    reason = usage.out_of_service(device.id)
     if reason:
         state = "out-of-service"
     elif device.fault:
@@ -40,7 +44,7 @@ def device_status(lifecycle: Lifecycle, device: Device, rival: BlockingHold | No
         state, reason = "held", str(rival)
     else:
         state = "held" if "prepared" in states else min(states, default="free")
-        waiting = [record.holder for record in lifecycle.holdings.reserved.values() if device.id in record.shares]
+        waiting = [record.holder for record in ledger.reserved.values() if device.id in record.shares]
         reasons = [holder["reason"] for holder in holders] + [f"{holder} is waiting for it" for holder in waiting]
         reason = next(filter(None, reasons), None)
     return {
@@ -53,6 +57,11 @@ def device_status(lifecycle: Lifecycle, device: Device, rival: BlockingHold | No
     }
 
 
-def devices_status(lifecycle: Lifecycle) -> list[dict[str, Any]]:
-    rivals = lifecycle.holdings.ownership.blocking_holds()
-    return [device_status(lifecycle, device, rivals.get(device.id)) for device in lifecycle.holdings.devices()]
+def devices_status(
+    lifecycle: Lifecycle, usage: DeviceUsage, ledger: Ledger, attach_errors: Mapping[str, str]
+) -> list[dict[str, Any]]:
+    def holders(device: Device) -> list[dict[str, Any]]:
+        return [_holder(record, ledger.boot, lifecycle, attach_errors) for record in ledger.holders(device.id)]
+
+    blocking = usage.blocking_holds()
+    return [_device(device, holders(device), blocking.get(device.id), usage, ledger) for device in usage.devices()]

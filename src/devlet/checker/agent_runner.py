@@ -24,7 +24,6 @@ from devlet.config.entry import Entry
 from devlet.config.source import Source
 from devlet.core.hooks import Hooks
 from devlet.core.timing import Timing
-from devlet.model.driver import has_hook
 from devlet.model.errors import ConfigError, NotYet, Rejected, explain
 
 STATUS_FILE = "agent-status.json"
@@ -127,10 +126,10 @@ class AgentObserver:
     async def report_status(self, agent: Agent) -> None:
         discovered_at = time.monotonic()
         while True:
-            cycles = {r.entry.name: r.owner.lifecycle for r in agent.runners if r.owner and r.owner.lifecycle}
+            cores = {r.entry.name: r.owner.core for r in agent.runners if r.owner and r.owner.core}
             self.status.unready = agent.unready()
-            self.status.held = sum(len(cycle.ledger.records) for cycle in cycles.values())
-            self.status.ids = {name: sorted(cycle.inventory.snapshot.devices) for name, cycle in cycles.items()}
+            self.status.held = sum(len(core.ledger.records) for core in cores.values())
+            self.status.ids = {name: sorted(core.inventory.snapshot.devices) for name, core in cores.items()}
             errors = [r.owner.inventory.error for r in agent.runners if r.owner and r.owner.inventory.error]
             if not errors:
                 discovered_at = time.monotonic()
@@ -141,8 +140,8 @@ class AgentObserver:
 
     async def serve(self, arguments: AgentArguments) -> None:
         entries = Source(arguments.driver, Path(arguments.config) if arguments.config else None).load()
-        classes = {entry.driver for entry in entries}
-        hooks = [(c, name, getattr(c, name)) for c in classes for name in ("prepare", "release") if has_hook(c, name)]
+        classes = {entry.driver: entry.traits.hooks & {"prepare", "release"} for entry in entries}
+        hooks = [(c, name, getattr(c, name)) for c, names in classes.items() for name in sorted(names)]
         for driver, name, hook in hooks:
             setattr(driver, name, self.wrap(name, hook))
         self.status.hooks = sorted({name for _, name, _ in hooks})

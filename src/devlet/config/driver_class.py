@@ -17,7 +17,7 @@ from typing import Any
 from devlet.core.params import ParamsSchema
 from devlet.model import schema
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
-from devlet.model.driver import Driver, has_hook
+from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError
 from devlet.model.names import printable
 
@@ -74,7 +74,7 @@ def _accepts_arguments(function: Any, count: int) -> bool:
 
 
 def _problems(cls: type[Driver[Any]]) -> Iterator[tuple[str, str]]:
-    if not has_hook(cls, "discover"):
+    if cls.discover is Driver.discover:
         yield "", f"{cls.__name__} has no discover(); add one that yields a devlet.Device for each device"
     if not _accepts_arguments(cls.__init__, 1):
         yield "__init__", f"{cls.__name__}() needs arguments; take none, and read self.settings in start()"

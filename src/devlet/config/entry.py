@@ -4,11 +4,12 @@ The loader makes entries, and the agent runs one driver for each entry that appl
 reloaded, the agent compares the fields of the old and the new entry to tell what has changed.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from devlet.model.driver import Driver
+from devlet.model.driver import Driver, DriverTraits
 from devlet.model.extensions import BaseEntry
 from devlet.model.namespaces import AllowedNamespaces
 
@@ -34,6 +35,10 @@ class Entry(BaseEntry):
     """For each resource, the `extendedResourceName` of its DeviceClass. Pods can put that name in their limits."""
     allowed_namespaces: AllowedNamespaces = field(default_factory=AllowedNamespaces)
     when: When = field(default_factory=When)
+
+    @functools.cached_property
+    def traits(self) -> DriverTraits:
+        return DriverTraits.of(self.driver)
 
     def unbound_driver(self) -> Driver[Any]:
         """Make a driver object that has no node. That is enough for `manifests()` and `fixed_resources`."""

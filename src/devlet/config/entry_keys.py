@@ -16,7 +16,7 @@ from devlet.config.driver_class import check_class, class_error, settings_shape
 from devlet.config.entry import ApiChoice, Entry, When
 from devlet.model import names, schema
 from devlet.model.allocation import DEVICE_PLUGIN
-from devlet.model.driver import Driver
+from devlet.model.driver import Driver, DriverTraits
 from devlet.model.extensions import ChecksEntry
 from devlet.model.namespaces import AllowedNamespaces
 from devlet.model.schema import Invalid, decode, shape_of
@@ -94,7 +94,7 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
     own: EntryKeys = decode(shape_of(EntryKeys), entry_keys)
     name = _name(driver, own.name)
     domain = name if own.domain is None else own.domain
-    if (own.domain is not None or DEVICE_PLUGIN in driver.apis) and (problem := names.domain_problem(domain)):
+    if (own.domain is not None or DEVICE_PLUGIN in DriverTraits.of(driver).apis) and (problem := names.domain_problem(domain)):
         raise Invalid(("name" if own.domain is None else "domain",), f"{domain!r:.80} cannot be a domain; {problem}")
     if shape and settings is None:
         settings = decode(shape, setting_keys)
@@ -151,7 +151,8 @@ def _name(driver: type[Driver[Any]], given: str | None) -> str:
 
 
 def _api(driver: type[Driver[Any]], given: ApiChoice | None) -> ApiChoice:
-    widest: ApiChoice = "both" if len(set(driver.apis)) > 1 else driver.apis[0]
+    apis = DriverTraits.of(driver).apis
+    widest: ApiChoice = "both" if len(apis) > 1 else apis[0]
     if given and widest not in ("both", given):
         raise Invalid(("api",), f"api is {given!r}, but {driver.__name__} serves only {widest!r}; remove 'api'")
     return given or widest

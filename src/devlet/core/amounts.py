@@ -37,7 +37,7 @@ def capacity_of(record: Record, device: Device, slots: Iterable[str] | None = No
     """What the record's slots of `device` take of it, or those of them in `slots`."""
     even = even_share(device)
     own = (slot for slot in (record.slots if slots is None else slots) if record.slots[slot] == device.id)
-    grants = (record.consumed.get(slot, {}) for slot in own)
+    grants = (record.dra.consumed.get(slot, {}) for slot in own)
     return total({name: quantity(grant[name]) if name in grant else even[name] for name in even} for grant in grants)
 
 

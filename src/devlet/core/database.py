@@ -205,10 +205,10 @@ class Database:
 
 # MERGED: Writing the ledger off the event loop.
 
-Written = concurrent.futures.Future[None]
+PendingWrite = concurrent.futures.Future[None]
 
 
-async def written(write: Written) -> None:
+async def written(write: PendingWrite) -> None:
     await asyncio.wrap_future(write)
 
 
@@ -216,7 +216,7 @@ async def written(write: Written) -> None:
 class _Write:
     statements: Sequence[Statement]
     sync: bool
-    done: Written = field(default_factory=Written)
+    done: PendingWrite = field(default_factory=PendingWrite)
 
 
 class Writer:
@@ -229,7 +229,7 @@ class Writer:
         self._thread = threading.Thread(target=self._run, name="ledger", daemon=True)
         self._thread.start()
 
-    def submit(self, statements: Sequence[Statement], sync: bool) -> Written:
+    def submit(self, statements: Sequence[Statement], sync: bool) -> PendingWrite:
         if self._closed:
             raise LedgerError("the agent is stopping, and its ledger is closed")
         write = _Write(statements, sync)

@@ -156,9 +156,12 @@ class Inventory:
         self._reconfigured = settings, retired
         self.stale.notify()
 
-    def for_allocation(self, id: str) -> Snapshot | None:
-        """What exists by the config that this allocation was made under, if that has been replaced since."""
-        return next((earlier.snapshot for earlier in self._earlier if id in (earlier.allocations or ())), None)
+    def for_allocation(self, id: str) -> Snapshot:
+        """The devices according to the config that this allocation was made under, even if a reload has replaced it."""
+        for earlier in self._earlier:
+            if id in (earlier.allocations or ()):
+                return earlier.snapshot
+        return self.snapshot
 
     async def before_use(self, deadline: float) -> None:
         """Discover again if the driver asks for that, or if it has a disk."""

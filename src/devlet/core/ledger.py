@@ -9,15 +9,24 @@ import logging
 import sqlite3
 import threading
 import zlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, KeysView, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from devlet.core import record
-from devlet.core.database import DELETED, MARK_LOST, Database, LedgerError, Statement, Writer, Written, keep_copy
-from devlet.core.record import Record
+from devlet.core.database import (
+    DELETED,
+    MARK_LOST,
+    Database,
+    LedgerError,
+    PendingWrite,
+    Statement,
+    Writer,
+    keep_copy,
+    written,
+)
+from devlet.core.record import Record, decode, encode
 from devlet.model.names import printable
 
 log = logging.getLogger(__name__)
@@ -49,7 +58,7 @@ def _unsealed(content: bytes, crc: int) -> bytes:
 
 def _save(saved: Record) -> Statement:
     # The devices stand apart too, to tell which ones a damaged body was about.
-    return _SAVE, (saved.id, *_sealed(record.encode(saved)), *_sealed(json.dumps(list(saved.shares)).encode()))
+    return _SAVE, (saved.id, *_sealed(encode(saved)), *_sealed(json.dumps(list(saved.shares)).encode()))
 
 
 def _forget(record_id: str) -> Statement:
@@ -64,7 +73,11 @@ class Ledger:
         """
         self.boot = boot
         self.records: dict[str, Record] = {}
+        self.reserved: dict[str, Record] = {}
+        """The claims that wait for a device, in memory only. No Device Plugin pod may take it before them."""
         self.quarantined: dict[str, str] = {}
+        self.on_report: Callable[[], None] = lambda: None
+        """Called after `save_report`, on the thread of the hook that reported."""
         self.lost: str | None = None
         """Names the damaged file, until `mark_complete` is told which devices its records may have been about."""
         self.complete = False
@@ -76,7 +89,7 @@ class Ledger:
         self.has_release_hook = has_release_hook
         self._by_device: dict[str, dict[str, Record]] = {}
         self._by_claim: dict[str, dict[str, Record]] = {}
-        self._erasures: dict[Record, Written] = {}
+        self._erasures: dict[Record, PendingWrite] = {}
         # Whoever encodes a record first must also queue it first.
         self._order = threading.RLock()
         path = folder / FILE_NAME
@@ -119,7 +132,7 @@ class Ledger:
 
     def _load_record(self, record_id: str, body: bytes, crc: int) -> bool:
         try:
-            self.add(record.decode(_unsealed(body, crc)))
+            self.add(decode(_unsealed(body, crc)))
         except ValueError as error:
             log.error("ledger record %s is damaged: %s", record_id, error)
             return False
@@ -160,10 +173,14 @@ class Ledger:
         """Whether it may have a holder whose record was lost."""
         return self.lost is not None or device in self._doubted
 
+    def is_ready(self, record: Record) -> bool:
+        """True if `prepare` has finished for the record in this boot, and no release has begun."""
+        return record.prepared_boot == self.boot and record.edits is not None and not record.releasing
+
     def holders(self, device: str) -> Sequence[Record]:
         return tuple(self._by_device.get(device, {}).values())
 
-    def held_devices(self) -> Iterable[str]:
+    def held_devices(self) -> KeysView[str]:
         return self._by_device.keys()
 
     def of_claim(self, uid: str) -> list[Record]:
@@ -172,8 +189,8 @@ class Ledger:
     def add(self, new: Record) -> None:
         """In memory alone: from here on no other allocation can take these shares."""
         self.records[new.id] = new
-        if new.claim:
-            self._by_claim.setdefault(new.claim.uid, {})[new.id] = new
+        if new.dra.claim:
+            self._by_claim.setdefault(new.dra.claim.uid, {})[new.id] = new
         for device in new.shares:
             self._by_device.setdefault(device, {})[new.id] = new
 
@@ -182,10 +199,10 @@ class Ledger:
         with self._order:
             del self.records[old.id]
             self._erasures.pop(old, None)
-        if old.claim:
-            del self._by_claim[old.claim.uid][old.id]
-            if not self._by_claim[old.claim.uid]:
-                del self._by_claim[old.claim.uid]
+        if old.dra.claim:
+            del self._by_claim[old.dra.claim.uid][old.id]
+            if not self._by_claim[old.dra.claim.uid]:
+                del self._by_claim[old.dra.claim.uid]
         for device in old.shares:
             del self._by_device[device][old.id]
             if not self._by_device[device]:
@@ -196,14 +213,27 @@ class Ledger:
         erasure = self._erasures.get(kept)
         return self.records.get(kept.id) is kept and (not erasure or (erasure.done() and bool(erasure.exception())))
 
-    def save(self, *changed: Record, sync: bool = True) -> Written:
+    def save(self, *changed: Record, sync: bool = True) -> PendingWrite:
         with self._order:
             for each in changed:
                 if not self.is_recorded(each):
                     raise LedgerError(f"allocation {each.id} has been released")
             return self._writer.submit(list(map(_save, changed)), sync)
 
-    def save_state(self, changed: Record, before: dict[str, Any], after: dict[str, Any]) -> Written:
+    async def update(self, record: Record, *others: Record, sync: bool = True, **changes: object) -> None:
+        """Set fields of `record`, and save it together with `others`. If the write fails, the fields are set back."""
+        before = {name: getattr(record, name) for name in changes}
+        try:
+            for name, value in changes.items():
+                setattr(record, name, value)
+            await written(self.save(record, *others, sync=sync))
+        except Exception:
+            for name, value in before.items():
+                if getattr(record, name) is changes[name]:  # Otherwise the record has gained slots meanwhile.
+                    setattr(record, name, value)
+            raise
+
+    def save_state(self, changed: Record, before: dict[str, Any], after: dict[str, Any]) -> PendingWrite:
         """Only the keys that differ, as a hook and the driver's other threads each have a copy of their own."""
         with self._order:
             state = {key: value for key, value in changed.state.items() if key in after or key not in before}
@@ -217,21 +247,22 @@ class Ledger:
     def save_report(self, changed: Record, device: str, report: dict[str, Any]) -> None:
         """Not synced, and not waited for. A report that comes after the release is dropped."""
         with self._order:
-            if self.is_recorded(changed) and changed.reports.get(device) != report:
-                changed.reports = {**changed.reports, device: report}
+            if self.is_recorded(changed) and changed.dra.reports.get(device) != report:
+                changed.dra.reports = {**changed.dra.reports, device: report}
                 self.save(changed, sync=False)
+        self.on_report()
 
-    def erase(self, old: Record) -> Written:
+    def erase(self, old: Record) -> PendingWrite:
         """Not synced: losing this only repeats a release, and the next holder's intent syncs it."""
         with self._order:
             self._erasures[old] = self._writer.submit([_forget(old.id)], sync=False)
             return self._erasures[old]
 
-    def quarantine(self, device: str, reason: str) -> Written:
+    def quarantine(self, device: str, reason: str) -> PendingWrite:
         with self._order:
             return self._writer.submit([self._quarantine(device, reason, self.boot)], sync=True)
 
-    def save_clearance(self, device: str, holders: Iterable[Record]) -> Written:
+    def save_clearance(self, device: str, holders: Iterable[Record]) -> PendingWrite:
         """On disk alone: the device has no quarantine, and `holders` do not have it."""
         with self._order:
             rows = [_save(holder.without(device)) for holder in holders if self.is_recorded(holder)]
@@ -248,7 +279,7 @@ class Ledger:
                 holder.slots, holder.devices = rest.slots, rest.devices
                 self.add(holder)
 
-    def mark_complete(self, devices: Collection[str]) -> Written:
+    def mark_complete(self, devices: Collection[str]) -> PendingWrite:
         """If records were lost, they may have been about any of `devices`."""
         with self._order:
             if self.lost and self.has_release_hook:
@@ -276,7 +307,7 @@ class Ledger:
             with self._order:
                 self._writer.submit(self._doubt_unseen(devices), sync=True)
 
-    def trust_unseen(self) -> Written:
+    def trust_unseen(self) -> PendingWrite:
         with self._order:
             self.unchecked = None
             return self._writer.submit([("DELETE FROM meta WHERE key = 'unchecked'", ())], sync=True)

@@ -1,25 +1,30 @@
-"""Which of a driver's devices cannot be granted because their hardware is held as some other device.
+"""Keeps one piece of hardware from being held through two devices at once.
 
-That other device is usually another entry's. It can also be this driver's own, if it is held under an ID that the
-inventory no longer has. `devlet.model.device` has the rule, and `devlet.core.holds` shares the facts between drivers.
+Two drivers on a node may offer the same hardware, such as one GPU for containers and for virtual machines. Each device
+names the hardware that it occupies. This module publishes the names that this driver's pods hold, as a list of holds in
+a folder that the node's drivers share. It also finds the others' holds that block this driver's devices. A hold of this
+driver's own blocks too, if it is under a device ID that the driver no longer offers.
+
+A grant must check and publish inside one `granting` block, so that two drivers cannot both find the hardware free.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from devlet.core.database import LedgerError
 from devlet.core.holds import Hold, HoldSummaries
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
-from devlet.model.device import Device, is_exclusive
+from devlet.model.device import is_exclusive
 
 
 class BlockingHold(NamedTuple):
-    """A holder of a device's hardware."""
+    """A hold on the hardware of one of this driver's devices."""
 
     driver: str | None
-    """None for this driver."""
+    """The driver whose hold it is. None for this driver."""
     hold: Hold
 
     def __str__(self) -> str:
@@ -29,87 +34,102 @@ class BlockingHold(NamedTuple):
 
 
 class HardwareOwnership:
-    def __init__(
-        self, inventory: Inventory, ledger: Ledger, reserved: Mapping[str, Record], node: HoldSummaries | None
-    ) -> None:
-        """Without `node`, the driver is the only one."""
+    def __init__(self, inventory: Inventory, ledger: Ledger, summaries: HoldSummaries) -> None:
         self._inventory = inventory
         self._ledger = ledger
-        self._reserved = reserved
-        self.node = node
+        self._summaries = summaries
         self._granted: set[str] = set()
-        """The records that this agent has let have their devices, whether or not their prepare has begun."""
+        """The ids of the records that this agent has admitted, whether or not their prepare has begun."""
+        self._blocking: dict[str, list[BlockingHold]] = {}
+        self._blocking_inputs: tuple[object, ...] = ()
 
-    def _found(self, record: Record, id: str) -> Device | None:
-        """The device as discovery last saw it, whether or not it is on offer."""
-        snapshot = self._inventory.for_allocation(record.id) or self._inventory.snapshot
-        return snapshot.devices.get(id) or snapshot.displaced.get(id)
+    def _holds(self, record: Record, *, waiting: bool = False) -> Iterator[Hold]:
+        snapshot = self._inventory.for_allocation(record.id)
+        for id in record.shares:
+            # A held device that is not found, or is faulty and unnamed, keeps the names that it was given out with.
+            recorded = next((device for device in record.devices if device.id == id), None)
+            found = snapshot.find(id)
+            device = found if found and (found.occupies or not found.fault) else recorded
+            if device and device.occupies:
+                yield Hold(
+                    device=id,
+                    occupies=tuple(device.occupies),
+                    exclusive=is_exclusive(device) or bool(recorded and is_exclusive(recorded)),
+                    holder=record.holder,
+                    pod_uids=record.pod_uids,
+                    needs_release=self._ledger.has_release_hook and not waiting,
+                    waiting=waiting,
+                    active=record.releasing or record.begun_boot == self._ledger.boot or record.id in self._granted,
+                )
 
-    def _holds(self, records: Iterable[Record], *, waiting: bool = False) -> Iterator[Hold]:
-        for record in records:
-            for id in record.shares:
-                # A held device that is not found, or is faulty and unnamed, keeps the names that it was given out with.
-                recorded = next((device for device in record.devices if device.id == id), None)
-                found = self._found(record, id)
-                device = found if found and (found.occupies or not found.fault) else recorded
-                if device and device.occupies:
-                    yield Hold(
-                        device=id,
-                        occupies=tuple(device.occupies),
-                        exclusive=is_exclusive(device) or bool(recorded and is_exclusive(recorded)),
-                        holder=record.holder,
-                        pod_uids=record.pod_uids,
-                        needs_release=self._ledger.has_release_hook and not waiting,
-                        waiting=waiting,
-                        active=record.releasing or record.begun_boot == self._ledger.boot or record.id in self._granted,
-                    )
-
-    def _quarantines(self, inherited: Sequence[Hold]) -> Iterator[Hold]:
-        """A device in quarantine may still have its last holder's data, whichever entry would offer it next."""
+    def _quarantines(self) -> Iterator[Hold]:
+        """A quarantined device may still have its last holder's data, so no other driver may offer it either."""
         for id in self._ledger.quarantined:
             # Before the first discovery, and while the device is absent, only the last summary has its names.
-            known = [self._inventory.snapshot.devices.get(id), *(hold for hold in inherited if hold.device == id)]
+            known = [
+                self._inventory.snapshot.devices.get(id),
+                *(h for h in self._summaries.inherited if h.device == id),
+            ]
             if names := next((tuple(each.occupies) for each in known if each and each.occupies), None):
                 yield Hold(device=id, occupies=names, exclusive=True, holder="a quarantine", needs_release=True)
 
     def publish(self, new: Sequence[Record] = ()) -> None:
-        """Tell the other drivers what is held, with the `new` records that are about to be. Raises `LedgerError`."""
-        if self.node:
-            self._granted = {*(self._granted & self._ledger.records.keys()), *(record.id for record in new)}
-            held = self._holds([*self._ledger.records.values(), *new])
-            waiting = self._holds(self._reserved.values(), waiting=True)
-            # Until the holders of a lost ledger have been adopted, the last summary is all that is known of them.
-            unadopted = self.node.inherited if self._ledger.lost else ()
-            self.node.write([*held, *waiting, *self._quarantines(self.node.inherited), *unadopted])
+        """Tell the other drivers what is held, including the `new` records of a grant. Raises `LedgerError`."""
+        self._granted = {*(self._granted & self._ledger.records.keys()), *(record.id for record in new)}
+        held = [hold for record in (*self._ledger.records.values(), *new) for hold in self._holds(record)]
+        waiting = [hold for record in self._ledger.reserved.values() for hold in self._holds(record, waiting=True)]
+        # Until the holders of a lost ledger have been adopted, the last summary is all that is known of them.
+        unadopted = self._summaries.inherited if self._ledger.lost else ()
+        self._summaries.write([*held, *waiting, *self._quarantines(), *unadopted])
+
+    def try_to_publish(self) -> None:
+        """Outside a grant, a failed write can wait: the next grant publishes everything, or is refused."""
+        with contextlib.suppress(LedgerError):
+            self.publish()
 
     @contextlib.contextmanager
     def granting(self, on_change: Callable[[], None]) -> Iterator[None]:
-        """Inside this block `blocking_holds` is up to date, and no other driver on the node can grant anything."""
+        """Inside this block the others' holds are up to date, and no other driver on the node can grant anything.
+
+        `on_change` is called afterwards if those holds have changed. Never await inside the block.
+        """
+        if not self._inventory.snapshot.names_hardware:  # No hold can block a device that names no hardware.
+            yield
+            return
         changed = False
         try:
-            with self.node.locked() if self.node else contextlib.nullcontext():
-                changed = bool(self.node and self.node.read())
+            with self._summaries.locked():
+                changed = self._summaries.read()
                 yield
         finally:
             if changed:
                 on_change()
 
-    def blocking_holds(self, counts: Callable[[Hold], bool] = lambda _: True) -> dict[str, BlockingHold]:
-        """By device id, a holder that excludes the device, of the holds that count."""
+    def _blocking_by_device(self) -> Mapping[str, Sequence[BlockingHold]]:
         snapshot = self._inventory.snapshot
         if not snapshot.names_hardware:
             return {}
-        others = self.node.others if self.node else {}
-        candidates = [BlockingHold(driver, hold) for driver, holds in others.items() for hold in holds]
-        # The inventory has settled overlaps among the devices that it offers.
-        renamed = (r for r in self._ledger.records.values() if not r.shares.keys() <= snapshot.devices.keys())
-        for record in renamed:
-            own = (hold for hold in self._holds([record]) if hold.device not in snapshot.devices)
-            candidates += [BlockingHold(None, hold) for hold in own if self._found(record, hold.device)]
-        rivals: dict[str, BlockingHold] = {}
-        for rival in sorted(candidates, key=lambda rival: rival.hold.waiting):
-            if counts(rival.hold):
-                for device in snapshot.hardware.overlapping(rival.hold.occupies):
-                    if rival.hold.exclusive or is_exclusive(device):
-                        rivals.setdefault(device.id, rival)
-        return rivals
+        # Discovery has already settled the overlaps among the devices that are on offer.
+        own = [
+            BlockingHold(None, hold)
+            for id in sorted(self._ledger.held_devices() - snapshot.devices.keys())
+            for record in self._ledger.holders(id)
+            for hold in self._holds(record)
+            if hold.device == id and self._inventory.for_allocation(record.id).find(id)
+        ]
+        if (inputs := (snapshot.hardware, self._summaries.others, own)) != self._blocking_inputs:
+            self._blocking, self._blocking_inputs = {}, inputs
+            others = [BlockingHold(driver, hold) for driver, holds in self._summaries.others.items() for hold in holds]
+            for blocking in sorted([*others, *own], key=lambda each: each.hold.waiting):
+                for device in snapshot.hardware.overlapping(blocking.hold.occupies):
+                    if blocking.hold.exclusive or is_exclusive(device):
+                        self._blocking.setdefault(device.id, []).append(blocking)
+        return self._blocking
+
+    def holds_against(self, id: str) -> Sequence[BlockingHold]:
+        """Every hold that excludes the device. Those of real holders come before those of waiting claims."""
+        return self._blocking_by_device().get(id, ())
+
+    def blocking_holds(self) -> dict[str, BlockingHold]:
+        """The first hold that excludes each blocked device, by the device's id."""
+        return {id: holds[0] for id, holds in self._blocking_by_device().items()}

@@ -1,9 +1,17 @@
-"""One try at `prepare` or `release`, with the ledger writes around it in the order that makes a crash safe."""
+"""Makes one attempt at a driver's `prepare` or `release` hook. The caller decides when to try again.
+
+Each allocation has a record in the ledger, the database of who holds what. The writes around a hook are ordered so that
+a crash at any point is safe: the intent is synced to disk before the hook runs, and the hook counts as finished only
+once that is recorded. Whatever `prepare` began therefore gets its `release`.
+
+Hooks that touch the same device run one at a time, and hooks for other devices never wait for them.
+"""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from devlet.core.amounts import capacity_of, plain
@@ -17,7 +25,7 @@ from devlet.core.usage import DeviceUsage
 from devlet.model.allocation import Allocation, Api
 from devlet.model.checks import edits_problems
 from devlet.model.device import Device
-from devlet.model.driver import Driver, attaches, has_hook
+from devlet.model.driver import Driver, DriverTraits
 from devlet.model.edits import NO_EDITS, Edits
 from devlet.model.errors import Rejected
 from devlet.platform.signal import Signal
@@ -26,120 +34,106 @@ log = logging.getLogger(__name__)
 
 
 class PrepareRunner:
-    def __init__(self, driver: Driver[Any], hooks: Hooks, ledger: Ledger, holdings: DeviceUsage) -> None:
+    def __init__(
+        self,
+        driver: Driver[Any],
+        traits: DriverTraits,
+        params: ParamsSchema,
+        hooks: Hooks,
+        ledger: Ledger,
+        usage: DeviceUsage,
+    ) -> None:
         self._driver = driver
+        self._traits = traits
+        self._params = params
         self._hooks = hooks
         self._ledger = ledger
-        self._holdings = holdings
-        self.params = ParamsSchema(type(driver))
-        self.revoke: dict[Api, Callable[[Record], None]] = {}
-        """Each front's way to take back what lets a container start with the allocation."""
-        self.detach_all: Callable[[Record], Awaitable[None]] | None = None
-        self.check_prepared: Callable[[Edits], Awaitable[None]] | None = None
-        """Raises if the device nodes that `prepare` has returned lead to a disk that no pod may have."""
-        self.busy: dict[str, Record] = {}
-        """The devices that a hook is working on, and for whom."""
-        self.on_report: Callable[[], None] = lambda: None
-        """Called on the reporting hook's own thread."""
+        self._usage = usage
         self._freed = Signal()
+        self.busy: dict[str, Record] = {}
+        """By device id, the record whose hook is working on the device."""
+        self.revoke: dict[Api, Callable[[Record], None]] = {}
+        """For each API, removes the files that let a container start with the allocation. It runs before `release`."""
+        self.detach_all: Callable[[Record], Awaitable[None]] | None = None
+        """Detaches a claim from its pods' sandboxes. It runs before `release`."""
+        self.check_prepared: Callable[[Edits], Awaitable[None]] | None = None
+        """Raises if the device nodes that `prepare` returned lead to a disk that no pod may have."""
 
     def allocation(self, record: Record, devices: Sequence[Device] | None = None) -> Allocation[Any]:
+        """The record as a hook sees it."""
         devices = record.devices if devices is None else devices
-        known = record.state
-
-        def write(state: dict[str, Any]) -> None:
-            nonlocal known
-            self._ledger.save_state(record, known, state).result()
-            known = state
-
-        def report(device: str, said: dict[str, Any]) -> None:
-            self._ledger.save_report(record, device, said)
-            self.on_report()
-
         return Allocation(
             id=record.id,
             devices=tuple(devices),
-            exclusive=self._holdings.exclusive(record, devices),
-            params=self.params.build(record.params),
-            set_by_claim=frozenset(record.set_by_claim),
+            exclusive=self._usage.exclusive(record, devices),
+            params=self._params.build(record.params),
+            set_by_claim=frozenset(record.dra.set_by_claim),
             api=record.api,
-            claim=record.claim,
-            state=durable_state(known, write),
+            claim=record.dra.claim,
+            state=durable_state(record.state, partial(self._ledger.save_state, record)),
             consumed={device.id: plain(capacity_of(record, device)) for device in devices},
             shares={device.id: record.shares.get(device.id, 0) for device in devices},
-            _devlet_report=report if record.claim else None,
+            _devlet_report=partial(self._ledger.save_report, record) if record.dra.claim else None,
         )
 
     def _runs(self, hook: str, record: Record) -> bool:
-        return has_hook(self._driver, hook) and not record.admin
+        return hook in self._traits.hooks and not record.dra.admin
 
     @contextlib.asynccontextmanager
     async def turn(self, record: Record, sandbox: str = "") -> AsyncIterator[None]:
-        """All of the devices at once: holding some while a hung hook has another would spread the hang."""
-        hooked = sandbox or self._runs("prepare", record) or self._runs("release", record) or attaches(self._driver)
-        # No device's id has a NUL.
-        own = [f"\0{sandbox}"] if sandbox else []
+        """Wait until no other hook works on the record's devices or in that sandbox, and keep the others out.
+
+        All of the devices are taken at once. Holding some while a hung hook has another would spread the hang.
+        """
+        hooked = sandbox or self._runs("prepare", record) or self._runs("release", record) or self._traits.attaches
+        own = [f"\0{sandbox}"] if sandbox else []  # No device's id has a NUL.
         await self._freed.until(lambda: not hooked or self.busy.keys().isdisjoint([*record.shares, *own]))
-        devices = [*record.shares, *own] if hooked else []
-        self.busy.update(dict.fromkeys(devices, record))
+        taken = [*record.shares, *own] if hooked else []
+        self.busy.update(dict.fromkeys(taken, record))
         try:
             yield
         except asyncio.CancelledError:
-            devices = []  # the agent is stopping, and the hook's thread runs on: nothing may follow it here
+            taken = []  # The agent is stopping. The hook's thread may still run, so its devices stay busy.
             raise
         finally:
-            for device in devices:
-                del self.busy[device]
+            for key in taken:
+                del self.busy[key]
             self._freed.notify()
 
     async def prepare(self, record: Record) -> None:
-        """The record is not ready afterwards if it grew meanwhile."""
+        """If the record gains slots while the hook runs, it is not ready afterwards and needs another attempt."""
         async with self.turn(record):
             if record.releasing:
                 return
-            boot, slots, devices = self._ledger.boot, record.slots, self._found(record)
+            boot, slots, ledger = self._ledger.boot, record.slots, self._ledger
+            versions = zip(record.devices, self._usage.as_discovered(record), strict=True)
+            devices = tuple(old if new.fault else new for old, new in versions)
             if not self._runs("prepare", record):
-                await self._save(record, devices=devices, begun_boot=boot, edits=NO_EDITS, prepared_boot=boot)
+                await ledger.update(record, devices=devices, begun_boot=boot, edits=NO_EDITS, prepared_boot=boot)
             else:
                 allocation = self.allocation(record, devices)
-                # The hook may reset a device under holders that are leaving, so no crash may bring them back.
-                others = (other for device in allocation.exclusive for other in self._ledger.holders(device.id))
+                # The hook may reset a device whose other holders are releasing. They are synced too, so that a crash
+                # cannot bring them back as prepared.
+                others = (other for device in allocation.exclusive for other in ledger.holders(device.id))
                 leaving = dict.fromkeys(other for other in others if other.releasing and other.begun_boot)
-                await self._save(record, *leaving, devices=devices, begun_boot=boot)
+                await ledger.update(record, *leaving, devices=devices, begun_boot=boot)
                 edits = _checked(await self._hooks.call(self._driver.prepare, allocation, on_device=True))
-                # Where the devices have a running holder already, whatever uses the disk may be that holder.
+                # A disk that has a running holder already is in use, and the check would refuse it for that.
                 if self.check_prepared and edits.device_nodes and len(allocation.exclusive) == len(devices):
                     await self.check_prepared(edits)
                 if record.slots != slots:
                     return
-                # A power cut that loses this write is a reboot, after which prepare runs again anyway.
-                await self._save(record, sync=False, edits=edits, prepared_boot=boot)
+                # Only a power cut can lose this write, and after a reboot `prepare` runs again anyway.
+                await ledger.update(record, sync=False, edits=edits, prepared_boot=boot)
         log.info("prepared")
 
-    def _found(self, record: Record) -> tuple[Device, ...]:
-        now = self._holdings.as_discovered(record)
-        return tuple(old if new.fault else new for old, new in zip(record.devices, now, strict=True))
-
-    async def _save(self, record: Record, *others: Record, sync: bool = True, **changes: object) -> None:
-        before = {name: getattr(record, name) for name in changes}
-        try:
-            for name, value in changes.items():
-                setattr(record, name, value)
-            await written(self._ledger.save(record, *others, sync=sync))
-        except Exception:
-            for name, value in before.items():
-                if getattr(record, name) is changes[name]:  # else the record has grown meanwhile
-                    setattr(record, name, value)
-            raise
-
     async def release(self, record: Record) -> None:
-        if record.begun_boot:  # else nothing was written and no hook ran
-            hooked = self._runs("release", record)
-            # Without this, a crash in mid-release would leave a wiped device on record as prepared.
-            await self._save(record, sync=hooked)
+        if record.begun_boot:  # Otherwise nothing was written, and no hook ran.
+            # Without this write, a crash during the hook would leave a wiped device on record as prepared.
+            await written(self._ledger.save(record, sync=self._runs("release", record)))
             if revoke := self.revoke.get(record.api):
                 revoke(record)
-            if self.detach_all and record.claim:
+            if self.detach_all and record.dra.claim:
                 await self.detach_all(record)
         async with self.turn(record):
             if record.begun_boot and self._runs("release", record) and record.devices:

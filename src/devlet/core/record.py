@@ -1,12 +1,17 @@
 """One allocation as the ledger keeps it, and its stored form.
 
-The stored form is JSON, keyed by the field names of `Record` and of the model's classes, so those names are for good.
-It only ever gains fields that have a default. A reader ignores those that it does not know, and writes them back.
+An allocation is one request of one ResourceClaim (DRA), or one pod's devices of one resource (Device Plugin API). Its
+`Record` says which devices it holds and how far the driver's hooks have got with them. The ledger is the database in
+which an agent keeps these records across restarts.
+
+The stored form is one flat JSON object, whose keys are the field names of these classes and of the model's. Those
+names therefore never change. The form only gains fields that have a default. A reader ignores the fields that it does
+not know and writes them back unchanged, so that an older agent can work on a newer agent's ledger.
 """
 
-import collections
 import dataclasses
 import json
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -20,21 +25,57 @@ T = TypeVar("T")
 
 @dataclass(kw_only=True, slots=True)
 class Attachment:
-    """An allocation in one sandbox, from the intent to attach until `detach` has succeeded."""
+    """An allocation's presence in one pod sandbox. It exists from just before `attach` until `detach` succeeds."""
 
     sandbox: str
     netns: str
     inode: int | None
-    """The namespace's, if the agent could see it."""
+    """Inode of the network namespace, used to detect a reused path. None if the agent could not stat it."""
     boot: str
     pod_namespace: str
     pod_name: str
     pod_uid: str
     rank: int = 0
-    """Its place in the order of the pod's attaches."""
+    """Its position in the order in which the pod's allocations were attached."""
     stage: str = "attaching"
-    """Then "attached", then "detaching"."""
+    """Goes from "attaching" to "attached" to "detaching"."""
     state: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True, slots=True)
+class DraDetails:
+    """The fields that only an allocation made through DRA uses. Any other record has their defaults."""
+
+    claim: Claim | None = None
+    request: str = ""
+    admin: bool = False
+    """True for admin access, which sees its devices without holding them. No hook runs for it."""
+    set_by_claim: list[str] = field(default_factory=list)
+    """The top-level parameters that the claim's own config set."""
+    consumed: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By slot, the capacity that the scheduler granted. Any other slot has an even share of its device's capacity."""
+    pod_claim: str = ""
+    """The pod's own name for the claim, if the claim was made from a template."""
+    has_metadata: bool = False
+    """True if its containers get Kubernetes' file of device metadata."""
+    reports: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By device id, what hooks have reported for the claim's status."""
+    reported: list[dict[str, Any]] = field(default_factory=list)
+    """Its entries in the claim's status, as the agent last wrote them."""
+    attachments: dict[str, Attachment] = field(default_factory=dict)
+    """By sandbox ID."""
+
+
+@dataclass(kw_only=True, slots=True)
+class DevicePluginDetails:
+    """The fields that only an allocation made through the Device Plugin API uses."""
+
+    resource: str = ""
+    """The resource's full name, with its domain."""
+    answered: Edits | None = None
+    """The answer to Allocate, which the kubelet replays at each container start. None if another plugin gave it."""
+    started: bool = False
+    """True once PreStartContainer has succeeded."""
 
 
 @dataclass(kw_only=True, eq=False, slots=True)
@@ -42,81 +83,91 @@ class Record:
     id: str
     api: Api
     slots: dict[str, str]
-    """What the kubelet calls each share that is held, and its device's id."""
-    devices: tuple[Device, ...] = ()
-    params: dict[str, Any] = field(default_factory=dict)
-    set_by_claim: list[str] = field(default_factory=list)
-    state: dict[str, Any] = field(default_factory=dict)
+    """Maps each slot to its device's id. A slot is the kubelet's name for one share of a device.
 
-    claim: Claim | None = None
-    request: str = ""
-    admin: bool = False
-    """Admin access sees its devices. It does not hold them, and no hook runs for it."""
-    resource: str = ""
-    """Under DP, the resource's full name."""
+    Once the record is in the ledger, this dict is only ever replaced, and never changed in place.
+    """
+    devices: tuple[Device, ...] = ()
+    """The devices as they were when they were last granted or prepared."""
+    params: dict[str, Any] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
     pod: str = ""
+    """NAMESPACE/NAME of a pod that uses the allocation, once the agent knows one."""
     pod_uids: tuple[str, ...] = ()
-    consumed: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By slot, the capacity that the scheduler granted. Any other slot has an even share of its device's."""
-    pod_claim: str = ""
-    """The pod's own name for a claim that was made from a template."""
-    has_metadata: bool = False
-    """Whether its containers get the metadata file."""
 
     begun_boot: str = ""
-    """The boot in which the intent to prepare was last written."""
+    """The ID of the boot in which the intent to prepare was last written. If it is set, a `release` is owed."""
     prepared_boot: str = ""
-    """The boot in which `prepare` last finished."""
+    """The ID of the boot in which `prepare` last finished."""
     edits: Edits | None = None
     """What `prepare` returned."""
-    answered: Edits | None = None
-    """Under DP, what the kubelet was told and will replay. None for a holder that was adopted."""
-    started: bool = False
-    """Under DP, whether a container has been let start."""
-    reports: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By device id, what hooks have said for the claim's status."""
-    reported: list[dict[str, Any]] = field(default_factory=list)
-    """Its entries in the claim's status, as last written."""
-    attachments: dict[str, Attachment] = field(default_factory=dict)
-    """By sandbox ID."""
     releasing: bool = False
     release_error: str = ""
 
+    dra: DraDetails = field(default_factory=DraDetails)
+    device_plugin: DevicePluginDetails = field(default_factory=DevicePluginDetails)
+
     foreign: Mapping[str, tuple[Any, Any]] = field(default_factory=dict, repr=False)
-    """The stored fields that another release wrote differently: how we would have, and how it did."""
+    """The stored fields that another release wrote differently: our encoding of each, and that release's."""
 
     @property
     def shares(self) -> Mapping[str, int]:
-        """How many shares of each device it takes."""
-        return {} if self.admin else collections.Counter(self.slots.values())
+        """By device id, how many shares the allocation holds."""
+        counts: dict[str, int] = {}  # A collections.Counter takes ten times as long, and this is read very often.
+        for id in () if self.dra.admin else self.slots.values():
+            counts[id] = counts.get(id, 0) + 1
+        return counts
 
     @property
     def holder(self) -> str:
-        if self.claim:
-            return f"claim {self.claim}"
+        """Who has the allocation, in words for a message."""
+        if self.dra.claim:
+            return f"claim {self.dra.claim}"
         if self.pod or self.pod_uids:
             return f"pod {self.pod or self.pod_uids[0]}"
-        return f"a pod that asked for {self.resource}"
+        return f"a pod that asked for {self.device_plugin.resource}"
+
+    @property
+    def log_fields(self) -> dict[str, object]:
+        return {"claim": self.dra.claim, "pod": self.pod, "device": ",".join(device.id for device in self.devices)}
 
     def without(self, device: str) -> "Record":
         slots = {slot: id for slot, id in self.slots.items() if id != device}
         return dataclasses.replace(self, slots=slots, devices=tuple(d for d in self.devices if d.id != device))
 
 
-_STORED = {
-    kind: [each.name for each in dataclasses.fields(kind) if each.name != "foreign"]
-    for kind in (Record, Device, Edits, DeviceNode, Mount, OciHook, Claim, Version, Counter, Attachment)
+# Where each stored field is in a `Record`, in the stored order. The last part of each path is its key in the JSON.
+_RECORD_PATHS = """
+    id api slots devices params dra.set_by_claim state dra.claim dra.request dra.admin device_plugin.resource pod
+    pod_uids dra.consumed dra.pod_claim dra.has_metadata begun_boot prepared_boot edits device_plugin.answered
+    device_plugin.started dra.reports dra.reported dra.attachments releasing release_error
+"""
+_GETTERS = {path.rpartition(".")[2]: operator.attrgetter(path) for path in _RECORD_PATHS.split()}
+_FIELDS = {
+    kind: [each.name for each in dataclasses.fields(kind)]
+    for kind in (Device, Edits, DeviceNode, Mount, OciHook, Claim, Version, Counter, Attachment)
 }
+
+
+def to_fields(record: Record) -> dict[str, Any]:
+    """The record's values under their stored keys."""
+    return {key: get(record) for key, get in _GETTERS.items()}
+
+
+def from_fields(fields: Mapping[str, Any]) -> Record:
+    """The reverse of `to_fields`. It ignores unknown keys."""
+    dra, device_plugin = _build(DraDetails, fields), _build(DevicePluginDetails, fields)
+    return _build(Record, fields, dra=dra, device_plugin=device_plugin, foreign={})
 
 
 def _plain(value: Any) -> dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
-    # Not by the value's own class: a driver's subclass may have fields that are not JSON.
-    for kind, names in _STORED.items():
+    # The value's own class is not used, because a driver's subclass may have fields that are not JSON.
+    for kind, names in _FIELDS.items():
         if isinstance(value, kind):
             plain = {name: getattr(value, name) for name in names}
-            if kind is Device:  # a JSON key can only be text
+            if kind is Device:  # Its counters cannot be JSON keys, which must be text.
                 plain["consumes"] = list(plain["consumes"].items())
             return plain
     raise TypeError(f"the ledger cannot store a {type(value).__name__}")
@@ -127,13 +178,15 @@ def _json(value: object) -> bytes:
 
 
 def encode(record: Record) -> bytes:
+    """A field that another release wrote differently keeps that form for as long as we have not changed it."""
+    body = _json(to_fields(record))
     if not record.foreign:
-        return _json(record)
-    now = json.loads(_json(record))
+        return body
+    now = json.loads(body)
     return _json(now | {name: theirs for name, (ours, theirs) in record.foreign.items() if now.get(name) == ours})
 
 
-def _build(kind: type[T], stored: dict[str, Any], **converted: Any) -> T:
+def _build(kind: type[T], stored: Mapping[str, Any], **converted: Any) -> T:
     known = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: value for name, value in stored.items() if name in known} | converted)
 
@@ -149,35 +202,33 @@ def _edits(stored: dict[str, Any]) -> Edits:
 
 
 def _device(stored: dict[str, Any]) -> Device:
-    attributes = {
-        name: _build(Version, value) if isinstance(value, dict) else value
-        for name, value in stored["attributes"].items()
-    }
-    slot_ids = stored["slot_ids"] and tuple(stored["slot_ids"])
-    consumes = {_build(Counter, counter): amount for counter, amount in stored.get("consumes", ())}
-    edits = _edits(stored["edits"])
-    occupies = None if stored.get("occupies") is None else tuple(stored["occupies"])
+    attributes = stored["attributes"].items()
     return _build(
-        Device, stored, attributes=attributes, edits=edits, slot_ids=slot_ids, consumes=consumes, occupies=occupies
+        Device,
+        stored,
+        attributes={name: _build(Version, value) if isinstance(value, dict) else value for name, value in attributes},
+        edits=_edits(stored["edits"]),
+        slot_ids=stored["slot_ids"] and tuple(stored["slot_ids"]),
+        consumes={_build(Counter, counter): amount for counter, amount in stored.get("consumes", ())},
+        occupies=None if stored.get("occupies") is None else tuple(stored["occupies"]),
     )
 
 
 def decode(body: bytes) -> Record:
-    """Raises ValueError if it is damaged."""
+    """Raises ValueError if the body is damaged."""
     try:
         stored = json.loads(body)
-        record = _build(
-            Record,
-            stored,
-            devices=tuple(map(_device, stored["devices"])),
-            claim=stored["claim"] and _build(Claim, stored["claim"]),
-            pod_uids=tuple(stored["pod_uids"]),
-            attachments={id: _build(Attachment, each) for id, each in stored.get("attachments", {}).items()},
-            edits=stored["edits"] and _edits(stored["edits"]),
-            answered=stored["answered"] and _edits(stored["answered"]),
-        )
+        converted = {
+            "devices": tuple(map(_device, stored["devices"])),
+            "claim": stored["claim"] and _build(Claim, stored["claim"]),
+            "pod_uids": tuple(stored["pod_uids"]),
+            "attachments": {id: _build(Attachment, each) for id, each in stored.get("attachments", {}).items()},
+            "edits": stored["edits"] and _edits(stored["edits"]),
+            "answered": stored["answered"] and _edits(stored["answered"]),
+        }
+        record = from_fields(stored | converted)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(repr(error)) from None
-    ours = json.loads(_json(record))
+    ours = json.loads(encode(record))
     record.foreign = {name: (ours.get(name), theirs) for name, theirs in stored.items() if ours.get(name) != theirs}
     return record

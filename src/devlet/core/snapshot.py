@@ -31,6 +31,10 @@ class Snapshot:
     start_checks: Mapping[str, tuple[OciHook, ...]] = field(default_factory=dict)
     """By id, the hooks that refuse a claim's container if the device's disk has been replaced since this snapshot."""
 
+    def find(self, id: str) -> Device | None:
+        """A displaced device is not offered, but it is still there for a pod that holds it."""
+        return self.devices.get(id) or self.displaced.get(id)
+
     @functools.cached_property
     def names_hardware(self) -> bool:
         return any(device.occupies for device in self.devices.values())

@@ -41,7 +41,7 @@ class ContainerStartGate:
 
     def hook(self, record: Record) -> OciHook:
         (self._folder / record.id).mkdir(0o700, parents=True, exist_ok=True)
-        refusal = f"claim {record.claim} is not attached to this pod; 'devlet status' on the node says why"
+        refusal = f"claim {record.dra.claim} is not attached to this pod; 'devlet status' on the node says why"
         arguments = [f"{self._host_folder}/{record.id}", str(_WAIT_SECONDS), refusal]
         argv = [SHELL, "-c", _SCRIPT, "devlet-wait-for-attach", *arguments]
         return OciHook("createRuntime", argv, env={"PATH": SEARCH_PATH})

@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,6 +20,8 @@ STATE_BYTES_LIMIT = 256 * 1024
 
 saves_at_hook_end: ContextVar[deque[Callable[[], None]] | None] = ContextVar("saves_at_hook_end", default=None)
 """Whoever calls a hook sets this, and calls what it holds afterwards."""
+
+Write = Callable[[dict[str, Any], dict[str, Any]], Future[None]]
 
 
 class _View:
@@ -46,7 +49,7 @@ def _data_of(value: Any) -> Any:
 class _Store:
     """The data behind one `state`. Each view's own content is the data as it was last saved."""
 
-    def __init__(self, stored: dict[str, Any], write: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, stored: dict[str, Any], write: Write) -> None:
         self._saved = json.dumps(stored)
         self._write = write
         self._data = json.loads(self._saved)
@@ -104,7 +107,7 @@ class _Store:
                 raise ValueError(f"{limit}; keep large data in host.directory")
             self._view(self._data)
             if text != self._saved:
-                self._write(json.loads(text))
+                self._write(json.loads(self._saved), json.loads(text)).result()
                 self._saved = text
 
     def before_read(self) -> None:
@@ -149,6 +152,6 @@ for _kind, _names in _CHANGES.items():
             setattr(_kind, _name, _reading(getattr(_kind, _name)))
 
 
-def durable_state(stored: dict[str, Any], write: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+def durable_state(stored: dict[str, Any], write: Write) -> dict[str, Any]:
     """A copy of `stored` that passes each new value of itself to `write`."""
     return _Store(stored, write).root

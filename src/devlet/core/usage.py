@@ -1,33 +1,38 @@
-"""Who has what, and what that keeps off the offers: the inventory and the ledger read together."""
+"""Answers questions about who uses each device, by reading the inventory and the ledger together.
+
+The inventory is what the driver's `discover` last found. The ledger has one record for each allocation of either
+kubelet API. Both plugins work out their offers from this view, so that neither offers what the other has given out.
+Nothing here waits or writes.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from devlet.core.amounts import Draws, capacity_of, draws, even_share, short_counter, total
-from devlet.core.holds import HoldSummaries
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
-from devlet.core.ownership import HardwareOwnership
+from devlet.core.ownership import BlockingHold, HardwareOwnership
 from devlet.core.record import Record
 from devlet.model.allocation import DRA
 from devlet.model.device import Device
-from devlet.model.edits import Edits, OciHook
 from devlet.model.quantity import quantity
+from devlet.platform.signal import Signal
 
 MISSING = "it is no longer found on the node"
+"""The fault of a device that is held and that `discover` does not find."""
 
 
 class DeviceUsage:
-    def __init__(self, inventory: Inventory, ledger: Ledger, node: HoldSummaries | None) -> None:
+    def __init__(self, inventory: Inventory, ledger: Ledger, ownership: HardwareOwnership) -> None:
         self._inventory = inventory
         self._ledger = ledger
-        self.reserved: dict[str, Record] = {}
-        """Claims that wait for a device. The scheduler has bound them to it, so DP must not take it next."""
-        self.ownership = HardwareOwnership(inventory, ledger, self.reserved, node)
+        self._ownership = ownership
+        self.changed = Signal()
+        """Notified whenever what can be offered, or who holds it, may have changed."""
 
     def device(self, id: str) -> Device | None:
-        """A held device that is no longer found stays, with a fault."""
+        """The device as it is now. One that is held and no longer found is returned with the fault `MISSING`."""
         if found := self._inventory.snapshot.devices.get(id):
             return found
         recorded = (device for holder in self._ledger.holders(id) for device in holder.devices if device.id == id)
@@ -40,61 +45,67 @@ class DeviceUsage:
     def devices(self) -> list[Device]:
         return [*self._inventory.snapshot.devices.values(), *self.missing()]
 
-    def current(self, record: Record) -> tuple[Device, ...]:
-        """The record's devices as its containers must get them now."""
-        checks = (self._inventory.for_allocation(record.id) or self._inventory.snapshot).start_checks
-        if record.api != DRA or not checks:  # under DP the agent itself checks before each container starts
-            return self.as_discovered(record)
-        return tuple(
-            replace(device, edits=_with_hooks(device.edits, checks.get(device.id, ())))
-            for device in self.as_discovered(record)
-        )
+    def devices_in_slots(self, record: Record) -> tuple[Device, ...]:
+        """A value for `record.devices`: the devices that it has recorded, and the others that its slots name."""
+        known = {device.id: device for device in record.devices}
+        return tuple(filter(None, (known.get(id) or self.device(id) for id in dict.fromkeys(record.slots.values()))))
 
     def as_discovered(self, record: Record) -> tuple[Device, ...]:
-        """A held device that another one has displaced is off offer, but is still there for its holder."""
-        snapshot = self._inventory.for_allocation(record.id) or self._inventory.snapshot
+        """The record's devices as `discover` last found them, whether or not they are still on offer."""
+        snapshot = self._inventory.for_allocation(record.id)
+        return tuple(snapshot.find(device.id) or replace(device, fault=MISSING) for device in record.devices)
+
+    def current(self, record: Record) -> tuple[Device, ...]:
+        """The record's devices as its containers must get them now, with the OCI hooks that check a claim's disks."""
+        checks = self._inventory.for_allocation(record.id).start_checks
+        if record.api != DRA or not checks:  # Under the Device Plugin API, the agent checks in PreStartContainer.
+            return self.as_discovered(record)
         return tuple(
-            snapshot.devices.get(device.id) or snapshot.displaced.get(device.id) or replace(device, fault=MISSING)
-            for device in record.devices
+            replace(each, edits=replace(each.edits, oci_hooks=(*checks.get(each.id, ()), *each.edits.oci_hooks)))
+            for each in self.as_discovered(record)
         )
 
-    def is_ready(self, record: Record) -> bool:
-        return record.prepared_boot == self._ledger.boot and record.edits is not None and not record.releasing
+    def blocking_holds(self) -> dict[str, BlockingHold]:
+        """By id, the devices whose hardware is held as some other device, usually one of another driver."""
+        return self._ownership.blocking_holds()
 
     def out_of_service(self, id: str) -> str | None:
-        """Why devlet gives the device to nobody new, whatever the driver says of its health."""
+        """Why devlet gives the device to no new holder, even if the driver finds it healthy."""
         for holder in self._ledger.holders(id):
             if holder.release_error:
                 return f"its release from {holder.holder} failed: {holder.release_error}"
         reason = self._ledger.quarantined.get(id)
         return None if reason is None else f"it is quarantined: {reason}"
 
+    def out_of_service_ids(self) -> set[str]:
+        failing = (record for record in self._ledger.records.values() if record.release_error)
+        return {*self._ledger.quarantined, *(id for record in failing for id in record.shares)}
+
     def occupied(self, records: Iterable[Record]) -> dict[str, Draws]:
-        """What each partition draws that one of `records` has. One in quarantine may be dirty, so it counts too."""
-        found = self._inventory.snapshot.devices
+        """By id, what each partition that `records` hold takes from the counters that it shares with others.
+
+        A quarantined partition counts too, because the part of the hardware that it covers may not be clean.
+        """
+        snapshot = self._inventory.snapshot
         versions: dict[str, list[Device]] = {id: [] for id in self._ledger.quarantined}
-        partitioned = self._inventory.snapshot.partitions
         for record in records:
-            if not partitioned and not any(old.consumes for old in record.devices):
-                continue
-            for id in record.shares:
-                versions.setdefault(id, []).extend(old for old in record.devices if old.id == id and old.consumes)
-        drawn = ((id, draws(*olds, *([found[id]] if id in found else []))) for id, olds in versions.items())
+            if snapshot.partitions or any(old.consumes for old in record.devices):
+                for id in record.shares:
+                    versions.setdefault(id, []).extend(old for old in record.devices if old.id == id and old.consumes)
+        drawn = ((id, draws(*olds, *filter(None, [snapshot.devices.get(id)]))) for id, olds in versions.items())
         return {id: amounts for id, amounts in drawn if amounts}
 
     def withheld(self) -> Mapping[str, int]:
-        """For each device, how many of its free-looking shares DP must not offer. Faults come on top."""
-        records = [*self._ledger.records.values(), *self.reserved.values()]
-        counts = Counter(id for r in records if r.api == DRA and not r.admin for id in r.slots.values())
-        snapshot = self._inventory.snapshot
-        for id in {id for record in records if record.consumed for id in record.shares if id in snapshot.devices}:
-            device, waiting = snapshot.devices[id], (r for r in self.reserved.values() if id in r.shares)
-            holders = [*self._ledger.holders(id), *waiting]
-            used = total(capacity_of(record, device) for record in holders)
-            even = {name: share for name, share in even_share(device).items() if share}
-            room = [(quantity(device.capacity[name]) - used[name]) // share for name, share in even.items()]
-            free = device.shares - sum(record.shares[id] for record in holders)
-            counts[id] += max(0, free - max(0, min(room, default=free)))
+        """By device id, how many shares the kubelet takes for free that the Device Plugin API must not offer.
+
+        Claims hold or wait for them, too little capacity is left for them, or their hardware is in other use.
+        """
+        snapshot, reserved = self._inventory.snapshot, self._ledger.reserved.values()
+        records = [*self._ledger.records.values(), *reserved]
+        counts = Counter(id for r in records if r.api == DRA and not r.dra.admin for id in r.slots.values())
+        for id in {id for record in records if record.dra.consumed for id in record.shares if id in snapshot.devices}:
+            holders = [*self._ledger.holders(id), *(record for record in reserved if id in record.shares)]
+            counts[id] += _free_shares_without_capacity(snapshot.devices[id], holders)
         if snapshot.partitions:
             occupied = self.occupied(records)
             taken = total(occupied.values())
@@ -102,38 +113,39 @@ class DeviceUsage:
                 for device in snapshot.partitions.get(group, ()):
                     if device.id not in occupied and short_counter(device, taken):
                         counts[device.id] = device.shares
-        for id in self.ownership.blocking_holds():
+        for id in self.blocking_holds():
             counts[id] = snapshot.devices[id].shares
         return counts
 
-    def out_of_service_ids(self) -> set[str]:
-        failing = (record for record in self._ledger.records.values() if record.release_error)
-        return {*self._ledger.quarantined, *(id for record in failing for id in record.shares)}
-
     def exclusive(self, record: Record, devices: Sequence[Device]) -> tuple[Device, ...]:
-        """The devices that a hook for `record` may reset.
+        """Those of `devices` that no other allocation uses, and that a hook for `record` may therefore reset.
 
-        Another allocation counts once its prepare has finished, or two that arrive together would each leave the
-        work to the other. For `prepare` that means in this boot, so that somebody readies the device after a reboot,
-        and not one that is leaving, whose unfinished release may have reset the device already.
+        Another allocation counts only once its prepare has finished. Otherwise two that arrive together would each
+        leave the reset to the other. Before a `prepare`, the other must have finished in this boot, so that some hook
+        readies the device after a reboot. It must not be releasing either, as its release may have reset the device.
         """
 
         def counts(other: Record) -> bool:
             if record.releasing:
                 return other is not record and bool(other.prepared_boot)
-            # An adopted holder is prepared while its containers run, and so counts against itself.
+            # An adopted holder has no edits, and is prepared while its containers run. So it counts against itself.
             ready = other.prepared_boot == self._ledger.boot and not other.releasing
             return ready and (other is not record or record.edits is None)
 
-        if record.releasing:  # it may come before a holder whose record was lost is adopted
+        if record.releasing:  # A shared device may have another holder whose record was lost and is not adopted yet.
             devices = [device for device in devices if device.shares == 1 or not self._ledger.is_in_doubt(device.id)]
         return tuple(device for device in devices if not any(map(counts, self._ledger.holders(device.id))))
 
 
-def _with_hooks(edits: Edits, hooks: Sequence[OciHook]) -> Edits:
-    return replace(edits, oci_hooks=(*hooks, *edits.oci_hooks))
+def _free_shares_without_capacity(device: Device, holders: Sequence[Record]) -> int:
+    """How many of the device's free shares could not get an even share of its capacity, as claims took more."""
+    used = total(capacity_of(record, device) for record in holders)
+    even = {name: share for name, share in even_share(device).items() if share}
+    fitting = [(quantity(device.capacity[name]) - used[name]) // share for name, share in even.items()]
+    free = device.shares - sum(record.shares[device.id] for record in holders)
+    return max(0, free - max(0, min(fitting, default=free)))
 
 
 def unsafe_to_open(device: Device) -> bool:
-    """A faulty device's paths may by now lead to another one, as the kernel reuses names."""
+    """True if no container may start with the device. The kernel reuses names, so a faulty one's may be another's."""
     return bool(device.fault and (device.edits.device_nodes or device.edits.mounts))

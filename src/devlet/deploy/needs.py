@@ -8,8 +8,7 @@ from devlet.agent.placement import apis_for
 from devlet.config.driver_class import class_error
 from devlet.config.entry import ApiChoice, Entry
 from devlet.kube import attachments
-from devlet.model.allocation import DRA, Api
-from devlet.model.driver import attaches
+from devlet.model.allocation import Api
 from devlet.model.edits import Mount
 from devlet.model.errors import ConfigError, explain
 from devlet.model.kube import Manifests
@@ -26,7 +25,7 @@ class Needs:
 
     @property
     def attaches(self) -> bool:
-        return DRA in self.apis and attaches(self.entry.driver)
+        return self.entry.traits.needs_nri(self.apis)
 
 
 def needs_of(entry: Entry, api: ApiChoice | None, *, disks: bool = False) -> Needs:

@@ -25,7 +25,6 @@ from devlet.kube.api import ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.doctor import CannotCheck, Result, finding, not_checked, short_list
-from devlet.model.driver import attaches
 from devlet.platform.root import HostRoot
 
 _UNREACHABLE = "this check needs the API server"
@@ -96,7 +95,7 @@ async def examine_node(options: Options, configured: Sequence[Entry] | None, acc
     dra_only = [name for name, own in apis.items() if DEVICE_PLUGIN not in own]
     if not apis and DEVICE_PLUGIN not in wanted:
         dra_only = ["--api dra"]
-    attaching = [name for name, entry in entries.items() if DRA in apis[name] and attaches(entry.driver)]
+    attaching = [name for name, entry in entries.items() if entry.traits.needs_nri(apis[name])]
     dra_absent = cluster.reached and cluster.dra_version is None
     served = wanted - {DRA} if dra_absent else wanted
 

@@ -1,6 +1,7 @@
 """The class that authors extend, and what devlet supplies to it."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol
@@ -163,10 +164,40 @@ class Driver(Generic[Params]):
         return () if self._devlet_link is None else self._devlet_link.allocations()
 
 
-def attaches(driver: Driver[Any] | type[Driver[Any]]) -> bool:
-    return has_hook(driver, "attach") or has_hook(driver, "detach")
+HOOKS = ("discover", "prepare", "release", "attach", "detach", "prefer", "start", "stop", "monitor")
 
 
-def has_hook(driver: Driver[Any] | type[Driver[Any]], name: str) -> bool:
-    hook = getattr(driver, name)
-    return getattr(hook, "__func__", hook) is not getattr(Driver, name)
+@dataclass(frozen=True)
+class DriverTraits:
+    """What a driver can do, and what it therefore needs. Everything in devlet asks this value, and not the driver.
+
+    It is worked out from the driver's class, so the agent and the commands that run away from a node agree on it.
+    """
+
+    hooks: frozenset[str]
+    """The hooks that the class defines."""
+    apis: tuple[Api, ...]
+    """The APIs that the class can serve. A config entry may choose fewer."""
+
+    @classmethod
+    def of(cls, driver: type[Driver[Any]]) -> "DriverTraits":
+        hooks = (name for name in HOOKS if getattr(driver, name) is not getattr(Driver, name))
+        return cls(frozenset(hooks), tuple(dict.fromkeys(driver.apis)))
+
+    @property
+    def attaches(self) -> bool:
+        """True if the driver has a hook that runs in pods' sandboxes."""
+        return not self.hooks.isdisjoint({"attach", "detach"})
+
+    @property
+    def needs_restart_for_settings(self) -> bool:
+        """True if a hook may have acted on the settings for good, so that they cannot be replaced while it runs."""
+        return not self.hooks.isdisjoint({"start", "stop", "monitor"})
+
+    def needs_nri(self, served: Collection[Api]) -> bool:
+        """The sandbox hooks run only for claims, and the container runtime announces sandboxes through NRI."""
+        return self.attaches and DRA in served
+
+    def apis_for(self, choice: str) -> tuple[Api, ...]:
+        """The APIs that are served when the config or the command line says `choice`: an API's name, or "both"."""
+        return tuple(api for api in self.apis if choice in (api, "both"))

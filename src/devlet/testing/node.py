@@ -21,7 +21,7 @@ from devlet.config.entry import Entry
 from devlet.config.importing import import_driver
 from devlet.config.source import Source
 from devlet.core.timing import Timing
-from devlet.model.driver import Driver, attaches
+from devlet.model.driver import Driver
 from devlet.model.schema import Invalid
 from devlet.sim.node import Node
 from devlet.sim.objects import PodFailure, Request
@@ -147,7 +147,7 @@ class SimulatedNode:
         if self._node.agents:
             raise ValueError("the agent is running already; call stop_agent(), or list several drivers in one config")
         for entry in entries:
-            arguments.check_servable(entry, self._node, attaches(entry.driver))
+            arguments.check_servable(entry, self._node, entry.traits.attaches)
         self._entries, self._source = entries, source
         self._thread.act(self._run_agent)
 

@@ -23,7 +23,7 @@ RELEASE_SECONDS = 10
 def held_records(node: Node) -> list[Record]:
     """The records in the running agent's ledgers. Each stands for devices that a pod or a claim still holds."""
     owners = (runner.owner for agent in node.agents for runner in agent.agent.runners)
-    ledgers = [owner.lifecycle.ledger for owner in owners if owner and owner.lifecycle]
+    ledgers = [owner.core.ledger for owner in owners if owner and owner.core]
     return [record for ledger in ledgers for record in list(ledger.records.values())]
 
 
@@ -140,7 +140,11 @@ class SimulatedPod:
         slots = {(resource, id) for resource, ids in grants for id in ids}
         await node.delete_pod(pod)
         # The Device Plugin API has no call for release, so the agent needs time to notice that the pod has gone.
-        ours = [r for r in held_records(node) if not r.claim and any((r.resource, slot) in slots for slot in r.slots)]
+        ours = [
+            r
+            for r in held_records(node)
+            if not r.dra.claim and any((r.device_plugin.resource, slot) in slots for slot in r.slots)
+        ]
         with contextlib.suppress(TimeoutError):
             await until(lambda: set(ours).isdisjoint(held_records(node)), RELEASE_SECONDS)
 

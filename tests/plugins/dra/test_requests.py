@@ -1,6 +1,5 @@
 import pytest
 
-from devlet.agent.status import devices_status
 from devlet.sim import Container, Request
 from tests.boards import (
     NAME,
@@ -81,7 +80,7 @@ async def test_group_that_a_claim_is_reserved_for_is_not_shown_as_its_pod(node):
 
     await node.dra.prepare(NAME, claim)
 
-    [device] = devices_status(running.agent.runners[0].owner.lifecycle)
+    [device] = running.agent.runners[0].owner.devices_status()
     assert [(holder["state"], holder["pod"], holder["podUids"]) for holder in device["holders"]] == [
         ("prepared", None, [])
     ]

@@ -108,7 +108,7 @@ async def command(node, name, **arguments):
 
 def assert_nothing_is_left(node, links):
     assert (links.joined, list(node.path(f"{FOLDER}/attached").iterdir())) == (set(), [])
-    assert node.agents[-1].agent.runners[0].owner.lifecycle.ledger.records == {}
+    assert node.agents[-1].agent.runners[0].owner.core.ledger.records == {}
 
 
 @pytest.mark.parametrize("is_new", [False, True], ids=["state-change", "own-calls"])
@@ -323,7 +323,7 @@ async def test_successor_takes_over_the_connection_and_the_attachments(node, lin
 
 @pytest.fixture
 def container_asked_for_just_before_the_gate(monkeypatch):
-    mark, create = AttachRunner._mark, Sandboxes.creating_container
+    mark, create = AttachRunner._save_stage, Sandboxes.creating_container
     recorded, asked = asyncio.Event(), asyncio.Event()
 
     async def slow_mark(*arguments):
@@ -336,7 +336,7 @@ def container_asked_for_just_before_the_gate(monkeypatch):
         asked.set()
         await create(*arguments)
 
-    monkeypatch.setattr(AttachRunner, "_mark", slow_mark)
+    monkeypatch.setattr(AttachRunner, "_save_stage", slow_mark)
     monkeypatch.setattr(Sandboxes, "creating_container", late_create)
 
 

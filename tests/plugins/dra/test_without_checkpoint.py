@@ -26,7 +26,7 @@ def claims_read(node):
 
 def held_claims(running):
     [runner] = running.agent.runners
-    return [record.claim.name for record in runner.owner.lifecycle.ledger.records.values()]
+    return [record.dra.claim.name for record in runner.owner.core.ledger.records.values()]
 
 
 async def lose_ledger(node):
@@ -107,4 +107,4 @@ async def test_claim_that_was_never_prepared_is_not_adopted(node, boards):
 
     [runner] = (await node.start_agent(boards.entry())).agent.runners
 
-    assert [record.pod_uids for record in runner.owner.lifecycle.ledger.records.values()] == [(holder.uid,)]
+    assert [record.pod_uids for record in runner.owner.core.ledger.records.values()] == [(holder.uid,)]

@@ -31,7 +31,11 @@ def edits_for(record: Record, devices: Iterable[Device]) -> Edits:
     devices, prepared = tuple(devices), record.edits or NO_EDITS
     edits = combine([*(device.edits for device in devices), prepared])
     # A container that has run keeps the answer that the kubelet has for it, even one in which devices hide each other.
-    if not (record.started and record.answered and difference(record.answered, edits) is None):
+    if not (
+        record.device_plugin.started
+        and record.device_plugin.answered
+        and difference(record.device_plugin.answered, edits) is None
+    ):
         edits = combine([*resolve_clashes(devices, prepared).values(), prepared])
     if edits.oci_hooks or edits.groups:
         raise Failure("oci_hooks and groups need CDI, so this device works through a claim alone; set 'api: dra'")
@@ -116,10 +120,10 @@ class Links:
 
     def remove(self, record: Record) -> None:
         for slot in record.slots:
-            shutil.rmtree(self._folder / _slot_folder(record.resource, slot), ignore_errors=True)
+            shutil.rmtree(self._folder / _slot_folder(record.device_plugin.resource, slot), ignore_errors=True)
 
     def remove_strays(self, records: Iterable[Record]) -> None:
-        wanted = {_slot_folder(record.resource, slot) for record in records for slot in record.slots}
+        wanted = {_slot_folder(record.device_plugin.resource, slot) for record in records for slot in record.slots}
         for name in set(files.names_in(self._folder)) - wanted:
             shutil.rmtree(self._folder / name, ignore_errors=True)
 

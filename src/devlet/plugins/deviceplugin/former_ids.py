@@ -19,14 +19,18 @@ from dataclasses import replace
 
 from google.protobuf.message import DecodeError
 
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.admission import Admission
+from devlet.core.inventory import Inventory
+from devlet.core.ledger import Ledger
 from devlet.core.record import Record
 from devlet.core.snapshot import Snapshot
+from devlet.core.usage import DeviceUsage
 from devlet.hardware.names import names_at
 from devlet.kubelet.checkpoints import DeviceEntry
 from devlet.kubelet.pods import PodState
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.model.device import Device, is_exclusive, slot_ids
+from devlet.model.driver import Host
 from devlet.model.edits import NO_EDITS
 from devlet.model.names import digest
 from devlet.plugins.deviceplugin.holders import Holders, new_record
@@ -72,21 +76,34 @@ def _host_paths(device: Device) -> set[str]:
 
 
 class FormerIds:
-    def __init__(self, lifecycle: Lifecycle, holders: Holders, domain: str) -> None:
-        self._lifecycle = lifecycle
+    def __init__(
+        self,
+        admission: Admission,
+        usage: DeviceUsage,
+        ledger: Ledger,
+        inventory: Inventory,
+        host: Host,
+        holders: Holders,
+        domain: str,
+    ) -> None:
+        self._admission = admission
+        self._usage = usage
+        self._ledger = ledger
+        self._inventory = inventory
+        self._host = host
         self._holders = holders
         self._domain = domain
         self._known_ids: Collection[str] = ()
 
     def _running_holder(self, resource: str, slots: dict[str, str], pod_uids: tuple[str, ...], pod: str) -> Record:
-        record, boot = new_record(resource, slots, {}), self._lifecycle.ledger.boot
+        record, boot = new_record(resource, slots, {}), self._ledger.boot
         record.pod_uids, record.pod = pod_uids, pod
-        record.started, record.begun_boot, record.prepared_boot, record.edits = True, boot, boot, NO_EDITS
+        record.device_plugin.started, record.begun_boot, record.prepared_boot, record.edits = True, boot, boot, NO_EDITS
         return record
 
     def _unknown_entries(self) -> list[DeviceEntry]:
         """The checkpoint's entries for this driver's resources, with only the slots that nothing accounts for."""
-        snapshot = self._lifecycle.inventory.snapshot
+        snapshot = self._inventory.snapshot
         resources = {*snapshot.fixed_resources, *(device.resource for device in snapshot.devices.values())}
         served = {f"{self._domain}/{resource}" for resource in resources}
         entries = [entry for entry in self._holders.checkpoint.read() or () if entry.resource in served]
@@ -94,13 +111,13 @@ class FormerIds:
         for device in snapshot.devices.values() if entries else ():
             known[f"{self._domain}/{device.resource}"].update(slot_ids(device))
         for record in self._holders.records():
-            known[record.resource].update(record.slots)
+            known[record.device_plugin.resource].update(record.slots)
         entries = [replace(entry, slots=entry.slots - known[entry.resource]) for entry in entries]
         return [entry for entry in entries if entry.slots]
 
     def _slots_of(self, entries: Sequence[DeviceEntry]) -> dict[str, str]:
         """One pod's slots of one resource, with their devices. An answer does not say which slot had which path."""
-        snapshot, host = self._lifecycle.inventory.snapshot, self._lifecycle.driver.host
+        snapshot, host = self._inventory.snapshot, self._host
         slots: dict[str, str] = {}
         # An init container's slots come again in the entries of later containers.
         for entry in sorted(entries, key=lambda entry: len(entry.slots)):
@@ -117,7 +134,7 @@ class FormerIds:
         by_pod: dict[tuple[str, str], list[DeviceEntry]] = defaultdict(list)
         for entry in self._unknown_entries():
             by_pod[entry.pod_uid, entry.resource].append(entry)
-        pods, devices = self._holders.pods, self._lifecycle.inventory.snapshot.devices
+        pods, devices = self._holders.pods, self._inventory.snapshot.devices
         states, names = pods.states({uid for uid, _ in by_pod}), pods.names() if by_pod else {}
         records: list[Record] = []
         old_slots: dict[str, list[str]] = defaultdict(list)
@@ -130,10 +147,10 @@ class FormerIds:
         held = {id: self._with_old_slots(devices[id], slots) for id, slots in old_slots.items()}
         for record in records:
             record.devices = tuple(held[id] for id in record.shares if id in held)
-            await self._lifecycle.adopt(record)
+            await self._admission.adopt(record)
         if records:
-            self._lifecycle.inventory.stale.notify()
-        self._lifecycle.contended.notify()  # Pods are followed only while there are holders.
+            self._inventory.stale.notify()
+        self._admission.contended.notify()  # Pods are followed only while there are holders.
 
     def _with_old_slots(self, device: Device, old: Sequence[str]) -> Device:
         """The device, with the old IDs in the place of free ones.
@@ -141,7 +158,7 @@ class FormerIds:
         The `host` driver offers a held device as it was recorded. Its old IDs then stay healthy, and so the scheduler
         does not count the device twice, once as unhealthy and once for its pod.
         """
-        taken = {slot for holder in self._lifecycle.ledger.holders(device.id) for slot in holder.slots}
+        taken = {slot for holder in self._ledger.holders(device.id) for slot in holder.slots}
         own = slot_ids(device)
         slots = [*(slot for slot in own if slot in taken), *old, *(slot for slot in own if slot not in taken)]
         return replace(device, slot_ids=tuple(dict.fromkeys(slots))[: device.shares])
@@ -152,7 +169,7 @@ class FormerIds:
         The overlap rule lets devices with `shares_hardware` be held at once, so it does not see that a held device
         and its successor are one. The holder gets a second record, so that its first is whole if the old ID returns.
         """
-        devices, ledger = self._lifecycle.inventory.snapshot.devices, self._lifecycle.ledger
+        devices, ledger = self._inventory.snapshot.devices, self._ledger
         known, self._known_ids = self._known_ids, devices.keys()
         for record in self._holders.records():
             for old in record.devices:
@@ -167,15 +184,20 @@ class FormerIds:
                     and _host_paths(new) & _host_paths(old)
                     and all(holder.pod_uids != record.pod_uids for holder in ledger.holders(new.id))
                 ]
-                if successors and record.pod_uids and record.started and record.prepared_boot == ledger.boot:
+                if (
+                    successors
+                    and record.pod_uids
+                    and record.device_plugin.started
+                    and record.prepared_boot == ledger.boot
+                ):
                     self._hold_successors(record, old, successors)
 
     def _hold_successors(self, record: Record, old: Device, successors: Sequence[Device]) -> None:
         held = [slot for slot, id in record.slots.items() if id == old.id]
         slots = {_extra_slot(slot, new): new.id for new in successors for slot in held}
-        second = self._running_holder(record.resource, slots, record.pod_uids, record.pod)
+        second = self._running_holder(record.device_plugin.resource, slots, record.pod_uids, record.pod)
         second.devices = tuple(successors)
         log.info("%s holds %s, and so also %s", record.holder, old.id, ", ".join(second.shares))
-        self._lifecycle.ledger.add(second)
-        self._lifecycle.ledger.save(second, sync=False)  # The next start works it out again if this is lost.
-        self._lifecycle.changed.notify()
+        self._ledger.add(second)
+        self._ledger.save(second, sync=False)  # The next start works it out again if this is lost.
+        self._usage.changed.notify()

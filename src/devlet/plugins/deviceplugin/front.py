@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.inventory import Inventory
 from devlet.core.record import Record
 from devlet.core.timing import Timing
+from devlet.core.usage import DeviceUsage
 from devlet.kubelet import sockets
 from devlet.kubelet.server import Server
 from devlet.model.device import Device, slot_ids
@@ -37,7 +38,8 @@ class DevicePluginFront:
         name: str,
         domain: str,
         folder: Path,
-        lifecycle: Lifecycle,
+        usage: DeviceUsage,
+        inventory: Inventory,
         holders: Holders,
         service: Service,
         timing: Timing,
@@ -46,7 +48,8 @@ class DevicePluginFront:
         self._name = name
         self._domain = domain
         self._folder = folder
-        self._lifecycle = lifecycle
+        self._usage = usage
+        self._inventory = inventory
         self._holders = holders
         self._service = service
         self._timing = timing
@@ -73,14 +76,21 @@ class DevicePluginFront:
 
     def _plan(self) -> dict[str, dict[str, Slot]]:
         """The slots of each resource. With many devices this is costly, so it is redone only if its inputs differ."""
-        holdings = self._lifecycle.holdings
-        withheld, unusable, missing = holdings.withheld(), holdings.out_of_service_ids(), holdings.missing()
+        usage = self._usage
+        withheld, unusable, missing = usage.withheld(), usage.out_of_service_ids(), usage.missing()
         records = self._holders.records()
         outdated = self._outdated(records)
         withheld = dict(Counter(outdated.values()) + Counter(withheld))
-        held = {(record.resource, slot) for record in records for slot, id in record.slots.items() if id in withheld}
-        lingering = {(r.resource, slot) for r in self._holders.lingering if not r.releasing for slot in r.slots}
-        inputs = (self._lifecycle.inventory.changed.count, unusable, missing, held, lingering, outdated)
+        held = {
+            (record.device_plugin.resource, slot)
+            for record in records
+            for slot, id in record.slots.items()
+            if id in withheld
+        }
+        lingering = {
+            (r.device_plugin.resource, slot) for r in self._holders.lingering if not r.releasing for slot in r.slots
+        }
+        inputs = (self._inventory.changed.count, unusable, missing, held, lingering, outdated)
         # If only claims have come or gone, the other devices' slots stay as they are.
         earlier = self._planned if self._planned and self._planned.inputs == inputs else None
         if earlier and earlier.withheld == withheld:
@@ -88,10 +98,10 @@ class DevicePluginFront:
         plan: dict[str, dict[str, Slot]]
         if earlier:
             changed = {id for id, _ in earlier.withheld.items() ^ withheld.items()}
-            plan, devices = dict(earlier.slots), list(filter(None, map(holdings.device, changed)))
+            plan, devices = dict(earlier.slots), list(filter(None, map(usage.device, changed)))
         else:
-            fixed = self._lifecycle.inventory.snapshot.fixed_resources
-            plan, devices = {f"{self._domain}/{resource}": {} for resource in fixed}, holdings.devices()
+            fixed = self._inventory.snapshot.fixed_resources
+            plan, devices = {f"{self._domain}/{resource}": {} for resource in fixed}, usage.devices()
         by_resource: dict[str, list[Device]] = defaultdict(list)
         for device in devices:
             by_resource[f"{self._domain}/{device.resource}"].append(device)
@@ -112,12 +122,16 @@ class DevicePluginFront:
         outdated = {}
         for record in records:
             for old in record.devices:
-                new = self._lifecycle.holdings.device(old.id) or old
+                new = self._usage.device(old.id) or old
                 changed = (old.resource, old.shares, old.slot_ids) != (new.resource, new.shares, new.slot_ids)
-                if changed or record.answered is None:  # an adopted pod may have another plugin's IDs
-                    kept = set(slot_ids(new)) if f"{self._domain}/{new.resource}" == record.resource else set()
+                if changed or record.device_plugin.answered is None:  # an adopted pod may have another plugin's IDs
+                    kept = (
+                        set(slot_ids(new))
+                        if f"{self._domain}/{new.resource}" == record.device_plugin.resource
+                        else set()
+                    )
                     gone = (slot for slot, id in record.slots.items() if id == old.id and slot not in kept)
-                    outdated.update({(record.resource, slot): old.id for slot in gone})
+                    outdated.update({(record.device_plugin.resource, slot): old.id for slot in gone})
         return outdated
 
     def _with_departed(self, endpoint: Endpoint, slots: dict[str, Slot], now: float) -> dict[str, Slot]:
@@ -162,10 +176,10 @@ class DevicePluginFront:
         try:
             with folders.subscribe([self._folder], wake_endpoints):
                 while True:
-                    seen, found = self._lifecycle.changed.count, self._lifecycle.inventory.changed.count
+                    seen, found = self._usage.changed.count, self._inventory.changed.count
                     await self._sync()
-                    await self._lifecycle.changed.wait(seen, self._timing.departure if self._departed else None)
-                    await self._lifecycle.inventory.changed.wait(found, self._timing.answer_first)
+                    await self._usage.changed.wait(seen, self._timing.departure if self._departed else None)
+                    await self._inventory.changed.wait(found, self._timing.answer_first)
         finally:
             # No empty list here: a successor is likely to take over, and the closed stream says enough.
             await cancel([*(task for _, task in self._endpoints.values()), *self._service.tasks()])

@@ -8,9 +8,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from devlet.core.admission import Admission
+from devlet.core.inventory import Inventory
+from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import Lifecycle
-from devlet.core.record import Record
+from devlet.core.record import DevicePluginDetails, Record
 from devlet.core.timing import Timing
+from devlet.core.usage import DeviceUsage
 from devlet.kubelet import sockets
 from devlet.kubelet.checkpoints import Checkpoint, DeviceEntry
 from devlet.kubelet.pods import ListedPod, Pods, PodState, most_alive
@@ -31,7 +35,8 @@ _PAUSE_SECONDS = 0.05
 
 
 def new_record(resource: str, slots: dict[str, str], params: dict[str, object]) -> Record:
-    return Record(id=f"dp-{secrets.token_hex(8)}", api=DEVICE_PLUGIN, resource=resource, slots=slots, params=params)
+    details = DevicePluginDetails(resource=resource)
+    return Record(id=f"dp-{secrets.token_hex(8)}", api=DEVICE_PLUGIN, slots=slots, params=params, device_plugin=details)
 
 
 @dataclass(frozen=True)
@@ -48,10 +53,21 @@ class _Answer:
 
 class Holders:
     def __init__(
-        self, lifecycle: Lifecycle, pods: Pods, checkpoint: Checkpoint[list[DeviceEntry]], timing: Timing
+        self,
+        lifecycle: Lifecycle,
+        admission: Admission,
+        usage: DeviceUsage,
+        ledger: Ledger,
+        inventory: Inventory,
+        pods: Pods,
+        checkpoint: Checkpoint[list[DeviceEntry]],
+        timing: Timing,
     ) -> None:
         self._lifecycle = lifecycle
-        self._ledger = lifecycle.ledger
+        self._admission = admission
+        self._usage = usage
+        self._ledger = ledger
+        self._inventory = inventory
         self.pods = pods
         self.checkpoint = checkpoint
         self._timing = timing
@@ -72,7 +88,11 @@ class Holders:
 
     def holding(self, resource: str, slots: Mapping[str, str]) -> list[Record]:
         candidates = dict.fromkeys(record for id in set(slots.values()) for record in self._ledger.holders(id))
-        return [record for record in candidates if record.resource == resource and record.slots.keys() & slots.keys()]
+        return [
+            record
+            for record in candidates
+            if record.device_plugin.resource == resource and record.slots.keys() & slots.keys()
+        ]
 
     def perhaps_live(self, resource: str) -> set[str]:
         """Held slots that the kubelet's checkpoint still gives to a pod.
@@ -81,7 +101,9 @@ class Holders:
         for free ones until the next pod ends. Its checkpoint has them all the same.
         """
         noted = {slot for entry in self.checkpoint.read() or () if entry.resource == resource for slot in entry.slots}
-        staying = (record for record in self.records() if record.resource == resource and not record.releasing)
+        staying = (
+            record for record in self.records() if record.device_plugin.resource == resource and not record.releasing
+        )
         return noted.intersection(slot for record in staying for slot in record.slots)
 
     def answered(self, record_id: str) -> None:
@@ -93,7 +115,7 @@ class Holders:
 
     def identify(self, records: Collection[Record], listing: Listing | None = None) -> dict[Record, list[DeviceEntry]]:
         """Note each record's pod, and return its entries in the kubelet's checkpoint."""
-        by_slot = {(record.resource, slot): record for record in records for slot in record.slots}
+        by_slot = {(record.device_plugin.resource, slot): record for record in records for slot in record.slots}
         entries: dict[Record, list[DeviceEntry]] = defaultdict(list)
         for entry in self.checkpoint.read() or ():
             for record in {by_slot.get((entry.resource, slot)) for slot in entry.slots}:
@@ -102,7 +124,7 @@ class Holders:
         listed = {by_slot.get(slot): name for name, pod in (listing or {}).items() for slot in pod.slots}
         names = None
         for record in records:
-            if record.releasing or not (record.answered or record.pod_uids or record.prepared_boot):
+            if record.releasing or not (record.device_plugin.answered or record.pod_uids or record.prepared_boot):
                 continue  # until our answer, the checkpoint still names the pod before
             uids = tuple(sorted({entry.pod_uid for entry in entries[record]})) or record.pod_uids
             name = listed.get(record) or (record.pod if uids == record.pod_uids else "")
@@ -112,7 +134,7 @@ class Holders:
             if (uids, name) != (record.pod_uids, record.pod):
                 record.pod_uids, record.pod = uids, name
                 self._ledger.save(record, sync=False)  # the checkpoint says the same if this is lost
-                self._lifecycle.publish_holds()
+                self._usage.changed.notify()
         return entries
 
     async def namespace_of(self, record: Record) -> str | None:
@@ -129,7 +151,7 @@ class Holders:
             listing = await self.pods.listed()
             if listing is None or len(record.pod_uids) > 1:
                 return None
-            slots = {(record.resource, slot) for slot in record.slots}
+            slots = {(record.device_plugin.resource, slot) for slot in record.slots}
             found = {name for name, pod in listing.items() if not slots.isdisjoint(pod.slots)}
         namespaces = {name.partition("/")[0] for name in found}
         return namespaces.pop() if len(namespaces) == 1 else None
@@ -160,7 +182,7 @@ class Holders:
             record: Signs(
                 state=most_alive(states[uid] for uid in record.pod_uids),
                 superseded=superseded,
-                started=record.started and record.prepared_boot == self._ledger.boot,
+                started=record.device_plugin.started and record.prepared_boot == self._ledger.boot,
                 recent=time.monotonic() - self._last_answer(record) < self._timing.start_grace,
             )
             for record in records
@@ -182,7 +204,7 @@ class Holders:
                 known = await self.pods.has_finished(record.pod)
             reports[record] = KubeletReport(
                 settled=answer.settled and (known or not may_be_blank or self._is_of_this_boot(record, seen)),
-                slots_listed=any((record.resource, slot) in slots for slot in record.slots),
+                slots_listed=any((record.device_plugin.resource, slot) in slots for slot in record.slots),
                 pod_listed=_is_init_only(record, entries, answer.pods) if record.pod else None,
                 known_to_kubelet=known,
             )
@@ -215,7 +237,7 @@ class Holders:
                 break
             if time.monotonic() >= deadline:
                 self.lingering.update(staying)
-                self._lifecycle.changed.notify()
+                self._usage.changed.notify()
                 self._wake.notify()
                 devices = ", ".join(staying[0].shares)
                 raise Failure(f"device {devices} is held by {staying[0].holder}, which has not stopped")
@@ -224,12 +246,12 @@ class Holders:
 
     async def adopt(self, domain: str) -> None:
         """Take on the pods that got our devices from another plugin, or whose records were lost."""
-        devices = self._lifecycle.inventory.snapshot.devices.values()
+        devices = self._inventory.snapshot.devices.values()
         entries = [entry for entry in self.checkpoint.read() or () if entry.resource.startswith(f"{domain}/")]
         if not entries:
             return
         ours = {(f"{domain}/{device.resource}", slot): device.id for device in devices for slot in slot_ids(device)}
-        held = {(record.resource, slot) for record in self.records() for slot in record.slots}
+        held = {(record.device_plugin.resource, slot) for record in self.records() for slot in record.slots}
         found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         for entry in entries:
             for slot in sorted(entry.slots):
@@ -244,11 +266,11 @@ class Holders:
             record = new_record(resource, slots, {})
             record.pod_uids, record.pod = (uid,), names.get(uid, "")
             if states[uid] is not PodState.IDLE:
-                record.started, record.prepared_boot, record.edits = True, self._ledger.boot, NO_EDITS
-            await self._lifecycle.adopt(record)
+                record.device_plugin.started, record.prepared_boot, record.edits = True, self._ledger.boot, NO_EDITS
+            await self._admission.adopt(record)
 
     def _is_taken(self, slots: Mapping[str, str]) -> bool:
-        devices = self._lifecycle.inventory.snapshot.devices
+        devices = self._inventory.snapshot.devices
         held = {id: sum(holder.shares[id] for holder in self._ledger.holders(id)) for id in slots.values()}
         return any(id in devices and count >= devices[id].shares for id, count in held.items())
 
@@ -285,7 +307,7 @@ class Holders:
     async def run(self, folders: FolderEvents) -> None:
         with (
             folders.subscribe((), lambda _: self._wake.notify()) as events,
-            self._lifecycle.contended.calling(self._wake.notify),
+            self._admission.contended.calling(self._wake.notify),
         ):
             while True:
                 seen = self._wake.count

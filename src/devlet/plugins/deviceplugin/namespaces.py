@@ -6,8 +6,9 @@ are. The kubelet repeats a refused call for as long as the pod exists, and count
 
 import contextlib
 
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.inventory import Inventory
 from devlet.core.record import Record
+from devlet.core.usage import DeviceUsage
 from devlet.model.errors import Failure
 from devlet.model.namespaces import refusal
 from devlet.platform.files import names_in
@@ -20,8 +21,8 @@ def _has_run_with_its_devices(record: Record, holders: Holders) -> bool:
     So an adopted record, which has no answer of ours, counts only if the kubelet has made a log link for a container
     that has the devices.
     """
-    if not record.started or record.answered is not None:
-        return record.started
+    if not record.device_plugin.started or record.device_plugin.answered is not None:
+        return record.device_plugin.started
     log_folders = [f"_{entry.pod_uid}/{entry.container}" for entry in holders.identify([record])[record]]
     for name in names_in(holders.pods.links_folder):
         with contextlib.suppress(OSError):  # it has gone, or is no link
@@ -30,14 +31,14 @@ def _has_run_with_its_devices(record: Record, holders: Holders) -> bool:
     return False
 
 
-async def check_namespace(record: Record, lifecycle: Lifecycle, holders: Holders) -> None:
+async def check_namespace(record: Record, usage: DeviceUsage, inventory: Inventory, holders: Holders) -> None:
     """Raises Failure unless the record's pod may start. A pod that has run with the devices keeps them."""
     # An edit of the config may have moved a device to another resource since Allocate.
-    devices = [*record.devices, *filter(None, map(lifecycle.holdings.device, record.shares))]
+    devices = [*record.devices, *filter(None, map(usage.device, record.shares))]
     restricted = [
         (resource, rules)
         for resource in dict.fromkeys(device.resource for device in devices)
-        for rules in lifecycle.inventory.namespace_rules(record.id, resource)
+        for rules in inventory.namespace_rules(record.id, resource)
         if rules.restricts(resource)
     ]
     if not restricted or _has_run_with_its_devices(record, holders):

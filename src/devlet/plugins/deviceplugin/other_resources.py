@@ -15,7 +15,11 @@ from devlet.plugins.deviceplugin.holders import Holders
 
 def refuse_clash(holders: Holders, root: HostRoot, resource: str, slots: Mapping[str, str]) -> None:
     """Only before a pod's first start: a holder that runs already, or was adopted, keeps what it has."""
-    records = [record for record in holders.holding(resource, slots) if record.answered and not record.started]
+    records = [
+        record
+        for record in holders.holding(resource, slots)
+        if record.device_plugin.answered and not record.device_plugin.started
+    ]
     if not records:
         return
     variables = {variable_place(name) for record in records for each in record.devices for name in each.edits.env}

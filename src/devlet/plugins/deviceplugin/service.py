@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from devlet.core.admission import Admission
 from devlet.core.hooks import Hooks
-from devlet.core.lifecycle import Lifecycle
 from devlet.core.timing import Timing
+from devlet.core.usage import DeviceUsage
 from devlet.kubelet import methods
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.kubelet.server import Route, RpcError, answer_by, unary
 from devlet.model.device import Device
-from devlet.model.driver import Driver, has_hook
+from devlet.model.driver import Driver, DriverTraits
 from devlet.model.errors import explain
 from devlet.platform.root import HostRoot
 from devlet.platform.telemetry import about
@@ -37,7 +38,9 @@ class Service:
         self,
         driver: Driver[Any],
         hooks: Hooks,
-        lifecycle: Lifecycle,
+        admission: Admission,
+        usage: DeviceUsage,
+        traits: DriverTraits,
         holders: Holders,
         allocator: Allocator,
         root: HostRoot,
@@ -45,7 +48,9 @@ class Service:
     ) -> None:
         self._driver = driver
         self._hooks = hooks
-        self._lifecycle = lifecycle
+        self._admission = admission
+        self._usage = usage
+        self._traits = traits
         self._holders = holders
         self._allocator = allocator
         self._root = root
@@ -109,7 +114,12 @@ class Service:
         for each in request.container_requests:
             available, required = set(each.available_deviceIDs), list(each.must_include_deviceIDs)
             advice = await self._advice(endpoint, available, required, each.allocation_size)
-            held = {slot for r in self._holders.records() if r.resource == endpoint.resource for slot in r.slots}
+            held = {
+                slot
+                for r in self._holders.records()
+                if r.device_plugin.resource == endpoint.resource
+                for slot in r.slots
+            }
             chosen = required
             doubtful = self._holders.perhaps_live(endpoint.resource) | self._just_taken(endpoint)
             for candidates in (available - doubtful, available):
@@ -121,7 +131,7 @@ class Service:
                     held=held,
                     advice=advice,
                     pack=self._driver.share_policy == "pack",
-                    fit_together=self._lifecycle.room.fit_together,
+                    fit_together=self._admission.fit_together,
                 )
                 if len(chosen) >= each.allocation_size:
                     break
@@ -130,19 +140,17 @@ class Service:
 
     def _just_taken(self, endpoint: Endpoint) -> set[str]:
         """Slots whose hardware another entry holds. The pod before may have got it too lately for our list to show."""
-        ownership = self._lifecycle.holdings.ownership
-        with ownership.granting(self._lifecycle.changed.notify):
-            rivals = ownership.blocking_holds()
+        rivals = self._admission.blocked_devices()
         return {id for id, slot in endpoint.slots.items() if slot.device in rivals} if rivals else set()
 
     async def _advice(self, endpoint: Endpoint, available: set[str], required: list[str], count: int) -> list[str]:
         """The ids that the driver prefers. An error here would fail the pod, so any trouble means no advice."""
-        if not has_hook(self._driver, "prefer") or (self._advising and not self._advising.done()):
+        if "prefer" not in self._traits.hooks or (self._advising and not self._advising.done()):
             return []
 
         def devices(ids: Sequence[str]) -> list[Device]:
             found = dict.fromkeys(endpoint.slots[id].device for id in ids if id in endpoint.slots)
-            return list(filter(None, map(self._lifecycle.holdings.device, found)))
+            return list(filter(None, map(self._usage.device, found)))
 
         # Last first, so that a driver with no opinion between two keeps away from the scheduler's first choice.
         offered = [id for id in reversed(endpoint.slots) if id in available and endpoint.slots[id].healthy]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from devlet.core.params import ParamsSchema
-from devlet.core.record import Record
+from devlet.core.record import DraDetails, Record
 from devlet.kube.api import Object
 from devlet.model.allocation import DRA, Claim
 from devlet.model.errors import Failure
@@ -77,17 +77,19 @@ def wanted_by(
                 id=record_id(claim, request),
                 api=DRA,
                 slots={},
-                claim=claim,
-                request=request,
-                admin=result.get("adminAccess") is True,
-                pod_claim=_pod_claim(found),
+                dra=DraDetails(
+                    claim=claim,
+                    request=request,
+                    admin=result.get("adminAccess") is True,
+                    pod_claim=_pod_claim(found),
+                ),
                 params=params.merge(from_class, from_claim),
-                set_by_claim=params.names_in(from_claim),
                 pod=f"{claim.namespace}/{pods[0]['name']}" if pods else "",
                 pod_uids=tuple(pod["uid"] for pod in pods),
             )
+            records[request].dra.set_by_claim = params.names_in(from_claim)
         slot = slot_key(result["device"], result.get("shareID"))
         records[request].slots[slot] = device_id(result["device"])
         if granted := _granted(result):
-            records[request].consumed[slot] = granted
+            records[request].dra.consumed[slot] = granted
     return list(records.values())

@@ -2,30 +2,37 @@
 
 import time
 from collections.abc import Collection, Iterable
+from typing import Any
 
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.inventory import Inventory
+from devlet.core.ledger import Ledger
+from devlet.core.usage import DeviceUsage
 from devlet.kube.api import Object
 from devlet.model.device import Device
+from devlet.model.driver import Driver
 from devlet.plugins.dra.slots import single_name, slot_names
 from devlet.plugins.dra.stock import lost_devices
 
 
 class Evictions:
-    def __init__(self, lifecycle: Lifecycle) -> None:
-        self._lifecycle = lifecycle
+    def __init__(self, usage: DeviceUsage, ledger: Ledger, inventory: Inventory, driver: Driver[Any]) -> None:
+        self._usage = usage
+        self._ledger = ledger
+        self._inventory = inventory
+        self._driver = driver
         self._due_at: dict[str, float] = {}
 
     @property
     def wanted(self) -> bool:
-        return self._lifecycle.driver.evict_after_seconds is not None
+        return self._driver.evict_after_seconds is not None
 
     def _faulty(self) -> list[Device]:
-        found = self._lifecycle.inventory.snapshot.devices.values()
-        return [*(device for device in found if device.fault), *lost_devices(self._lifecycle)]
+        found = self._inventory.snapshot.devices.values()
+        return [*(device for device in found if device.fault), *lost_devices(self._usage, self._ledger)]
 
     def update(self) -> None:
         """Call this at every change of the inventory, so that two short faults never count as one long one."""
-        due_at = time.monotonic() + (self._lifecycle.driver.evict_after_seconds or 0)
+        due_at = time.monotonic() + (self._driver.evict_after_seconds or 0)
         faulty = self._faulty() if self.wanted else []
         self._due_at = {device.id: self._due_at.get(device.id, due_at) for device in faulty}
 

@@ -7,13 +7,20 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+from devlet.core.admission import Admission
+from devlet.core.inventory import Inventory
+from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import Lifecycle
+from devlet.core.params import ParamsSchema
 from devlet.core.timing import Timing
+from devlet.core.usage import DeviceUsage
 from devlet.kube.access import Access
 from devlet.kube.api import SLOWEST_RETRY_SECONDS, ApiError
 from devlet.kube.resource import GROUP, ResourceApi
 from devlet.model.allocation import Claim
+from devlet.model.driver import Driver
 from devlet.platform.folders import FolderEvents
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff, background, supervised
@@ -40,7 +47,13 @@ _FIRST_WITH_TWO_INSTANCES = (1, 33)
 class Owned:
     """What exists only once this agent owns the driver on the node."""
 
+    driver: Driver[Any]
+    params: ParamsSchema
     lifecycle: Lifecycle
+    admission: Admission
+    usage: DeviceUsage
+    ledger: Ledger
+    inventory: Inventory
     specs: Specs
     users: Users
     runtime: RuntimeLink | None
@@ -66,10 +79,11 @@ class DraFront:
         self.may_overlap = True
         """Whether it registers while another agent owns the driver."""
 
-    def own(self, lifecycle: Lifecycle, specs: Specs, users: Users, runtime: RuntimeLink | None) -> None:
+    def own(self, owned: Owned) -> None:
+        users = owned.users
         users.standing = self._standing
-        users.reservations = Reservations(lifecycle.ledger, users.pods, self._access.node_name, self._claims_api)
-        self._owned = Owned(lifecycle, specs, users, runtime)
+        users.reservations = Reservations(owned.ledger, users.pods, self._access.node_name, self._claims_api)
+        self._owned = owned
         self._changed.notify()
 
     def disown(self) -> None:
@@ -134,17 +148,31 @@ class DraFront:
     async def _serve(self, api: ResourceApi, owned: Owned) -> None:
         node = self._access.node_name
         self.registrar.remove_dead_sockets()
-        owned.lifecycle.contended.notify()
-        preparer = Preparer(self._driver, node, api, owned.lifecycle, owned.specs, owned.users, self._timing)
+        usage, ledger, inventory = owned.usage, owned.ledger, owned.inventory
+        owned.admission.contended.notify()
+        preparer = Preparer(
+            owned.driver,
+            node,
+            api,
+            owned.lifecycle,
+            owned.admission,
+            usage,
+            ledger,
+            inventory,
+            owned.params,
+            owned.specs,
+            owned.users,
+            self._timing,
+        )
         if owned.runtime:
             preparer.check = partial(check_attachable, self._access, owned.runtime)
         self.service.open(preparer)
-        publisher = Publisher(self._driver, self._access, api, owned.lifecycle, self._timing)
-        reporter = Reporter(self._driver, node, api, owned.lifecycle, owned.specs, self._timing)
+        publisher = Publisher(owned.driver, self._access, api, usage, ledger, inventory, self._timing)
+        reporter = Reporter(self._driver, node, api, usage, ledger, owned.specs, self._timing)
         self._publisher = publisher
 
         async def publish() -> None:
-            await owned.lifecycle.changed.until(lambda: owned.lifecycle.is_open)
+            await usage.changed.until(lambda: owned.admission.is_open)
             # A pod that is scheduled before the kubelet knows the driver fails, and waits a minute for its retry.
             await self.registrar.registered.until(lambda: self.registrar.problem is None)
             publisher.expect_wipe()
@@ -152,7 +180,7 @@ class DraFront:
                 await publisher.run()
 
         try:
-            with self._health.following(owned.lifecycle):
+            with self._health.following(usage, ledger, inventory):
                 async with (
                     background(preparer.complete_adopted()),
                     supervised("publishing slices", publish, self._timing.first_retry),

@@ -27,27 +27,27 @@ class MetadataFiles:
         self._folder = root.path(self._host_folder)
 
     def mount(self, record: Record) -> Mount:
-        assert record.claim is not None
-        kind = "resourceclaimtemplates" if record.pod_claim else "resourceclaims"
-        names = record.pod_claim or record.claim.name, record.request
+        assert record.dra.claim is not None
+        kind = "resourceclaimtemplates" if record.dra.pod_claim else "resourceclaims"
+        names = record.dra.pod_claim or record.dra.claim.name, record.dra.request
         if not all(map(is_dns_subdomain, names)):
-            raise Failure(f"claim {record.claim} or its request has a name that cannot be part of a path")
+            raise Failure(f"claim {record.dra.claim} or its request has a name that cannot be part of a path")
         inside = "/".join([_INSIDE, kind, *names, f"{self._driver}-metadata.json"])
         return Mount(f"{self._host_folder}/{record.id}.json", inside, read_only=True)
 
     def _content(self, record: Record, devices: Sequence[Device], generation: int) -> bytes:
-        assert record.claim is not None
+        assert record.dra.claim is not None
         by_id, listed = {device.id: device for device in devices}, []
         for slot, id in record.slots.items():
             entry = {"driver": self._driver, "pool": self._node, "name": name_in(slot)}
-            network = {key: value for key, value in record.reports.get(id, {}).items() if key == "networkData"}
+            network = {key: value for key, value in record.dra.reports.get(id, {}).items() if key == "networkData"}
             listed.append({**entry, "attributes": attributes(by_id[id]), **network})
-        claim = record.claim
+        claim = record.dra.claim
         body = {
             "kind": "DeviceMetadata",
             "metadata": {"name": claim.name, "namespace": claim.namespace, "uid": claim.uid, "generation": generation},
-            **({"podClaimName": record.pod_claim} if record.pod_claim else {}),
-            "requests": [{"name": record.request, "devices": listed}],
+            **({"podClaimName": record.dra.pod_claim} if record.dra.pod_claim else {}),
+            "requests": [{"name": record.dra.request, "devices": listed}],
         }
         return "".join(json.dumps({"apiVersion": version, **body}) + "\n" for version in _VERSIONS).encode()
 

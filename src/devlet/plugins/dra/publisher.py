@@ -6,13 +6,16 @@ import math
 import random
 import time
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.inventory import Inventory
+from devlet.core.ledger import Ledger
 from devlet.core.timing import Timing
+from devlet.core.usage import DeviceUsage
 from devlet.kube.access import Access
 from devlet.kube.api import SLOWEST_RETRY_SECONDS, ApiError
 from devlet.kube.resource import ResourceApi
+from devlet.model.driver import Driver
 from devlet.model.errors import Failure
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff
@@ -39,17 +42,28 @@ class _Inputs(NamedTuple):
 
 
 class Publisher:
-    def __init__(self, driver: str, access: Access, api: ResourceApi, lifecycle: Lifecycle, timing: Timing) -> None:
-        self._driver = driver
+    def __init__(
+        self,
+        driver: Driver[Any],
+        access: Access,
+        api: ResourceApi,
+        usage: DeviceUsage,
+        ledger: Ledger,
+        inventory: Inventory,
+        timing: Timing,
+    ) -> None:
+        self._driver = driver.name
         self._access = access
         self._api = api
-        self._lifecycle = lifecycle
+        self._usage = usage
+        self._ledger = ledger
+        self._inventory = inventory
         self._timing = timing
-        self._selector = f"spec.driver={driver},spec.nodeName={access.node_name}"
+        self._selector = f"spec.driver={driver.name},spec.nodeName={access.node_name}"
         self._wake = Signal()
         self._wary_until = 0.0
         self._wipe_expected = False
-        self._evictions = Evictions(lifecycle)
+        self._evictions = Evictions(usage, ledger, inventory, driver)
         self._features: Features | None = None
         self._fallbacks: set[str] = set()
         self._written_for: _Inputs | None = None
@@ -68,8 +82,8 @@ class Publisher:
     async def run(self) -> None:
         backoff = Backoff(self._timing.first_retry, SLOWEST_RETRY_SECONDS)
         self._evictions.update()
-        inventory = self._lifecycle.inventory
-        with self._lifecycle.changed.calling(self._wake.notify), inventory.changed.calling(self._evictions.update):
+        inventory = self._inventory
+        with self._usage.changed.calling(self._wake.notify), inventory.changed.calling(self._evictions.update):
             while True:
                 began, pause = time.monotonic(), 0.0
                 try:
@@ -124,11 +138,13 @@ class Publisher:
                         return
                 due = min(self._evictions.next_at(inputs.evicting), check_at if wary else math.inf)
                 await self._wake.wait(seen, None if due == math.inf else due - time.monotonic())
-                if len(self._lifecycle.ledger.records) >= _MANY_HOLDERS:
+                if len(self._ledger.records) >= _MANY_HOLDERS:
                     await asyncio.sleep(self._timing.answer_first)
 
     def _inputs(self) -> _Inputs:
-        return _Inputs(self._lifecycle.inventory.changed.count, take_stock(self._lifecycle), self._evictions.due())
+        return _Inputs(
+            self._inventory.changed.count, take_stock(self._usage, self._ledger, self._inventory), self._evictions.due()
+        )
 
     async def _probe(self, pool: Pool) -> Features:
         try:
@@ -146,9 +162,9 @@ class Publisher:
 
     async def _write(self, pool: Pool, published: Published, inputs: _Inputs) -> None:
         _, stock, evicting = inputs
-        devices = list(self._lifecycle.inventory.snapshot.devices.values())
+        devices = list(self._inventory.snapshot.devices.values())
         resources = {device.resource for device in devices}
-        pool = replace(pool, restricted=any(map(self._lifecycle.inventory.allowed.restricts, resources)))
+        pool = replace(pool, restricted=any(map(self._inventory.allowed.restricts, resources)))
         if self._features is None and (self._evictions.wanted or needs_features(devices, stock)):
             self._features = await self._probe(pool)
         created, used = False, None

@@ -6,9 +6,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from devlet.core.lifecycle import Lifecycle, as_reason
+from devlet.core.ledger import Ledger
+from devlet.core.lifecycle import as_reason
 from devlet.core.record import Record
 from devlet.core.timing import Timing
+from devlet.core.usage import DeviceUsage
 from devlet.kube.api import ApiError, Object
 from devlet.kube.resource import GROUP, ResourceApi
 from devlet.model.allocation import Claim
@@ -39,12 +41,13 @@ def _ready(fault: str | None, before: Object | None) -> Object:
 
 class Reporter:
     def __init__(
-        self, driver: str, node: str, api: ResourceApi, lifecycle: Lifecycle, specs: Specs, timing: Timing
+        self, driver: str, node: str, api: ResourceApi, usage: DeviceUsage, ledger: Ledger, specs: Specs, timing: Timing
     ) -> None:
         self._driver = driver
         self._node = node
         self._api = api
-        self._lifecycle = lifecycle
+        self._usage = usage
+        self._ledger = ledger
         self._specs = specs
         self._timing = timing
         self._wake = Signal()
@@ -52,11 +55,11 @@ class Reporter:
         self._said: str | None = None
 
     def _entries(self, record: Record) -> list[Object]:
-        before = {(entry["device"], entry.get("shareID")): entry for entry in record.reported}
-        faults = {device.id: device.fault for device in self._lifecycle.holdings.current(record)}
+        before = {(entry["device"], entry.get("shareID")): entry for entry in record.dra.reported}
+        faults = {device.id: device.fault for device in self._usage.current(record)}
         entries = []
         for slot, id in record.slots.items():
-            if id in record.reports:
+            if id in record.dra.reports:
                 name, share = name_in(slot), share_in(slot)
                 key = {
                     "driver": self._driver,
@@ -65,7 +68,7 @@ class Reporter:
                     **({"shareID": share} if share else {}),
                 }
                 conditions = [_ready(faults.get(id), before.get((name, share)))]
-                entries.append({**key, "conditions": conditions, **record.reports[id]})
+                entries.append({**key, "conditions": conditions, **record.dra.reports[id]})
         return entries
 
     def _say(self, problem: str) -> None:
@@ -86,10 +89,10 @@ class Reporter:
         return Backoff(self._timing.first_retry, self._timing.slowest_retry)
 
     async def _write(self, claim: Claim, records: Sequence[Record]) -> None:
-        if not all(map(self._lifecycle.holdings.is_ready, records)):
+        if not all(map(self._ledger.is_ready, records)):
             return
         entries = {record: self._entries(record) for record in records}
-        if all(own == record.reported for record, own in entries.items()):
+        if all(own == record.dra.reported for record, own in entries.items()):
             return
         try:
             self._specs.write_metadata(records)
@@ -114,17 +117,17 @@ class Reporter:
             return
         self._refused.pop(claim, None)
         for record, own in entries.items():
-            record.reported = own
-            if self._lifecycle.ledger.is_recorded(record):
-                self._lifecycle.ledger.save(record, sync=False)  # if this is lost, the write is only repeated
+            record.dra.reported = own
+            if self._ledger.is_recorded(record):
+                self._ledger.save(record, sync=False)  # if this is lost, the write is only repeated
 
     async def run(self) -> None:
         loop, backoff = asyncio.get_running_loop(), self._backoff()
-        self._lifecycle.attempts.on_report = lambda: from_any_thread(loop, self._wake.notify)
-        with self._lifecycle.changed.calling(self._wake.notify):
+        self._ledger.on_report = lambda: from_any_thread(loop, self._wake.notify)
+        with self._usage.changed.calling(self._wake.notify):
             while True:
                 seen, began = self._wake.count, time.monotonic()
-                claims = by_claim(record for record in self._lifecycle.ledger.records.values() if record.reports)
+                claims = by_claim(record for record in self._ledger.records.values() if record.dra.reports)
                 try:
                     for claim, records in claims.items():
                         await self._write(claim, records)

@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from devlet.core.attaching import AttachRunner
-from devlet.core.lifecycle import Lifecycle, as_reason, describe
+from devlet.core.ledger import Ledger
+from devlet.core.lifecycle import as_reason
 from devlet.core.record import Attachment, Record
 from devlet.core.timing import Timing
 from devlet.kube.api import ApiError
@@ -56,14 +57,18 @@ def _reason(error: Exception) -> str:
 class Sandboxes:
     def __init__(
         self,
-        lifecycle: Lifecycle,
+        ledger: Ledger,
+        retried: Signal,
+        errors: dict[str, str],
         attaching: AttachRunner,
         users: Users,
         timing: Timing,
         on_slipped: Callable[[PodSandbox, Record], None],
     ) -> None:
-        self._lifecycle = lifecycle
-        self._ledger = lifecycle.ledger
+        self._ledger = ledger
+        self._retried = retried
+        self._errors = errors
+        """By pod UID, why its attach or detach last failed. `devlet status` reads this."""
         self._attaching = attaching
         self._users = users
         self._timing = timing
@@ -79,7 +84,7 @@ class Sandboxes:
     @contextlib.asynccontextmanager
     async def working(self) -> AsyncIterator[None]:
         try:
-            with self._lifecycle.retried.calling(self._retry_now):
+            with self._retried.calling(self._retry_now):
                 yield
         finally:
             await cancel(self._tasks)
@@ -90,13 +95,17 @@ class Sandboxes:
 
     def _records(self, pod_uid: str) -> list[Record]:
         """In the order of attaching. An adopted claim's attachments are not known, so it is left as it is."""
-        own = (r for r in self._users.of_pod(pod_uid) if not (r.admin or r.releasing or r.edits is None))
+        own = (r for r in self._users.of_pod(pod_uid) if not (r.dra.admin or r.releasing or r.edits is None))
         return sorted(
-            own, key=lambda record: (record.pod_claim or str(record.claim and record.claim.name), record.request)
+            own,
+            key=lambda record: (
+                record.dra.pod_claim or str(record.dra.claim and record.dra.claim.name),
+                record.dra.request,
+            ),
         )
 
     def _attachments(self) -> Iterator[tuple[Record, Attachment]]:
-        return ((record, each) for record in self._ledger.records.values() for each in record.attachments.values())
+        return ((record, each) for record in self._ledger.records.values() for each in record.dra.attachments.values())
 
     def listed(self, sandboxes: Sequence[PodSandbox], with_running_containers: Collection[str]) -> None:
         ids = {sandbox.id for sandbox in sandboxes}
@@ -195,7 +204,7 @@ class Sandboxes:
         patience = min(seconds, job.began + 2 * seconds - time.monotonic())
         await job.progress.until(lambda: job.done or job.error, patience)
         for record in waiting():
-            raise Failure(f"claim {record.claim} is not attached yet: {job.error or 'the driver is still at work'}")
+            raise Failure(f"claim {record.dra.claim} is not attached yet: {job.error or 'the driver is still at work'}")
 
     def _job(self, uid: str) -> _Job | None:
         if uid in self._jobs:
@@ -228,7 +237,7 @@ class Sandboxes:
             raise Rejected(HOST_NETWORK)
         if not _SANDBOX_ID.fullmatch(sandbox.id):
             raise Rejected(f"the runtime's ID for the sandbox, {sandbox.id!r:.80}, cannot name a file")
-        if not self._lifecycle.holdings.is_ready(record):
+        if not self._ledger.is_ready(record):
             raise NotYet("it has not been prepared since the node started")
         attachment = Attachment(
             sandbox=sandbox.id,
@@ -243,7 +252,7 @@ class Sandboxes:
         await self._attaching.attach(record, attachment, records, partial(self._is_live, sandbox))
 
     async def _try(self, step: _Step, live: PodSandbox | None, last_error: str) -> Exception | None:
-        with about(**{**describe(step.record), **({"pod": f"{live.namespace}/{live.name}"} if live else {})}):
+        with about(**{**step.record.log_fields, **({"pod": f"{live.namespace}/{live.name}"} if live else {})}):
             try:
                 await step.run()
             except Exception as error:
@@ -261,14 +270,14 @@ class Sandboxes:
                 errors = [error for step in steps if (error := await self._try(step, live, job.error))]
                 if not errors or (steps[0].hook == "attach" and live and not self._is_live(live)):
                     job.error = ""
-                    self._lifecycle.attach_errors.pop(uid, None)
+                    self._errors.pop(uid, None)
                     backoff.reset()
                     continue
-                job.error = self._lifecycle.attach_errors[uid] = _reason(errors[0])
+                job.error = self._errors[uid] = _reason(errors[0])
                 job.progress.notify()
                 await job.wake.wait(seen, self._timing.sweep if isinstance(errors[0], Rejected) else backoff.next())
         finally:
             del self._jobs[uid]
-            self._lifecycle.attach_errors.pop(uid, None)
+            self._errors.pop(uid, None)
             job.done = True
             job.progress.notify()

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.ledger import Ledger
 from devlet.core.record import Record
 from devlet.core.start_gate import ContainerStartGate
-from devlet.core.usage import unsafe_to_open
+from devlet.core.usage import DeviceUsage, unsafe_to_open
 from devlet.model.allocation import Claim
 from devlet.model.clashes import Clash, Places, places, resolve_clashes
 from devlet.model.device import Device
-from devlet.model.driver import attaches
+from devlet.model.driver import DriverTraits
 from devlet.model.edits import NO_EDITS, Edits, combine
 from devlet.model.errors import Failure, explain
 from devlet.model.names import dns_label
@@ -36,8 +36,8 @@ log = logging.getLogger(__name__)
 def by_claim(records: Iterable[Record]) -> dict[Claim, list[Record]]:
     claims: dict[Claim, list[Record]] = defaultdict(list)
     for record in records:
-        if record.claim:
-            claims[record.claim].append(record)
+        if record.dra.claim:
+            claims[record.dra.claim].append(record)
     return claims
 
 
@@ -86,7 +86,7 @@ def _claim_places(records: Sequence[Record], layouts: Sequence[_Layout]) -> Clai
     return ClaimPlaces(
         by_cdi_name={name: found for layout in layouts for name, found in layout.places()},
         pod_uids=frozenset(uid for record in records for uid in record.pod_uids),
-        from_template=any(record.pod_claim for record in records),
+        from_template=any(record.dra.pod_claim for record in records),
     )
 
 
@@ -96,7 +96,9 @@ class Specs:
         driver: str,
         root: HostRoot,
         cdi_dir: str,
-        lifecycle: Lifecycle,
+        usage: DeviceUsage,
+        ledger: Ledger,
+        traits: DriverTraits,
         metadata: MetadataFiles,
         gate: ContainerStartGate,
         others: OtherDrivers,
@@ -107,7 +109,9 @@ class Specs:
         self._root = root
         self._cdi_dir = cdi_dir
         self._folder = root.path(cdi_dir)
-        self._lifecycle = lifecycle
+        self._usage = usage
+        self._ledger = ledger
+        self._traits = traits
         self._metadata = metadata
         self._gate = gate
         self._others = others
@@ -119,10 +123,10 @@ class Specs:
     def _request_parts(self, record: Record) -> dict[str, Edits]:
         """What comes once with a request. The kubelet keeps these names for as long as the claim is prepared."""
         parts = {record.id: record.edits or NO_EDITS}
-        gated = attaches(self._lifecycle.driver) and not record.admin
+        gated = self._traits.attaches and not record.dra.admin
         if hook := self._gate.hook(record) if gated else self._gate.stand_in(record):
             parts[f"{record.id}.gate"] = Edits(oci_hooks=[hook])
-        if record.has_metadata:
+        if record.dra.has_metadata:
             parts[f"{record.id}.metadata"] = Edits(mounts=[self._metadata.mount(record)])
         return parts
 
@@ -138,7 +142,7 @@ class Specs:
 
     def _layouts(self, records: Sequence[Record]) -> list[_Layout]:
         ordered = sorted(records, key=lambda record: record.id)
-        return [_Layout.of(record, self._lifecycle.holdings.current(record)) for record in ordered]
+        return [_Layout.of(record, self._usage.current(record)) for record in ordered]
 
     def _write(
         self, claim: Claim, records: Sequence[Record], layouts: Sequence[_Layout]
@@ -147,8 +151,8 @@ class Specs:
         own = _claim_places(records, layouts)
         self._others.note(claim, own.pod_uids, dict(sorted(own.uses())))
         for rival in self._markers.update(claim, own):
-            theirs = self._lifecycle.ledger.of_claim(rival.uid)
-            if theirs and all(map(self._lifecycle.holdings.is_ready, theirs)):
+            theirs = self._ledger.of_claim(rival.uid)
+            if theirs and all(map(self._ledger.is_ready, theirs)):
                 self._write_file(rival, self._layouts(theirs))
         return self._write_file(claim, layouts)
 
@@ -173,7 +177,7 @@ class Specs:
                     if layout.clash:
                         refusal = cdi.refusal(f"claim {claim}: {layout.clash}")
                         rendered = {name: edits and refusal for name, edits in rendered.items()}
-                ids[record.request, slot] = [f"{self._kind}={name}" for name, edits in rendered.items() if edits]
+                ids[record.dra.request, slot] = [f"{self._kind}={name}" for name, edits in rendered.items() if edits]
                 devices.update({name: edits for name, edits in rendered.items() if edits})
                 if id in needed_cdi:
                     # The kubelet may have this ID from a time when the device had something to give.
@@ -195,33 +199,33 @@ class Specs:
 
     def write_metadata(self, records: Sequence[Record]) -> None:
         for record in records:
-            if record.has_metadata:
-                self._metadata.write(record, self._lifecycle.holdings.current(record))
+            if record.dra.has_metadata:
+                self._metadata.write(record, self._usage.current(record))
 
     def remove(self, record: Record) -> None:
-        if record.has_metadata:
+        if record.dra.has_metadata:
             self._metadata.remove(record)
-        if record.claim:
-            self._path(record.claim).unlink(missing_ok=True)
-            self._markers.forget(record.claim)
-            self._others.forget(record.claim)
+        if record.dra.claim:
+            self._path(record.dra.claim).unlink(missing_ok=True)
+            self._markers.forget(record.dra.claim)
+            self._others.forget(record.dra.claim)
 
     def refresh(self) -> None:
         """Every file as it should be. After a reboot that means none, until each claim is prepared again."""
-        claims = by_claim(self._lifecycle.ledger.records.values())
-        boot = self._lifecycle.ledger.boot
+        claims = by_claim(self._ledger.records.values())
+        boot = self._ledger.boot
         keep = set()
         for claim, records in claims.items():
             # An adopted claim has no edits on record, so its file could not be written again.
             if all((r.prepared_boot == boot or r.edits is None) and not r.releasing for r in records):
                 keep.add(self._path(claim).name)
-            if all(map(self._lifecycle.holdings.is_ready, records)):
+            if all(map(self._ledger.is_ready, records)):
                 try:
                     self._write(claim, records, self._layouts(records))
                 except (Failure, OSError) as error:
                     log.error("claim %s: %s", claim, explain(error))
         with contextlib.suppress(OSError):
-            self._metadata.remove_strays(self._lifecycle.ledger.records)
+            self._metadata.remove_strays(self._ledger.records)
             self._others.forget_all_but(claims)
             for name in files.names_in(self._folder):
                 if name.startswith(self._prefix) and name not in keep:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from devlet.core.amounts import Draws, capacity_of, draws, total
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.inventory import Inventory
+from devlet.core.ledger import Ledger
 from devlet.core.record import Record
+from devlet.core.usage import DeviceUsage
 from devlet.model.allocation import DRA
 from devlet.model.device import Device
 from devlet.plugins.dra.slots import name_in, share_in, slot_names
@@ -74,33 +76,31 @@ def _use(device: Device, holders: Sequence[Record], waiting: Sequence[Record]) -
     )
 
 
-def lost_devices(lifecycle: Lifecycle) -> list[Device]:
+def lost_devices(usage: DeviceUsage, ledger: Ledger) -> list[Device]:
     """Not those that only an edit of the config has dropped: their holders still have them."""
-    holdings = lifecycle.holdings
 
     def is_lost(id: str) -> bool:
-        claims = (record for record in lifecycle.ledger.holders(id) if record.api == DRA)
-        return any(device.id == id and device.fault for record in claims for device in holdings.current(record))
+        claims = (record for record in ledger.holders(id) if record.api == DRA)
+        return any(device.id == id and device.fault for record in claims for device in usage.current(record))
 
-    return [device for device in holdings.missing() if is_lost(device.id)]
+    return [device for device in usage.missing() if is_lost(device.id)]
 
 
-def take_stock(lifecycle: Lifecycle) -> Stock:
-    holdings, ledger = lifecycle.holdings, lifecycle.ledger
+def take_stock(usage: DeviceUsage, ledger: Ledger, inventory: Inventory) -> Stock:
     waiting: dict[str, list[Record]] = {}
-    for record in holdings.reserved.values():
+    for record in ledger.reserved.values():
         for id in record.shares:
             waiting.setdefault(id, []).append(record)
-    devices = list(filter(None, map(holdings.device, {*ledger.held_devices(), *waiting})))
+    devices = list(filter(None, map(usage.device, {*ledger.held_devices(), *waiting})))
     uses = {device.id: _use(device, ledger.holders(device.id), waiting.get(device.id, ())) for device in devices}
-    for id in holdings.ownership.blocking_holds():
-        device, own = lifecycle.inventory.snapshot.devices[id], (*ledger.holders(id), *waiting.get(id, ()))
+    for id in usage.blocking_holds():
+        device, own = inventory.snapshot.devices[id], (*ledger.holders(id), *waiting.get(id, ()))
         claimed = (slot for record in own if record.api == DRA for slot, held in record.slots.items() if held == id)
         uses[id] = replace(uses.get(id, UNUSED), unseen=device.shares, claimed=frozenset(map(name_in, claimed)))
     return Stock(
         uses={id: use for id, use in uses.items() if use is not UNUSED and use != UNUSED},
-        unserviceable=frozenset(holdings.out_of_service_ids()),
-        lost=lost_devices(lifecycle),
-        occupied=holdings.occupied(ledger.records.values()),
+        unserviceable=frozenset(usage.out_of_service_ids()),
+        lost=lost_devices(usage, ledger),
+        occupied=usage.occupied(ledger.records.values()),
         awaited={device.id: draws(device) for device in devices if device.id in waiting and device.consumes},
     )

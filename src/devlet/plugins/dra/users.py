@@ -7,10 +7,14 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
+from devlet.core.admission import Admission
+from devlet.core.inventory import Inventory
+from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import Lifecycle
-from devlet.core.record import Record
+from devlet.core.record import DraDetails, Record
 from devlet.core.snapshot import Snapshot
 from devlet.core.timing import Timing
+from devlet.core.usage import DeviceUsage
 from devlet.kube.api import ApiError
 from devlet.kubelet.checkpoints import Checkpoint, ClaimEntry
 from devlet.kubelet.pods import Pods, PodState
@@ -42,13 +46,20 @@ class Users:
         self,
         driver: str,
         lifecycle: Lifecycle,
+        admission: Admission,
+        usage: DeviceUsage,
+        ledger: Ledger,
+        inventory: Inventory,
         pods: Pods,
         checkpoint: Checkpoint[dict[str, ClaimEntry]],
         timing: Timing,
     ) -> None:
         self._driver = driver
         self._lifecycle = lifecycle
-        self._ledger = lifecycle.ledger
+        self._admission = admission
+        self._usage = usage
+        self._ledger = ledger
+        self._inventory = inventory
         self.pods = pods
         self.checkpoint = checkpoint
         self._timing = timing
@@ -68,13 +79,13 @@ class Users:
         return self._ledger.of_claim(claim.uid)
 
     def of_pod(self, uid: str) -> list[Record]:
-        claims = [(record, record.claim.uid) for record in self._ledger.records.values() if record.claim]
+        claims = [(record, record.dra.claim.uid) for record in self._ledger.records.values() if record.dra.claim]
         noted = (self.checkpoint.read() or {}) if claims else {}
         return [r for r, claim in claims if uid in r.pod_uids or (claim in noted and uid in noted[claim].pod_uids)]
 
     def device_id(self, name: str) -> str:
         """The id behind a name in slices, of either form: a claim may have been allocated just before a switch."""
-        snapshot = self._lifecycle.inventory.snapshot
+        snapshot = self._inventory.snapshot
         if self._names is None or self._names[0] is not snapshot:
             devices = snapshot.devices.values()
             self._names = snapshot, {own: d.id for d in devices for own in (single_name(d), *slot_names(d))}
@@ -90,14 +101,14 @@ class Users:
                 continue
             same_devices = {*map(name_in, record.slots)} == {*map(name_in, asked.slots)}
             knows_shares = same_devices and UNKNOWN_SHARE in map(share_in, record.slots)
-            if knows_shares or (asked.admin and not record.admin):
+            if knows_shares or (asked.dra.admin and not record.dra.admin):
                 self._ledger.drop(record)
-                record.admin = asked.admin
+                record.dra.admin = asked.dra.admin
                 if knows_shares:
-                    record.slots, record.consumed = asked.slots, asked.consumed
+                    record.slots, record.dra.consumed = asked.slots, asked.dra.consumed
                 self._ledger.add(record)
                 self._ledger.save(record, sync=False)  # if this is lost, the claim is only read again
-                self._lifecycle.changed.notify()
+                self._usage.changed.notify()
 
     def note(self, records: Sequence[Record], wanted: Sequence[Record]) -> None:
         for record, asked in zip(records, wanted, strict=True):
@@ -162,7 +173,7 @@ class Users:
             requests: dict[str, dict[str, str]] = defaultdict(dict)
             for request, name in entry.devices[self._driver]:
                 try:
-                    device = self._lifecycle.inventory.snapshot.devices[self.device_id(name)]
+                    device = self._inventory.snapshot.devices[self.device_id(name)]
                 except Failure:
                     continue
                 is_single = device.shares > 1 and name == single_name(device)
@@ -170,10 +181,10 @@ class Users:
             for request, slots in requests.items():
                 if not slots:
                     continue
-                record = Record(id=record_id(claim, request), api=DRA, slots=slots, claim=claim, request=request)
-                record.pod_uids = entry.pod_uids
+                record = Record(id=record_id(claim, request), api=DRA, slots=slots, pod_uids=entry.pod_uids)
+                record.dra = DraDetails(claim=claim, request=request)
                 record.prepared_boot = self._ledger.boot if may_run else ""
-                await self._lifecycle.adopt(record)
+                await self._admission.adopt(record)
 
     def _is_forgotten(self, claim: Claim, states: set[PodState]) -> bool:
         """Whether the kubelet is done with the claim. It unprepares a pod's claims before it removes its cgroup."""
@@ -209,11 +220,11 @@ class Users:
                 await reservations.look_up_started_pods()
 
     async def run(self) -> None:
-        contended, timing = self._lifecycle.contended, self._timing
+        contended, timing = self._admission.contended, self._timing
         async with supervised("following reservations", self._follow_reservations, timing.first_retry):
             while True:
                 seen = contended.count
                 await self._sweep()
-                waiting = bool(self._lifecycle.holdings.reserved)
+                waiting = bool(self._ledger.reserved)
                 await contended.wait(seen, timing.holder_poll * _SLOW_POLLS if waiting else timing.sweep)
                 await asyncio.sleep(_POLL_SECONDS)
