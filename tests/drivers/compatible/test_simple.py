@@ -2,7 +2,7 @@ import pytest
 
 import devlet
 from devlet.agent.dryrun import DryHost
-from devlet.model.driver import has_hook
+from devlet.model.driver import DriverTraits
 from devlet.platform.root import HostRoot
 
 
@@ -30,7 +30,7 @@ def test_file_gives_what_the_original_gives(configured):
         device_nodes=[devlet.DeviceNode("/dev/f-007-node-1-1", permissions="rw")],
     )
     assert devices[1] == devlet.Device(id="007-node-1-1", resource="toy", edits=edits)
-    assert not has_hook(driver, "prepare")
+    assert "prepare" not in DriverTraits.of(type(driver)).hooks
 
 
 def test_prefixes_are_off_when_empty_and_defaults_are_announced(configured):
