@@ -1,3 +1,5 @@
+"""Fixtures for every test: simulated nodes, and a check that an async test leaves nothing running."""
+
 import asyncio
 import contextlib
 import inspect
@@ -16,7 +18,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 async def tidy_loop():
-    """Fails a test that leaves a task behind, or an error that nothing awaited."""
+    """Fail a test that leaves a task running, or an exception that nothing awaited."""
     errors = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
     yield

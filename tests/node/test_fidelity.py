@@ -10,31 +10,31 @@ import yaml
 
 from devlet.sim import Node, Release
 from tests.node.fidelity import plugin
+from tests.node.fidelity.nodes import Real, Simulated
+from tests.node.fidelity.recorder import Names, Recorder
 from tests.node.fidelity.scenarios import LAST, TOGETHER
-from tests.node.fidelity.stage import Names, Stage
-from tests.node.fidelity.worlds import Real, Simulated
 
 pytestmark = pytest.mark.matrix
 
 NAMES = {scenario: Names(number) for number, scenario in enumerate([*TOGETHER, LAST])}
 
 
-async def play(worlds, calls):
-    """By scenario, its transcript, or what it raised."""
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(len(worlds)))
+async def play(nodes, calls):
+    """Run every scenario, and return its transcript or its exception, by scenario."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(len(nodes)))
 
     async def one(scenario):
-        stage = Stage(worlds[scenario], NAMES[scenario], calls)
-        await stage.begin()
-        await scenario(stage)
-        return stage.transcript
+        recorder = Recorder(nodes[scenario], NAMES[scenario], calls)
+        await recorder.begin()
+        await scenario(recorder)
+        return recorder.transcript
 
     outcomes = await asyncio.gather(*map(one, TOGETHER), return_exceptions=True)
     outcomes += await asyncio.gather(one(LAST), return_exceptions=True)
     return dict(zip(NAMES, outcomes, strict=True))
 
 
-def furnish(node, calls):
+def create_files(node, calls):
     calls.touch()
     node.path(plugin.FILES).mkdir(exist_ok=True)
     for name in plugin.DEVICES:
@@ -55,15 +55,15 @@ def drivers(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def real(cluster, drivers):
-    furnish(cluster.node, calls := drivers.with_name("real.jsonl"))
-    worlds = {scenario: Real(cluster, names) for scenario, names in NAMES.items()}
+    create_files(cluster.node, calls := drivers.with_name("real.jsonl"))
+    nodes = {scenario: Real(cluster, names) for scenario, names in NAMES.items()}
     try:
         cluster.start_agent("--config", drivers, env={"FIDELITY_CALLS": str(calls)})
-        return asyncio.run(play(worlds, calls))
+        return asyncio.run(play(nodes, calls))
     finally:
         try:
-            for world in worlds.values():
-                world.namespace.delete(*world.namespace.pods())
+            for node in nodes.values():
+                node.namespace.delete(*node.namespace.pods())
         finally:
             cluster.stop_agents()
 
@@ -75,7 +75,7 @@ def simulated(cluster, drivers):
 
     async def simulate():
         async with Node(drivers.with_name("host"), version, gates=gates) as node:
-            furnish(node, calls := drivers.with_name("simulated.jsonl"))
+            create_files(node, calls := drivers.with_name("simulated.jsonl"))
             env = {name: value for name, value in os.environ.items() if not name.startswith("DEVLET_")}
             argv = [sys.executable, "-m", "devlet", "run", "--config", drivers, *node.flags()]
             agent = await asyncio.create_subprocess_exec(*argv, env=env | {"FIDELITY_CALLS": str(calls)})
@@ -95,6 +95,6 @@ def test_simulator_agrees_with_the_real_node(simulated, real, scenario):
         if isinstance(outcome, BaseException):
             raise outcome
 
-    # Past the registration, so that two empty transcripts cannot agree.
+    # Calls must have been recorded after the registration, or two empty transcripts would agree.
     assert any(step["sent"] for step in real[scenario][1:])
     assert yaml.safe_dump(simulated[scenario], width=500) == yaml.safe_dump(real[scenario], width=500)

@@ -68,7 +68,7 @@ async def test_refused_plugin_and_unanswered_call(tmp_path):
     async with KubeletClients(tmp_path, call_seconds=0.02) as kubelet:
         async with dra_plugin(tmp_path, ["1.0.0"]):
             await until(lambda: kubelet.dra.refusals)
-            with pytest.raises(TimeoutError, match="none of the supported"):
+            with pytest.raises(TimeoutError, match=rf"{NAME}.*1\.0\.0"):
                 await kubelet.dra.wait_for(NAME, 0)
         async with dra_plugin(tmp_path, ["v1.DRAPlugin"], "b.sock"):
             await kubelet.dra.wait_for(NAME)
@@ -97,7 +97,7 @@ async def test_device_plugin_serves_a_pod_that_pod_resources_lists(tmp_path):
         unary(methods.PRE_START, always(dp.PreStartContainerResponse())),
     ]
     async with KubeletClients(tmp_path) as kubelet, Server(folder / "b.sock", routes):
-        with pytest.raises(ValueError, match="a kubelet is serving"):
+        with pytest.raises(ValueError, match=r"device-plugins/kubelet\.sock"):
             await KubeletClients(tmp_path).__aenter__()
         with Client(folder / "kubelet.sock") as client:
             request = dp.RegisterRequest(version="v1beta1", endpoint="b.sock", resource_name=RESOURCE)

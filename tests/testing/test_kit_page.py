@@ -1,4 +1,4 @@
-"""docs/test-kit.md says what the kit does."""
+"""docs/test-kit.md names everything that the kit exports, and its examples pass."""
 
 import dataclasses
 import inspect

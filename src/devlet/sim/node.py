@@ -236,7 +236,7 @@ class Node:
         return await self.sync_pod(self.create_pod(name, **spec))
 
     def exit_container(self, pod: Pod, name: str = "main") -> None:
-        self.kubelet.exit_container(pod, name)
+        self.machine.stop_container(pod, name)
 
     async def restart_container(self, pod: Pod, name: str = "main") -> None:
         self.exit_container(pod, name)

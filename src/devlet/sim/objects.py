@@ -120,11 +120,6 @@ class Container:
     limits: Mapping[str, int] = field(default_factory=dict)
     claims: Sequence[ResourceClaim | tuple[ResourceClaim, str]] = ()
     """Each item is a whole claim, or a claim with the name of the one request whose devices the container gets."""
-    _: KW_ONLY
-    sidecar: bool = False
-    """For an init container: it runs for as long as the pod does."""
-    lingers: bool = False
-    """For an init container: it runs until `Node.exit_container`, and does not exit as soon as it has started."""
 
     @property
     def uses(self) -> list[tuple[ResourceClaim, str | None]]:
@@ -157,7 +152,6 @@ class ContainerConfig:
     mounts: dict[str, ContainerMount] = field(default_factory=dict)
     annotations: dict[str, str] = field(default_factory=dict)
     hooks: list[Json] = field(default_factory=list)
-    groups: list[int] = field(default_factory=list)
     cdi_ids: list[str] = field(default_factory=list)
     device_ids: dict[str, list[str]] = field(default_factory=dict)
     """The IDs that the kubelet allocated through the Device Plugin API, by resource."""
@@ -178,6 +172,7 @@ class Pod:
     namespace: str
     containers: Sequence[Container]
     init_containers: Sequence[Container] = ()
+    """Each one exits as soon as it has started."""
     token_volume: bool = True
     host_network: bool = False
     uid: str = field(default_factory=lambda: str(uuid.uuid4()))
@@ -212,10 +207,6 @@ class Pod:
     def active(self) -> bool:
         """True while the kubelet counts the pod's devices as in use."""
         return not self.deleted and self.phase in ("Pending", "Running")
-
-    def is_transient(self, container: Container) -> bool:
-        """True for an ordinary init container, which ends before the next container starts."""
-        return container in self.init_containers and not container.sidecar
 
 
 class PodFailure(Exception):

@@ -68,10 +68,10 @@ class SimulatedNode:
         self._source: Source | None = None
         self._pods: list[SimulatedPod] = []
         self._stack = contextlib.ExitStack()
-        self._open: tuple[NodeThread, Node] | None = None
+        self._started: tuple[NodeThread, Node] | None = None
 
     def __enter__(self) -> Self:
-        if self._open:
+        if self._started:
             raise ValueError("a SimulatedNode starts once, and the fixture's has started already; make another")
         clock.share_with_devlet()
         with contextlib.ExitStack() as stack:
@@ -83,7 +83,7 @@ class SimulatedNode:
             node.sandboxes.gate_seconds, node.sandboxes.around_gate = 1, thread.loop.working
             thread.run(node.__aenter__)
             stack.callback(thread.run, node.__aexit__)
-            self._open, self._stack = (thread, node), stack.pop_all()
+            self._started, self._stack = (thread, node), stack.pop_all()
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
@@ -95,18 +95,18 @@ class SimulatedNode:
     def _close(self) -> None:
         self._stack.close()
 
-    def _parts(self) -> tuple[NodeThread, Node]:
-        if not self._open:
+    def _require_started(self) -> tuple[NodeThread, Node]:
+        if not self._started:
             raise ValueError("the node has not started; write `with SimulatedNode() as node:`")
-        return self._open
+        return self._started
 
     @property
     def _thread(self) -> NodeThread:
-        return self._parts()[0]
+        return self._require_started()[0]
 
     @property
     def _node(self) -> Node:
-        return self._parts()[1]
+        return self._require_started()[1]
 
     # The host
 

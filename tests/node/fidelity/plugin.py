@@ -1,4 +1,8 @@
-"""The driver on both nodes. Loading it makes its agent write down each call that arrives, before any handler runs."""
+"""The driver that runs on both the real and the simulated node.
+
+If FIDELITY_CALLS names a file, loading this module also makes the agent append to it each gRPC call that arrives,
+before any handler runs. The two nodes are compared by those files.
+"""
 
 import dataclasses
 import json
@@ -33,13 +37,13 @@ class Probe(devlet.Driver[Params]):
             yield devlet.Device(id=name, resource="card", edits=edits)
 
     def prefer(self, available, required, count):
-        # Left to itself, a real kubelet chooses at random.
+        # Without a preference a real kubelet chooses at random, and the two nodes would differ.
         return sorted(available, key=lambda device: (device not in required, device.id))[:count]
 
     def prepare(self, allocation):
         if allocation.params.mode == "broken":
             raise devlet.Rejected("it is broken")
-        # The same name for every allocation, to see whose value a container with several gets.
+        # Every allocation sets PROBE_WINNER, which shows whose value a container with several allocations gets.
         held = "".join(sorted(device.id for device in allocation.devices))
         return devlet.Edits(env={f"PROBE_MODE_{held.upper()}": allocation.params.mode, "PROBE_WINNER": allocation.api})
 
@@ -47,7 +51,7 @@ class Probe(devlet.Driver[Params]):
 def _recorded(route, socket):
     async def answer(stream, request):
         if server.PROBE_HEADER not in stream.metadata:
-            # Up to the next 5 s, which also hides that the simulator gives registration 5 s for the real 1.
+            # Deadlines are rounded up to 5 s. That also hides that GetInfo gets 5 s in the simulator and 1 s for real.
             seconds = stream.deadline and 5 * math.ceil(stream.deadline.time_remaining() / 5)
             call = {"socket": str(socket), "method": route.method.path, "seconds": seconds}
             with open(os.environ["FIDELITY_CALLS"], "a") as calls:

@@ -94,7 +94,7 @@ class DeviceManager:
                 self._write_checkpoint()
             for assignment in self.assignments(pod, container):
                 rest = [name for name in reusable.get(assignment.resource, []) if name not in assignment.ids]
-                reusable[assignment.resource] = assignment.ids + rest if pod.is_transient(container) else rest
+                reusable[assignment.resource] = assignment.ids + rest if container in pod.init_containers else rest
 
     async def _allocate(self, pod: Pod, container: Container, resource: str, count: int, reusable: list[str]) -> None:
         self.forget_ended_pods()
@@ -162,14 +162,14 @@ class DeviceManager:
 class PodResources:
     """The pod-resources service (pkg/kubelet/apis/podresources/server_v1.go).
 
-    It leaves out ordinary init containers, and force-deleted pods that still run. Before 1.34, List includes finished
+    It leaves out init containers, and force-deleted pods that still run. Before 1.34, List includes finished
     pods and Get is disabled.
     """
 
-    def __init__(self, machine: Machine, release: Release, admission: DeviceManager, pods: list[Pod]) -> None:
+    def __init__(self, machine: Machine, release: Release, manager: DeviceManager, pods: list[Pod]) -> None:
         self.socket = machine.folder(f"{machine.kubelet_dir}/pod-resources") / "kubelet.sock"
         self.calls = 0
-        self._release, self._admission, self._pods = release, admission, pods
+        self._release, self._manager, self._pods = release, manager, pods
         self._blank_until = 0.0
         self._tokens, self._refilled = float(BURST), time.monotonic()
         self._serving = contextlib.AsyncExitStack()
@@ -197,7 +197,7 @@ class PodResources:
 
     async def _list(self, *_: object) -> api.ListPodResourcesResponse:
         pods = [pod for pod in self._known_pods() if pod.active or self._release.minor < 34]
-        self._admission.forget_ended_pods()
+        self._manager.forget_ended_pods()
         return api.ListPodResourcesResponse(pod_resources=map(self._describe, pods))
 
     async def _get(self, request: api.GetPodResourcesRequest, _: float | None) -> api.GetPodResourcesResponse:
@@ -211,12 +211,11 @@ class PodResources:
 
     def _describe(self, pod: Pod) -> api.PodResources:
         described = api.PodResources(name=pod.name, namespace=pod.namespace)
-        for container in pod.all_containers:
-            if not pod.is_transient(container):
-                devices = [
-                    api.ContainerDevices(resource_name=assignment.resource, device_ids=ids)
-                    for assignment in self._admission.assignments(pod, container)
-                    for ids in assignment.ids_by_numa_node.values()
-                ]
-                described.containers.add(name=container.name, devices=devices)
+        for container in pod.containers:
+            devices = [
+                api.ContainerDevices(resource_name=assignment.resource, device_ids=ids)
+                for assignment in self._manager.assignments(pod, container)
+                for ids in assignment.ids_by_numa_node.values()
+            ]
+            described.containers.add(name=container.name, devices=devices)
         return described

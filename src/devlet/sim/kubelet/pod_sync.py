@@ -117,10 +117,9 @@ class Kubelet(PluginManagers):
         for container in pod.all_containers:
             if pod.active and container.name not in pod.pids and container.name not in pod.completed:
                 await self._start_container(pod, container)
-            if pod.is_transient(container) and container.name in pod.pids:
-                if container.lingers:
-                    return
-                self.exit_container(pod, container.name)
+            if container in pod.init_containers and container.name in pod.pids:
+                self._machine.stop_container(pod, container.name)
+                pod.completed.add(container.name)
         if pod.active:
             pod.phase = "Running"
 
@@ -155,11 +154,6 @@ class Kubelet(PluginManagers):
         given.device_ids = {each.resource: each.ids for each in assignments}
         pod.given[container.name] = given
         self._machine.start_container(pod, container.name)
-
-    def exit_container(self, pod: Pod, name: str) -> None:
-        self._machine.stop_container(pod, name)
-        if any(container.name == name and pod.is_transient(container) for container in pod.all_containers):
-            pod.completed.add(name)
 
     def stop_containers(self, pod: Pod) -> None:
         for name in list(pod.pids):

@@ -115,7 +115,6 @@ class Runtime:
                 self._resolve_existing(mount.host_path), "ro" in mount.options
             )
         given.hooks += map(msgspec.to_builtins, edits.hooks)
-        given.groups += [group for group in edits.additional_gids if group and group not in given.groups]
 
     def _cdi_node_path(self, host_path: str) -> str:
         """The CDI library uses lstat, so it refuses a link or a folder (its pkg/cdi/container-edits_unix.go)."""

@@ -25,7 +25,7 @@ async def test_plugin_with_no_known_service_is_told_why_it_is_refused(node, dra_
     plugin = await dra_plugin(node, versions=["1.0.0"])
     assert not plugin.statuses[0].plugin_registered
     assert "1.0.0" in plugin.statuses[0].error
-    with pytest.raises(PodFailure, match="not registered"):
+    with pytest.raises(PodFailure, match=f"FailedPrepareDynamicResources.*{DRIVER}"):
         await node.run_pod(claims=[claim_for(node)])
 
 
@@ -54,7 +54,7 @@ async def test_claim_is_on_record_before_prepare_so_a_failed_one_is_unprepared(n
         await node.sync_pod(pod)
     [entry] = json.loads(json.loads(plugin.state_at_prepare)["Data"])["ClaimInfoStateList"]
     assert (entry["ClaimUID"], entry["PodUIDs"]) == (claim.uid, {pod.uid: {}})
-    with pytest.raises(PodFailure, match="jammed"):
+    with pytest.raises(PodFailure, match=r"FailedUnprepareDynamicResources.*jammed"):
         await node.delete_pod(pod)
     plugin.error = ""
     await node.delete_pod(pod)

@@ -33,25 +33,18 @@ async def get(node, pod):
         return (await client.call(methods.GET_POD, request, 5)).pod_resources
 
 
-async def test_init_containers_devices_are_allocated_again_but_a_sidecars_are_not(node, device_plugin):
+async def test_init_containers_devices_are_allocated_again_and_are_not_listed(node, device_plugin):
     plugin = await device_plugin(node)
-    await node.run_pod(
+    pod = await node.run_pod(
         "pod",
-        init_containers=[Container("init", {THING: 2}), Container("sidecar", {THING: 1}, sidecar=True)],
-        containers=[Container("main", {THING: 2})],
+        init_containers=[Container("init", {THING: 2})],
+        containers=[Container("first", {THING: 1}), Container("second", {THING: 2})],
     )
     assert plugin.allocated == plugin.pre_started == [["a", "b"], ["a"], ["b", "c"]]
     assert plugin.questions[-1].must_include_deviceIDs == ["b"]
-    assert await listed(node) == {"pod": {"sidecar": ["a"], "main": ["b", "c"]}}
-
-
-async def test_lingering_init_container_holds_back_the_rest(node, device_plugin):
-    await device_plugin(node)
-    pod = await node.run_pod(init_containers=[Container("init", {THING: 1}, lingers=True)])
-    assert (pod.phase, list(pod.pids)) == ("Pending", ["init"])
-    node.exit_container(pod, "init")
-    await node.sync_pod(pod)
-    assert (pod.phase, list(pod.pids)) == ("Running", ["main"])
+    assert await listed(node) == {"pod": {"first": ["a"], "second": ["b", "c"]}}
+    await node.restart_container(pod, "first")
+    assert plugin.pre_started[3:] == [["a"]]  # the init container does not run again
 
 
 async def test_advice_is_followed_only_where_it_is_possible(node, device_plugin):
@@ -60,7 +53,7 @@ async def test_advice_is_followed_only_where_it_is_possible(node, device_plugin)
     assert (await node.run_pod(limits={THING: 2})).main.device_ids == {THING: ["c", "a"]}
     with pytest.raises(PodFailure, match="Requested: 2, Available: 1") as failure:
         await node.run_pod(limits={THING: 2})
-    assert failure.value._pod.phase == "Failed"
+    assert (failure.value.reason, failure.value._pod.phase) == ("UnexpectedAdmissionError", "Failed")
 
 
 async def test_first_answer_is_replayed_after_a_restart_and_a_reboot(node, device_plugin):
@@ -79,7 +72,7 @@ async def test_pod_admitted_after_a_reboot_before_its_plugin_fails(node, device_
     await device_plugin(node)
     pod = await node.run_pod(limits={THING: 1})
     await node.reboot()
-    with pytest.raises(PodFailure, match="no healthy devices"):
+    with pytest.raises(PodFailure, match=f"UnexpectedAdmissionError.*unhealthy.*{THING}"):
         await node.sync_pod(pod)
 
 
@@ -125,7 +118,7 @@ async def test_force_deleted_pod_runs_on_while_its_device_is_given_out_again(nod
     pod = await node.run_pod(limits={THING: 3})
     node.force_delete_pod(pod)
     assert await listed(node) == {}
-    with pytest.raises(RpcError, match="not found"):
+    with pytest.raises(RpcError, match=pod.name):
         await get(node, pod)
     await node.run_pod(limits={THING: 3})
     process = node.path(f"/proc/{pod.pids['main']}")

@@ -1,4 +1,7 @@
-"""The same steps, on the simulator and on the real node."""
+"""The two kinds of node on which a scenario runs.
+
+`Simulated` and `Real` have the same methods, so that a scenario cannot tell which of them it has.
+"""
 
 import asyncio
 import functools
@@ -11,7 +14,7 @@ from dev.harness.api import ApiError
 from devlet.sim import Container, PodFailure, Request
 from tests.node.fidelity.plugin import DEVICES
 
-# A container's own account of itself. Each mounted file holds its host path.
+# A real container runs this to print its variables, device nodes and mounts. Each mounted file holds its host path.
 REPORT = """
 env | sed -n 's/^PROBE_/env PROBE_/p' | tr = ' '
 for node in /dev/probe/*; do test -c $node && stat -c 'node %n %t:%T' $node; done
@@ -40,24 +43,24 @@ class Simulated:
         self._claims[name] = self._node.claim(*asked, name=name, namespace=self._names.scope)
         return self._claims[name].uid
 
-    def _container(self, box):
-        uses = [use.partition("/") for use in box.claims]
+    def _container(self, spec):
+        uses = [use.partition("/") for use in spec.claims]
         claims = [(self._claims[name], request) if request else self._claims[name] for name, _, request in uses]
-        return Container(box.name, {self._names.resource: box.limit} if box.limit else {}, claims)
+        return Container(spec.name, {self._names.resource: spec.limit} if spec.limit else {}, claims)
 
-    async def run(self, pod, boxes):
+    async def run(self, pod, specs):
         self._pods[pod] = self._node.create_pod(
             pod,
             namespace=self._names.scope,
-            containers=[self._container(box) for box in boxes if not box.init],
-            init_containers=[self._container(box) for box in boxes if box.init],
+            containers=[self._container(spec) for spec in specs if not spec.init],
+            init_containers=[self._container(spec) for spec in specs if spec.init],
             token_volume=False,
         )
         await self._node.sync_pod(self._pods[pod])
 
-    async def fail_to_run(self, pod, boxes):
+    async def fail_to_run(self, pod, specs):
         with pytest.raises(PodFailure) as failure:
-            await self.run(pod, boxes)
+            await self.run(pod, specs)
         return failure.value.reason
 
     async def given(self, pod, container):
@@ -83,7 +86,7 @@ class Simulated:
 
 
 def threaded(method):
-    """The harness blocks, and scenarios run side by side."""
+    """Run a method on a thread, because the harness blocks and the scenarios run side by side."""
     return functools.wraps(method)(lambda *arguments: asyncio.to_thread(method, *arguments))
 
 
@@ -107,30 +110,30 @@ class Real:
         self.namespace.apply(harness.claim(name, driver, requests=asked, parameters=parameters))
         return self.namespace.get("ResourceClaim", name)["metadata"]["uid"]
 
-    def _container(self, box):
+    def _container(self, spec):
         resources = {
-            "limits": {self._names.resource: box.limit} if box.limit else {},
-            "claims": [dict(zip(("name", "request"), use.split("/"), strict=False)) for use in box.claims],
+            "limits": {self._names.resource: spec.limit} if spec.limit else {},
+            "claims": [dict(zip(("name", "request"), use.split("/"), strict=False)) for use in spec.claims],
         }
-        script = REPORT if box.init else f"trap 'exit 0' TERM\n{REPORT}sleep 2147483647 & wait"
-        return {"name": box.name, "image": harness.IMAGE, "command": ["sh", "-c", script], "resources": resources}
+        script = REPORT if spec.init else f"trap 'exit 0' TERM\n{REPORT}sleep 2147483647 & wait"
+        return {"name": spec.name, "image": harness.IMAGE, "command": ["sh", "-c", script], "resources": resources}
 
-    def _pod(self, name, boxes):
+    def _pod(self, name, specs):
         return harness.pod(
             name,
-            claims=sorted({use.partition("/")[0] for box in boxes for use in box.claims}),
-            containers=[self._container(box) for box in boxes if not box.init],
-            initContainers=[self._container(box) for box in boxes if box.init],
+            claims=sorted({use.partition("/")[0] for spec in specs for use in spec.claims}),
+            containers=[self._container(spec) for spec in specs if not spec.init],
+            initContainers=[self._container(spec) for spec in specs if spec.init],
             restartPolicy="Always",
         )
 
     @threaded
-    def run(self, pod, boxes):
-        self.namespace.run(self._pod(pod, boxes))
+    def run(self, pod, specs):
+        self.namespace.run(self._pod(pod, specs))
 
     @threaded
-    def fail_to_run(self, pod, boxes):
-        self.namespace.apply(self._pod(pod, boxes))
+    def fail_to_run(self, pod, specs):
+        self.namespace.apply(self._pod(pod, specs))
         event = self.namespace.wait_for(
             "the failure", lambda: next((event for event in self.namespace.events(pod) if "broken" in event), None)
         )

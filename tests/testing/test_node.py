@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import subprocess
 import sys
 import time
@@ -61,7 +62,7 @@ def test_pod_by_limit_gets_its_device_and_gives_it_back(devlet_node):
         {"/dev/lamp": "/dev/zero"},
     )
     assert pod.mounts == pod.read_only_mounts == {"/switch": "/run/green"}
-    with pytest.raises(Unschedulable, match="asks for 1, and 0 are free"):
+    with pytest.raises(Unschedulable, match=r"lamps.example.com/lamp.* 1.* 0"):
         devlet_node.run_pod(limits=LIMIT)
     pod.restart_container()
     pod.delete()
@@ -75,7 +76,7 @@ async def test_pod_by_claim_in_an_async_test(devlet_node):
     pod = devlet_node.run_pod(claims=[claim])
     assert (pod.env["LAMP"], pod.env["WATTS"], claim.devices) == ("red", "9", ["red"])
     assert claim.status["devices"][0]["data"] == {"lit": True}
-    with pytest.raises(Unschedulable, match="fails for device blue"):
+    with pytest.raises(Unschedulable, match=r"\bblue\b"):
         devlet_node.run_pod(claims=[devlet_node.claim(selector='device.attributes["lamps.example.com"].size == 1')])
 
 
@@ -104,7 +105,7 @@ def test_cut_off_api_server_and_forced_deletion_hold_a_pod_back(devlet_node):
     first.start()
     first.force_delete()
     second = devlet_node.create_pod(claims=[devlet_node.claim()])
-    with pytest.raises(PodFailure, match="held by"):
+    with pytest.raises(PodFailure, match=r"FailedPrepareDynamicResources.*\bred\b"):
         second.start()
     first.delete()
     second.start()
@@ -179,29 +180,30 @@ def test_driver_attaches_through_nri(devlet_node):
 def test_impossible_set_ups_are_refused(devlet_node):
     node = devlet_node
 
-    def refused(call, words):
-        with pytest.raises(ValueError, match=words):
+    def refused(call, named):
+        """`named` is the value at fault, or the code that the error must suggest."""
+        with pytest.raises(ValueError, match=re.escape(named)):
             call()
 
-    refused(lambda: SimulatedNode("1.20.0"), "1.31 to 1.37")
-    refused(lambda: SimulatedNode("1.31.4", gates={"DRADeviceTaints": True}), "has no gate")
+    refused(lambda: SimulatedNode("1.20.0"), "1.20.0")
+    refused(lambda: SimulatedNode("1.31.4", gates={"DRADeviceTaints": True}), "DRADeviceTaints")
     refused(lambda: SimulatedNode().claim(), "with SimulatedNode")
-    refused(node.claim, "call start")
-    refused(node.crash_agent, "not running")
-    refused(lambda: node.start(Lamps()), "not an instance")
+    refused(node.claim, "start()")
+    refused(node.crash_agent, "start()")
+    refused(lambda: node.start(Lamps()), "devlet.Driver")
     refused(lambda: node.start(AttachRunner), "nri=True")
-    refused(lambda: node.start(Lamps, Params()), "give a Settings")
+    refused(lambda: node.start(Lamps, Params()), "Settings")
     node.start(Lamps)
-    refused(lambda: node.start(Lamps), "running already")
-    refused(lambda: node.run_pod(limits={"lamp": 1}), "the node has lamps.example.com/lamp")
-    refused(lambda: node.run_pod(claims=node.claim()), "list of claims")
-    refused(lambda: node.claim(*LIMIT), "write 'lamp'")
-    refused(lambda: node.claim(count=0), "1 or more")
-    refused(lambda: node.claim(parameters=Params()), "JSON values")
-    refused(lambda: node.claim(selector="device.("), "cannot be evaluated")
+    refused(lambda: node.start(Lamps), "stop_agent()")
+    refused(lambda: node.run_pod(limits={"lamp": 1}), "lamps.example.com/lamp")
+    refused(lambda: node.run_pod(claims=node.claim()), "claims=[node.claim()]")
+    refused(lambda: node.claim(*LIMIT), "'lamp'")
+    refused(lambda: node.claim(count=0), "count")
+    refused(lambda: node.claim(parameters=Params()), "parameters")
+    refused(lambda: node.claim(selector="device.("), "device.(")
     refused(lambda: node.claim(capacity={"watts": 1}), "DRAConsumableCapacity")
-    refused(lambda: node.advance(-1), "0 or more")
-    refused(lambda: node.create_pod().env, "never started")
+    refused(lambda: node.advance(-1), "-1")
+    refused(lambda: node.create_pod().env, "start()")
     refused(lambda: node.run_pod(limits=LIMIT).health, "ResourceHealthStatus")
 
 
@@ -210,13 +212,14 @@ def test_device_that_is_never_released_is_a_leak():
         def release(self, allocation):
             raise OSError("the switch is stuck")
 
-    with pytest.raises(AssertionError, match=r"device red is still held .* stuck"), SimulatedNode() as node:
+    with pytest.raises(AssertionError, match=r"\bred\b.*the switch is stuck"), SimulatedNode() as node:
         node.start(Stuck)
         node.run_pod(limits=LIMIT)
 
 
 PROJECT = """
 import sys
+import time
 import devlet
 
 class Untidy(devlet.Driver):
@@ -229,7 +232,7 @@ class Untidy(devlet.Driver):
         self.host.path("/run/left").touch()
 
 def test_plugin_alone_loads_no_simulator():
-    assert not {"grpclib", "lightkube", "devlet.sim.node"} & set(sys.modules)
+    assert not {"grpclib", "lightkube", "devlet.sim"} & set(sys.modules)
 
 def test_leaks(devlet_node):
     devlet_node.start(Untidy)
@@ -238,6 +241,10 @@ def test_leaks(devlet_node):
 def test_keeps(devlet_node):
     devlet_node.keep("/var/run/l*")
     test_leaks(devlet_node)
+
+def test_no_module_that_the_agent_loaded_late_keeps_the_real_clock():
+    modules = {name: module for name, module in sys.modules.items() if name.startswith("devlet.")}
+    assert [name for name, module in modules.items() if vars(module).get("time") is time] == ["devlet.testing.clock"]
 """
 
 
@@ -246,6 +253,6 @@ def test_leaked_file_fails_the_test_in_a_project_with_no_other_plugin(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-Werror", "-p", "devlet.testing.plugin"]
     env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     said = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
-    assert "1 failed, 2 passed in" in said
+    assert "1 failed, 3 passed in" in said, said
     assert "FAILED test_it.py::test_leaks" in said
-    assert "/run/left was made for a pod and is still there" in said
+    assert "keep('/run/left')" in said

@@ -39,12 +39,12 @@ def test_device_plugins_paths_may_be_links_and_folders(machine):
         ({"deviceNodes": [{"path": "/dev/video"}]}, {}, "not a device node"),
         ({"deviceNodes": [{"path": "/dev/dri"}]}, {}, "not a device node"),
         ({"deviceNodes": [{"path": "/dev/absent"}]}, {}, "no such file"),
-        ({"mounts": [{"hostPath": "/dev/dri", "containerPath": "/x"}]}, {}, "no bind option"),
-        ({}, {}, "empty edits"),
+        ({"mounts": [{"hostPath": "/dev/dri", "containerPath": "/x"}]}, {}, "/dev/dri.*bind"),
+        ({}, {}, "'a'.*empty"),
         ({"env": ["A"]}, {}, "env"),
-        ({"environment": ["A=1"]}, {}, "unknown field"),
-        ({"additionalGids": [20]}, {}, "at least 0.7.0"),
-        ({"env": ["A=1"]}, {"cdiVersion": "9.0.0"}, "known one"),
+        ({"environment": ["A=1"]}, {}, "environment"),
+        ({"additionalGids": [20]}, {}, "0.7.0"),
+        ({"env": ["A=1"]}, {"cdiVersion": "9.0.0"}, "9.0.0"),
         ({"env": ["A=1"]}, {"kind": "3com.com/thing"}, "kind"),
     ],
 )
@@ -59,5 +59,5 @@ def test_dynamic_cdi_file_overrides_a_static_one_but_two_dynamic_ones_cancel_out
     write_spec(machine, {"env": ["A=b=c"]}, containerEdits={"env": ["SHARED=1"]})
     assert create(machine).env == {"SHARED": "1", "A": "b=c"}
     write_spec(machine, {"env": ["A=1"]}, "/var/run/cdi/y.json")
-    with pytest.raises(CreateError, match="unresolvable"):
+    with pytest.raises(CreateError, match=r"unresolvable CDI devices example\.com/thing=a"):
         create(machine)
