@@ -69,11 +69,7 @@ class DeviceManager:
         plugins.on_list = self._write_checkpoint
 
     def assignments(self, pod: Pod, container: Container) -> list[Assignment]:
-        return [
-            assignment
-            for assignment in self._assignments
-            if assignment.pod is pod and assignment.container == container.name
-        ]
+        return [each for each in self._assignments if each.pod is pod and each.container == container.name]
 
     def forget_ended_pods(self) -> None:
         """Free their devices. The checkpoint still names those pods until something else causes a write."""

@@ -169,15 +169,10 @@ def _encode_sandbox(sandbox: PodSandbox, namespaces: bool = True) -> bytes:
 
 
 def _encode_containers(sandbox: PodSandbox) -> list[bytes]:
-    pod = sandbox.pod
-    states = (
-        {**dict.fromkeys(pod.pids, _CONTAINER_RUNNING), **dict.fromkeys(pod.waiting_in_hook, _CONTAINER_CREATED)}
-        if sandbox.running
-        else {}
-    )
-    return [
-        message((1, f"{sandbox.id}-{name}"), (2, sandbox.id), (3, name), (4, state)) for name, state in states.items()
-    ]
+    states = dict.fromkeys(sandbox.pod.pids, _CONTAINER_RUNNING)
+    states |= dict.fromkeys(sandbox.pod.waiting_in_hook, _CONTAINER_CREATED)
+    listed = states.items() if sandbox.running else ()
+    return [message((1, f"{sandbox.id}-{name}"), (2, sandbox.id), (3, name), (4, state)) for name, state in listed]
 
 
 class Nri:
@@ -273,11 +268,8 @@ class Nri:
 
     async def _synchronize(self, connection: TtrpcConnection) -> None:
         """List every sandbox for a new plugin. A stopped one looks like the others, and has its old namespace path."""
-        sandboxes = self._sandboxes()
-        pods, containers = (
-            list(map(_encode_sandbox, sandboxes)),
-            [each for box in sandboxes for each in _encode_containers(box)],
-        )
+        pods = [_encode_sandbox(sandbox) for sandbox in self._sandboxes()]
+        containers = [each for sandbox in self._sandboxes() for each in _encode_containers(sandbox)]
         while True:
             batch, pods = pods[:_SANDBOXES_PER_MESSAGE], pods[_SANDBOXES_PER_MESSAGE:]
             # All containers go in the first message, as NRI need not send them together with their sandboxes.
