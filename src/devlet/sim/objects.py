@@ -187,7 +187,7 @@ class Pod:
     """The names of the init containers that have finished since the node booted."""
     sandbox: PodSandbox | None = None
     """The latest sandbox. A pod gets a new one after a reboot, or if the sandbox dies."""
-    waiting_in_hook: set[str] = field(default_factory=set)
+    held: set[str] = field(default_factory=set)
     """The names of the containers that are created, but cannot start until an OCI hook returns."""
 
     @property

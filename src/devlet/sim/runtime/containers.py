@@ -176,12 +176,12 @@ class Sandboxes:
             raise PodFailure(pod, "CreateContainerError", error)
         for hook in given.hooks:
             if hook["hookName"] == "createRuntime" and _GATE in hook.get("args", ()):
-                pod.waiting_in_hook.add(name)
+                pod.held.add(name)
                 try:
                     with self.around_gate():
                         await self._run_gate(pod.sandbox, hook["path"], list(hook["args"]), hook["env"])
                 finally:
-                    pod.waiting_in_hook.discard(name)
+                    pod.held.discard(name)
 
     async def _run_gate(self, sandbox: PodSandbox, program: str, argv: list[str], env: list[str]) -> None:
         folder = argv.index(_GATE) + 1

@@ -170,7 +170,7 @@ def _encode_sandbox(sandbox: PodSandbox, namespaces: bool = True) -> bytes:
 
 def _encode_containers(sandbox: PodSandbox) -> list[bytes]:
     states = dict.fromkeys(sandbox.pod.pids, _CONTAINER_RUNNING)
-    states |= dict.fromkeys(sandbox.pod.waiting_in_hook, _CONTAINER_CREATED)
+    states |= dict.fromkeys(sandbox.pod.held, _CONTAINER_CREATED)
     listed = states.items() if sandbox.running else ()
     return [message((1, f"{sandbox.id}-{name}"), (2, sandbox.id), (3, name), (4, state)) for name, state in listed]
 
