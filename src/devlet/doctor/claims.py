@@ -131,7 +131,7 @@ class RequestChecker:
         return results or [finding("resource", few, "ask for fewer, or widen the selectors")]
 
     async def _explain_withdrawn(self, drivers: Collection[str], texts: list[str]) -> list[Result]:
-        """Findings subject wanted devices that are missing from the slices, or tainted there.
+        """Findings about wanted devices that are missing from the slices, or tainted there.
 
         The agent withdraws or taints a device while it is faulty, or held through the Device Plugin API.
         """

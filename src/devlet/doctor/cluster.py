@@ -82,13 +82,11 @@ class ClusterReader:
     async def fetch(self, path: str, fields: str = "") -> Object | None:
         """None if the server answers 404. `fields` is a field selector."""
         if (path, fields) not in self._answers:
+            query = {"fieldSelector": fields} if fields else None
             try:
-                found = await self._client.request("GET", path, query={"fieldSelector": fields} if fields else None)
+                self._answers[path, fields] = await self._client.request_unless_missing("GET", path, query=query)
             except ApiError as error:
-                if error.status != 404:
-                    raise CannotCheck(str(error)) from None
-                found = None
-            self._answers[path, fields] = found
+                raise CannotCheck(str(error)) from None
         return self._answers[path, fields]
 
     async def get(self, resource: str, name: str, namespace: str | None = None) -> Object | None:

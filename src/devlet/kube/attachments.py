@@ -163,12 +163,9 @@ class Attachments:
         source = item["spec"]["source"]
         volume, spec = source.get("persistentVolumeName") or "", source.get("inlineVolumeSpec") or {}
         if volume:
-            try:
-                client = await self._access.client()
-                spec = (await client.request("GET", f"/api/v1/persistentvolumes/{segment(volume)}"))["spec"]
-            except ApiError as error:
-                if error.status != 404:
-                    raise
+            client = await self._access.client()
+            found = await client.request_unless_missing("GET", f"/api/v1/persistentvolumes/{segment(volume)}")
+            spec = found["spec"] if found else spec
         metadata = (item.get("status") or {}).get("attachmentMetadata") or {}
         paths = tuple(sorted(value for value in metadata.values() if value.startswith("/dev/")))
         name = f"VolumeAttachment {item['metadata']['name']}"

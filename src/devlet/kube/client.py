@@ -231,6 +231,17 @@ class Client:
                 async with asyncio.timeout(_BODY_SECONDS):
                     return _decode(await connection.body())
 
+    async def request_unless_missing(
+        self, method: str, path: str, body: Object | None = None, *, query: Mapping[str, str] | None = None
+    ) -> Object | None:
+        """Like `request`, but a 404 gives None."""
+        try:
+            return await self.request(method, path, body, query=query)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+        return None
+
     async def watch(self, path: str, query: Mapping[str, str], seconds: int) -> AsyncGenerator[Object, None]:
         """Yield events until the server ends the watch, which it is asked to do after `seconds`.
 

@@ -67,12 +67,7 @@ class DriverKube:
         return f"{base}{scope}/{resource['name']}" + (f"/{segment(name)}" if name else "")
 
     async def _unless_missing(self, method: str, path: str, body: Object | None = None) -> Object | None:
-        try:
-            return await self._request(method, path, body)
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        return await (await self._access.client()).request_unless_missing(method, path, body)
 
     async def get(self, api_version: str, kind: str, name: str, namespace: str | None = None) -> Object | None:
         return await self._unless_missing("GET", await self._path(api_version, kind, namespace, name))

@@ -70,12 +70,7 @@ def _claim_to_v1(version: str, claim: Object) -> Object:
 
 async def _newest_served_version(client: "Client") -> str | None:
     for version in VERSIONS:
-        try:
-            served = await client.request("GET", f"/apis/{GROUP}/{version}")
-        except ApiError as error:
-            if error.status == 404:
-                continue
-            raise
+        served = await client.request_unless_missing("GET", f"/apis/{GROUP}/{version}") or {}
         if any(resource["name"] == "resourceslices" for resource in served.get("resources") or ()):
             return version
     return None
@@ -115,11 +110,8 @@ class ResourceApi:
         """None if the claim does not exist."""
         while True:
             version = self.version
-            try:
-                return _claim_to_v1(version, await self._client.request("GET", _claim_path(version, namespace, name)))
-            except ApiError as error:
-                if error.status != 404:
-                    raise
+            if claim := await self._client.request_unless_missing("GET", _claim_path(version, namespace, name)):
+                return _claim_to_v1(version, claim)
             # A removed API version also answers 404. Rule that out, since a missing claim gets its devices released.
             await self.refresh()
             if self.version == version:
@@ -187,8 +179,5 @@ class ResourceApi:
         """Raises a 409 if the slice has changed since it was read. A slice that is already gone is no error."""
         metadata = slice["metadata"]
         unchanged = {"preconditions": {"uid": metadata["uid"], "resourceVersion": metadata["resourceVersion"]}}
-        try:
-            await self._client.request("DELETE", f"{self._slices_path}/{segment(metadata['name'])}", unchanged)
-        except ApiError as error:
-            if error.status != 404:
-                raise
+        path = f"{self._slices_path}/{segment(metadata['name'])}"
+        await self._client.request_unless_missing("DELETE", path, unchanged)

@@ -18,7 +18,7 @@ from typing import Any
 import devlet
 from devlet.drivers.computedomain.desired_objects import RESOURCE_APIS, TEMPLATE, DesiredObjects
 from devlet.drivers.computedomain.leader import LeaderElection
-from devlet.drivers.computedomain.loops import first_failure, wait_at_most, watch
+from devlet.drivers.computedomain.loops import first_failure, keep_one_task_each, wait_at_most, watch
 from devlet.drivers.computedomain.names import DAEMON, DOMAIN, MEMBER, Domain, Names, Object
 from devlet.drivers.computedomain.status import compute_status, export_metrics
 
@@ -93,12 +93,12 @@ class Controller:
                 if self._listed.keys() != watched.keys():  # a pass before every watch has listed would delete too much
                     continue
                 namespaces = {domain["metadata"]["namespace"] for domain in self._listed[DOMAIN]}
-                for namespace in pod_watches.keys() - namespaces:
-                    pod_watches.pop(namespace).cancel()
-                for namespace in namespaces - pod_watches.keys():
-                    pod_watches[namespace] = tasks.create_task(
-                        self._mirror(self._workload_pods, namespace, "v1", "Pod", namespace)
-                    )
+                keep_one_task_each(
+                    namespaces,
+                    pod_watches,
+                    tasks,
+                    lambda each: self._mirror(self._workload_pods, each, "v1", "Pod", each),
+                )
                 needs_retry = await self._reconcile_all()
                 await asyncio.sleep(_PAUSE_SECONDS + _PAUSE_PER_NODE_SECONDS * len(self._listed["Node"]))
 

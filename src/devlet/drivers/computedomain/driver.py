@@ -1,4 +1,4 @@
-"""The part of the compute-domain driver that runs in the agent, on all_channels node.
+"""The part of the compute-domain driver that runs in the agent, on every node.
 
 It offers two devices. A job's pod claims the `channel`. Preparing that labels the node for the pod's ComputeDomain, and
 answers NotYet until the domain is ready. The label makes the domain's DaemonSet start a pod here, which claims the

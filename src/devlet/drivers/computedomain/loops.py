@@ -7,12 +7,14 @@ that lacks a permission ends the whole group, so that the mistake is seen. A ref
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Set
+from typing import Any, TypeVar
 
 import devlet
 from devlet.drivers.computedomain.names import DOMAIN, Domain, Names, Object
 
 log = logging.getLogger(__name__)
+Key = TypeVar("Key")
 
 _UNAUTHORIZED_RETRY_SECONDS = 5
 
@@ -42,6 +44,18 @@ async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
+
+
+def keep_one_task_each(
+    keys: Set[Key],
+    running: dict[Key, asyncio.Task[None]],
+    group: asyncio.TaskGroup,
+    work: Callable[[Key], Coroutine[Any, Any, None]],
+) -> None:
+    """Start `work` for each key that has no task in `running`, and cancel the tasks whose key has gone."""
+    for key in running.keys() - keys:
+        running.pop(key).cancel()
+    running |= {key: group.create_task(work(key)) for key in keys - running.keys()}
 
 
 @contextlib.contextmanager

@@ -12,12 +12,13 @@ import asyncio
 import contextlib
 import hmac
 import logging
-import random
 import secrets
 import socket
 from collections.abc import Callable, Sequence
 
+from devlet.drivers.computedomain.loops import keep_one_task_each
 from devlet.drivers.computedomain.names import Object, first_few
+from devlet.platform.tasks import Backoff
 
 log = logging.getLogger(__name__)
 
@@ -102,13 +103,12 @@ class TcpMesh:
         return True
 
     async def _keep_dialing(self, name: str, address: str) -> None:
-        pause = _FIRST_RETRY_SECONDS
+        backoff = Backoff(_FIRST_RETRY_SECONDS, _SLOWEST_RETRY_SECONDS)
         while True:
             with contextlib.suppress(OSError, asyncio.IncompleteReadError):
                 if await self._dial(name, address):
-                    pause = _FIRST_RETRY_SECONDS
-            await asyncio.sleep(pause * random.uniform(0.5, 1))
-            pause = min(pause * 2, _SLOWEST_RETRY_SECONDS)
+                    backoff.reset()
+            await asyncio.sleep(backoff.next())
 
     async def run(self) -> None:
         dialers: dict[tuple[str, str], asyncio.Task[None]] = {}
@@ -128,8 +128,4 @@ class TcpMesh:
                 while True:
                     await self._wake.wait()
                     self._wake.clear()
-                    for peer in dialers.keys() - self._peers:
-                        dialers.pop(peer).cancel()
-                    dialers |= {
-                        peer: tasks.create_task(self._keep_dialing(*peer)) for peer in self._peers - dialers.keys()
-                    }
+                    keep_one_task_each(self._peers, dialers, tasks, lambda peer: self._keep_dialing(*peer))

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Collection
 
 import devlet
-from devlet.drivers.computedomain.loops import wait_at_most, watch_domain
+from devlet.drivers.computedomain.loops import keep_one_task_each, wait_at_most, watch_domain
 from devlet.drivers.computedomain.names import DOMAIN, Domain, Names, Object
 
 log = logging.getLogger(__name__)
@@ -85,9 +85,7 @@ class NodeLabeler:
             while True:
                 self._wake.clear()
                 in_use = set(self._in_use())
-                for domain in watches.keys() - in_use:
-                    watches.pop(domain).cancel()
-                watches |= {domain: tasks.create_task(self._watch(domain)) for domain in in_use - watches.keys()}
+                keep_one_task_each(in_use, watches, tasks, self._watch)
                 try:
                     await self._apply()
                     problem = None

@@ -17,6 +17,7 @@ from typing import Any
 from devlet.drivers.computedomain.loops import wait_at_most
 from devlet.drivers.computedomain.names import Object
 from devlet.drivers.computedomain.settings import Program
+from devlet.platform.tasks import Backoff
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +117,7 @@ class Supervisor:
 
     async def run(self) -> None:
         await self._wake.wait()  # the program needs the first list of nodes
-        pause = _FIRST_RETRY_SECONDS
+        backoff = Backoff(_FIRST_RETRY_SECONDS, _SLOWEST_RETRY_SECONDS)
         while True:
             began, self._needs_reload, self._needs_restart = time.monotonic(), False, False
             try:
@@ -128,6 +129,5 @@ class Supervisor:
             except OSError as error:
                 self._set_problem(f"cannot be run: {error.strerror}")
             if self._needs_restart or time.monotonic() - began > _SLOWEST_RETRY_SECONDS:
-                pause = _FIRST_RETRY_SECONDS
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, _SLOWEST_RETRY_SECONDS)
+                backoff.reset()
+            await asyncio.sleep(backoff.next())
