@@ -1,55 +1,25 @@
+# The chart installs the objects that devlet makes from your config. Write them first, with the devlet of this version:
+#
+#   devlet manifests --helm-values --config devlet.yaml --name RELEASE --namespace NAMESPACE > devlet-values.yaml
+#
+# That file sets `generated`. Do not edit it: run the command again whenever the config or a driver changes.
+generated: {}
+
 # The agent's image. Required.
 image: ""
 
-# The text of devlet's config file: --set-file config=devlet.yaml. Required.
-# It is one string because, as values, Helm would turn the USB ID 0403 into 259.
-config: ""
-
-# The text of each file that the config names as FILE.py:Class, by its name: --set-file 'files.dice\.py=dice.py'.
-files: {}
-
-# What the chart cannot know of a driver that is not built in, as it cannot run the driver's manifests().
-# All but `type` is optional; `name` is required under DRA if the config gives none.
-#
-# - type: fpga.py:Fpga              # as in the config
-#   name: fpga.example.com
-#   apis: [device-plugin, dra]
-#   resources: [board]              # its fixed_resources; with none, its one DeviceClass is named after it
-#   mounts:                         # the default is /dev and /sys, read-only
-#     - {hostPath: /dev, readOnly: true}
-#     - {hostPath: /opt/fpga, containerPath: /opt/fpga}
-#   rules: []                       # for the agent's ClusterRole
-#   objects: []                     # deployed as they are
-#   capabilities: []
-#   privileged: false
-#   hostNetwork: false
-#   hostPID: false
-#   labelsNode: false
-#   disks: false
-#   requiresAllowedNamespaces: false
-#   attaches: false                 # whether it has an attach or detach hook
-driverNeeds: []
-
-# Add what the agent needs to check a disk, where the config does not show one. See docs/disks.md.
-disks: false
-
-# device-plugin, dra or both, over the config's.
-api: ""
-
-# k3s, k0s, microk8s, talos or openshift.
-preset: ""
-# Host folders, over the preset's.
-kubeletDir: ""
-devicePluginDir: ""
-cdiDir: ""
-
-# For the agent's pods, and the controller and daemons of compute-domain.
+# For the agent's pods, and for each pod of a driver that runs the same image.
 imagePullSecrets: []
 
-# For the agent's pods.
+# The rest are for the agent's pods only.
 nodeSelector:
   kubernetes.io/os: linux
+tolerations:
+  - operator: Exists
+affinity: {}
 priorityClassName: system-node-critical
+podLabels: {}
+podAnnotations: {}
 resources:
   requests:
     cpu: 10m

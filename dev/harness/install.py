@@ -1,7 +1,12 @@
-"""devlet as its users run it: a DaemonSet from `devlet manifests` or the chart. It needs `load_image` first."""
+"""Installs devlet on a test cluster as its users do: as a DaemonSet, from `devlet manifests` or the Helm chart.
+
+The agent's image must already be on the nodes, which `load_image` does.
+"""
 
 import shlex
+import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,7 +20,7 @@ CHART = CHECKOUT / "chart/devlet"
 
 
 class Install:
-    """`name` is that of the DaemonSet, the ConfigMap and the service account, and here also of their namespace."""
+    """`name` is the name of the DaemonSet, the ConfigMap, the service account, their namespace and any release."""
 
     def __init__(self, cluster: Cluster, name: str) -> None:
         self.name = name
@@ -35,14 +40,19 @@ class Install:
         self._removal = [*pipe, f"{printing} | kubectl delete --ignore-not-found -f -"]
         self._cluster.node.run(*pipe, f"{printing} | kubectl apply -f -")
 
-    def install_chart(self, config: Path, *arguments: Argument) -> None:
+    def install_chart(self, *arguments: Argument, helm_arguments: Sequence[Argument] = ()) -> None:
+        """Installs or upgrades the release, with the values from `devlet manifests --helm-values ARGUMENTS`."""
+        with tempfile.NamedTemporaryFile(suffix=".yaml") as values:
+            subprocess.run(self.manifests_command("--helm-values", *arguments), stdout=values, check=True)
+            self.helm_upgrade(CHART, "--values", values.name, *helm_arguments)
+
+    def helm_upgrade(self, chart: Path, *arguments: Argument) -> None:
         helm: list[Argument] = [tool("kubernetes-helm") / "helm", "--namespace", self.name]
         self._removal = [*helm, "uninstall", "--ignore-not-found", "--wait", self.name]
-        values = ["--set", f"image={AGENT_IMAGE}", "--set-file", f"config={config}", *arguments]
-        self._cluster.node.run(*helm, "install", "--create-namespace", self.name, CHART, *values)
+        self._cluster.node.run(*helm, "upgrade", "--install", "--create-namespace", self.name, chart, *arguments)
 
     def remove(self) -> None:
-        """The way it came, and until its pods have gone. It is no error if that has been done."""
+        """Uninstalls with the tool that installed, and waits for the pods to go. Calling it twice is harmless."""
         removal, self._removal = self._removal, ()
         if removal:
             self._cluster.node.run(*removal, timeout=120)
@@ -55,7 +65,7 @@ class Install:
         return self._cluster.api.find("Pod", self.name, labels=f"app.kubernetes.io/instance={self.name}")
 
     def wait_ready(self) -> Object:
-        """Until the node that runs the pods has one agent pod, which is ready. Returns that pod."""
+        """Waits until the worker node has exactly one agent pod and it is ready. Returns that pod."""
 
         def ready() -> Object | None:
             pods = [pod for pod in self.pods() if pod["spec"].get("nodeName") == self._cluster.worker]

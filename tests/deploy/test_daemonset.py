@@ -100,7 +100,7 @@ def test_cdi_folder_is_not_mounted_through_the_hosts_link(manifests, driver):
 
 
 def test_two_folders_for_one_place_are_refused(manifests, driver):
-    with pytest.raises(ConfigError, match="/a and /b would both be mounted at /sdk"):
+    with pytest.raises(ConfigError, match=r"/a .*/b .*/sdk"):
         manifests(driver("Manifests(mounts=[Mount('/a', '/sdk'), Mount('/b', '/sdk')])"))
 
 

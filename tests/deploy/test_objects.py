@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from devlet.cli.app import app
-from devlet.deploy.text import as_yaml
+from devlet.deploy.output import as_yaml
 from devlet.kube.rights import rights_for
 from devlet.model.errors import ConfigError
 from devlet.model.names import is_dns_subdomain
@@ -95,7 +95,7 @@ def test_driver_whose_resources_come_and_go_has_one_class(manifests):
 
 def test_two_classes_of_one_name_are_refused(manifests):
     config = "drivers: [{type: mock, name: a.io, resources: {v: {}}}, {type: volumes, name: v.a.io}]"
-    with pytest.raises(ConfigError, match=r"both have a DeviceClass named v\.a\.io"):
+    with pytest.raises(ConfigError, match=r"config\.yaml:1: .*DeviceClass.* v\.a\.io"):
         manifests(config=config)
 
 
@@ -129,13 +129,13 @@ def test_drivers_own_class_replaces_devlets(manifests, driver):
 @pytest.mark.parametrize(
     ("asks", "message"),
     [
-        ("self.host.name", "use only self.name and self.settings"),
-        ("None", "return a devlet.Manifests"),
-        ("Manifests(mounts=['/dev'])", "write it like devlet.Mount"),
-        ("Manifests(mounts=[Mount('dev')])", "give an absolute path"),
-        ("Manifests(capabilities='MKNOD')", "no list of names"),
-        ("Manifests(rules=[{'verbs': {'get', 'list'}}])", "is not JSON"),
-        ("Manifests(objects=[{'kind': 'Pod'}])", "give each an apiVersion"),
+        ("self.host.name", "Cards.manifests .*self.settings"),
+        ("None", "None.*devlet.Manifests"),
+        ("Manifests(mounts=['/dev'])", "'/dev'.*devlet.Mount"),
+        ("Manifests(mounts=[Mount('dev')])", "'dev'.*absolute"),
+        ("Manifests(capabilities='MKNOD')", "capabilities"),
+        ("Manifests(rules=[{'verbs': {'get', 'list'}}])", "'get'.*JSON"),
+        ("Manifests(objects=[{'kind': 'Pod'}])", "'Pod'.*apiVersion"),
     ],
 )
 def test_mistake_in_a_drivers_manifests_is_shown_at_its_line(manifests, driver, asks, message):
@@ -150,10 +150,18 @@ def test_what_a_driver_prints_stays_out_of_the_objects(manifests, driver):
 
 
 @pytest.mark.parametrize(
-    "flag", ["--name=Big", "--namespace=a.b", "--preset=k4s", "--resource-api=v2", "--kubelet-dir=relative"]
+    "flags",
+    [
+        "--name=Big",
+        "--namespace=a.b",
+        "--preset=k4s",
+        "--resource-api=v2",
+        "--kubelet-dir=k",
+        "--samples --helm-values",
+    ],
 )
-def test_bad_option_is_a_usage_error(flag):
-    result = CliRunner().invoke(app, ["manifests", "--image=i", flag])
+def test_bad_option_is_a_usage_error(flags):
+    result = CliRunner().invoke(app, ["manifests", "--image=i", *flags.split()])
     assert (result.exit_code, result.stdout) == (2, "")
 
 
@@ -161,6 +169,12 @@ def test_bad_option_is_a_usage_error(flag):
 def test_agent_needs_an_image(manifests, mock, image):
     with pytest.raises(ConfigError, match="--image example"):
         manifests(config=mock, image=image)
+
+
+@pytest.mark.parametrize("flags", [[], ["--helm-values"]])
+def test_mistyped_type_is_refused(manifests, flags):
+    with pytest.raises(ConfigError, match=r"config\.yaml:1: .*'netwrok'"):
+        manifests(*flags, config="drivers: [{type: netwrok, name: a.io}]")
 
 
 def test_output_is_the_same_bytes_from_any_folder_seed_and_locale(tmp_path, driver):

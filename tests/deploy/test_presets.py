@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from devlet.deploy.presets import PRESETS
@@ -54,7 +52,7 @@ def test_openshift_may_use_the_privileged_constraints_in_its_own_namespace(manif
 
 
 @pytest.mark.parametrize("name", PRESETS)
-def test_command_and_manual_say_whether_a_preset_was_tried(manifests, mock, name):
-    manual = (Path(__file__).parents[2] / "docs/manifests.md").read_text()
-    assert f"| `{name}` | {'Yes' if PRESETS[name].tried else 'No'} |" in manual
-    assert ("has not been tried" in manifests(f"--preset={name}", config=mock).notes) != PRESETS[name].tried
+def test_command_warns_that_a_preset_is_untried(manifests, mock, name):
+    notes = manifests(f"--preset={name}", config=mock).notes
+    assert f"preset {name} " in notes
+    assert PRESETS[name].note in notes

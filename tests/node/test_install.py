@@ -1,10 +1,8 @@
 """Each way to install, side by side on one node, and then their removal."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import yaml
 
 from dev import harness
 
@@ -48,12 +46,9 @@ def installs(cluster, image, folder):
             case "manifests-driver":
                 install.apply_manifests(f"{driver}:Cards")
             case "helm-config":
-                install.install_chart(config)
+                install.install_chart("--config", config)
             case "helm-driver":
-                config.write_text(yaml.safe_dump({"drivers": [{"type": "cards.py:Cards"}]}))
-                needs = [{"type": "cards.py:Cards", "name": "helm-driver.example.com", "resources": ["card"]}]
-                values = ["--set-file", rf"files.cards\.py={driver}", "--set-json", f"driverNeeds={json.dumps(needs)}"]
-                install.install_chart(config, *values)
+                install.install_chart(f"{driver}:Cards")
 
     installs = {way: harness.Install(cluster, way) for way in WAYS}
     with ThreadPoolExecutor(len(WAYS)) as pool:

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from dev import harness
 from devlet.cli.app import app
-from devlet.deploy.text import as_yaml
+from devlet.deploy.output import as_yaml
 
 # Text that two YAML parsers might not read alike.
 CONFIG = """\

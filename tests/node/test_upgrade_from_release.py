@@ -8,6 +8,7 @@ import pytest
 
 from dev import harness
 from dev.harness.image import CHECKOUT, build_driver_image, import_archive
+from dev.harness.install import CHART
 
 RELEASE = "19d3dd8"
 RELEASE_IMAGE = f"localhost/devlet:{RELEASE}"
@@ -35,20 +36,27 @@ SCRIPT = "ls /dev/upgrade; trap exit TERM; until rm /tmp/restart 2>/dev/null; do
 
 @pytest.fixture
 def release(node, image, tmp_path):
-    """The release's source. Its image is today's, with that source first on the path."""
+    """The release's source and chart. Its image is today's, with that source first on the path."""
     source = tmp_path / "release"
     source.mkdir()
-    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", RELEASE, "src"], capture_output=True, check=True)
+    archive = subprocess.run(
+        ["git", "-C", CHECKOUT, "archive", RELEASE, "src", "chart"], capture_output=True, check=True
+    )
     subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
     (source / "Containerfile").write_text("ARG BASE\nFROM ${BASE}\nCOPY src /release\nENV PYTHONPATH=/release\n")
     build_driver_image(source, RELEASE_IMAGE, tmp_path / "release.tar", agent_archive=image)
     import_archive(node, tmp_path / "release.tar")
     (tmp_path / "release.tar").unlink()
-    return source / "src"
+    return source
 
 
-def test_upgrade_loses_no_holder(cluster, node, namespace, driver, config, release, tmp_path):
-    node.run("sh", "-ec", "mkdir /dev/upgrade; cd /dev/upgrade; mknod limit c 60 11; mknod claim c 60 12")
+@pytest.mark.parametrize("tool", ["kubectl", "helm"])
+def test_upgrade_loses_no_holder(cluster, node, namespace, driver, config, release, tmp_path, tool):
+    node.run(
+        "sh",
+        "-ec",
+        "rm -rf /dev/upgrade; mkdir /dev/upgrade; cd /dev/upgrade; mknod limit c 60 11; mknod claim c 60 12",
+    )
     (tmp_path / "boards.py").write_text(DRIVER)
     sticks, twins = f"sticks.{driver}", f"twins.{driver}"
     resources = {api: {"path": f"/dev/upgrade/{api}"} for api in ("limit", "claim")}
@@ -65,11 +73,28 @@ def test_upgrade_loses_no_holder(cluster, node, namespace, driver, config, relea
             if device["holders"] and each["name"].endswith(driver)
         }
 
-    old = install.manifests_command("--config", file, "--image", RELEASE_IMAGE)
-    printed = subprocess.run(old, env=os.environ | {"PYTHONPATH": str(release)}, capture_output=True, check=True)
-    (tmp_path / "old.yaml").write_bytes(printed.stdout)
-    try:
+    # Each of these installs the release, pauses, and then upgrades it.
+    def with_kubectl():
+        old = install.manifests_command("--config", file, "--image", RELEASE_IMAGE)
+        env = os.environ | {"PYTHONPATH": str(release / "src")}
+        (tmp_path / "old.yaml").write_bytes(subprocess.check_output(old, env=env))
         node.run("kubectl", "apply", "-f", tmp_path / "old.yaml")
+        yield
+        install.apply_manifests("--config", file)
+
+    def with_helm():
+        needs = [{"type": "boards.py:Boards", "resources": ["limit", "claim"]}]
+        values = {"image": RELEASE_IMAGE, "config": file.read_text(), "files": {"boards.py": DRIVER}}
+        (tmp_path / "old.json").write_text(json.dumps({**values, "driverNeeds": needs}))
+        install.helm_upgrade(release / "chart/devlet", "--values", tmp_path / "old.json")
+        yield
+        with pytest.raises(RuntimeError, match=f"devlet manifests --helm-values .*--name {install.name} "):
+            install.helm_upgrade(CHART)
+        install.install_chart("--config", file, helm_arguments=["--reuse-values", "--set", "driverNeeds=null"])
+
+    steps = with_helm() if tool == "helm" else with_kubectl()
+    try:
+        next(steps)
         install.wait_ready()
         for name in (driver, sticks, twins):
             cluster.wait_allocatable(f"{name}/limit", 1)
@@ -82,9 +107,10 @@ def test_upgrade_loses_no_holder(cluster, node, namespace, driver, config, relea
         before = holders()
         assert (len(before), len(cluster.devices(twins))) == (4, 2), "the release offers held hardware again"
 
-        install.apply_manifests("--config", file)
+        next(steps, None)
         install.kubectl("rollout", "status", f"daemonset/{install.name}", "--timeout=50s")
         assert install.wait_ready()["spec"]["containers"][0]["image"] == harness.AGENT_IMAGE
+        assert install.wait_ready()["spec"]["tolerations"][0] == {"operator": "Exists"}
 
         cluster.wait_allocatable(f"{twins}/limit", 0)
         namespace.wait_for("the twins to leave the slices", lambda: not cluster.devices(twins))

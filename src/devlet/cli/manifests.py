@@ -1,4 +1,8 @@
-"""`devlet manifests`."""
+"""`devlet manifests`: prints the Kubernetes objects that run a config, or the Helm values that contain them.
+
+This module checks the options, and `devlet.deploy` makes the objects. The command needs no cluster. Standard output has
+only YAML, so that it can be piped to kubectl, and notes go to standard error.
+"""
 
 import contextlib
 import re
@@ -13,7 +17,7 @@ from devlet.config.entry import ApiChoice
 from devlet.config.source import Source
 from devlet.deploy.presets import PRESETS, Preset
 from devlet.model.errors import ConfigError
-from devlet.model.names import is_dns_label, printable
+from devlet.model.names import is_dns_label, is_dns_subdomain, printable
 
 RESOURCE_APIS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
 
@@ -21,6 +25,13 @@ RESOURCE_APIS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
 def _label(text: str) -> str:
     if not is_dns_label(text):
         raise click.BadParameter("use at most 63 lower-case letters, digits and '-'")
+    return text
+
+
+def _name(text: str) -> str:
+    # Dots are allowed because a Helm release's name may have them. The name is also a label's value, hence the 63.
+    if not is_dns_subdomain(text) or len(text) > 63:
+        raise click.BadParameter("use at most 63 lower-case letters, digits, '-' and '.'")
     return text
 
 
@@ -40,7 +51,7 @@ def _note(text: str) -> None:
 @flags.config_source(foreign=False)
 @click.option("--image", metavar="IMAGE", help="The container image of the agent.")
 @click.option(
-    "--name", type=_label, default="devlet", metavar="NAME", help="The name of the DaemonSet and the other objects."
+    "--name", type=_name, default="devlet", metavar="NAME", help="The name of the objects, and of the Helm release."
 )
 @click.option("--namespace", type=_label, default="devlet-system", metavar="NAME", help="The agent's namespace.")
 @click.option("--api", type=flags.APIS, help="The APIs to serve. This overrides the config.")
@@ -61,6 +72,7 @@ def _note(text: str) -> None:
 @_folder_option("--cdi-dir", "A folder from which the runtime reads CDI spec files.")
 @click.option("--disks", is_flag=True, help="Add what the agent needs to check a disk, even if the config shows none.")
 @click.option("--samples", is_flag=True, help="Print only a sample pod for each resource and API.")
+@click.option("--helm-values", is_flag=True, help="Print the values for the Helm chart instead of the objects.")
 def manifests(
     source: Source,
     image: str | None,
@@ -74,55 +86,58 @@ def manifests(
     cdi_dir: str | None,
     disks: bool,
     samples: bool,
+    helm_values: bool,
 ) -> None:
     """Print the Kubernetes objects that run a config or driver on every node.
 
     Example: devlet manifests --config devlet.yaml --image example.com/devlet:1 | kubectl apply -f -
     """
-    from devlet.deploy.bundle import bundle
+    from devlet.deploy import output
+    from devlet.deploy.config_map import config_map_data
     from devlet.deploy.install import Install
     from devlet.deploy.needs import needs_of
-    from devlet.deploy.objects import objects
-    from devlet.deploy.samples import samples as sample_objects
-    from devlet.deploy.text import as_yaml
+    from devlet.deploy.objects import installed_objects
+    from devlet.deploy.samples import sample_objects
 
-    if not samples and not re.fullmatch(r"[A-Za-z0-9\[][!-~]*", image or ""):
+    if samples and helm_values:
+        raise click.UsageError("--samples and --helm-values print different things; give only one of them")
+    needs_no_image = samples or (helm_values and image is None)
+    if not needs_no_image and not re.fullmatch(r"[A-Za-z0-9\[][!-~]*", image or ""):
         raise ConfigError("say which image has devlet, like --image example.com/devlet:1")
-    # What a driver prints must not get among the objects.
+    # Whatever a driver prints would otherwise be mixed into the YAML.
     with contextlib.redirect_stdout(sys.stderr):
         drivers = [needs_of(entry, api, disks=disks) for entry in source.load()]
     for warning in (warning for each in drivers for warning in each.entry.warnings):
         _note(warning)
     if samples:
         for each in drivers:
-            if "device-plugin" in each.apis and not each.resources:
+            if "device-plugin" in each.apis and not each.fixed_resources:
                 limit = f"{each.entry.domain}/RESOURCE: 1"
                 _note(
                     f"{each.entry.name} has no fixed_resources, so no sample asks for one; a pod's limit is '{limit}'"
                 )
-        found = sample_objects(drivers, resource_api)
+        text = output.as_yaml(sample_objects(drivers, resource_api))
     else:
         chosen = PRESETS[preset] if preset else Preset()
-        if preset and not chosen.tried:
+        if preset:
             _note("; ".join(filter(None, [f"the preset {preset} has not been tried on a cluster", chosen.note])))
-        chosen = replace(
-            chosen,
-            kubelet_dir=kubelet_dir or chosen.kubelet_dir,
-            device_plugin_dir=device_plugin_dir or chosen.device_plugin_dir,
-            cdi_dir=cdi_dir or chosen.cdi_dir,
+        install = Install(
+            name=name,
+            namespace=namespace,
+            image=image or "",
+            api=api,
+            preset=replace(
+                chosen,
+                kubelet_dir=kubelet_dir or chosen.kubelet_dir,
+                device_plugin_dir=device_plugin_dir or chosen.device_plugin_dir,
+                cdi_dir=cdi_dir or chosen.cdi_dir,
+            ),
+            drivers=drivers,
+            files=config_map_data(source),
+            resource_api=resource_api,
         )
-        files = bundle(source)
-        found = objects(
-            Install(
-                name=name,
-                namespace=namespace,
-                image=image or "",
-                api=api,
-                preset=chosen,
-                drivers=drivers,
-                files=files,
-                resource_api=resource_api,
-            )
-        )
-    # The same bytes in any locale.
-    click.echo(as_yaml(found).encode(), nl=False)
+        folders = {"kubeletDir": kubelet_dir, "devicePluginDir": device_plugin_dir, "cdiDir": cdi_dir}
+        options = {"api": api, "preset": preset, "disks": disks, **folders}
+        text = output.helm_values(install, options) if helm_values else output.as_yaml(installed_objects(install))
+    # Bytes, so that the output is UTF-8 in any locale.
+    click.echo(text.encode(), nl=False)

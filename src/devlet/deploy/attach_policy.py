@@ -1,35 +1,39 @@
-"""An admission policy that refuses a pod which could start before a shared claim is attached.
+"""An admission policy that refuses a pod whose containers could start before a shared claim is attached.
 
-The agent refuses such a pod at prepare (see `devlet.plugins.dra.start_order`). But the kubelet does not prepare a claim
-again for its later pods, so only the API server sees those if the agent is away. A pod names its claim and nothing
-more, so the policy's `params` is each ResourceClaim of the pod's namespace in turn.
+A driver's `attach` hook puts a device, such as a network interface, into the pod's sandbox. Only a container that lists
+the claim is held back until that has happened, so the containers that start first must list it. The agent checks this
+when it prepares a claim (`devlet.plugins.dra.start_order`). But the kubelet does not prepare a shared claim again for
+later pods, so while the agent is down only the API server can check those.
+
+A pod has only the name of its claim, so the policy's `params` is each ResourceClaim of the pod's namespace in turn.
 """
 
 import json
-from collections.abc import Iterator
 
-from devlet.deploy.install import Install, Object
-from devlet.deploy.policy import matching, policy_and_binding
+from devlet.deploy.install import Install, Object, resource_rule
 from devlet.plugins.dra.start_order import waiver
 
 _SHARES_A_CLAIM = "dyn(object).spec.?resourceClaims.orValue([]).exists(c, has(c.resourceClaimName))"
 _VARIABLES = {
     "pod": "dyn(object)",
+    # The names by which the pod refers to this claim.
     "names": (
         "variables.pod.spec.resourceClaims"
         '.filter(c, c.?resourceClaimName.orValue("") == dyn(params).metadata.name).map(c, c.name)'
     ),
+    # The claim's devices that must be attached, unless an annotation on the pod waives the check.
     "results": (
         "dyn(params).?status.?allocation.?devices.?results.orValue([])"
         ".filter(r, r.driver in variables.drivers && !r.?adminAccess.orValue(false)"
         f' && variables.pod.metadata.?annotations[?(r.driver + "{waiver("")}")].orValue("") != "true")'
     ),
+    # The containers that could be the first to start.
     "first": (
         "size(variables.pod.spec.?initContainers.orValue([])) > 0"
         " ? [variables.pod.spec.initContainers[0]] : variables.pod.spec.containers"
     ),
 }
-_LISTED = (
+_FIRST_CONTAINERS_LIST_THE_CLAIM = (
     "size(variables.names) == 0 || variables.results.all(r, variables.first.all(c, "
     "c.?resources.?claims.orValue([]).exists(u, u.name in variables.names"
     ' && u.?request.orValue("") in ["", r.request.split("/")[0]])))'
@@ -40,19 +44,19 @@ _MESSAGE = (
 )
 
 
-def attach_policy(install: Install) -> Iterator[Object]:
-    drivers = sorted({needs.entry.name for needs in install.drivers if needs.attaches})
+def attach_policy(install: Install) -> list[Object]:
+    drivers = sorted({driver.entry.name for driver in install.drivers if driver.attaches})
     if not drivers:
-        return
+        return []
     variables = {"drivers": json.dumps(drivers, separators=(",", ":")), **_VARIABLES}
     spec = {
         # If an upgraded cluster no longer served this version of claims, "Fail" would stop every driver's pods.
         "failurePolicy": "Ignore",
         "paramKind": {"apiVersion": f"resource.k8s.io/{install.resource_api}", "kind": "ResourceClaim"},
-        "matchConstraints": {"resourceRules": [matching("", ["pods"], "CREATE")]},
+        "matchConstraints": {"resourceRules": [resource_rule("", ["pods"], "CREATE")]},
         "matchConditions": [{"name": "shares-a-claim", "expression": _SHARES_A_CLAIM}],
         "variables": [{"name": name, "expression": text} for name, text in variables.items()],
-        "validations": [{"expression": _LISTED, "messageExpression": _MESSAGE}],
+        "validations": [{"expression": _FIRST_CONTAINERS_LIST_THE_CLAIM, "messageExpression": _MESSAGE}],
     }
     claims = {"selector": {}, "parameterNotFoundAction": "Allow"}
-    yield from policy_and_binding(install, "attach-first", spec, paramRef=claims)
+    return install.admission_policy("attach-first", spec, paramRef=claims)

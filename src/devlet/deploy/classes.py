@@ -1,4 +1,9 @@
-"""DeviceClasses: one for each resource, or one for a whole driver whose resources come and go."""
+"""The DeviceClasses through which claims ask for a driver's devices under DRA.
+
+A driver that lists its `fixed_resources` gets one class for each resource. A driver that learns its resources on the
+node gets one class for all its devices, and one for each resource in the config's `extendedResources`. A config is
+refused if two classes would share a name, or if DRA and the Device Plugin API would both serve one extended resource.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,53 +16,54 @@ from devlet.model.names import dns_label, is_dns_subdomain
 
 
 def class_name(driver: str, resource: str | None) -> str:
-    """Claims store these: never change it."""
+    """Users' claims refer to these names, so they must never change. With no resource, the class is the driver's."""
     if resource is None:
         return driver
     return f"{resource if is_dns_subdomain(resource) else dns_label(resource)}.{driver}"
 
 
 def _selector(driver: str, resource: str | None) -> str:
-    ours = f"device.driver == {json.dumps(driver)}"
-    if resource is None:
-        return ours
-    return f"{ours} && device.attributes[{json.dumps(driver)}].resource == {json.dumps(resource)}"
+    of_resource = f" && device.attributes[{json.dumps(driver)}].resource == {json.dumps(resource)}"
+    return f"device.driver == {json.dumps(driver)}{of_resource if resource else ''}"
 
 
 def _extended_names(install: Install) -> dict[str, str]:
-    """By class."""
+    """The extended resource name, such as example.com/gpu, that the config gives to each class, by class name."""
     found: dict[str, str] = {}
     for needs in install.serving(DRA):
         entry = needs.entry
         for resource, name in entry.extended_resources.items():
-            place, of = f"{entry.place}: extendedResources", class_name(entry.name, resource)
+            place, device_class = f"{entry.place}: extendedResources", class_name(entry.name, resource)
             if install.resource_api == "v1alpha3":
-                raise ConfigError(f"{place} needs Kubernetes 1.34, which has no classes in v1alpha3; remove the key")
-            if needs.resources and resource not in needs.resources:
-                raise ConfigError(f"{place} names {resource!r}; use one of {', '.join(needs.resources)}")
-            domain, _, bare = name.partition("/")
+                raise ConfigError(f"{place} needs Kubernetes 1.34, but --resource-api is v1alpha3; remove the key")
+            if needs.fixed_resources and resource not in needs.fixed_resources:
+                raise ConfigError(f"{place} names {resource!r}; use one of {', '.join(needs.fixed_resources)}")
+            domain, _, short_name = name.partition("/")
             for other in install.serving(DEVICE_PLUGIN):
-                if other.entry.domain == domain and bare in (other.resources or (bare,)):
+                if other.entry.domain == domain and short_name in (other.fixed_resources or (short_name,)):
                     raise served_twice(entry, name, other.entry)
-            if found.setdefault(of, name) != name:
-                raise ConfigError(f"{place} calls the class {of} {name}, but it is {found[of]} already; keep one")
+            if found.setdefault(device_class, name) != name:
+                raise ConfigError(
+                    f"{place} gives {name} to the class {device_class}, which has {found[device_class]}; keep one"
+                )
             if list(found.values()).count(name) > 1:
-                raise ConfigError(f"{place} gives {name} to a second class, and only one would have it; keep one")
+                raise ConfigError(f"{place} gives {name} to a second class, but only one can have it; keep one")
     return found
 
 
 def device_classes(install: Install) -> Iterator[Object]:
-    wanted: dict[str, tuple[str, str | None]] = {}
+    # The driver and the resource that each class selects, by class name.
+    owners: dict[str, tuple[str, str | None]] = {}
     for needs in install.serving(DRA):
         driver = needs.entry.name
-        resources: Sequence[str | None] = needs.resources or [None, *needs.entry.extended_resources]
+        resources: Sequence[str | None] = needs.fixed_resources or [None, *needs.entry.extended_resources]
         for resource in resources:
             name = class_name(driver, resource)
-            if (other := wanted.setdefault(name, (driver, resource))) != (driver, resource):
+            if (other := owners.setdefault(name, (driver, resource))) != (driver, resource):
                 clash = f"{driver} and {other[0]} would both have a DeviceClass named {name}"
                 raise ConfigError(f"{needs.entry.place}: {clash}; rename a driver or a resource")
     extended = _extended_names(install)
-    for name, owner in sorted(wanted.items()):
+    for name, owner in sorted(owners.items()):
         spec: Object = {"selectors": [{"cel": {"expression": _selector(*owner)}}]}
         if name in extended:
             spec["extendedResourceName"] = extended[name]

@@ -1,11 +1,15 @@
-"""One installation of the agent: all that the objects are made from."""
+"""`Install`: the inputs of one installation of the agent, from which every Kubernetes object is made.
+
+It also gives the objects their names and labels. Those must stay the same from release to release, because
+`kubectl apply` and `helm upgrade` find the installed objects by name.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from devlet.config.entry import ApiChoice
-from devlet.deploy.needs import Needs
+from devlet.deploy.needs import DriverNeeds
 from devlet.deploy.presets import Preset
 from devlet.model.allocation import Api
 
@@ -15,26 +19,32 @@ Object = dict[str, Any]
 @dataclass(frozen=True, kw_only=True)
 class Install:
     name: str
+    """The name of the DaemonSet, the ConfigMap and the service account."""
     namespace: str
     image: str
+    """Empty in the values for the Helm chart, which fills in each container's empty `image`."""
     api: ApiChoice | None
+    """The --api option, which overrides the config's choice between DRA and the Device Plugin API."""
     preset: Preset
-    drivers: Sequence[Needs]
-    """Every entry, whichever nodes it is for: one DaemonSet serves them all."""
+    drivers: Sequence[DriverNeeds]
+    """One for each entry in the config's `drivers` list, whichever nodes it is for: one DaemonSet runs them all."""
     files: Mapping[str, str]
+    """The ConfigMap's data."""
     resource_api: str = "v1"
-    """The version of resource.k8s.io that the classes are in."""
+    """The version of resource.k8s.io that the cluster serves."""
 
-    def serving(self, *apis: Api) -> list[Needs]:
+    def serving(self, *apis: Api) -> list[DriverNeeds]:
+        """The drivers that serve all of `apis`."""
         return [driver for driver in self.drivers if set(apis) <= set(driver.apis)]
 
     @property
     def labels(self) -> dict[str, str]:
+        """These are also the DaemonSet's selector, which an upgrade cannot change."""
         return {"app.kubernetes.io/name": "devlet", "app.kubernetes.io/instance": self.name}
 
     @property
     def cluster_name(self) -> str:
-        """For objects outside any namespace, where two installations of one name would meet."""
+        """The name for cluster-scoped objects. It includes the namespace, so that two installations do not clash."""
         return f"{self.name}.{self.namespace}"
 
     def namespaced(self, api_version: str, kind: str, **body: Any) -> Object:
@@ -43,3 +53,17 @@ class Install:
 
     def cluster_wide(self, api_version: str, kind: str, name: str, **body: Any) -> Object:
         return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name, "labels": self.labels}, **body}
+
+    def admission_policy(self, topic: str, spec: Object, **binding_fields: Object) -> list[Object]:
+        """A ValidatingAdmissionPolicy, and the binding that makes it deny requests."""
+        api, name = "admissionregistration.k8s.io/v1", f"{self.cluster_name}.{topic}"
+        binding = {"policyName": name, "validationActions": ["Deny"], **binding_fields}
+        return [
+            self.cluster_wide(api, "ValidatingAdmissionPolicy", name, spec=spec),
+            self.cluster_wide(api, "ValidatingAdmissionPolicyBinding", name, spec=binding),
+        ]
+
+
+def resource_rule(group: str, resources: list[str], *operations: str) -> Object:
+    """An item of an admission policy's `matchConstraints.resourceRules`, for every version of the group."""
+    return {"apiGroups": [group], "apiVersions": ["*"], "operations": list(operations), "resources": resources}

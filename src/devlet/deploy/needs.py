@@ -1,4 +1,9 @@
-"""What each configured driver asks of a cluster, found away from any node."""
+"""Asks each configured driver what it needs from a cluster: mounts, rights, privileges and objects of its own.
+
+An entry is one item of the config's `drivers` list. Its driver is constructed on the machine that runs
+`devlet manifests`, which is not a node, so only `fixed_resources` and `manifests()` are used and no hook is called.
+The answers come from a third party's code. They are checked here, and a mistake is reported at its line in the driver.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,20 +21,22 @@ from devlet.model.names import resource_problem
 
 
 @dataclass(frozen=True)
-class Needs:
+class DriverNeeds:
     entry: Entry
     apis: tuple[Api, ...]
-    resources: tuple[str, ...]
-    """Empty if they come and go."""
-    asked: Manifests
+    """Which of DRA and the Device Plugin API the entry serves."""
+    fixed_resources: tuple[str, ...]
+    """The names of its resources. Empty if the driver learns them only on a node."""
+    manifests: Manifests
 
     @property
     def attaches(self) -> bool:
+        """Whether the driver's `attach` or `detach` hook will run for pod sandboxes, which happens only under DRA."""
         return self.entry.traits.needs_nri(self.apis)
 
 
-def needs_of(entry: Entry, api: ApiChoice | None, *, disks: bool = False) -> Needs:
-    """With `disks`, the entry may offer a disk although its driver cannot tell that from its settings."""
+def needs_of(entry: Entry, api: ApiChoice | None, *, disks: bool = False) -> DriverNeeds:
+    """`disks` is the --disks option: the entry may offer a disk, even if its driver's `manifests()` does not say so."""
     apis, cls = apis_for(entry, api), entry.driver
     hook = "__init__"
     try:
@@ -41,26 +48,27 @@ def needs_of(entry: Entry, api: ApiChoice | None, *, disks: bool = False) -> Nee
     except ConfigError as error:
         raise ConfigError(f"{entry.place or entry.name}: {error}") from None
     except Exception as error:
-        fix = "it runs away from any node here, so use only self.name and self.settings"
+        fix = "'devlet manifests' does not run on a node, so use only self.name and self.settings"
         raise class_error(cls, hook, f"{cls.__name__}.{hook} raised {explain(error)}; {fix}") from None
     try:
-        resources = _resources(resources)
+        resources = _checked_resources(resources)
     except (TypeError, ValueError) as error:
         raise class_error(cls, "fixed_resources", f"{cls.__name__}.fixed_resources cannot be used: {error}") from None
     try:
-        return Needs(entry, apis, resources, _with_disk_checks(_plain(asked), disks))
+        return DriverNeeds(entry, apis, resources, _with_disk_checks(_checked_manifests(asked), disks))
     except (TypeError, ValueError) as error:
         raise class_error(cls, hook, f"what {cls.__name__}.manifests returns cannot be used: {error}") from None
 
 
 def _with_disk_checks(asked: Manifests, disks: bool) -> Manifests:
+    """Adds the mounts and rights with which the agent finds out whether the host or Kubernetes uses a disk."""
     if not (disks or asked.disks):
         return asked
     mounts = [*asked.mounts, *Manifests.to_see("/dev", "/sys", "/run/udev/data").mounts]
     return replace(asked, disks=True, mounts=mounts, rules=[*asked.rules, *attachments.RULES])
 
 
-def _resources(names: Sequence[str]) -> tuple[str, ...]:
+def _checked_resources(names: Sequence[str]) -> tuple[str, ...]:
     if isinstance(names, str):
         raise ValueError("it is one string; use a list of names")
     for name in (listed := tuple(names)):
@@ -69,8 +77,8 @@ def _resources(names: Sequence[str]) -> tuple[str, ...]:
     return listed
 
 
-def _plain(asked: object) -> Manifests:
-    """A checked copy, with nothing but JSON in its rules and objects."""
+def _checked_manifests(asked: object) -> Manifests:
+    """Returns a copy whose rules and objects are plain JSON values. Raises ValueError for a driver's mistake."""
     if not isinstance(asked, Manifests):
         raise ValueError(f"it is {asked!r:.80}; return a devlet.Manifests")
     for mount in (mounts := tuple(asked.mounts)):
@@ -80,8 +88,8 @@ def _plain(asked: object) -> Manifests:
             if not (isinstance(path, str) and path.startswith("/")) or ".." in path.split("/"):
                 raise ValueError(f"{path!r:.80} cannot be mounted; give an absolute path without '..'")
     if isinstance(asked.capabilities, str) or not all(isinstance(name, str) for name in asked.capabilities):
-        raise ValueError("its capabilities are no list of names; write them like ['NET_ADMIN']")
-    rules, objects = json.loads(json.dumps([list(asked.rules), list(asked.objects)], default=_json))
+        raise ValueError("its capabilities are not a list of names; write them like ['NET_ADMIN']")
+    rules, objects = json.loads(json.dumps([list(asked.rules), list(asked.objects)], default=_mapping_as_dict))
     if not all(isinstance(rule, dict) and rule.get("verbs") for rule in rules):
         raise ValueError("a rule has no verbs; give each its apiGroups, resources and verbs")
     for each in objects:
@@ -92,8 +100,8 @@ def _plain(asked: object) -> Manifests:
     return replace(asked, mounts=mounts, rules=rules, objects=objects)
 
 
-def _json(value: object) -> object:
+def _mapping_as_dict(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
-    # A set, for one, would not print the same from run to run.
+    # A set, for example, would be printed in a different order on each run.
     raise ValueError(f"{value!r:.80} is not JSON; use dicts, lists, strings, numbers and booleans")

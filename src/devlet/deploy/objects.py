@@ -1,38 +1,99 @@
-"""Everything that an installation is, in the order in which it can be applied."""
+"""Lists all the Kubernetes objects of an installation, in an order in which they can be applied.
 
-from collections.abc import Iterator
+Most of them are devlet's own. A driver can add more through `manifests()`, such as a controller's Deployment. Those are
+completed here with what a driver cannot know: the namespace, the image and the config. A driver's object replaces
+devlet's object of the same kind and name, which is how a driver customises its DeviceClass.
+"""
 
+import copy
+from collections.abc import Iterable, Iterator
+
+from devlet.deploy.agent_access import account_and_roles, own_node_policies
 from devlet.deploy.attach_policy import attach_policy
 from devlet.deploy.classes import device_classes
-from devlet.deploy.daemonset import daemon_set
-from devlet.deploy.extras import extras, identity_of
+from devlet.deploy.daemonset import CONFIG_ENV, CONFIG_MOUNT, config_volume, daemon_set
 from devlet.deploy.install import Install, Object
 from devlet.deploy.namespace_policy import namespace_policies
-from devlet.deploy.policy import policies
-from devlet.deploy.rbac import identity
+from devlet.model.errors import ConfigError
+
+# The list need not be complete: the API server ignores a namespace on any other cluster-scoped kind.
+_CLUSTER_SCOPED = {
+    "ClusterRole",
+    "ClusterRoleBinding",
+    "CustomResourceDefinition",
+    "DeviceClass",
+    "Namespace",
+    "PriorityClass",
+    "ValidatingAdmissionPolicy",
+    "ValidatingAdmissionPolicyBinding",
+}
 
 
 def _namespace(install: Install) -> Iterator[Object]:
-    # These are the cluster's own: not ours to relabel, nor to hand to `kubectl delete`.
-    if install.namespace == "default" or install.namespace.startswith("kube-"):
-        return
-    # No lower level allows a hostPath volume.
-    labels = {f"pod-security.kubernetes.io/{mode}": "privileged" for mode in ("enforce", "audit", "warn")}
-    if install.preset.scc:
-        labels["security.openshift.io/scc.podSecurityLabelSync"] = "false"
-    yield {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": install.namespace, "labels": labels}}
+    # These namespaces belong to the cluster. Listing one would relabel it, and `kubectl delete -f` would delete it.
+    if install.namespace != "default" and not install.namespace.startswith("kube-"):
+        # No stricter Pod Security level allows a hostPath volume.
+        labels = {f"pod-security.kubernetes.io/{mode}": "privileged" for mode in ("enforce", "audit", "warn")}
+        if install.preset.scc:
+            labels["security.openshift.io/scc.podSecurityLabelSync"] = "false"
+        yield {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": install.namespace, "labels": labels}}
 
 
-def objects(install: Install) -> list[Object]:
-    """The policies come before the rights that they narrow. A driver's object replaces ours of the same name."""
-    ours = [
-        *_namespace(install),
-        *policies(install),
+def installed_objects(install: Install, *, with_namespace: bool = True) -> list[Object]:
+    everything = [
+        *(_namespace(install) if with_namespace else ()),
+        # The policies come before the rights that they narrow, so that the agent never has those rights in full.
+        *own_node_policies(install),
         *namespace_policies(install),
         *attach_policy(install),
-        *identity(install),
+        *account_and_roles(install),
         install.namespaced("v1", "ConfigMap", data=dict(install.files)),
         *device_classes(install),
+        *_driver_objects(install),
+        daemon_set(install),
     ]
-    everything = [*ours, *extras(install), daemon_set(install)]
-    return list({identity_of(each): each for each in everything}.values())
+    return list({_identity(each): each for each in everything}.values())
+
+
+def pod_containers(workload: Object) -> tuple[Object, list[Object]]:
+    """The pod spec of a workload or a PodTemplate, and its containers. Both are empty for any other object."""
+    match workload:
+        case {"spec": {"template": {"spec": {"containers": list(containers)} as pod}}} | {
+            "template": {"spec": {"containers": list(containers)} as pod}
+        }:
+            return pod, [each for each in containers if isinstance(each, dict)]
+    return {}, []
+
+
+def _identity(of: Object) -> tuple[str, str, str | None, str]:
+    return of["apiVersion"].rpartition("/")[0], of["kind"], of["metadata"].get("namespace"), of["metadata"]["name"]
+
+
+def _driver_objects(install: Install) -> Iterable[Object]:
+    """Each object appears once, even if several entries of the config ask for it."""
+    found: dict[object, Object] = {}
+    for driver in install.drivers:
+        for asked in driver.manifests.objects:
+            completed = _completed(install, dict(asked))
+            if found.setdefault(_identity(completed), completed) != completed:
+                what = f"{asked['kind']} {asked['metadata']['name']!r}"
+                raise ConfigError(f"{driver.entry.place}: an earlier entry brings a different {what}; make them agree")
+    return found.values()
+
+
+def _completed(install: Install, asked: Object) -> Object:
+    result = copy.deepcopy(asked)
+    if result["kind"] not in _CLUSTER_SCOPED:
+        result["metadata"].setdefault("namespace", install.namespace)
+    for subject in result.get("subjects") or ():
+        if isinstance(subject, dict) and subject.get("kind") == "ServiceAccount":
+            subject.setdefault("namespace", install.namespace)
+    pod, containers = pod_containers(result)
+    # A container with no image runs devlet, usually as one of the driver's `programs`.
+    if programs := [each for each in containers if "image" not in each]:
+        pod["volumes"] = [config_volume(install), *pod.get("volumes", ())]
+    for container in programs:
+        container["image"] = install.image
+        container["env"] = [*CONFIG_ENV, *container.get("env", ())]
+        container["volumeMounts"] = [CONFIG_MOUNT, *container.get("volumeMounts", ())]
+    return result

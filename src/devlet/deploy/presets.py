@@ -1,4 +1,8 @@
-"""How Kubernetes distributions differ from a plain node. chart/devlet/presets.yaml says the same."""
+"""The values of `devlet manifests --preset`: how Kubernetes distributions differ from a standard node.
+
+Most of them move a folder that the agent must mount. The presets follow public bug reports and other drivers' install
+notes, and have been tested only on a simulated node.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,19 +14,19 @@ from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR
 class Preset:
     kubelet_dir: str = KUBELET_DIR
     device_plugin_dir: str = DEVICE_PLUGIN_DIR
-    """The kubelet's --root-dir does not move this."""
+    """Separate from `kubelet_dir`, because the kubelet's --root-dir does not move it (kubernetes/kubernetes#120626)."""
     cdi_dir: str = CDI_DIR
+    """Where the container runtime reads Container Device Interface (CDI) files."""
     scc: str | None = None
     """The OpenShift SecurityContextConstraints that the agent must be allowed to use."""
-    tried: bool = False
-    """Whether devlet has been run on it."""
     note: str = ""
+    """Advice that `devlet manifests` prints when the preset is chosen."""
 
 
 PRESETS: Mapping[str, Preset] = {
     "k3s": Preset(note="k3s has the standard folders, unless it is very old or its kubelet has a root-dir argument"),
     "k0s": Preset(kubelet_dir="/var/lib/k0s/kubelet"),
-    # /var/lib/kubelet is a link to this, which is how the kubelet reaches its device-plugin folder.
+    # /var/lib/kubelet is a link to this folder, so the standard device-plugin folder is still right.
     "microk8s": Preset(kubelet_dir="/var/snap/microk8s/common/var/lib/kubelet"),
     "talos": Preset(
         cdi_dir="/run/cdi",

@@ -1,10 +1,14 @@
-"""A pod for each resource and API, to try an installation with and to copy from."""
+"""The output of `devlet manifests --samples`: a pod for each resource and API, to try an installation with.
+
+Under the Device Plugin API a pod asks for a device with a limit, and under DRA with a ResourceClaimTemplate. Each pod
+prints its environment and /dev, and then sleeps. The objects name no namespace, so they go to kubectl's current one.
+"""
 
 from collections.abc import Iterator, Sequence
 
 from devlet.deploy.classes import class_name
 from devlet.deploy.install import Object
-from devlet.deploy.needs import Needs
+from devlet.deploy.needs import DriverNeeds
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
 from devlet.model.names import dns_label
 
@@ -20,9 +24,10 @@ def _pod(name: str, resources: Object, **spec: object) -> Object:
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": body}
 
 
-def _by_claim(device_class: str, version: str) -> Iterator[Object]:
+def _template_and_pod(device_class: str, version: str) -> Iterator[Object]:
     name = dns_label(f"claim.{device_class}")
     request: Object = {"deviceClassName": device_class}
+    # From v1beta2, a request has these fields under `exactly`.
     if version not in ("v1alpha3", "v1beta1"):
         request = {"exactly": request}
     claim = {"devices": {"requests": [{"name": "device", **request}]}}
@@ -36,14 +41,14 @@ def _by_claim(device_class: str, version: str) -> Iterator[Object]:
     yield _pod(name, {"claims": [{"name": "device"}]}, resourceClaims=claims)
 
 
-def samples(drivers: Sequence[Needs], resource_api: str) -> list[Object]:
-    """They name no namespace. A driver whose resources come and go has a sample for DRA only."""
+def sample_objects(drivers: Sequence[DriverNeeds], resource_api: str) -> list[Object]:
+    """A driver with no `fixed_resources` has a sample for DRA only, because a limit must name a resource."""
     limits, classes = set[str](), set[str]()
     for driver in drivers:
         if DEVICE_PLUGIN in driver.apis:
-            limits.update(f"{driver.entry.domain}/{resource}" for resource in driver.resources)
+            limits.update(f"{driver.entry.domain}/{resource}" for resource in driver.fixed_resources)
         if DRA in driver.apis:
             limits.update(driver.entry.extended_resources.values())
-            classes.update(class_name(driver.entry.name, resource) for resource in driver.resources or (None,))
+            classes.update(class_name(driver.entry.name, resource) for resource in driver.fixed_resources or (None,))
     by_limit = [_pod(dns_label(f"limit.{resource}"), {"limits": {resource: 1}}) for resource in sorted(limits)]
-    return [*by_limit, *(each for name in sorted(classes) for each in _by_claim(name, resource_api))]
+    return [*by_limit, *(each for name in sorted(classes) for each in _template_and_pod(name, resource_api))]

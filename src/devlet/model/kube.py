@@ -13,7 +13,7 @@ from devlet.model.errors import ConfigError
 # Below each of these are the kubelet's, a runtime's or a process's files, and so pods' secrets or logs.
 _FOLDERS_WITH_SECRETS = ("/", "/etc", "/proc", "/run", "/var", "/var/lib", "/var/log", "/var/run", "/var/snap")
 
-# Paths and globs that may name a disk, or a node that passes commands to one. The chart's _drivers.tpl repeats this.
+# Paths and globs that may name a disk, or a node that passes commands to one.
 _DISK_PATH = re.compile(
     r"/dev/([*?\[]|(disk|block|mapper|bsg|zvol|md)(/|$)|(sd|hd|vd|xvd|dasd)[a-z*?\[]|"
     r"(nvme|ng|sg|sr|mmcblk|loop|nbd|rbd|md|dm-|zd|pmem)([0-9*?\[]|$)|cdrom)"
@@ -55,32 +55,35 @@ class Kube(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Manifests:
-    """What a driver needs in a cluster, beyond what devlet itself does."""
+    """What a driver needs in a cluster, beyond what the agent needs for itself. `Driver.manifests()` returns this.
+
+    All drivers of a config share one pod, which gets everything that any of them asks for.
+    """
 
     mounts: Sequence[Mount] = ()
-    """Host folders. One with no `container_path` is mounted under the host root, where `self.host.path` looks."""
+    """Host folders to mount. One with no `container_path` is mounted where `self.host.path` finds it."""
     rules: Sequence[Mapping[str, Any]] = ()
     """RBAC rules for the agent's ClusterRole."""
     objects: Sequence[Mapping[str, Any]] = ()
-    """More objects to deploy."""
+    """More Kubernetes objects to deploy, such as a CustomResourceDefinition or a controller's Deployment."""
     capabilities: Sequence[str] = ()
+    """Linux capabilities for the agent's container, such as "NET_ADMIN". By default it has none."""
     privileged: bool = False
     host_network: bool = False
     host_pid: bool = False
-    """For a host's program that looks itself up in /proc by its process ID, as CNI plugins do."""
+    """Needed to run a program of the host that looks itself up in /proc by its process ID, as CNI plugins do."""
     labels_node: bool = False
-    """Let the agent set labels under the driver's name on its own node, and nothing else there."""
+    """Lets the agent set labels that are prefixed with the driver's name on its own Node, and change nothing else."""
     disks: bool = False
-    """Whether a device may be a disk. The agent then gets what it needs to check one, and withholds it otherwise."""
+    """Set this if a device may be a disk. Without it the agent cannot check that a disk is unused, and offers none."""
 
     @classmethod
     def to_see(cls, *paths: str) -> "Manifests":
-        """Read-only mounts that show whether these host paths or globs exist, as they come and go.
+        """Asks for the read-only mounts with which the agent sees these host paths or globs appear and disappear.
 
-        Each is the folder above its path, since the runtime creates what it is asked to mount. But a folder that leads
-        to pods' secrets, such as /var/lib or /run, is never mounted: a path directly below one is mounted itself.
-
-        A path that is named like a disk, such as /dev/sd*, sets `disks`.
+        The folder above each path is mounted, because the runtime would create a path that is missing. But a folder
+        that leads to pods' secrets, such as /var/lib or /run, is never mounted: a path directly below one is mounted
+        itself. A path that is named like a disk, such as /dev/sd*, also sets `disks`.
         """
         mounts = [Mount(folder, read_only=True) for folder in dict.fromkeys(map(_mount_that_shows, paths))]
         return cls(mounts=mounts, disks=any(map(_DISK_PATH.match, paths)))

@@ -1,4 +1,8 @@
-"""The files that travel in the ConfigMap: the config, and the drivers that it names as FILE.py:Class."""
+"""The data of the agent's ConfigMap: the config file, and the source of each driver that it names as FILE.py:Class.
+
+This is how a small driver runs without an image of its own. A ConfigMap is mounted as one flat folder, so a `type` that
+has a folder in it is rewritten without that folder. The rest of the config's text stays exactly as it was written.
+"""
 
 import ast
 import importlib.util
@@ -16,37 +20,33 @@ from devlet.model.errors import ConfigError
 from devlet.model.names import printable
 
 CONFIG_KEY = "devlet.yaml"
-_BYTES_LIMIT = 2**20  # the API server's
-_KEY = re.compile(r"(?!\.\.)[-._a-zA-Z0-9]{1,253}")
+_MAX_BYTES = 2**20  # The API server refuses a larger ConfigMap.
+_VALID_KEY = re.compile(r"(?!\.\.)[-._a-zA-Z0-9]{1,253}")
 _USE_AN_IMAGE = "install the driver in the image, and name it as module:Class"
 
 
-def bundle(source: Source) -> dict[str, str]:
-    """By ConfigMap key, for a `source` that has loaded. In the pod they all lie in one folder."""
+def config_map_data(source: Source) -> dict[str, str]:
+    """The text of each file, by its name. `source` must already have loaded without an error."""
     if source.config:
         text, folder = text_of(source.config.read_bytes()), source.config.parent
-        references = _types(source.config)
+        root = read_document(source.config).root
+        # The config of another device plugin, which devlet also reads, has no `drivers` list.
+        references = [entry["type"].text for entry in root.get("drivers", ())] if isinstance(root, dict) else []
     else:
         text, folder = f"drivers:\n  - type: {json.dumps(source.driver)}\n", Path()
         references = [str(source.driver)]
     paths: dict[str, Path] = {}
-    moved = {}
+    new_references = {}
     for reference in references:
         file, _, name = reference.rpartition(":")
         if file.endswith(".py"):
-            _collect(Path(os.path.abspath(folder / file)), paths)
+            _add_with_imports(Path(os.path.abspath(folder / file)), paths)
             if Path(file).parent != Path():
-                moved[reference] = f"{Path(file).name}:{name}"
-    files = {CONFIG_KEY: _replaced(text, moved), **{key: _read(paths[key]) for key in sorted(paths)}}
-    if sum(len(content.encode()) for content in files.values()) > _BYTES_LIMIT:
+                new_references[reference] = f"{Path(file).name}:{name}"
+    files = {CONFIG_KEY: _replace_values(text, new_references), **{key: _read(paths[key]) for key in sorted(paths)}}
+    if sum(len(content.encode()) for content in files.values()) > _MAX_BYTES:
         raise ConfigError(f"the config and its driver files are over the 1 MiB that a ConfigMap holds; {_USE_AN_IMAGE}")
     return files
-
-
-def _types(config: Path) -> list[str]:
-    root = read_document(config).root
-    # Another plugin's config has no such list.
-    return [entry["type"].text for entry in root.get("drivers", ())] if isinstance(root, dict) else []
 
 
 def _read(file: Path) -> str:
@@ -56,8 +56,8 @@ def _read(file: Path) -> str:
         raise ConfigError(printable(f"{file}: this is not UTF-8 text; save the file as UTF-8")) from None
 
 
-def _collect(file: Path, paths: dict[str, Path]) -> None:
-    if not _KEY.fullmatch(file.name):
+def _add_with_imports(file: Path, paths: dict[str, Path]) -> None:
+    if not _VALID_KEY.fullmatch(file.name):
         fix = "rename it with letters, digits, '-', '_' and '.' only"
         raise ConfigError(printable(f"{file}: a ConfigMap cannot hold a file of this name; {fix}"))
     if file.name in paths:
@@ -65,12 +65,12 @@ def _collect(file: Path, paths: dict[str, Path]) -> None:
             raise ConfigError(printable(f"{file} and {paths[file.name]} would be one file in the pod; rename one"))
         return
     paths[file.name] = file
-    for neighbour in _neighbours(file):
-        _collect(neighbour, paths)
+    for sibling in _imported_siblings(file):
+        _add_with_imports(sibling, paths)
 
 
-def _neighbours(file: Path) -> Iterator[Path]:
-    """The files beside it that it imports, also inside functions."""
+def _imported_siblings(file: Path) -> Iterator[Path]:
+    """The modules in the same folder that `file` imports, including imports inside functions."""
     try:
         tree = ast.parse(file.read_bytes(), file)
     except SyntaxError as error:
@@ -82,20 +82,23 @@ def _neighbours(file: Path) -> Iterator[Path]:
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             modules.add(node.module)
     for name in sorted({module.partition(".")[0] for module in modules} - {"devlet", "__main__"}):
-        # An installed module of the same name wins, here as in the pod.
+        # Python decides what the name means: an installed module wins over a sibling file, here as in the pod.
         if not (spec := importlib.util.find_spec(name)):
             continue
         if str(file.parent / name) in (spec.submodule_search_locations or ()):
-            raise ConfigError(printable(f"{file} imports the folder {name}, which cannot travel; {_USE_AN_IMAGE}"))
-        if spec.origin == str(neighbour := file.parent / f"{name}.py"):
-            yield neighbour
+            raise ConfigError(
+                printable(f"{file} imports the folder {name}, and a ConfigMap cannot hold a folder; {_USE_AN_IMAGE}")
+            )
+        if spec.origin == str(sibling := file.parent / f"{name}.py"):
+            yield sibling
 
 
-def _replaced(text: str, values: Mapping[str, str]) -> str:
-    """`text` with some whole YAML values changed, and its comments and layout kept."""
+def _replace_values(text: str, values: Mapping[str, str]) -> str:
+    """Replaces each YAML scalar that is a key of `values`, and keeps the comments and layout of `text`."""
     if not values:
         return text
-    # The parser in C, unlike this one, takes a tab between values. A space leaves every position as it is.
+    # The config was loaded by PyYAML's C parser, which accepts a tab between values. This parser does not, so it gets
+    # spaces instead, which leaves every position the same.
     for event in reversed(list(yaml.parse(text.replace("\t", " "), yaml.SafeLoader))):
         if isinstance(event, yaml.ScalarEvent) and event.value in values and event.start_mark and event.end_mark:
             start = event.start_mark.index

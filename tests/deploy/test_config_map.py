@@ -61,18 +61,18 @@ def test_installed_driver_does_not_travel(manifests):
 def test_package_beside_a_driver_needs_an_image(manifests, driver, tmp_path):
     (tmp_path / "near_package").mkdir()
     (tmp_path / "near_package/__init__.py").write_text("")
-    with pytest.raises(ConfigError, match=r"imports the folder near_package.*in the image"):
+    with pytest.raises(ConfigError, match=r"cards\.py .*near_package.*module:Class"):
         manifests(driver(head="import near_package"))
 
 
 def test_two_drivers_with_one_file_name_are_refused(manifests, driver):
     first, second = driver(file="a/cards.py"), driver(file="b/cards.py")
-    with pytest.raises(ConfigError, match="would be one file in the pod"):
+    with pytest.raises(ConfigError, match=r"b/cards\.py .*a/cards\.py"):
         manifests(config=f"drivers: [{{type: '{first}'}}, {{type: '{second}', name: b.io}}]")
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"file": "my cards.py"}, "rename it"), ({"head": "#" * 2**20}, "over the 1 MiB")]
+    ("options", "message"), [({"file": "my cards.py"}, "my cards.py: .*ConfigMap"), ({"head": "#" * 2**20}, "1 MiB")]
 )
 def test_file_that_no_configmap_can_hold_is_refused(manifests, driver, options, message):
     with pytest.raises(ConfigError, match=message):

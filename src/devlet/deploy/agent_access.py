@@ -1,40 +1,79 @@
-"""Admission policies that say what RBAC cannot: an agent writes only what is its own node's."""
+"""What the agent may do in the API server: its service account, its RBAC rules, and policies that narrow them.
+
+All nodes' agents share one service account, so RBAC alone would let a compromised node write every node's objects.
+ValidatingAdmissionPolicies close that gap. They read the node's name from the pod's token, and allow a write only to
+that node's ResourceSlices, claims and Node object, and only under the names of the configured drivers.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
-from devlet.deploy.install import Install, Object
+from devlet.deploy.install import Install, Object, resource_rule
+from devlet.kube.rights import Right, rights_for
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
 
-_API = "admissionregistration.k8s.io/v1"
-# The API server takes this from a token that is bound to a pod. Any other token has no node, and so may write nothing.
-_NODE = 'request.userInfo.extra[?"authentication.kubernetes.io/node-name"][0].orValue("")'
-# The scheduler writes this selector for any claim that has a device of one node.
-_ON_THIS_NODE = (
+_RBAC = "rbac.authorization.k8s.io"
+# The API server takes the node's name from a token that is bound to a pod. A token with no node may write nothing.
+_TOKEN_NODE = 'request.userInfo.extra[?"authentication.kubernetes.io/node-name"][0].orValue("")'
+# The scheduler writes this selector for any claim that has a node-local device.
+_CLAIM_IS_ON_THIS_NODE = (
     "size(variables.terms) == 1 && variables.terms[0].?matchFields.orValue([]).exists(f, "
     'f.key == "metadata.name" && f.operator == "In" && f.values == [variables.node])'
 )
-_STATES = {"after": "dyn(object)", "before": "dyn(oldObject)"}
+_BEFORE_AND_AFTER = {"after": "dyn(object)", "before": "dyn(oldObject)"}
 _APPLY_AGAIN = "after a change of drivers, apply its manifests again"
+
+
+def rbac_rules(install: Install) -> list[Object]:
+    """The rules of the agent's ClusterRole. If there are none, its pod gets no token."""
+    drivers_by_right: dict[Right, set[str]] = {}
+    for driver in install.drivers:
+        for right in rights_for(driver.apis, node_labels=bool(driver.entry.when.labels), attaches=driver.attaches):
+            # A right is granted once, even if it is optional for one driver and required for another.
+            drivers_by_right.setdefault(replace(right, required=True), set()).add(driver.entry.name)
+    rights = sorted(drivers_by_right, key=lambda right: (right.resource, right.group))
+    rules: list[Object] = [right.rule(drivers_by_right[right]) for right in rights]
+    if any(driver.manifests.labels_node for driver in install.drivers):
+        rules.append({"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]})
+    rules += (dict(rule) for driver in install.drivers for rule in driver.manifests.rules if rule not in rules)
+    return rules
+
+
+def account_and_roles(install: Install) -> Iterator[Object]:
+    def binding(role: str) -> Object:
+        return {
+            "roleRef": {"apiGroup": _RBAC, "kind": "ClusterRole", "name": role},
+            "subjects": [{"kind": "ServiceAccount", "name": install.name, "namespace": install.namespace}],
+        }
+
+    yield install.namespaced("v1", "ServiceAccount", automountServiceAccountToken=False)
+    if rules := rbac_rules(install):
+        name = install.cluster_name
+        yield install.cluster_wide(f"{_RBAC}/v1", "ClusterRole", name, rules=rules)
+        yield install.cluster_wide(f"{_RBAC}/v1", "ClusterRoleBinding", name, **binding(name))
+    if install.preset.scc:
+        yield install.namespaced(f"{_RBAC}/v1", "RoleBinding", **binding(f"system:openshift:scc:{install.preset.scc}"))
 
 
 def _cel_list(texts: Iterable[str]) -> str:
     return json.dumps(sorted(set(texts)), separators=(",", ":"))
 
 
-def policies(install: Install) -> Iterator[Object]:
+def own_node_policies(install: Install) -> Iterator[Object]:
+    """One admission policy for each kind of object that the agent may write."""
     if drivers := install.serving(DRA):
         names = _cel_list(driver.entry.name for driver in drivers)
         yield from _policy(
             install,
             "slices",
-            matching("resource.k8s.io", ["resourceslices"], "CREATE", "UPDATE", "DELETE"),
+            resource_rule("resource.k8s.io", ["resourceslices"], "CREATE", "UPDATE", "DELETE"),
             {"slices": "[dyn(object), dyn(oldObject)].filter(s, s != null)"},
             {
                 'variables.slices.all(s, s.spec.?nodeName.orValue("") == variables.node)': (
                     "devlet may write only the slices of the node that it runs on"
                 ),
-                # Pools are known by name alone, so a later generation here would hide another node's devices.
+                # A pool is identified by its name, so a newer generation of another node's pool would hide its devices.
                 "object == null || object.spec.pool.name == variables.node": (
                     "devlet may publish only the pool that is named after its node"
                 ),
@@ -46,9 +85,9 @@ def policies(install: Install) -> Iterator[Object]:
         yield from _policy(
             install,
             "claims",
-            matching("resource.k8s.io", ["resourceclaims/status"], "UPDATE"),
+            resource_rule("resource.k8s.io", ["resourceclaims/status"], "UPDATE"),
             {
-                **_STATES,
+                **_BEFORE_AND_AFTER,
                 "others": (
                     "[variables.after, variables.before].map(c, "
                     f"c.?status.?devices.orValue([]).filter(d, !(d.driver in {names})))"
@@ -56,37 +95,38 @@ def policies(install: Install) -> Iterator[Object]:
                 "terms": "variables.before.?status.?allocation.?nodeSelector.?nodeSelectorTerms.orValue([])",
             },
             {
-                _ON_THIS_NODE: "devlet may write the status only of claims that are allocated on its own node",
-                _only_status("devices"): "devlet may change nothing of a claim but status.devices",
+                _CLAIM_IS_ON_THIS_NODE: "devlet may write the status only of claims that are allocated on its own node",
+                _changes_only_status("devices"): "devlet may change nothing of a claim but status.devices",
                 "variables.others.all(a, variables.others.all(b, a.all(d, d in b)))": (
                     f"devlet may write only the entries of its own drivers; {_APPLY_AGAIN}"
                 ),
             },
         )
+    # When both APIs serve the same devices, the agent corrects the node's allocatable counts itself.
     if drivers := install.serving(DRA, DEVICE_PLUGIN):
         domains = _cel_list(driver.entry.domain for driver in drivers)
         yield from _policy(
             install,
             "node",
-            matching("", ["nodes/status"], "UPDATE"),
-            _STATES,
+            resource_rule("", ["nodes/status"], "UPDATE"),
+            _BEFORE_AND_AFTER,
             {
                 "object.metadata.name == variables.node": "devlet may write the status of its own node only",
                 # A write of the status can change labels too.
-                _only_status("allocatable"): "devlet may change nothing of its node but status.allocatable",
+                _changes_only_status("allocatable"): "devlet may change nothing of its node but status.allocatable",
                 _same_except("status.allocatable", f'k.contains("/") && k.split("/")[0] in {domains}'): (
                     f"devlet may change only the counts of its own resources; {_APPLY_AGAIN}"
                 ),
             },
         )
-    if drivers := [driver for driver in install.drivers if driver.asked.labels_node]:
+    if drivers := [driver for driver in install.drivers if driver.manifests.labels_node]:
         names = _cel_list(driver.entry.name for driver in drivers)
         unchanged = _same_except("metadata", 'k in ["managedFields", "labels"]')
         yield from _policy(
             install,
             "labels",
-            matching("", ["nodes"], "UPDATE"),
-            _STATES,
+            resource_rule("", ["nodes"], "UPDATE"),
+            _BEFORE_AND_AFTER,
             {
                 "object.metadata.name == variables.node": "devlet may label its own node only",
                 f"{unchanged} && variables.after.?spec == variables.before.?spec": (
@@ -99,7 +139,7 @@ def policies(install: Install) -> Iterator[Object]:
         )
 
 
-def _only_status(key: str) -> str:
+def _changes_only_status(key: str) -> str:
     return " && ".join([_same_except("metadata", 'k == "managedFields"'), _same_except("status", f'k == "{key}"')])
 
 
@@ -109,27 +149,17 @@ def _same_except(field: str, exception: str) -> str:
     return f"[{after}, {before}].all(m, m.all(k, {exception} || {after}[?k] == {before}[?k]))"
 
 
-def matching(group: str, resources: list[str], *operations: str) -> Object:
-    return {"apiGroups": [group], "apiVersions": ["*"], "operations": list(operations), "resources": resources}
-
-
 def _policy(
     install: Install, topic: str, rule: Object, variables: Mapping[str, str], checks: Mapping[str, str]
-) -> Iterator[Object]:
+) -> list[Object]:
+    """A policy for the agent's requests only. `checks` maps CEL that must be true to the message if it is not."""
     user = f"system:serviceaccount:{install.namespace}:{install.name}"
     checks = {'variables.node != ""': "devlet may write only with the token of a pod on a node", **checks}
     spec = {
         "failurePolicy": "Fail",
         "matchConstraints": {"resourceRules": [rule]},
         "matchConditions": [{"name": "agent", "expression": f"request.userInfo.username == {json.dumps(user)}"}],
-        "variables": [{"name": key, "expression": text} for key, text in {"node": _NODE, **variables}.items()],
+        "variables": [{"name": key, "expression": text} for key, text in {"node": _TOKEN_NODE, **variables}.items()],
         "validations": [{"expression": text, "message": message} for text, message in checks.items()],
     }
-    return policy_and_binding(install, topic, spec)
-
-
-def policy_and_binding(install: Install, topic: str, spec: Object, **binding_fields: Object) -> Iterator[Object]:
-    name = f"{install.cluster_name}.{topic}"
-    yield install.cluster_wide(_API, "ValidatingAdmissionPolicy", name, spec=spec)
-    binding = {"policyName": name, "validationActions": ["Deny"], **binding_fields}
-    yield install.cluster_wide(_API, "ValidatingAdmissionPolicyBinding", name, spec=binding)
+    return install.admission_policy(topic, spec)
