@@ -8,8 +8,9 @@ drivers:
 from dataclasses import dataclass
 
 import devlet
+from devlet import hardware
 
-PCI = "/sys/bus/pci"
+DRIVERS = "/sys/bus/pci/drivers"
 VFIO = "vfio-pci"
 
 
@@ -22,45 +23,41 @@ class Vfio(devlet.Driver):
     name = "vfio.example.com"
     settings: Settings
 
-    def function(self, address):
-        return self.host.path(f"{PCI}/devices/{address}")
-
-    def bound_driver(self, address):
-        link = self.function(address) / "driver"
-        return link.resolve().name if link.exists() else None
-
     def discover(self):
         for address in self.settings.addresses:
-            group = self.function(address) / "iommu_group"
-            if not group.exists():
+            function = hardware.pci_device(self.host, address)
+            if function is None or function.iommu_group is None:
                 yield devlet.Skipped(address, "there is no such function, or the IOMMU is off")
-            elif len(list((group / "devices").iterdir())) > 1:
+            elif len(function.iommu_group.devices) > 1:
                 yield devlet.Skipped(address, "a pod would get the other functions of its IOMMU group too")
             else:
-                ids = {name: (self.function(address) / name).read_text().strip() for name in ("vendor", "device")}
+                ids = {name: function.read(name) for name in ("vendor", "device")}
                 yield devlet.Device(address, "function", attributes=ids)
 
-    def bind(self, address, driver, override):
+    def bind(self, function, driver, override):
         """Every step can be done twice, so it does not matter where an earlier try was cut short."""
-        (self.function(address) / "driver_override").write_text(f"{override}\n")
-        if self.bound_driver(address) not in (driver, None):
-            (self.function(address) / "driver/unbind").write_text(address)
-        if driver and self.bound_driver(address) is None:
-            self.host.path(f"{PCI}/drivers/{driver}/bind").write_text(address)
+        (function.folder / "driver_override").write_text(f"{override}\n")
+        if function.driver not in (driver, None):
+            (function.folder / "driver/unbind").write_text(function.name)
+        if driver and function.driver is None:
+            self.host.path(f"{DRIVERS}/{driver}/bind").write_text(function.name)
 
     def prepare(self, allocation):
-        if not self.host.path(f"{PCI}/drivers/{VFIO}").exists():
+        if not self.host.path(f"{DRIVERS}/{VFIO}").exists():
             raise devlet.Rejected("vfio-pci is not loaded; run 'modprobe vfio-pci' on the node")
         nodes = ["/dev/vfio/vfio"]
         for device in allocation.devices:
-            # On disk before the function is touched. A second try must not take vfio-pci for its own driver.
-            allocation.state.setdefault(device.id, self.bound_driver(device.id))
+            function = hardware.pci_device(self.host, device.id)
+            if function is None:
+                raise devlet.NotYet(f"the function {device.id} has gone")
+            # This is on disk before the function is touched. A second try must not record vfio-pci as its own driver.
+            allocation.state.setdefault(device.id, function.driver)
             if device in allocation.exclusive:
-                self.bind(device.id, VFIO, override=VFIO)
-            nodes.append(f"/dev/vfio/{(self.function(device.id) / 'iommu_group').resolve().name}")
+                self.bind(function, VFIO, override=VFIO)
+            nodes.append(function.iommu_group.node)
         return devlet.Edits(device_nodes=nodes, env={"VFIO_ADDRESSES": ",".join(d.id for d in allocation.devices)})
 
     def release(self, allocation):
         for device in allocation.exclusive:
-            if device.id in allocation.state and self.function(device.id).exists():
-                self.bind(device.id, allocation.state[device.id], override="")
+            if device.id in allocation.state and (function := hardware.pci_device(self.host, device.id)):
+                self.bind(function, allocation.state[device.id], override="")

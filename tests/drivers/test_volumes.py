@@ -460,7 +460,7 @@ def test_documented_pattern_finds_the_clouds_volume_and_nothing_else(disks, clou
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("match: '*vol'", "match: it is no regular expression"),
+        ("match: '*vol'", "match: .*nothing to repeat"),
         ("match: '(vol)?'", "match: it can match no text at all"),
         ("directory: by-id", "directory: 'by-id' cannot be used; give an absolute path"),
     ],

@@ -9,15 +9,8 @@ from devlet import DeviceNode
 from devlet.hardware import udev
 from devlet.hardware.disks import disk_named, disks_behind
 from devlet.hardware.processes import read_processes
-from devlet.platform.root import HostRoot
 
 BY_PATH = "/dev/disk/by-path/virtio-pci-0000:02:00.0"
-
-
-@pytest.fixture
-def root(tmp_path):
-    lab_recording().unpack(tmp_path)
-    return HostRoot(tmp_path)
 
 
 def behind(root, node):

@@ -1,8 +1,8 @@
-"""Which of the node's disks is the one that Kubernetes' own storage has attached.
+"""Finds the disks that Kubernetes' own storage has attached to this node, so that the agent does not offer them.
 
-Kubernetes does not record that. An attachment names a volume by its CSI driver's handle, and only the driver knows
-how to find the disk. But most drivers find it by a serial or a link that contains the handle, and so does this module.
-While an attachment's disk cannot be found, any disk may be the one.
+Kubernetes does not record which disk a volume is. It names a volume by its handle, an ID that the CSI driver chose, and
+only that driver knows how to find the disk. But most drivers find it by a serial or a link that contains the handle,
+and so does this module. While the disk of an attached volume cannot be found, any disk may be that volume.
 """
 
 import contextlib
@@ -15,16 +15,16 @@ from dataclasses import dataclass
 
 from devlet.hardware import udev
 from devlet.hardware.disks import Disk, all_disks, disk_at
-from devlet.hardware.serials import plain, same_serial, serials_of
+from devlet.hardware.serials import normalized, same_serial, serials_of
 from devlet.hardware.sysfs import HostFiles
 
 _BY_ID = "/dev/disk/by-id"
-# These drivers give each disk its handle as its serial, so a disk with another name is none of theirs.
+# These drivers give each disk its handle as its serial, so a disk with another serial is not one of theirs.
 _HANDLE_IS_SERIAL = frozenset({"ebs.csi.aws.com", "csi.hetzner.cloud", "cinder.csi.openstack.org"})
-# The kubelet's built-in plugins have no VolumeAttachments. Their disks are known by a folder on the way in sysfs.
+# The kubelet's built-in plugins have no VolumeAttachments. Their disks have such a folder in their sysfs path.
 TRANSPORTS = {"kubernetes.io/iscsi": r"session\d+", "kubernetes.io/fc": r"rport-.+"}
 # A shorter handle could be part of another disk's name by chance.
-_SHORTEST_PROOF = 6
+_SHORTEST_RELIABLE_HANDLE = 6
 
 
 @dataclass(frozen=True)
@@ -32,21 +32,25 @@ class Attachment:
     """A volume that Kubernetes has attached to this node, or is about to."""
 
     source: str
-    """The object that says so, for messages."""
+    """The Kubernetes object that tells of the attachment, for messages."""
     driver: str
     handle: str = ""
-    """Empty if it is not known."""
+    """The CSI driver's ID for the volume. Empty if it is not known."""
     persistent_volume: str = ""
     device_paths: tuple[str, ...] = ()
 
     @property
     def short_handle(self) -> str:
-        """Some handles are paths, such as projects/p/zones/z/disks/data."""
+        """The last part of the handle. Some handles are paths, such as projects/p/zones/z/disks/data."""
         return self.handle.rstrip("/").rpartition("/")[2]
 
 
 class AttachedDisks:
-    """One look at the host. `mounted` is `ProcessUses.csi_volumes`, and `links` are more links to go by."""
+    """The disks that are, or may be, attached volumes, at one moment.
+
+    `mounted` has the names in the mount points of the CSI volumes that the kubelet has mounted. `links` are links to
+    disks whose names may contain a handle, in addition to those in /dev/disk/by-id.
+    """
 
     def __init__(
         self, host: HostFiles, attachments: Sequence[Attachment], mounted: Collection[str], links: Iterable[str]
@@ -64,11 +68,12 @@ class AttachedDisks:
                 self._unlocated.append(attachment)
 
     def _read_names(self, links: Iterable[str]) -> None:
+        """Collect the serials and link names of every disk."""
         for each in all_disks(self._host):
             self._names[each.whole_folder.name].update(serials_of(each))
         for link in {*links, *(f"{_BY_ID}/{path.name}" for path in self._host.path(_BY_ID).glob("*"))}:
             if link != self._host.resolve(link) and (disk := self._disk_at(link)):
-                # A link is a prefix of udev's and then the name, and either may contain '-' and '_'.
+                # udev puts a prefix before the disk's name, and both may contain '-' and '_'.
                 name = posixpath.basename(link)
                 self._names[disk.whole_folder.name].update(name[gap.end() :] for gap in re.finditer("^|[-_]", name))
 
@@ -78,12 +83,12 @@ class AttachedDisks:
         return None
 
     def _locate(self, attachment: Attachment) -> bool:
-        """Note each disk that the attachment may mean. True if one of them is sure to be it."""
+        """Record each disk that may be the attachment's. Returns True if one of them certainly is."""
         is_sure, handle = False, attachment.short_handle
-        for disk_name, names in self._names.items() if plain(handle) else ():
+        for disk_name, names in self._names.items() if normalized(handle) else ():
             if any(same_serial(handle, name) for name in names):
                 self._owners.setdefault(disk_name, attachment)
-                is_sure = is_sure or len(handle) >= _SHORTEST_PROOF
+                is_sure = is_sure or len(handle) >= _SHORTEST_RELIABLE_HANDLE
         for path in attachment.device_paths:
             if disk := self._disk_at(path):
                 self._owners.setdefault(disk.whole_folder.name, attachment)
@@ -110,4 +115,5 @@ class AttachedDisks:
 
 
 def _mount_names(attachment: Attachment) -> list[str]:
+    """The kubelet names a CSI volume's mount points after its PersistentVolume, or after its handle's SHA-256."""
     return [attachment.persistent_volume, hashlib.sha256(attachment.handle.encode()).hexdigest()]

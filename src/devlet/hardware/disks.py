@@ -1,6 +1,10 @@
-"""Block devices as sysfs describes them, and which of them a device node gives access to.
+"""Finds the disks whose data a container could reach through a device node.
 
-No disk is ever opened here: an open can get in a mount's way, and it makes udev probe the disk again.
+The agent must not give a pod a disk that the host uses. A block node is not the only way to a disk: a SCSI generic
+node, an NVMe controller and the raw node of a USB device all reach its data too. This module follows each of those
+ways through sysfs, and describes each disk as it was at that moment.
+
+No disk is ever opened here, because an open can make a mount fail, and it makes udev probe the disk again.
 """
 
 import contextlib
@@ -12,19 +16,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from devlet.hardware.sysfs import HostFiles
+from devlet.hardware.devices import SECTOR_BYTES
+from devlet.hardware.sysfs import BLOCK_CLASS, HostFiles, device_number, read
 from devlet.model.edits import DeviceNode
 
-BLOCK_CLASS = "/sys/class/block"
-_SECTOR_BYTES = 512  # sysfs counts in these, whatever the disk's own sector size
 _USB_MAJOR = 189
 _USB_NODES_PER_BUS = 128
+# The sysfs classes of the character devices that pass SCSI or NVMe commands to a disk.
 _COMMAND_CLASSES = ("scsi_generic", "bsg", "nvme", "nvme-generic")
 
 
 @dataclass(frozen=True)
 class Disk:
-    """A whole disk or a partition."""
+    """A whole disk or a partition, as it was when it was read."""
 
     name: str
     """The kernel's name for it, such as vdb. Another disk may have that name tomorrow."""
@@ -36,12 +40,13 @@ class Disk:
     diskseq: str | None
     """The whole disk's sequence number, which the kernel never reuses in one boot. Linux has it since 5.15."""
     instance: str
-    """Tells this disk from every other that has had, or will have, its name in this boot."""
+    """A key that differs from that of every other disk that has this name at any time in this boot."""
     drive: str
     """The same as `instance`, except that it stays the same when the medium of a drive or a loop device changes."""
 
     @property
     def whole_folder(self) -> Path:
+        """The sysfs folder of the whole disk, also for a partition."""
         return self.folder.parent if self.is_partition else self.folder
 
     @property
@@ -50,22 +55,18 @@ class Disk:
         return any(re.fullmatch(r"usb\d+|mmc_host|sr\d+", part) for part in self.folder.parts)
 
 
-def read(path: Path) -> str:
-    return os.fsdecode(path.read_bytes()).strip()
-
-
 def _disk_in(folder: Path) -> Disk:
     is_partition = (folder / "partition").exists()
     try:
         diskseq = read((folder.parent if is_partition else folder) / "diskseq")
     except FileNotFoundError:
         diskseq = None
-    # sysfs gives each new folder a new inode number, so that stands in on an older kernel.
+    # sysfs gives each new folder a new inode number, which takes the place of diskseq on an older kernel.
     by_folder = f"{folder.name}#{folder.stat().st_ino}"
     instance = f"{folder.name}@{diskseq}" if diskseq else by_folder
     removable = folder / "removable"
     has_media = folder.name.startswith(("loop", "nbd")) or (removable.exists() and read(removable) == "1")
-    size = int(read(folder / "size")) * _SECTOR_BYTES
+    size = int(read(folder / "size")) * SECTOR_BYTES
     return Disk(
         folder.name,
         read(folder / "dev"),
@@ -85,7 +86,7 @@ def disk_named(host: HostFiles, name: str) -> Disk:
 
 def all_disks(host: HostFiles) -> Iterator[Disk]:
     for name in sorted(os.listdir(host.path(BLOCK_CLASS))):
-        with contextlib.suppress(FileNotFoundError):  # it has just gone, or is a hidden path of an NVMe disk
+        with contextlib.suppress(FileNotFoundError):  # It has just gone, or is a hidden path of an NVMe disk.
             yield disk_named(host, name)
 
 
@@ -97,19 +98,15 @@ def partitions_of(disk: Disk) -> list[Disk]:
     return [_disk_in(folder) for folder in sorted(disk.folder.iterdir()) if (folder / "partition").exists()]
 
 
-def _number(status: os.stat_result) -> str:
-    return f"{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
-
-
 def kernel_name(host: HostFiles, path: str) -> str:
-    """A device file can be called anything, so its number decides where it has one."""
+    """The kernel's name for the disk at `path`. A node can have any name, so its device number decides."""
     node = host.resolve(path)
     try:
         status = host.path(node).stat()
     except OSError:
         return posixpath.basename(node)
     if stat.S_ISBLK(status.st_mode):
-        node = host.resolve(f"/sys/dev/block/{_number(status)}")
+        node = host.resolve(f"/sys/dev/block/{device_number(status.st_rdev)}")
     return posixpath.basename(node)
 
 
@@ -128,7 +125,7 @@ def disks_behind(host: HostFiles, node: DeviceNode) -> list[Disk]:
         return list(_behind_number(host, node.type == "b", f"{node.major}:{node.minor}"))
     try:
         target = host.resolve(node.host_path)
-    except OSError:  # a loop of links opens nothing
+    except OSError:  # A loop of links opens nothing.
         return []
     top = host.path(target)
     if not os.path.isdir(top):
@@ -143,7 +140,7 @@ def _behind_file(host: HostFiles, path: str, file: Path) -> Iterator[Disk]:
     except OSError:
         return
     if stat.S_ISBLK(status.st_mode) or stat.S_ISCHR(status.st_mode):
-        yield from _behind_number(host, stat.S_ISBLK(status.st_mode), _number(status))
+        yield from _behind_number(host, stat.S_ISBLK(status.st_mode), device_number(status.st_rdev))
     elif (stat.S_ISREG(status.st_mode) or stat.S_ISFIFO(status.st_mode)) and path.startswith("/dev/"):
         yield from _behind_name(host, path)
 
@@ -180,11 +177,12 @@ def _commanded_by(host: HostFiles, folder: str) -> Iterator[Disk]:
     elif re.fullmatch(r"nvme\d+", name):
         yield from _disks_below(host, folder)
     elif re.fullmatch(r"ng\d+n\d+", name):
-        with contextlib.suppress(FileNotFoundError):  # the kernel makes no disk for some kinds of namespace
+        with contextlib.suppress(FileNotFoundError):  # The kernel makes no disk for some kinds of NVMe namespace.
             yield disk_named(host, name.replace("ng", "nvme"))
 
 
 def _disks_below(host: HostFiles, folder: str) -> Iterator[Disk]:
+    """The whole disks that are below the device with this sysfs folder."""
     try:
         names = sorted(os.listdir(host.path(BLOCK_CLASS)))
     except FileNotFoundError:

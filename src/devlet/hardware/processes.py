@@ -1,8 +1,8 @@
-"""What the node's processes do with devices: the mounts of every mount namespace, and the open device files.
+"""Reads how the node's processes use devices: the mounts of every mount namespace, swap, and open device files.
 
-Only the host's /proc has this, and that also leads to every pod's secrets. So in a pod the agent does not read it. A
-second container runs `serve`, which takes no input and gives this one answer to whoever connects to its Unix socket.
-An agent that runs on the host calls the same `read_processes` itself.
+The agent needs this to withhold the disks that are in use. Only the host's /proc has it, and that also leads to every
+pod's secrets. So an agent in a pod does not read it. A second container runs `serve`, which takes no input and gives
+this one answer to whoever connects to its Unix socket. An agent that runs on the host calls `read_processes` itself.
 """
 
 import contextlib
@@ -17,8 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from devlet.hardware.disks import read
-from devlet.hardware.sysfs import HostFiles
+from devlet.hardware.sysfs import HostFiles, device_number, read, replaced
 from devlet.model.errors import Failure
 from devlet.platform.root import HostRoot
 
@@ -27,9 +26,9 @@ SOCKET = Path("/run/devlet-disk-users/socket")
 HOST_PROC = Path("/host/proc")
 _ANSWER_SECONDS = 15
 _SHELL = "/bin/sh"
-# These open each disk for a moment, to read its labels.
+# These programs open each disk for a moment to read its labels, which does not count as use.
 _PROBERS = re.compile(r"\(udev-worker\)|(systemd-)?udevd|blkid|(scsi|ata|cdrom)_id")
-# A stat of a file on these waits for a server, which may never answer.
+# A stat of a file on these file systems waits for a server, which may never answer.
 _REMOTE = re.compile(r"nfs.*|fuse.*|cifs|smb3|ceph|9p|lustre|virtiofs")
 # The kubelet names a CSI volume's mount points after its PersistentVolume, or after the SHA-256 of its handle.
 _CSI_MOUNT = re.compile(
@@ -38,55 +37,54 @@ _CSI_MOUNT = re.compile(
 
 
 class ProcessUses(msgspec.Struct):
-    """Each use is the end of a sentence, such as "is mounted at /data". Of several uses, the first is kept."""
+    """How processes use devices. This is also the JSON that the second container sends.
+
+    Each use is the end of a sentence, such as "is mounted at /data". Of several uses of a device, the first is kept.
+    """
 
     by_number: dict[str, str] = {}
     """Mounts, by the device number that they name."""
     by_path: dict[str, str] = {}
     """Swap, and the mounts that name their disk by a path alone."""
     opened: dict[str, str] = {}
-    """By "b" or "c" and the device's number, such as "b254:16"."""
+    """Open device files, by "b" or "c" and the device's number, such as "b254:16"."""
     csi_volumes: set[str] = set()
     """The names in the mount points of the CSI volumes that the kubelet has mounted."""
     has_shell: bool = False
     """Whether the host has a shell that an OCI hook could use."""
     problem: str | None = None
-    """Why /proc could not be read. The rest means nothing then."""
+    """Why /proc could not be read. If this is set, the other fields mean nothing."""
 
 
 def _unescaped(field: str) -> str:
+    """The kernel writes a space, tab, newline or backslash in these fields as an octal escape."""
     return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), field)
-
-
-def _text(value: str) -> str:
-    """A path or a program's name may be any bytes, and JSON takes only Unicode."""
-    return os.fsencode(value).decode(errors="replace")
 
 
 def _mounts(process: Path) -> Iterator[tuple[str, ...]]:
     """Each mount's ID, device number, root, mount point, type and source."""
-    for line in read(process / "mountinfo").split("\n"):
+    for line in read(process / "mountinfo").strip().split("\n"):
         mount, dash, filesystem = line.partition(" - ")
         if dash:
             id, _, number, root, point, *_ = mount.split(" ")
             kind, source, *_ = filesystem.split(" ")
-            yield id, number, *(_text(_unescaped(field)) for field in (root, point, kind, source))
+            yield id, number, *(replaced(_unescaped(field)) for field in (root, point, kind, source))
         elif line or process.name == "1":  # a process in a chroot may see no mount at all
             raise ValueError(f"/proc/{process.name}/mountinfo has the line {line!r:.80}")
 
 
 def _program(process: Path) -> str:
     try:
-        return _text(read(process / "comm"))
+        return replaced(read(process / "comm").strip())
     except FileNotFoundError:
         return ""
 
 
-class _Reader:
+class _ProcReader:
     def __init__(self, proc: Path) -> None:
         self.uses = ProcessUses()
         self._proc = proc
-        self._views: set[tuple[str, str]] = set()
+        self._seen_views: set[tuple[str, str]] = set()
         self._remote_mounts: set[str] = set()
 
     def read_all(self) -> None:
@@ -117,10 +115,11 @@ class _Reader:
             return True
 
     def _read_mounts(self, process: Path) -> None:
+        """Processes with the same mount namespace and root see the same mounts, so only the first is read."""
         view = None
         with contextlib.suppress(FileNotFoundError):
             view = os.readlink(process / "ns/mnt"), os.readlink(process / "root")
-        if view in self._views:
+        if view in self._seen_views:
             return
         is_host = process.name == "1"
         where = "" if is_host else f" in the mount namespace of process {process.name} ({_program(process)})"
@@ -128,16 +127,16 @@ class _Reader:
             use = f"is mounted at {point}{where}"
             if not number.startswith("0:"):
                 self.uses.by_number.setdefault(number, use)
-            elif source.startswith("/dev/"):  # btrfs gives a number of its own making
+            elif source.startswith("/dev/"):  # btrfs reports a made-up number in place of the disk's.
                 self.uses.by_path.setdefault(source, use)
-            if kind == "devtmpfs" and root != "/":  # how a CSI driver hands a raw disk to a pod
+            if kind == "devtmpfs" and root != "/":  # This is how a CSI driver gives a pod a raw disk.
                 self.uses.by_path.setdefault(f"/dev{root}", use)
             if _REMOTE.fullmatch(kind):
                 self._remote_mounts.add(id)
             if is_host and (volume := _CSI_MOUNT.search(point)):
                 self.uses.csi_volumes.update(filter(None, volume.groups()))
         if view:
-            self._views.add(view)
+            self._seen_views.add(view)
 
     def _read_open_files(self, process: Path) -> None:
         program = _program(process)
@@ -155,7 +154,7 @@ class _Reader:
             except OSError:  # it has been closed, or its file system has failed
                 continue
             if kind := {stat.S_IFBLK: "b", stat.S_IFCHR: "c"}.get(stat.S_IFMT(status.st_mode)):
-                number = f"{kind}{os.major(status.st_rdev)}:{os.minor(status.st_rdev)}"
+                number = kind + device_number(status.st_rdev)
                 self.uses.opened.setdefault(number, f"is open in process {process.name} ({program})")
 
     def _is_remote(self, process: Path, descriptor: str) -> bool:
@@ -167,25 +166,25 @@ class _Reader:
 
     def _read_swaps(self) -> None:
         try:
-            lines = read(self._proc / "swaps").split("\n")[1:]
+            lines = read(self._proc / "swaps").strip().split("\n")[1:]
         except FileNotFoundError:  # a kernel built without swap
             return
         for path, kind, *_ in map(str.split, lines):
-            if kind != "file":  # a file's disk is mounted
-                self.uses.by_path.setdefault(_text(_unescaped(path)).removesuffix(" (deleted)"), "is swap")
+            if kind != "file":  # The disk of a swap file is mounted, so it counts as used already.
+                self.uses.by_path.setdefault(replaced(_unescaped(path)).removesuffix(" (deleted)"), "is swap")
 
 
 def read_processes(proc: Path) -> ProcessUses:
-    reader = _Reader(proc)
+    reader = _ProcReader(proc)
     try:
         reader.read_all()
     except (OSError, ValueError) as error:
-        return ProcessUses(problem=_text(str(error)))
+        return ProcessUses(problem=replaced(str(error)))
     return reader.uses
 
 
 def process_uses(host: HostFiles) -> ProcessUses:
-    """From the second container if this pod has one, and otherwise from the host's /proc."""
+    """Ask the second container if this pod has one, and otherwise read the host's /proc."""
     if not SOCKET.parent.is_dir():
         uses = read_processes(host.path("/proc"))
         if uses.problem:

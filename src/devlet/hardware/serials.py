@@ -1,7 +1,7 @@
-"""The serial numbers of a disk, and whether a link leads to the disk that it names.
+"""Reads the serial numbers of a disk, and checks a link such as /dev/disk/by-id/virtio-SERIAL against them.
 
-udev moves links some time after a disk has changed, and the kernel reuses names, so a link can lead to another volume.
-Only a link whose name is known to hold a serial is judged: any other says nothing that a disk could contradict.
+udev moves links some time after a disk has changed, and the kernel reuses names such as vdb. So a link can lead to
+another volume than the one that it names. Only a link whose name is known to contain a serial can be checked.
 """
 
 import contextlib
@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from devlet.hardware.disks import Disk
+from devlet.hardware.sysfs import replaced
 
-# Where virtio, and QEMU's SCSI disks, cut a serial short.
-_CUTS = (20, 36)
+# The lengths at which virtio disks, and QEMU's SCSI disks, cut a serial short.
+_TRUNCATED_LENGTHS = (20, 36)
 _VOLUME_ID = re.compile(r"(?<![a-z0-9])vol-?([0-9a-f]{17}|[0-9a-f]{8}|[0-9a-z]{5})$")
 
 
 def serials_of(disk: Disk) -> list[str]:
-    """What the disk calls itself. A SCSI disk may have two names, and udev makes links from either."""
+    """The serials that the disk reports. A SCSI disk may have two, and udev makes links from either."""
 
     def content(name: str) -> bytes:
         with contextlib.suppress(OSError):
@@ -26,8 +27,8 @@ def serials_of(disk: Disk) -> list[str]:
 
     found = [content("serial"), content("device/serial"), content("device/vpd_pg80")[4:]]
     found += _vendor_names(content("device/vpd_pg83"))
-    texts = (serial.decode(errors="replace").strip("\0 \n") for serial in found)
-    return list(dict.fromkeys(filter(plain, texts)))
+    texts = (replaced(serial).strip("\0 \n") for serial in found)
+    return list(dict.fromkeys(filter(normalized, texts)))
 
 
 def _vendor_names(page: bytes) -> Iterator[bytes]:
@@ -40,12 +41,12 @@ def _vendor_names(page: bytes) -> Iterator[bytes]:
             yield name.hex().encode() if encoding & 0xF == 1 else name
 
 
-def agrees(link: str, disk: Disk, serials: list[str]) -> bool | None:
-    """None if there is no telling."""
+def link_matches_serial(link: str, disk: Disk, serials: list[str]) -> bool | None:
+    """Whether the name of `link` contains one of the disk's serials. None if such a name cannot be checked."""
     path = PurePosixPath(link)
     if serials and path.parent.name == "by-id" and (claimed := _claimed_serials(path.name, disk)):
         return any(same_serial(claim, serial) for claim in claimed for serial in serials)
-    # In any folder, a link that ends in a volume ID can be held against a serial that is one of the same kind.
+    # In any folder, a link that ends in a volume ID can be compared with a serial that is an ID of the same length.
     if named := _VOLUME_ID.search(path.name):
         ids = [found[1] for found in map(_VOLUME_ID.fullmatch, serials) if found and len(found[1]) == len(named[1])]
         return named[1] in ids if ids else None
@@ -53,7 +54,7 @@ def agrees(link: str, disk: Disk, serials: list[str]) -> bool | None:
 
 
 def _claimed_serials(name: str, disk: Disk) -> list[str]:
-    """Each way to read a serial out of a name that udev gave."""
+    """Every text in a link's name that could be the serial. Empty if udev put no serial in such a name."""
     bus, _, rest = name.partition("-")
     # On GCE all NVMe disks share one serial, and the name in the link is not in sysfs.
     if bus in ("google", "scsi") and disk.name.startswith("nvme"):
@@ -68,11 +69,13 @@ def _claimed_serials(name: str, disk: Disk) -> list[str]:
 
 
 def same_serial(one: str, other: str) -> bool:
-    return plain(one) == plain(other) or any(
-        len(short) in _CUTS and plain(long).startswith(plain(short)) for short, long in ((one, other), (other, one))
+    """Whether two serials are equal, apart from case, punctuation and a disk's limit on their length."""
+    return normalized(one) == normalized(other) or any(
+        len(short) in _TRUNCATED_LENGTHS and normalized(long).startswith(normalized(short))
+        for short, long in ((one, other), (other, one))
     )
 
 
-def plain(serial: str) -> str:
-    """udev replaces or escapes punctuation, and AWS drops the dash."""
+def normalized(serial: str) -> str:
+    """The letters and digits of a serial. udev replaces or escapes punctuation, and AWS drops the dash."""
     return re.sub(r"\\x[0-9a-f]{2}|[^a-z0-9]", "", serial.lower())

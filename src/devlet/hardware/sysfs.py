@@ -14,6 +14,11 @@ from typing import Protocol
 
 from devlet.model.edits import HostPath
 
+BLOCK_CLASS = "/sys/class/block"
+NET_CLASS = "/sys/class/net"
+PCI_DEVICES = "/sys/bus/pci/devices"
+USB_DEVICES = "/sys/bus/usb/devices"
+
 
 class HostFiles(Protocol):
     """The part of `devlet.Host` that is needed to read hardware."""
@@ -29,13 +34,18 @@ def read(file: Path) -> str:
 
 
 def escaped(text: str) -> str:
-    r"""`text` with each NUL and each byte that is not UTF-8 written out, as in `\xff`. Distinct bytes stay distinct."""
+    r"""`text` with each NUL and each byte that is not UTF-8 written out, as in `\xff`."""
     return os.fsencode(text).decode(errors="backslashreplace").replace("\0", "\\x00")
 
 
 def replaced(text: str | bytes) -> str:
     """`text` with U+FFFD in place of the bytes that are not UTF-8."""
     return os.fsencode(text).decode(errors="replace")
+
+
+def device_number(number: int) -> str:
+    """A device number as sysfs writes it, such as 254:16."""
+    return f"{os.major(number)}:{os.minor(number)}"
 
 
 def natural_order(text: str) -> list[str]:

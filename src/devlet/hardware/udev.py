@@ -1,15 +1,21 @@
-"""udev's database, and whether a link still leads to the disk that udev made it for.
+"""Reads udev's database, and tells whether a link in /dev still leads to the disk that udev made it for.
+
+udev keeps one file, a record, for each device. It holds the links, tags and properties that udev's rules gave the
+device. The format is in systemd's src/libsystemd/sd-device/device-private.c.
 
 udev handles the kernel's events some time after they happen, and the kernel gives a free name such as vdb to the next
-disk at once. Until udev catches up, the old disk's links and its record therefore seem to belong to the new disk.
-The record's format is in systemd's src/libsystemd/sd-device/device-private.c.
+disk at once. Until udev catches up, the old disk's links and its record therefore seem to belong to the new disk. A pod
+that was given such a link would get someone else's data.
 """
 
 import os
 import posixpath
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
+from devlet.hardware import sysfs
+from devlet.hardware.devices import SysfsDevice
 from devlet.hardware.disks import Disk, disk_at, disk_named
 from devlet.hardware.sysfs import HostFiles
 
@@ -22,51 +28,78 @@ _first_seen_with: dict[str, tuple[tuple[int, int], str]] = {}
 
 @dataclass(frozen=True)
 class UdevRecord:
+    """What udev knows about one device."""
+
+    properties: Mapping[str, str]
     links: frozenset[str]
-    properties: dict[str, str]
-    is_current: bool
-    """False if udev wrote it for an earlier disk that had the same device number."""
+    """The host paths of the links that udev made to the device's node."""
+    tags: frozenset[str]
+
+
+def _read_record(host: HostFiles, name: str) -> UdevRecord:
+    lines = sysfs.read(host.path(f"{DATABASE}/{name}")).split("\n")
+    return UdevRecord(
+        properties=dict(line[2:].partition("=")[::2] for line in lines if line.startswith("E:")),
+        links=frozenset(f"/dev/{line[2:]}" for line in lines if line.startswith("S:")),
+        tags=frozenset(line[2:] for line in lines if line.startswith("G:")),
+    )
+
+
+def udev_record(host: HostFiles, device: SysfsDevice) -> UdevRecord | None:
+    """udev's record of `device`, with the kernel's properties added. None if udev has not handled the device yet."""
+    kernel = device.uevent | {"SUBSYSTEM": device.subsystem or ""}
+    if "MAJOR" in kernel:
+        name = f"{'b' if kernel['SUBSYSTEM'] == 'block' else 'c'}{kernel['MAJOR']}:{kernel['MINOR']}"
+    elif "IFINDEX" in kernel:
+        name = f"n{kernel['IFINDEX']}"
+    else:
+        name = f"+{kernel['SUBSYSTEM']}:{device.name}"
+    try:
+        record = _read_record(host, name)
+    except FileNotFoundError:
+        return None
+    return replace(record, properties={**kernel, **record.properties})
 
 
 def record_of(host: HostFiles, disk: Disk) -> UdevRecord:
     """Raises FileNotFoundError if udev has not handled the disk yet, or if the node has no udev."""
+    return _read_record(host, f"b{disk.number}")
+
+
+def _current_record(host: HostFiles, disk: Disk) -> UdevRecord | None:
+    """The disk's record, or None if udev wrote it for an earlier disk that had the same device number."""
     path = host.path(f"{DATABASE}/b{disk.number}")
-    with path.open("rb") as file:
-        status, lines = os.fstat(file.fileno()), os.fsdecode(file.read()).split("\n")
-    links = frozenset(f"/dev/{line[2:]}" for line in lines if line.startswith("S:"))
-    properties = dict(line[2:].partition("=")[::2] for line in lines if line.startswith("E:"))
-    made_for = {found[1] for link in links if (found := re.match(r"/dev/disk/by-diskseq/(\d+)", link))}
+    # The version is taken first. If udev replaces the file in between, the next call sees a new version.
+    status, record = os.stat(path), record_of(host, disk)
+    made_for = {found[1] for link in record.links if (found := re.match(r"/dev/disk/by-diskseq/(\d+)", link))}
     if made_for and disk.diskseq:
-        return UdevRecord(links, properties, disk.diskseq in made_for)
+        return record if disk.diskseq in made_for else None
     version = status.st_ino, status.st_mtime_ns
     if str(path) not in _first_seen_with or _first_seen_with[str(path)][0] != version:
-        # The disk is read again, as `disk` may be older than the record.
+        # The disk is read again, because `disk` may be older than the record.
         _first_seen_with[str(path)] = version, disk_named(host, disk.name).instance
-    return UdevRecord(links, properties, _first_seen_with[str(path)][1] == disk.instance)
-
-
-def _has_udev(host: HostFiles) -> bool:
-    return any(host.path(DATABASE).glob("b*"))
+    return record if _first_seen_with[str(path)][1] == disk.instance else None
 
 
 def link_problem(host: HostFiles, link: str, disk: Disk) -> str | None:
-    """Why `link` cannot be trusted to mean `disk`, which it leads to now."""
+    """Why `link` cannot be trusted to mean `disk`, which is where it leads at present. None if it can."""
     try:
-        record = record_of(host, disk)
+        record = _current_record(host, disk)
     except FileNotFoundError:
-        return f"{link} leads to {disk.name}, which udev has not handled yet" if _has_udev(host) else None
+        has_udev = any(host.path(DATABASE).glob("b*"))
+        return f"{link} leads to {disk.name}, which udev has not handled yet" if has_udev else None
     except OSError as error:
         return f"cannot tell which disk {link} was made for: {error}"
-    if not record.is_current:
+    if record is None:
         return f"{link} was made for an earlier disk, and udev has not handled the one that is {disk.name} now"
-    # Links elsewhere may be an administrator's own, which udev knows nothing of.
+    # Links in other folders may be an administrator's own, which udev knows nothing about.
     if link.startswith("/dev/disk/by-") and link not in record.links:
         return f"{link} leads to {disk.name}, but udev did not make it for that disk"
     return None
 
 
 def stale_link(host: HostFiles, path: str) -> str | None:
-    """`link_problem` for any path. None if the path is no link to a disk."""
+    """`link_problem` for any path. A path that is not a link to a disk has no problem."""
     try:
         if host.resolve(path) == posixpath.normpath(path) or not (disk := disk_at(host, path)):
             return None

@@ -1,21 +1,18 @@
-"""Whether something on the node uses a disk. Evidence that cannot be read counts as use."""
+"""Tells whether something on the node uses a disk, so that the agent does not give that disk to a pod.
+
+A disk is in use if it, or a block device that shares sectors with it, is mounted, is swap, is under another device such
+as an LVM volume, or is open in a process. The evidence comes from sysfs, udev's database and the host's /proc. Where
+it cannot be read, the methods raise, and their callers must treat the disk as used.
+"""
 
 import functools
 import os
 from collections.abc import Iterator
 
 from devlet.hardware import udev
-from devlet.hardware.disks import (
-    BLOCK_CLASS,
-    Disk,
-    command_numbers,
-    kernel_name,
-    partitions_of,
-    read,
-    whole_of,
-)
+from devlet.hardware.disks import Disk, command_numbers, kernel_name, partitions_of, whole_of
 from devlet.hardware.processes import ProcessUses
-from devlet.hardware.sysfs import HostFiles
+from devlet.hardware.sysfs import BLOCK_CLASS, HostFiles, read
 
 # The node needs these to boot, and often does not mount them: BIOS boot, EFI system, extended boot loader and PReP
 # partitions, and the extended partition of an MBR, which holds the table of the logical ones.
@@ -36,14 +33,14 @@ def _overlapping(disk: Disk) -> list[Disk]:
 
 
 class DiskUsage:
-    """One look at the host. Its methods raise OSError or ValueError where the evidence cannot be read."""
+    """The uses of disks at one moment. The methods raise OSError or ValueError if evidence cannot be read."""
 
     def __init__(self, host: HostFiles, processes: ProcessUses) -> None:
         self._host = host
         self._processes = processes
 
     def lasting_use(self, disk: Disk) -> str | None:
-        """A mount, swap, or another device on top of it, as in "vdb1 is mounted at /data"."""
+        """Describe a mount, swap or another device on top of the disk, as in "vdb1 is mounted at /data"."""
         for part in _overlapping(disk):
             for use in self._uses(part):
                 return f"{part.name} {use}"
@@ -54,7 +51,7 @@ class DiskUsage:
         return None
 
     def opener(self, disk: Disk) -> str | None:
-        """A process that has it open, which it may do for only a moment."""
+        """Describe a process that has the disk open. It may have it open for only a moment."""
         if self._processes.problem:
             raise ValueError(self._processes.problem)
         for part in _overlapping(disk):
@@ -82,7 +79,7 @@ class DiskUsage:
     def _is_for_booting(self, partition: Disk) -> bool:
         try:
             return udev.record_of(self._host, partition).properties.get("ID_PART_ENTRY_TYPE") in _BOOT_PARTITION_TYPES
-        except FileNotFoundError:  # without udev's word, any partition may be one
+        except FileNotFoundError:  # Without udev's record, any partition may be a boot partition.
             return True
 
     @functools.cached_property
@@ -92,11 +89,11 @@ class DiskUsage:
         return {kernel_name(self._host, path): use for path, use in reversed(uses)}
 
     def _loops(self) -> Iterator[tuple[str, str]]:
-        """A loop device is not among the holders of what it is stacked on."""
+        """The device under each loop device. sysfs does not list a loop device in that device's `holders`."""
         for loop in self._host.path(BLOCK_CLASS).glob("loop*"):
             try:
                 path = read(self._host.path(f"{BLOCK_CLASS}/{loop.name}/loop/backing_file"))
-            except FileNotFoundError:  # it is free
+            except FileNotFoundError:  # The loop device is unused.
                 continue
             if path.startswith("/dev/"):
                 yield path, f"is under {loop.name}"

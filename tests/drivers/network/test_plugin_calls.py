@@ -101,7 +101,7 @@ def test_repeated_attach_adds_again_only_what_is_broken_and_after_a_del(
         ("""echo '{"code": 7, "msg": "no such mode"}'; exit 1""", devlet.Rejected, "no such mode"),
         ("echo 'panic: nil' >&2; exit 2", devlet.NotYet, "panic: nil"),
         ("exit 3", devlet.NotYet, "it ended with status 3"),
-        ("echo '[]'; exit 0", devlet.NotYet, "its result is no JSON object: '[]'"),
+        ("echo '[]'; exit 0", devlet.NotYet, "its result is not a JSON object: '[]'"),
     ],
 )
 def test_failed_add_is_undone_and_gives_the_plugins_words(prepared, plugins, script, error, text):

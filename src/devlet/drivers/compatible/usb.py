@@ -1,14 +1,14 @@
 """The USB devices that sysfs lists, and how near each comes to a rule."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import devlet
+from devlet import hardware
 from devlet.drivers.compatible.generic_settings import UsbRule
+from devlet.hardware.sysfs import USB_DEVICES, replaced
 
-SYSFS = "/sys/bus/usb/devices"
+SYSFS = USB_DEVICES
 NODES = "/dev/bus/usb"
 
 
@@ -24,31 +24,23 @@ class UsbDevice:
         return (self.vendor, self.product) == (rule.vendor, rule.product) and rule.serial in ("", self.serial)
 
 
-def _read(file: Path) -> str:
-    with open(file, "rb") as stream:
-        return stream.read(4096).decode(errors="replace").removesuffix("\n")
-
-
-def _device(host: devlet.Host, port: str) -> UsbDevice | None:
+def _snapshot(device: hardware.UsbDevice) -> UsbDevice | None:
     try:
-        folder = host.path(f"{SYSFS}/{port}")
-        vendor, product, bus, number = (_read(folder / name) for name in ("idVendor", "idProduct", "busnum", "devnum"))
-        node = f"{NODES}/{int(bus):03}/{int(number):03}"
-    except (OSError, ValueError):
-        return None  # an interface, or unplugged just now
+        vendor, product, node = device.vendor, device.product, device.node
+    except (OSError, ValueError):  # The device has just been unplugged.
+        return None
     try:
-        serial = _read(folder / "serial")
+        # The serial is taken as it is, even if it is blank. `device.serial` would escape it.
+        serial = replaced(device.read("serial"))
     except OSError:
         serial = ""
-    return UsbDevice(port, vendor.lower(), product.lower(), serial, node)
+    return UsbDevice(device.name, vendor.lower(), product.lower(), serial, node)
 
 
 def usb_devices(host: devlet.Host) -> list[UsbDevice]:
-    try:
-        ports = sorted(os.listdir(host.path(SYSFS)))
-    except OSError:
-        return []
-    return [device for port in ports if (device := _device(host, port))]
+    """The ID of a group of devices is a hash of their nodes in this order, which is that of their names as text."""
+    devices = sorted(hardware.usb_devices(host, root_hubs=True), key=lambda device: device.name)
+    return list(filter(None, map(_snapshot, devices)))
 
 
 def nearest_miss(rule: UsbRule, devices: Sequence[UsbDevice]) -> str:

@@ -1,23 +1,34 @@
-"""Rules that match by USB or PCI identity."""
+"""Matches the `host` driver's `usb` and `pci` rules against the node's devices.
+
+Each device that has all of a rule's values becomes one candidate: a device that the driver offers unless a pod already
+holds its hardware. A device that matches but cannot be used yet, and a rule that matches nothing, each yield a
+`Skipped` with the reason. The reason for a rule names the nearest device, since the usual cause is one wrong digit.
+"""
 
 from collections.abc import Iterator, Sequence
 
 import devlet
-from devlet.drivers.host import misses
-from devlet.drivers.host.bus_devices import WHOLE, BusDevice
+from devlet.drivers.host.bus_devices import VFIO_GROUP, WHOLE, BusDevice
+from devlet.drivers.host.candidates import (
+    Candidate,
+    DeviceOrigin,
+    NodeSource,
+    device_for,
+    device_node,
+    path_in_container,
+)
 from devlet.drivers.host.identity import Identities, KnownDevice
-from devlet.drivers.host.offer import Offer, Origin, Source, device_for, device_node, inside
-from devlet.drivers.host.scan import Scan, key_of
+from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import Pci, Rule, Usb, listed
 
-# Not disks or input devices, which the host may be using itself.
+# The nodes that come with a USB device. Disks and input devices do not, because the host may be using them.
 _USB_CHILDREN = ("/dev/tty", "/dev/video", "/dev/media", "/dev/hidraw", "/dev/snd/")
 _INPUT_NODES = ("/dev/hidraw", "/dev/input/")
 _VFIO_CONTROL = "/dev/vfio/vfio"
 
 
-def brought(hardware: BusDevice, scan: Scan) -> dict[str, str]:
-    """The nodes that a match of `hardware` brings and that are in /dev now, by role."""
+def container_nodes(hardware: BusDevice, scan: Scan) -> dict[str, str]:
+    """The nodes that a container gets with `hardware`, by role. Only those that exist in /dev are included."""
     return {
         role: node
         for role, node in hardware.nodes.items()
@@ -25,80 +36,134 @@ def brought(hardware: BusDevice, scan: Scan) -> dict[str, str]:
     }
 
 
-def first_tty(hardware: BusDevice) -> str | None:
-    """Its role."""
-    return next((role for role, node in hardware.nodes.items() if node.startswith("/dev/tty")), None)
-
-
 def match_bus(
     resource: str, rule: Rule, siblings: Sequence[Rule], scan: Scan, identities: Identities
-) -> Iterator[Offer | devlet.Skipped]:
-    """`siblings` are all the rules of the resource: a device may change to an identity that any of them lists."""
+) -> Iterator[Candidate | devlet.Skipped]:
+    """`siblings` are all rules of the resource. A USB device may switch to any vendor and product that they list."""
     wanted: Sequence[Usb | Pci] = listed(rule.usb) or listed(rule.pci)
     present = scan.usb if rule.usb else scan.pci
     usb = [match for sibling in siblings for match in listed(sibling.usb) if match.vendor and rule.usb]
     aliases = tuple(sorted({f"{match.vendor}:{match.product or ''}" for match in usb if not match.serial}))
     readable = [hardware for hardware in present if not hardware.problem]
-    matched = [hardware for hardware in readable if any(not misses.differences(match, hardware) for match in wanted)]
+    matched = [hardware for hardware in readable if any(not _differences(match, hardware) for match in wanted)]
     yield from (devlet.Skipped(resource, hardware.problem) for hardware in present if hardware.problem)
     if not matched:
-        yield devlet.Skipped(resource, misses.bus_miss(wanted, readable))
+        yield devlet.Skipped(resource, _explain_miss(wanted, readable))
     for hardware in matched:
-        if lack := _lack(rule, hardware, scan) or _unnamed_input(listed(rule.usb), hardware):
-            yield devlet.Skipped(resource, lack)
+        if problem := _why_unusable(rule, hardware, scan) or _input_device_problem(listed(rule.usb), hardware):
+            yield devlet.Skipped(resource, problem)
         else:
-            # The port is all that is sure to outlast a change of identity.
+            # A device that loads firmware comes back as another product. Only its port is sure to stay the same.
             id = identities.id_of(hardware, by_port=len(aliases) > 1)
-            yield _offer(id, resource, rule, hardware, aliases, scan)
+            yield _candidate(id, resource, rule, hardware, aliases, scan)
 
 
-def _unnamed_input(wanted: Sequence[Usb], hardware: BusDevice) -> str | None:
-    """A keyboard's raw and hidraw nodes show all that is typed on the host, so a vendor alone does not give one away.
+def _input_device_problem(wanted: Sequence[Usb], hardware: BusDevice) -> str | None:
+    """Refuse an input device that was matched by its vendor alone.
 
-    A camera's button is an input device too, but it has no hidraw node.
+    A keyboard's raw node and hidraw node show everything that is typed on the host. A camera's button is an input
+    device too, but it has no hidraw node.
     """
     is_input = all(any(node.startswith(kind) for node in hardware.nodes.values()) for kind in _INPUT_NODES)
-    matching = (match for match in wanted if not misses.differences(match, hardware))
+    matching = (match for match in wanted if not _differences(match, hardware))
     if hardware.bus != "usb" or not is_input or any(each.product or each.serial or each.port for each in matching):
         return None
     return f"{hardware} {hardware.where} is an input device, such as a keyboard; to offer it, add its product"
 
 
-def _lack(rule: Rule, hardware: BusDevice, scan: Scan) -> str | None:
-    nodes, subject = brought(hardware, scan), f"{hardware} {hardware.where}"
+def _why_unusable(rule: Rule, hardware: BusDevice, scan: Scan) -> str | None:
+    """Why a device that matches cannot be offered at present."""
+    nodes, subject = container_nodes(hardware, scan), f"{hardware} {hardware.where}"
     if hardware.is_hub:
         return f"{subject} is a hub; match the devices behind it"
     if hardware.bus == "usb" and WHOLE not in nodes:
         return f"{subject} has no {hardware.nodes[WHOLE]} yet"
-    if rule.tty_path and first_tty(hardware) not in nodes:
+    if rule.tty_path and hardware.tty_role not in nodes:
         return f"{subject} has no tty for ttyPath yet; check that its kernel driver is loaded"
     if not nodes:
         return f"{subject} has no DRM, accel or VFIO node; its driver is {hardware.driver or 'not loaded'}"
-    if "group" in hardware.nodes and not ("group" in nodes and scan.target(_VFIO_CONTROL)):
-        return f"{subject} needs {hardware.nodes['group']} and {_VFIO_CONTROL}, and one is missing"
-    lost = (mount.path for mount in rule.mounts if not (scan.target(mount.path) or mount.optional))
-    return next((misses.path_miss(path, scan) for path in lost), None)
+    if VFIO_GROUP in hardware.nodes and not (VFIO_GROUP in nodes and scan.target(_VFIO_CONTROL)):
+        return f"{subject} needs {hardware.nodes[VFIO_GROUP]} and {_VFIO_CONTROL}, and one is missing"
+    missing = (mount.path for mount in rule.mounts if not (scan.target(mount.path) or mount.optional))
+    return next((scan.explain_miss(path) for path in missing), None)
 
 
-def _offer(id: str, resource: str, rule: Rule, hardware: BusDevice, aliases: tuple[str, ...], scan: Scan) -> Offer:
-    own = brought(hardware, scan)
-    tty = first_tty(hardware) if rule.tty_path else None
+def _candidate(
+    id: str, resource: str, rule: Rule, hardware: BusDevice, aliases: tuple[str, ...], scan: Scan
+) -> Candidate:
+    own = container_nodes(hardware, scan)
+    tty = hardware.tty_role if rule.tty_path else None
     sources = [
-        Source(node, KnownDevice.of(hardware), role, required=hardware.bus == "pci" or role in (WHOLE, tty))
+        NodeSource(node, KnownDevice.of(hardware), role, required=hardware.bus == "pci" or role in (WHOLE, tty))
         for role, node in own.items()
     ]
-    if "group" in own:
-        sources.append(Source(_VFIO_CONTROL, shared=True))
+    if VFIO_GROUP in own:
+        sources.append(NodeSource(_VFIO_CONTROL, shared=True))
     nodes = [
-        device_node(s.path, inside(s.path, rule.tty_path if s.role == tty else None), rule.permissions, rule.shares)
+        device_node(
+            s.path, path_in_container(s.path, rule.tty_path if s.role == tty else None), rule.permissions, rule.shares
+        )
         for s in sources
     ]
     mounts = [
-        devlet.Mount(mount.path, inside(mount.path, mount.container_path), read_only=mount.read_only)
+        devlet.Mount(mount.path, path_in_container(mount.path, mount.container_path), read_only=mount.read_only)
         for mount in rule.mounts
         if scan.target(mount.path)
     ]
-    origin = Origin(tuple(sources), aliases=aliases, whole=True)
+    origin = DeviceOrigin(tuple(sources), aliases=aliases, whole=True)
     path = own[tty] if tty else sources[0].path
     device = device_for(id, resource, rule, path=path, hardware=hardware, nodes=nodes, mounts=mounts, origin=origin)
-    return Offer(device, frozenset({key_of(hardware), *(key for node in own.values() for key in scan.keys(node))}))
+    return Candidate(
+        device,
+        frozenset({hardware.hardware_name(), *(key for node in own.values() for key in scan.hardware_names(node))}),
+    )
+
+
+def _compared(match: Usb | Pci, hardware: BusDevice) -> dict[str, tuple[str, str]]:
+    """For each key that `match` gives, the value that it asks for and the value that the device has."""
+    if isinstance(match, Usb):
+        rest = {
+            "product": (match.product, hardware.product),
+            "serial": (match.serial, hardware.serial),
+            "port": (match.port, hardware.address),
+        }
+    else:
+        rest = {
+            "product": (match.device, hardware.product),
+            "class": (match.class_, hardware.class_[: len(match.class_ or "")]),
+            "driver": (match.driver, hardware.driver),
+        }
+    pairs = {"vendor": (match.vendor, hardware.vendor), **rest}
+    return {key: (asked, actual) for key, (asked, actual) in pairs.items() if asked}
+
+
+def _differences(match: Usb | Pci, hardware: BusDevice) -> dict[str, tuple[str, str]]:
+    return {key: (asked, actual) for key, (asked, actual) in _compared(match, hardware).items() if asked != actual}
+
+
+def _describe(match: Usb | Pci) -> str:
+    """Describe a match for a message, as in "0403:6001 port 1-2"."""
+    values = {key: asked for key, (asked, _) in _compared(match, BusDevice("usb", "")).items()}
+    ids = f"{values.pop('vendor', '*')}:{values.pop('product', '*')}"
+    return " ".join([ids, *(f"{key} {_quoted(key, value)}" for key, value in values.items())]).removeprefix("*:* ")
+
+
+def _quoted(key: str, value: str) -> str:
+    return repr(value) if key == "serial" else value
+
+
+def _explain_miss(wanted: Sequence[Usb | Pci], present: Sequence[BusDevice]) -> str:
+    """Explain why no device matches, by the device that differs least."""
+    pairs = [(match, hardware) for match in wanted for hardware in present if not hardware.is_hub]
+    near = [pair for pair in pairs if len(_differences(*pair)) < len(_compared(*pair))]
+    if not near:
+        bus = "USB" if isinstance(wanted[0], Usb) else "PCI"
+        return f"none of this node's {len(present)} {bus} devices is {' or '.join(map(_describe, wanted))}"
+    match, hardware = min(near, key=lambda pair: ("vendor" in _differences(*pair), len(_differences(*pair))))
+    key, (asked, actual) = next(iter(_differences(match, hardware).items()))
+    if key in ("vendor", "product"):
+        return f"{hardware} is {hardware.where}; the config asks for {_describe(match)}"
+    has = f"is {hardware.where}"
+    if key != "port":
+        has = f"{hardware.where} has " + (f"{key} {_quoted(key, actual)}" if actual else f"no {key}")
+    return f"{hardware} {has}; the config asks for {key} {_quoted(key, asked)}"

@@ -1,37 +1,52 @@
-"""The `host` driver. It has no `prepare` or `release`: a container simply gets its devices' edits."""
+"""The `host` driver, which offers the device nodes that the rules in its config match.
+
+Each `discover` scans the host once. It first finds the devices that pods hold, by their hardware, and then adds what
+the rules match. The driver has no `prepare` or `release`, because a container needs only its devices' edits.
+
+Other drivers subclass `HostDevices` to filter its devices or to add hooks, as docs/hardware.md shows.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import devlet
 from devlet.drivers.host.bus_rules import match_bus
-from devlet.drivers.host.held import HeldDevice, follow, settle
+from devlet.drivers.host.candidates import Candidate
+from devlet.drivers.host.held import HeldDevice, merge_with_held, refresh_held
 from devlet.drivers.host.identity import Identities
-from devlet.drivers.host.offer import Offer
 from devlet.drivers.host.path_rules import match_paths
 from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import HostSettings, listed
+from devlet.model.allocation import Params
 
 
-def _with_names(offer: Offer, serials: Mapping[str, str]) -> devlet.Device:
-    """A USB device is named by its serial too. Another entry may see it on a new port before this one does."""
-    names = set(offer.keys)
-    for key in offer.keys:
-        port = "/".join(key.split("/")[:2])
+def _with_names(candidate: Candidate, serials: Mapping[str, str]) -> devlet.Device:
+    """The device with `occupies` filled in. `serials` maps the name of a USB port to a name made of a serial.
+
+    A USB device gets both names, because after a replug another driver may see it on its new port before this one does.
+    """
+    names = set(candidate.hardware_names)
+    for name in candidate.hardware_names:
+        port = "/".join(name.split("/")[:2])
         if port in serials:
-            names.add(serials[port] + key.removeprefix(port))
-    return replace(offer.device, occupies=tuple(sorted(names)))
+            names.add(serials[port] + name.removeprefix(port))
+    return replace(candidate.device, occupies=tuple(sorted(names)))
 
 
-class HostDevices(devlet.Driver[None]):
+class HostDevices(devlet.Driver[Params]):
+    """The driver behind `type: host`. A subclass that takes claim parameters names them: `HostDevices[Params]`."""
+
     settings: HostSettings
     watch_subsystems = ("usb", "pci", "tty", "video4linux", "hidraw", "sound", "drm", "accel", "vfio-dev")
-    # The kernel gives ttyUSB0 to the next stick as soon as it is free.
+    # The kernel gives ttyUSB0 to the next adapter as soon as that name is free.
     discover_before_use = True
+    _folders: Sequence[str] = ("/dev",)
 
-    def __init__(self) -> None:
-        self._identities = Identities()
-        self._folders: Sequence[str] = ("/dev",)
+    @cached_property
+    def _identities(self) -> Identities:
+        """This is not made in `__init__`, so that a subclass need not call that."""
+        return Identities()
 
     @property
     def watch_paths(self) -> Sequence[str]:  # type: ignore[override]
@@ -50,16 +65,16 @@ class HostDevices(devlet.Driver[None]):
 
     def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
         scan = Scan(self.host)
-        self._identities.observe(scan.usb)
+        self._identities.record_twins(scan.usb)
         held = self._held(scan)
         found = list(self._matches(scan))
-        settled = list(settle(held, [item for item in found if isinstance(item, Offer)]))
+        merged = list(merge_with_held(held, [item for item in found if isinstance(item, Candidate)]))
         serials = self._identities.serial_names(scan.usb)
         self._folders = sorted(scan.folders)
-        yield from (_with_names(item, serials) for item in settled if isinstance(item, Offer))
-        yield from dict.fromkeys(item for item in (*found, *settled) if isinstance(item, devlet.Skipped))
+        yield from (_with_names(item, serials) for item in merged if isinstance(item, Candidate))
+        yield from dict.fromkeys(item for item in (*found, *merged) if isinstance(item, devlet.Skipped))
 
-    def _matches(self, scan: Scan) -> Iterator[Offer | devlet.Skipped]:
+    def _matches(self, scan: Scan) -> Iterator[Candidate | devlet.Skipped]:
         for resource, rules in self.settings.resources.items():
             for rule in listed(rules):
                 if rule.usb or rule.pci:
@@ -67,7 +82,7 @@ class HostDevices(devlet.Driver[None]):
                 else:
                     found = match_paths(resource, rule, scan, self._identities)
                 for item in found:
-                    if isinstance(item, Offer) and rule.shares > 1:
+                    if isinstance(item, Candidate) and rule.shares > 1:
                         data = {**item.device.data, "neighbours": list(self.settings.resources)}
                         item = replace(item, device=replace(item.device, data=data))
                     yield item
@@ -76,12 +91,12 @@ class HostDevices(devlet.Driver[None]):
         allocations = self.allocations
         devices = {device.id: device for allocation in allocations for device in allocation.devices}
         replayed = {device.id for each in allocations if each.api == "device-plugin" for device in each.devices}
-        if not devices:  # and so a dry run writes nothing
+        if not devices:  # This also keeps a dry run from writing a file.
             self._identities.keep_moves_of(())
             return []
         file = self.host.path(f"{self.host.directory}/identities.json")
         self._identities.load(file)
-        held = [follow(device, device.id in replayed, scan, self._identities) for device in devices.values()]
+        held = [refresh_held(device, device.id in replayed, scan, self._identities) for device in devices.values()]
         self._identities.keep_moves_of(devices)
         self._identities.save(file)
         return held

@@ -1,4 +1,12 @@
-"""A held device is followed by its hardware and not by the config, which may since have been edited."""
+"""Keeps the devices that pods hold in the `host` driver's inventory, beside those that the config matches.
+
+A held device is found again by its hardware and not by the config, which may have been edited since the pod got it.
+Its nodes are pointed at whatever the kernel calls that hardware at present, so a restarted container opens the same
+hardware after a replug.
+
+Where two devices are the same hardware, the agent offers the one that comes first. So held devices come first, and the
+others follow in the config's order. One piece of hardware has its `shares` once in a resource, whatever matches it.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,44 +15,46 @@ import msgspec
 
 import devlet
 from devlet.drivers.host.bus_devices import WHOLE, BusDevice
-from devlet.drivers.host.bus_rules import brought, first_tty
+from devlet.drivers.host.bus_rules import container_nodes
+from devlet.drivers.host.candidates import Candidate, DeviceOrigin, NodeSource, attributes
 from devlet.drivers.host.identity import Identities
-from devlet.drivers.host.offer import Offer, Origin, Source, attributes
-from devlet.drivers.host.path_rules import contents_of
-from devlet.drivers.host.scan import Scan, key_of
+from devlet.drivers.host.path_rules import contents_checksum
+from devlet.drivers.host.scan import Scan
 from devlet.model.device import HardwareIndex, is_exclusive
 from devlet.model.edits import refusal_path, stand_in_path
 
-_Part = tuple[Source, devlet.DeviceNode]
+_Part = tuple[NodeSource, devlet.DeviceNode]
 
 
 @dataclass(frozen=True)
 class HeldDevice:
+    """A device that a pod holds, as it is at present."""
+
     device: devlet.Device
-    keys: frozenset[str]
-    """What is left of it, even when it is gone as a whole."""
-    origin: Origin
+    hardware_names: frozenset[str]
+    """Names for the parts of its hardware that are present, even if the device as a whole is gone."""
+    origin: DeviceOrigin
     gone: bool
-    hidden: bool
-    """Its hardware is there, but a node that it needs is not."""
+    lacks_node: bool
+    """True if its hardware is present, but a node that it needs is not."""
 
 
-def _origin(device: devlet.Device) -> Origin:
+def _origin(device: devlet.Device) -> DeviceOrigin:
     try:
-        return msgspec.convert(device.data, Origin)
-    except msgspec.ValidationError:  # another driver had this name before
-        return Origin(tuple(Source(node.host_path) for node in device.edits.device_nodes))
+        return msgspec.convert(device.data, DeviceOrigin)
+    except msgspec.ValidationError:  # A driver of another type had this name when the pod got the device.
+        return DeviceOrigin(tuple(NodeSource(node.host_path) for node in device.edits.device_nodes))
 
 
-def _node_now(source: Source, hardware: BusDevice | None, scan: Scan) -> str | None:
+def _current_node(source: NodeSource, hardware: BusDevice | None, scan: Scan) -> str | None:
     if source.hardware is None:
         return scan.target(source.path)
     if hardware is None:
         return None
     node = hardware.nodes.get(source.role)
-    # Another identity has other interfaces.
+    # A device that has switched to another product ID has other interfaces, so its tty has another role.
     if not node and source.role.endswith("/tty") and hardware.product != source.hardware.product:
-        node = hardware.nodes.get(first_tty(hardware) or source.role)
+        node = hardware.nodes.get(hardware.tty_role or source.role)
     return scan.target(node) if node else None
 
 
@@ -53,36 +63,41 @@ def _repointed(node: devlet.DeviceNode, target: str, replayed: bool) -> devlet.D
     return replace(node, host_path=target, container_path=target if keeps_host_name else node.container_path)
 
 
-def follow(recorded: devlet.Device, replayed: bool, scan: Scan, identities: Identities) -> HeldDevice:
-    """The device as it is now.
+def refresh_held(recorded: devlet.Device, replayed: bool, scan: Scan, identities: Identities) -> HeldDevice:
+    """Bring the stored form of a held device up to date with the hardware.
 
-    If the kubelet has a `replayed` answer for it, only the host's side of each node can change: not their order,
-    their number or their paths in the container.
+    `replayed` is true under the Device Plugin API, where the kubelet stores its first Allocate answer and uses it for
+    every restart of the container (pkg/kubelet/cm/devicemanager/manager.go). Only the host's side of each node can
+    change then. The order of the nodes, their number and their paths in the container must stay as they are.
     """
     origin = _origin(recorded)
     owners = {
-        seen: identities.find(recorded.id, seen, scan.usb if seen.bus == "usb" else scan.pci, origin.aliases)
-        for seen in {source.hardware for source in origin.sources}
-        if seen
+        known: identities.find(recorded.id, known, scan.usb if known.bus == "usb" else scan.pci, origin.aliases)
+        for known in {source.hardware for source in origin.sources}
+        if known
     }
     path = str(recorded.attributes.get("path", ""))
     parts: list[_Part] = []
-    keys = set(origin.own_mounts)
-    gone, hidden = not all(map(scan.target, origin.own_mounts)), False
+    names = set(origin.own_mounts)
+    gone, lacks_node = not all(map(scan.target, origin.own_mounts)), False
     for source, node in zip(origin.sources, recorded.edits.device_nodes, strict=False):
         owner = owners[source.hardware] if source.hardware else None
-        target = _node_now(source, owner, scan)
+        target = _current_node(source, owner, scan)
         if not source.shared:
-            keys.update(scan.keys(target) if target else (), [key_of(owner, source.role)] if owner else ())
+            names.update(
+                scan.hardware_names(target) if target else (), [owner.hardware_name(source.role)] if owner else ()
+            )
         if target:
             parts.append((source, _repointed(node, target, replayed)))
             path = target if node.host_path == recorded.attributes.get("path") else path
         elif source.required:
-            gone, hidden = gone or not owner, hidden or bool(owner)
-            # The container's start fails and is retried. The node's old name may be another device's by now.
+            gone, lacks_node = gone or not owner, lacks_node or bool(owner)
+            # This path makes the container's start fail, and the kubelet retries it. The node's old name cannot be
+            # used, because it may belong to another device by now.
             reason = f"device {recorded.id} is unusable: its node {source.path} has gone"
             parts.append((source, replace(node, host_path=refusal_path(reason))))
         elif replayed and node.container_path:
+            # An optional node has gone, but the kubelet's stored answer still lists it.
             name = node.container_path if source.shared else f"{recorded.id} {node.container_path}"
             parts.append((source, replace(node, host_path=stand_in_path(name))))
 
@@ -90,12 +105,12 @@ def follow(recorded: devlet.Device, replayed: bool, scan: Scan, identities: Iden
     hardware = owners[first.hardware] if first and first.hardware else None
     fault = None
     if first and hardware and origin.whole:
-        keys.add(key_of(hardware))
-        parts += [] if replayed else _gained(parts, hardware, scan)
-        if hidden and hardware.nodes.get(WHOLE, first.path) != first.path:
+        names.add(hardware.hardware_name())
+        parts += [] if replayed else _new_nodes(parts, hardware, scan)
+        if lacks_node and hardware.nodes.get(WHOLE, first.path) != first.path:
             fault = f"it is back {hardware.where}, but not all of its device nodes are"
     nodes = [node for _, node in parts]
-    data = msgspec.structs.replace(origin, sources=tuple(s for s, _ in parts), contents=contents_of(nodes, scan))
+    data = msgspec.structs.replace(origin, sources=tuple(s for s, _ in parts), contents=contents_checksum(nodes, scan))
     device = replace(
         recorded,
         attributes=attributes(path, hardware),
@@ -103,70 +118,71 @@ def follow(recorded: devlet.Device, replayed: bool, scan: Scan, identities: Iden
         fault=fault,
         data=msgspec.to_builtins(data),
     )
-    return HeldDevice(device, frozenset(keys), origin, gone or not keys, hidden)
+    return HeldDevice(device, frozenset(names), origin, gone or not names, lacks_node)
 
 
-def _gained(parts: Sequence[_Part], hardware: BusDevice, scan: Scan) -> list[_Part]:
-    """The nodes that have appeared since it was given out."""
+def _new_nodes(parts: Sequence[_Part], hardware: BusDevice, scan: Scan) -> list[_Part]:
+    """The nodes that the hardware has gained since the pod got it."""
     first_source, first_node = parts[0]
     known = {node.host_path for _, node in parts}
     return [
         (
-            Source(path, first_source.hardware, role, required=False),
+            NodeSource(path, first_source.hardware, role, required=False),
             devlet.DeviceNode(path, path, permissions=first_node.permissions),
         )
-        for role, path in brought(hardware, scan).items()
+        for role, path in container_nodes(hardware, scan).items()
         if path not in known
     ]
 
 
-# MERGED: Merges the devices that pods hold with those that the config matches now.
-# MERGED:
-# MERGED: Where two devices are the same hardware, the inventory offers the first. So held devices come first here, and then the
-# MERGED: config's own order. This module adds only what is particular to the `host` driver: a held device stays as it was given
-# MERGED: out, and one piece of hardware has its `shares` once in a resource, however many rules match it.
+def _listed_form(held: HeldDevice, candidates: HardwareIndex[Candidate]) -> devlet.Device | None:
+    """The form in which a held device is listed, or None if it is not listed.
 
-
-def _as_held(held: HeldDevice, offers: HardwareIndex[Offer]) -> devlet.Device | None:
-    """A shared device takes new holders too, so unlike an exclusive one it must follow the config where it can."""
+    An exclusive device stays as the pod got it. A shared device takes new holders too, so it follows the config.
+    """
     device = held.device
     if held.gone:
         return None
-    if device.shares == 1 or held.hidden or device.slot_ids:
+    if device.shares == 1 or held.lacks_node or device.slot_ids:
         return device
-    matches = [offer.device for offer in offers.overlapping(held.keys)]
+    matches = [candidate.device for candidate in candidates.overlapping(held.hardware_names)]
     same = (match for match in matches if match.resource == device.resource and match.shares > 1)
     return next((replace(match, id=device.id) for match in same), device if matches else None)
 
 
 def _waits_for(held: HeldDevice, device: devlet.Device) -> bool:
-    """Whether `device`, which has the hardware of `held`, cannot be offered until that is released."""
+    """Whether `device`, which has the same hardware as `held`, must wait for the release of `held`."""
     if is_exclusive(device) or is_exclusive(held.device) or held.device.resource == device.resource:
         return True
-    # One name has left the config and the other is new to it: a rename, which must not double the shares.
+    # If one name has left the config and the other is new to it, that is a rename. It must not double the shares.
     return device.resource not in held.origin.neighbours and held.device.resource not in device.data["neighbours"]
 
 
-def settle(held: Sequence[HeldDevice], offers: Sequence[Offer]) -> Iterator[Offer | devlet.Skipped]:
-    matched, in_use, shared = HardwareIndex[Offer](), HardwareIndex[HeldDevice](), HardwareIndex[devlet.Device]()
-    for offer in offers:
-        matched.add(offer.keys, offer)
+def merge_with_held(
+    held: Sequence[HeldDevice], candidates: Sequence[Candidate]
+) -> Iterator[Candidate | devlet.Skipped]:
+    """Yield the held devices, and then each candidate whose hardware is free to be offered."""
+    matched, in_use, shared = HardwareIndex[Candidate](), HardwareIndex[HeldDevice](), HardwareIndex[devlet.Device]()
+    for candidate in candidates:
+        matched.add(candidate.hardware_names, candidate)
     for each in held:
-        in_use.add(each.keys, each)
-        if device := _as_held(each, matched):
-            yield Offer(device, each.keys)
+        in_use.add(each.hardware_names, each)
+        if device := _listed_form(each, matched):
+            yield Candidate(device, each.hardware_names)
     held_ids = {each.device.id for each in held}
-    for offer in offers:
-        device = offer.device
-        if holder := next((each for each in in_use.overlapping(offer.keys) if _waits_for(each, device)), None):
+    for candidate in candidates:
+        device = candidate.device
+        if holder := next(
+            (each for each in in_use.overlapping(candidate.hardware_names) if _waits_for(each, device)), None
+        ):
             if holder.device.resource != device.resource:
                 reason = f"{device.id} is not offered while it is held as resource {holder.device.resource}"
                 yield devlet.Skipped(device.resource, reason)
-        elif all(other.resource != device.resource for other in shared.overlapping(offer.keys)):
+        elif all(other.resource != device.resource for other in shared.overlapping(candidate.hardware_names)):
             if device.shares > 1:
-                shared.add(offer.keys, device)
+                shared.add(candidate.hardware_names, device)
             id = device.id
-            # A holder keeps its ID even when its hardware has left, and this device has taken its port.
+            # This device may have taken the port of a held device that was unplugged. The held one keeps the ID.
             while id in held_ids:
                 id += "+"
-            yield replace(offer, device=replace(device, id=id))
+            yield replace(candidate, device=replace(device, id=id))

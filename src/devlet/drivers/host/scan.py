@@ -1,15 +1,19 @@
-"""One look at the host. It notes the folders that its answers depend on."""
+"""Reads the host's files and devices for one run of the `host` driver's `discover`.
 
+A scan reads the USB and PCI buses at most once each, and only if a rule needs them. It records every folder that its
+answers depend on. The driver watches those folders, and scans again when one of them changes.
+"""
+
+import difflib
 import os
 import posixpath
 from fnmatch import fnmatchcase
 from functools import cached_property
 
 import devlet
-from devlet.drivers.host import bus_devices as sysfs
-from devlet.drivers.host.bus_devices import BusDevice
+from devlet.drivers.host.bus_devices import BusDevice, read_pci_devices, read_usb_devices
 from devlet.drivers.host.settings import is_glob
-from devlet.hardware import udev
+from devlet.hardware import sysfs, udev
 from devlet.hardware.names import names_of_path
 
 _PCI_FOLDERS = ("/dev/dri/", "/dev/accel/", "/dev/vfio/")
@@ -18,26 +22,23 @@ Owner = tuple[BusDevice, str]
 """The device that a node belongs to, and the node's role there."""
 
 
-def key_of(hardware: BusDevice, role: str = sysfs.WHOLE) -> str:
-    return f"{hardware.bus}/{hardware.address}/{role}".removesuffix("/")
-
-
 class Scan:
     def __init__(self, host: devlet.Host) -> None:
         self._host = host
         self.folders: set[str] = set()
-        self.stale_links: dict[str, str] = {}
+        """The host folders to watch."""
+        self._stale_links: dict[str, str] = {}
 
     @cached_property
     def usb(self) -> list[BusDevice]:
-        # Uevents tell of these too, but do not reach an agent in a user namespace.
-        self.folders.update(["/dev", "/dev/bus/usb", sysfs.USB], self.glob("/dev/bus/usb/*"))
-        return sysfs.usb_devices(self._host)
+        # The kernel also sends uevents for these changes, but they do not reach an agent in a user namespace.
+        self.folders.update(["/dev", "/dev/bus/usb", sysfs.USB_DEVICES], self.glob("/dev/bus/usb/*"))
+        return read_usb_devices(self._host)
 
     @cached_property
     def pci(self) -> list[BusDevice]:
-        self.folders.add(sysfs.PCI)
-        return sysfs.pci_devices(self._host)
+        self.folders.add(sysfs.PCI_DEVICES)
+        return read_pci_devices(self._host)
 
     @cached_property
     def _usb_nodes(self) -> dict[str, Owner]:
@@ -51,14 +52,14 @@ class Scan:
         return (self._pci_nodes if node.startswith(_PCI_FOLDERS) else self._usb_nodes).get(node)
 
     def target(self, path: str) -> str | None:
-        """Where `path` leads, if there is anything there. A link that was made for another disk leads nowhere."""
+        """Where `path` leads, or None if nothing is there. A link that udev made for another disk gives None too."""
         self.folders.add(posixpath.dirname(path))
         try:
             target = self._host.resolve(path)
             self.folders.add(posixpath.dirname(target))
             if target != path and (problem := udev.stale_link(self._host, path)):
                 self.folders.add(udev.DATABASE)
-                self.stale_links[path] = problem
+                self._stale_links[path] = problem
                 return None
             return target if self._host.path(target).exists() else None
         except OSError:
@@ -72,7 +73,7 @@ class Scan:
             return []
 
     def glob(self, pattern: str) -> list[str]:
-        """Level by level, as an absolute link on the way must be followed as the host would."""
+        """The existing paths that match. The standard glob would follow an absolute link out of the host root."""
         paths = ["/"]
         for part in pattern.split("/"):
             if is_glob(part):
@@ -83,7 +84,7 @@ class Scan:
         return [path for path in paths if self.target(path)]
 
     def nodes_at(self, target: str) -> list[str]:
-        """What a container would get for `target`: itself, or all that is below it but links."""
+        """The nodes that a container gets for `target`: itself, or for a folder every file below it except links."""
         top = self._host.path(target)
         if not os.path.isdir(top):
             return [target]
@@ -94,8 +95,27 @@ class Scan:
             nodes += [f"{folder}/{name}" for name in names if not os.path.islink(os.path.join(parent, name))]
         return sorted(nodes)
 
-    def keys(self, target: str) -> set[str]:
+    def hardware_names(self, target: str) -> set[str]:
         """Names for what `target` opens, as `Device.occupies` takes them."""
         nodes = self.nodes_at(target)
         numbers = (name for node in nodes for name in names_of_path(self._host, node))
-        return {target, *numbers, *(key_of(*owner) for owner in filter(None, map(self.owner, nodes)))}
+        owners = filter(None, map(self.owner, nodes))
+        return {target, *numbers, *(device.hardware_name(role) for device, role in owners)}
+
+    def explain_miss(self, pattern: str) -> str:
+        """Explain why a path or glob gives no device, and name the nearest thing that exists."""
+        if folders := self.glob(pattern):
+            return f"{folders[0]} is a folder with no device nodes in it; for links, write {folders[0]}/*"
+        if stale := [problem for link, problem in self._stale_links.items() if fnmatchcase(link, pattern)]:
+            return stale[0]
+        absent = f"nothing matches {pattern}" if is_glob(pattern) else f"{pattern} does not exist"
+        folder, name = posixpath.split(pattern.rstrip("/"))
+        if is_glob(folder):
+            return absent
+        if not self.target(folder):
+            return f"{absent}; there is no folder {folder}"
+        names = self.names_in(folder)
+        if name in names:
+            return f"{pattern} is a link that leads nowhere"
+        near = difflib.get_close_matches(name.replace("*", "0"), names, n=1, cutoff=0.55)
+        return f"{absent}; the nearest is {posixpath.join(folder, near[0])}" if near else absent

@@ -1,4 +1,8 @@
-"""The `host` driver's config. A resource is one rule, or a list of rules whose devices are interchangeable."""
+"""The `host` driver's settings, and the checks that they pass when the config is loaded.
+
+A resource is one rule, or a list of rules whose devices are interchangeable. A rule says what to match and what a
+container gets. Each message starts with the key that is wrong, which lets the config loader point at its line.
+"""
 
 import re
 from collections.abc import Mapping
@@ -14,10 +18,11 @@ T = TypeVar("T")
 # Under the Device Plugin API each resource is a socket and a server.
 RESOURCES_LIMIT = 256
 SHARES_LIMIT = 10_000
-_SOME = Meta(min_length=1, max_length=256)
+_NON_EMPTY = Meta(min_length=1, max_length=256)
 
 
 def listed(value: T | tuple[T, ...] | None) -> tuple[T, ...]:
+    """A setting that takes one value or a list, always as a tuple."""
     return () if value is None else value if isinstance(value, tuple) else (value,)
 
 
@@ -25,7 +30,7 @@ def is_glob(path: str) -> bool:
     return any(char in path for char in "*?[")
 
 
-def _read_ids(match: "Usb | Pci", *keys: str) -> None:
+def _normalize_ids(match: "Usb | Pci", *keys: str) -> None:
     """Spell each ID as sysfs does: four hex digits in lower case."""
     for key in keys:
         if (written := getattr(match, key)) is None:
@@ -62,7 +67,7 @@ class Usb:
     port: str | None = None
 
     def __post_init__(self) -> None:
-        _read_ids(self, "vendor", "product")
+        _normalize_ids(self, "vendor", "product")
         if self.serial == "":
             raise ValueError("serial: it is empty; remove it to match any serial")
         if not (self.vendor or self.serial or self.port):
@@ -82,7 +87,7 @@ class Pci:
     driver: str | None = None
 
     def __post_init__(self) -> None:
-        _read_ids(self, "vendor", "device")
+        _normalize_ids(self, "vendor", "device")
         if self.class_ is not None:
             if not (found := re.fullmatch("(?:0x)?((?:[0-9a-f]{2}){1,3})", self.class_.strip().lower())):
                 raise ValueError(f"class: {self.class_!r:.60} is not a class; use 2, 4 or 6 hex digits, such as 0300")
@@ -127,10 +132,10 @@ class HostMount:
 class Rule:
     """What to match, by one of `path`, `group`, `usb` and `pci` (or by `mounts` alone), and what a container gets."""
 
-    path: str | Annotated[tuple[str, ...], _SOME] | None = None
-    group: Annotated[tuple[str | Member, ...], _SOME] | None = None
-    usb: Usb | Annotated[tuple[Usb, ...], _SOME] | None = None
-    pci: Pci | Annotated[tuple[Pci, ...], _SOME] | None = None
+    path: str | Annotated[tuple[str, ...], _NON_EMPTY] | None = None
+    group: Annotated[tuple[str | Member, ...], _NON_EMPTY] | None = None
+    usb: Usb | Annotated[tuple[Usb, ...], _NON_EMPTY] | None = None
+    pci: Pci | Annotated[tuple[Pci, ...], _NON_EMPTY] | None = None
     container_path: str | None = None
     """One that ends in '/' is a folder, where the node keeps its name."""
     tty_path: str | None = None
@@ -166,7 +171,7 @@ class Rule:
 @dataclass(frozen=True)
 class HostSettings:
     resources: Annotated[
-        Mapping[str, Rule | Annotated[tuple[Rule, ...], _SOME]], Meta(min_length=1, max_length=RESOURCES_LIMIT)
+        Mapping[str, Rule | Annotated[tuple[Rule, ...], _NON_EMPTY]], Meta(min_length=1, max_length=RESOURCES_LIMIT)
     ]
 
     def __post_init__(self) -> None:

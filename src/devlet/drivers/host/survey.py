@@ -1,4 +1,8 @@
-"""What this machine has that the `host` driver could offer, each with config that would."""
+"""Lists what this machine has that the `host` driver could offer, each with the config that would offer it.
+
+`devlet devices` prints this list when it is given no config. The list has USB devices, PCI functions with device
+nodes, and well-known nodes such as /dev/fuse. It leaves out what the agent would refuse, such as a USB disk in use.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,13 +12,14 @@ import yaml
 
 import devlet
 from devlet.drivers.host.bus_devices import BusDevice
-from devlet.drivers.host.bus_rules import brought, first_tty
+from devlet.drivers.host.bus_rules import container_nodes
 from devlet.drivers.host.scan import Scan
+from devlet.hardware import SysfsDevice
 from devlet.hardware.disks import disks_behind
 from devlet.hardware.processes import process_uses
 from devlet.hardware.usage import DiskUsage
 
-# Pattern, resource, description and shares. Each open of a shared one is independent of the others.
+# Pattern, resource, description and shares. A node has shares if each open of it is independent of the others.
 _WELL_KNOWN = (
     ("/dev/fuse", "fuse", "FUSE file systems", 100),
     ("/dev/net/tun", "tun", "TUN and TAP interfaces", 100),
@@ -41,7 +46,7 @@ class Found:
     kind: str
     """One of "usb", "pci" and "path"."""
     description: str
-    """Printable, whatever the device calls itself."""
+    """Text that is safe to print, whatever the device calls itself."""
     nodes: tuple[str, ...]
     resource: str
     config: dict[str, object]
@@ -81,9 +86,9 @@ def _usb(device: BusDevice, everything: Sequence[BusDevice], scan: Scan) -> Foun
         match |= {"serial": device.serial} if unique else {"port": device.address}
     name = "-".join(re.findall("[a-z0-9]+", device.label.lower()))[:40].rstrip("-")
     name = name or f"usb-{device.vendor}-{device.product}"
-    nodes = brought(device, scan)
+    nodes = container_nodes(device, scan)
     config: dict[str, object] = {"usb": match}
-    if first_tty(device) in nodes:
+    if device.tty_role in nodes:
         config["ttyPath"] = f"/dev/{name}"
     label = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in device.label)
     description = f"{device} {device.where}" + (f", {label}" if label else "")
@@ -95,12 +100,12 @@ def _pci(scan: Scan) -> Iterator[Found]:
     """No key tells identical cards apart, so they are one resource."""
     models: dict[tuple[str, str, str], list[BusDevice]] = {}
     for device in scan.pci:
-        if not device.problem and brought(device, scan):
+        if not device.problem and container_nodes(device, scan):
             models.setdefault((device.vendor, device.product, device.driver), []).append(device)
     for (vendor, product, driver), cards in models.items():
         match = {"vendor": vendor, "device": product} | ({"driver": driver} if driver else {})
         description = f"{cards[0]} at {', '.join(card.address for card in cards)}, driver {driver or 'unknown'}"
-        nodes = tuple(node for card in cards for node in brought(card, scan).values())
+        nodes = tuple(node for card in cards for node in container_nodes(card, scan).values())
         yield Found("pci", description, nodes, _PCI_CLASSES.get(cards[0].class_[:2], "pci"), {"pci": match})
 
 
@@ -115,7 +120,7 @@ def _well_known(host: devlet.Host, scan: Scan) -> Iterator[Found]:
 def _is_vacant_port(host: devlet.Host, path: str) -> bool:
     """The kernel makes up to 32 ttyS nodes, whether or not there is a UART behind them."""
     try:
-        return host.path(f"/sys/class/tty/{path.removeprefix('/dev/')}/type").read_bytes().strip() == b"0"
+        return SysfsDevice(host, f"/sys/class/tty/{path.removeprefix('/dev/')}").read("type") == "0"
     except OSError:
         return False
 

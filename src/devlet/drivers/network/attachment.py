@@ -1,7 +1,13 @@
-"""One allocation's interfaces in one sandbox, with the notes that let DEL run after a crash or a config edit.
+"""Adds one allocation's interfaces to one pod's sandbox with CNI, and removes them again.
 
-`sandbox.state` has a step for each device, from before its ADD until after its DEL: the plan that was run, the
-interface's `name`, and then either ADD's `result` or its `failure`.
+Every CNI ADD must be followed by a DEL with the same config, even after a crash or an edit of the driver's config.
+So `sandbox.state`, which the agent stores on disk, has a step for each device from before its ADD until after its DEL.
+A step has these keys, whose spelling must not change:
+
+- `chain`, `capabilities` and `parent`: the CNI config that was run, its arguments, and the host interface under it.
+- `name`: the interface's name in the pod.
+- `result`: what ADD returned. With `leaving` set, the result is no longer trusted and a DEL is due.
+- `failure`: the `index` of the plugin that failed in ADD, and what it `said`. That is false if it was killed.
 """
 
 import logging
@@ -14,7 +20,7 @@ from devlet.drivers.network.chains import Json, has_check, without_ipam
 from devlet.drivers.network.cni import Call, Cni, PluginError
 from devlet.drivers.network.interface_names import InterfaceNames
 from devlet.drivers.network.plans import HOST_DEVICE
-from devlet.drivers.network.results import ignored
+from devlet.drivers.network.results import unmet_request
 
 log = logging.getLogger(__name__)
 
@@ -39,16 +45,16 @@ class NetworkAttachment:
             container=sandbox.id,
             netns=sandbox.netns,
             interface=step["name"],
-            # CNI_ARGS has no escapes.
+            # CNI_ARGS cannot escape ';' or '=', so a value with other than these characters is left out.
             args={key: value for key, value in args.items() if re.fullmatch("[A-Za-z0-9_.-]+", value)},
             capabilities=step["capabilities"],
         )
 
-    def _in_use(self) -> set[str]:
+    def _names_in_use(self) -> set[str]:
         return {step["name"] for step in self._steps.values()}
 
-    def is_sound(self, id: str) -> bool:
-        """Whether an earlier ADD can stand."""
+    def is_intact(self, id: str) -> bool:
+        """Whether an earlier ADD for the device is still in effect, so that it need not be run again."""
         step = self._steps.get(id)
         if not step or "result" not in step or step.get("leaving"):
             return False
@@ -57,14 +63,15 @@ class NetworkAttachment:
         try:
             self._cni.check(self._call(step), step["result"])
         except PluginError as error:
-            log.warning("%s is made again: %s", step["name"], error)
+            log.warning("%s failed its CNI check and is added again: %s", step["name"], error)
             return False
         return True
 
     def reserve(self, wanted: str | None) -> str:
-        return self._names.reserve(wanted, self._in_use())
+        return self._names.reserve(wanted, self._names_in_use())
 
     def add(self, id: str, name: str, plan: Json) -> None:
+        """Run ADD. If that fails or ignores what the claim asked for, undo it and raise."""
         self._steps[id] = step = {**plan, "name": name}
         try:
             result = self._cni.add(self._call(step))
@@ -72,7 +79,7 @@ class NetworkAttachment:
             self._steps[id] = {**step, "failure": {"index": error.index, "said": error.answered and error.said}}
             reason, final = str(error), error.final
         else:
-            unmet = ignored(result, name, step["capabilities"])
+            unmet = unmet_request(result, name, step["capabilities"])
             self._steps[id] = {**step, "result": result, "leaving": bool(unmet)}
             if not unmet:
                 return
@@ -86,7 +93,7 @@ class NetworkAttachment:
     def remove(self, id: str) -> None:
         if step := self._steps.get(id):
             if "result" in step and not step.get("leaving"):
-                step["leaving"] = True  # half of a DEL may pass a CHECK
+                step["leaving"] = True  # An interface that is half deleted might still pass a CHECK.
             try:
                 for index in reversed(range(len(step["chain"]["plugins"]))):
                     self._delete(step, index)
@@ -94,7 +101,7 @@ class NetworkAttachment:
                 said = step.get("failure", {}).get("said")
                 raise devlet.NotYet(f"{error}, after ADD failed: {said}" if said else str(error)) from None
             del self._steps[id]
-        self._names.keep_only(self._in_use())
+        self._names.keep_only(self._names_in_use())
 
     def remove_all(self) -> None:
         for id in reversed(list(self._steps)):
@@ -103,15 +110,16 @@ class NetworkAttachment:
 
     def _delete(self, step: Json, index: int) -> None:
         call = self._call(step)
-        # With its interface gone, host-device fails for ever, or frees no address if the namespace has gone too.
-        moves = step["chain"]["plugins"][index]["type"] == HOST_DEVICE
-        if not moves or step["name"] in self._names.present():
+        # Once its interface has gone, the plugin host-device fails every DEL. If the namespace has gone too, it
+        # succeeds but frees no address. So it is skipped then, and its IPAM plugin is called directly.
+        is_host_device = step["chain"]["plugins"][index]["type"] == HOST_DEVICE
+        if not is_host_device or step["name"] in self._names.present():
             try:
                 return self._cni.delete(call, index, step.get("result"))
             except PluginError as error:
                 if not _has_nothing_to_undo(step, index, error):
                     raise
-            if moves:  # a wrong IPAM config must not keep the node's interface in the pod
+            if is_host_device:  # A wrong IPAM config must not keep the node's interface in the pod.
                 self._cni.delete(replace(call, chain=without_ipam(call.chain)), index, None)
         try:
             self._cni.free_addresses(call, index)
@@ -121,12 +129,17 @@ class NetworkAttachment:
 
 
 def _did_not_add(step: Json, index: int) -> bool:
+    """Whether ADD certainly left nothing behind in the plugin at `index`: it refused, or was never run."""
     failure = step.get("failure")
     return bool(failure and (index > failure["index"] or (index == failure["index"] and failure["said"])))
 
 
 def _has_nothing_to_undo(step: Json, index: int, error: PluginError) -> bool:
-    """Plugins refuse a DEL for what made them refuse the ADD, and macvlan refuses one once its parent has gone."""
+    """Whether a failed DEL can be ignored.
+
+    Plugins refuse a DEL for the same reason that made them refuse the ADD. macvlan also refuses a DEL once its parent
+    interface has gone.
+    """
     if _did_not_add(step, index) and (index > step["failure"]["index"] or error.said == step["failure"]["said"]):
         return True
     parent = step["parent"]

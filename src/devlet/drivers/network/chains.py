@@ -1,4 +1,9 @@
-"""A CNI config, checked and in one form: a list of plugins with one version."""
+"""Checks a CNI config and brings it into one form, the chain.
+
+CNI allows a config to be a single plugin or a list of plugins, and to offer several versions. A chain is always a dict
+with one `cniVersion`, a `name`, `disableCheck` and a list of `plugins`. It is plain JSON, because it is stored with the
+allocation. A config may come from a claim, so each plugin's `type` is checked to be a file name and not a path.
+"""
 
 import re
 from collections.abc import Mapping
@@ -19,22 +24,22 @@ def _check_name(place: str, value: object, what: str) -> None:
 
 def check_ipam(place: str, ipam: object) -> None:
     if not isinstance(ipam, Mapping):
-        raise ValueError(f"{place}: it is no mapping; write it like {{type: host-local, ...}}")
+        raise ValueError(f"{place}: it is not a mapping; write it like {{type: host-local, ...}}")
     if ipam:
         _check_name(f"{place}.type", ipam.get("type"), "a plugin's file name without its folder")
 
 
 def _check_plugin(place: str, plugin: object) -> None:
     if not isinstance(plugin, Mapping):
-        raise ValueError(f"{place}: it is no mapping; write it like {{type: macvlan, ...}}")
+        raise ValueError(f"{place}: it is not a mapping; write it like {{type: macvlan, ...}}")
     _check_name(f"{place}.type", plugin.get("type"), "a plugin's file name without its folder")
     check_ipam(f"{place}.ipam", plugin.get("ipam") or {})
     if not isinstance(plugin.get("capabilities") or {}, Mapping):
-        raise ValueError(f"{place}.capabilities: it is no mapping; write it like {{ips: true}}")
+        raise ValueError(f"{place}.capabilities: it is not a mapping; write it like {{ips: true}}")
 
 
 def chain_of(config: Mapping[str, Any]) -> Json:
-    """Raises ValueError, with the key that is wrong."""
+    """Raises ValueError with a message that starts with the key that is wrong."""
     others = config.get("cniVersions")
     offered = [config.get("cniVersion"), *(others if isinstance(others, list) else ())]
     if not (known := [version for version in VERSIONS if version in offered]):
@@ -56,7 +61,7 @@ def chain_of(config: Mapping[str, Any]) -> Json:
 
 
 def with_capability(chain: Json, name: str) -> Json:
-    """The first plugin gets the capability, unless the config gives it to one."""
+    """Declare the capability on the first plugin, unless the config already declares it on a plugin."""
     if any((plugin.get("capabilities") or {}).get(name) is True for plugin in chain["plugins"]):
         return chain
     first, *rest = chain["plugins"]
@@ -76,6 +81,7 @@ def programs_of(chain: Json) -> list[str]:
 
 
 def master_of(chain: Json) -> str | None:
+    """The host interface that the first plugin builds on, as macvlan and ipvlan do."""
     first = chain["plugins"][0]
     master = first.get("master")
     return master if master and isinstance(master, str) and not first.get("linkInContainer") else None
@@ -86,4 +92,5 @@ def has_check(chain: Json) -> bool:
 
 
 def has_cached_results(chain: Json) -> bool:
+    """Since CNI 0.4.0 a plugin gets the result of ADD back in CHECK and DEL."""
     return VERSIONS.index(chain["cniVersion"]) >= VERSIONS.index("0.4.0")

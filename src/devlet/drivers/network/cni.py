@@ -1,4 +1,9 @@
-"""Runs a chain of the host's CNI plugins, as version 1.1 of the specification has it."""
+"""Runs the host's CNI plugins, as version 1.1 of the CNI specification describes.
+
+A plugin is a program that gets its command (ADD, CHECK or DEL) in variables and its config as JSON on standard input.
+A chain is a CNI config with a list of plugins, each of which gets the result of the one before it. This module keeps
+no state: its caller remembers what was added, and owes a DEL for every ADD.
+"""
 
 import json
 import os
@@ -12,26 +17,26 @@ import devlet
 from devlet.drivers.network.chains import Json, has_cached_results, ipam_of
 
 _TEXT_LIMIT = 400
-# The specification's codes for a version, field, input or config that the plugin cannot take.
+# The specification's error codes for a version, field, input or config that a plugin cannot take. A retry cannot help.
 _FINAL_CODES = (1, 2, 6, 7)
 
 
 class PluginError(Exception):
-    """The text is for the pod, and has the plugin's own words."""
+    """A plugin has failed. The message is shown on the pod, and quotes the plugin's own."""
 
     def __init__(self, program: str, command: str, said: str, *, code: object = None, answered: bool = True) -> None:
         super().__init__(f"the CNI plugin {program} failed in {command}: {said[:_TEXT_LIMIT]}")
         self.said = said[:_TEXT_LIMIT]
         self.final = code in _FINAL_CODES
         self.answered = answered
-        """False if it was killed, so that there is no telling how far it got."""
+        """False if the plugin was killed, in which case it is unknown how much of its work it did."""
         self.index = 0
         """The plugin's place in its chain."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    """One interface of one sandbox."""
+    """The arguments that all plugins of a chain get for one interface of one sandbox."""
 
     chain: Json
     container: str
@@ -41,7 +46,7 @@ class Call:
     capabilities: Mapping[str, Any] = field(default_factory=dict)
 
 
-def _object(text: str) -> Json | None:
+def _json_object(text: str) -> Json | None:
     try:
         value = json.loads(text, parse_constant=str)
     except (ValueError, RecursionError):
@@ -49,7 +54,7 @@ def _object(text: str) -> Json | None:
     return value if isinstance(value, dict) else None
 
 
-def _input(call: Call, index: int, previous: Json | None) -> str:
+def _plugin_config(call: Call, index: int, previous: Json | None) -> str:
     plugin = call.chain["plugins"][index]
     declared = plugin.get("capabilities") or {}
     config = {key: value for key, value in plugin.items() if key not in ("capabilities", "prevResult")}
@@ -78,13 +83,13 @@ class Cni:
         return f"there is no program {program} in {' or '.join(self._folders)}; install it, or set cniPath"
 
     def add(self, call: Call) -> Json:
-        """Whatever happens, `delete` is owed afterwards."""
+        """Run ADD for each plugin, and return the last result. The caller must call `delete` even if this fails."""
         result: Json | None = None
         for index, plugin in enumerate(call.chain["plugins"]):
             try:
-                output = self._run(plugin["type"], "ADD", call, _input(call, index, result))
-                if (result := _object(output)) is None:
-                    raise PluginError(plugin["type"], "ADD", f"its result is no JSON object: {output.strip()!r}")
+                output = self._run(plugin["type"], "ADD", call, _plugin_config(call, index, result))
+                if (result := _json_object(output)) is None:
+                    raise PluginError(plugin["type"], "ADD", f"its result is not a JSON object: {output.strip()!r}")
             except PluginError as error:
                 error.index = index
                 raise
@@ -93,17 +98,17 @@ class Cni:
 
     def check(self, call: Call, result: Json) -> None:
         for index, plugin in enumerate(call.chain["plugins"]):
-            self._run(plugin["type"], "CHECK", call, _input(call, index, result))
+            self._run(plugin["type"], "CHECK", call, _plugin_config(call, index, result))
 
     def delete(self, call: Call, index: int, result: Json | None) -> None:
-        """One plugin's part. The caller goes through the chain backwards."""
+        """Run DEL for the plugin at `index`. The caller goes through the chain backwards."""
         previous = result if has_cached_results(call.chain) else None
-        self._run(call.chain["plugins"][index]["type"], "DEL", call, _input(call, index, previous))
+        self._run(call.chain["plugins"][index]["type"], "DEL", call, _plugin_config(call, index, previous))
 
     def free_addresses(self, call: Call, index: int) -> None:
-        """In place of a plugin that cannot get as far as calling its IPAM plugin."""
+        """Run DEL for a plugin's IPAM plugin directly, where the plugin itself cannot get far enough to do so."""
         if program := ipam_of(call.chain["plugins"][index]):
-            self._run(program, "DEL", call, _input(call, index, None))
+            self._run(program, "DEL", call, _plugin_config(call, index, None))
 
     def _run(self, program: str, command: str, call: Call, config: str) -> str:
         if (path := self.find(program)) is None:
@@ -125,7 +130,7 @@ class Cni:
             raise PluginError(program, command, f"{path} cannot be run: {error.strerror}") from None
         if done.returncode == 0:
             return done.stdout
-        reply = _object(done.stdout) or {}
+        reply = _json_object(done.stdout) or {}
         said = "; ".join(str(reply[key]) for key in ("msg", "details") if reply.get(key))
         said = said or done.stdout.strip() or done.stderr.strip() or f"it ended with status {done.returncode}"
         raise PluginError(program, command, said, code=reply.get("code"), answered=done.returncode > 0)

@@ -1,4 +1,10 @@
-"""Networks, and the node's own interfaces, as devices that are joined to a pod's sandbox."""
+"""The `network` driver, which gives a pod extra network interfaces through DRA claims.
+
+A device is either a network, on which the host's CNI plugins make a new interface for each claim, or one of the node's
+own interfaces, which is moved into the pod. The pod's network namespace does not exist yet in `prepare`, so that hook
+only checks the claim and stores what is to be run. `attach` and `detach` run the plugins for the pod's sandbox, and
+`release` gives a moved interface its name and settings back.
+"""
 
 import asyncio
 import contextlib
@@ -31,8 +37,8 @@ class Networks(devlet.Driver[NetworkParams]):
         return self.settings.resources
 
     def manifests(self) -> devlet.Manifests:
-        # A plugin is any program of the host's, and keeps its state where its config says. It finds its own
-        # network namespace in the host's /proc, by its process ID.
+        # A CNI plugin can be any host program, and keeps its state wherever its config says, so it needs the host's
+        # whole file system. It finds its own network namespace in the host's /proc by its process ID.
         return devlet.Manifests(mounts=[devlet.Mount("/")], privileged=True, host_network=True, host_pid=True)
 
     def start(self) -> None:
@@ -70,10 +76,11 @@ class Networks(devlet.Driver[NetworkParams]):
         loop = asyncio.get_running_loop()
         with netlink.events(with_addresses=bool(self.settings.interfaces)) as events:
             while True:
-                # Most events are about pods' own links, and `changed` would retry the very ADD that caused one.
+                # Most events are about pods' own links. `changed` retries waiting hooks, so calling it for every
+                # event would retry a failing ADD in a loop, as each ADD causes events itself.
                 if await asyncio.to_thread(lambda: list(self._scan())) != self._found:
                     self.changed()
-                with contextlib.suppress(OSError):  # an overflow, which is news too
+                with contextlib.suppress(OSError):  # The socket's buffer has overflowed, so there were events.
                     await loop.sock_recv(events, 1)
                 await asyncio.sleep(_SETTLE_SECONDS)
                 with contextlib.suppress(OSError):
@@ -98,33 +105,34 @@ class Networks(devlet.Driver[NetworkParams]):
     def _names(self, allocation: Allocation, sandbox: devlet.Sandbox) -> InterfaceNames:
         return InterfaceNames(self.host, f"{self.name}/{allocation.id}", sandbox)
 
-    def _joining(self, allocation: Allocation, sandbox: devlet.Sandbox) -> NetworkAttachment:
+    def _attachment(self, allocation: Allocation, sandbox: devlet.Sandbox) -> NetworkAttachment:
         return NetworkAttachment(self._cni(), self._names(allocation, sandbox), sandbox)
 
     def attach(self, allocation: Allocation, sandbox: devlet.Sandbox) -> None:
         params = allocation.params
-        is_single = params.address or params.mac or any(map(is_interface, allocation.devices))
-        if is_single and (pod := results.other_pod(allocation, sandbox)):
+        # A host interface, an address or a MAC can be in only one of the pods that share a claim.
+        is_for_one_pod = params.address or params.mac or any(map(is_interface, allocation.devices))
+        if is_for_one_pod and (pod := results.other_pod(allocation, sandbox)):
             raise devlet.NotYet(f"pod {pod} has the claim's interface or address; give each pod a claim of its own")
-        joining = self._joining(allocation, sandbox)
+        attachment = self._attachment(allocation, sandbox)
         with lock_of(sandbox):
             for device in allocation.devices:
-                if joining.is_sound(device.id):
+                if attachment.is_intact(device.id):
                     continue
-                joining.remove(device.id)
+                attachment.remove(device.id)
                 plan = allocation.state[_PLANS][device.id]
                 link = self._movable_link(allocation, device) if is_interface(device) else None
-                name = joining.reserve(params.interface)
+                name = attachment.reserve(params.interface)
                 if link:
                     link_settings.record(allocation, device, link)
                     allocation.state[MOVED] = {**allocation.state.get(MOVED, {}), device.id: name}
                     moving.remove_clashing_altnames(allocation, device, link, self._names(allocation, sandbox).needed())
                     plan = _for_link(plan, link)
-                joining.add(device.id, name, plan)
-        results.show(allocation, sandbox, sandbox.state)
+                attachment.add(device.id, name, plan)
+        results.report_status(allocation, sandbox, sandbox.state)
 
     def _movable_link(self, allocation: Allocation, device: devlet.Device) -> netlink.Link:
-        """The node may have renamed it, or put it to use, since it was offered."""
+        """Find the interface again. The node may have renamed it, or begun to use it, since it was offered."""
         if device.id in allocation.state.get(MOVED, ()):
             # It may have an earlier sandbox's name for it, and host-device would bring it back under that name.
             self._take_back(allocation, device)
@@ -137,8 +145,8 @@ class Networks(devlet.Driver[NetworkParams]):
 
     def detach(self, allocation: Allocation, sandbox: devlet.Sandbox) -> None:
         with lock_of(sandbox):
-            self._joining(allocation, sandbox).remove_all()
-        results.show(allocation, sandbox, {})
+            self._attachment(allocation, sandbox).remove_all()
+        results.report_status(allocation, sandbox, {})
 
     def release(self, allocation: Allocation) -> None:
         moved = allocation.state.get(MOVED, {})
@@ -148,12 +156,13 @@ class Networks(devlet.Driver[NetworkParams]):
                 self.changed()
 
     def _take_back(self, allocation: Allocation, device: devlet.Device) -> None:
-        """A setting that cannot be set back must neither keep the pod from ending nor reach another claim."""
+        """Restore a moved interface. If a setting cannot be restored, let the pod end but quarantine the device."""
         if problems := moving.take_back(self.host, self.settings, allocation, device):
             self.quarantine(device.id, f"it is not as it was before a pod had it: {'; '.join(problems)}")
 
 
 def _for_link(plan: Json, link: netlink.Link) -> Json:
+    """The plan with the present name of the interface that the plugin host-device is to move."""
     [plugin] = plan["chain"]["plugins"]
     return {**plan, "chain": {**plan["chain"], "plugins": [{**plugin, "device": link.name}]}}
 

@@ -1,7 +1,8 @@
-"""Who has which interface name in a sandbox, among all of the node's network drivers.
+"""Chooses the names of a pod's extra interfaces, and reserves them among all `network` drivers of the node.
 
-A DEL deletes whatever has its name. So a name is reserved from before its ADD until after its DEL, also while no
-interface has it, and in a file, since another driver may be the first to run after a crash.
+A CNI DEL deletes whichever interface has the name that it is given. So a name is reserved from before its ADD until
+after its DEL, even while no interface has it. Each reservation is an empty file named SANDBOX:NAME:OWNER, because after
+a crash another driver may be the first to run. The owner is a hash of the driver's name and the allocation's ID.
 """
 
 import hashlib
@@ -21,13 +22,13 @@ _locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
 
 def lock_of(sandbox: devlet.Sandbox) -> threading.Lock:
-    """CNI wants the calls for one sandbox in turn, whichever network they are for."""
+    """CNI forbids parallel calls for one sandbox, even if they are for different networks."""
     with _guard:
         return _locks.setdefault(sandbox.id, threading.Lock())
 
 
 class InterfaceNames:
-    """For one allocation in one sandbox."""
+    """The interface names in one sandbox, as one allocation sees them."""
 
     def __init__(self, host: devlet.Host, owner: str, sandbox: devlet.Sandbox) -> None:
         self._host = host
@@ -38,7 +39,7 @@ class InterfaceNames:
     def _links(self) -> list[netlink.Link]:
         if not self._sandbox.netns:
             return []
-        # Not resolved: under /proc it is a link that only the kernel can follow.
+        # The last part is not resolved, because under /proc it is a link that only the kernel can follow.
         folder, name = posixpath.split(self._sandbox.netns)
         return netlink.links_in(self._host.path(folder) / name)
 
@@ -61,6 +62,7 @@ class InterfaceNames:
         return [parts[1] for parts in files if parts[0] == self._sandbox.id and (parts[-1] == self._owner) == own]
 
     def reserve(self, wanted: str | None, in_use: set[str]) -> str:
+        """Reserve `wanted`, or else the first free name of net1, net2 and so on. `in_use` are our own names."""
         taken = {*self._occupied(), *self._reserved(own=False), *in_use}
         if wanted in taken:
             problem = f"the pod has an interface {wanted} already, by name or altname"
@@ -72,5 +74,6 @@ class InterfaceNames:
         return name
 
     def keep_only(self, in_use: set[str]) -> None:
+        """Drop this allocation's other reservations."""
         for name in set(self._reserved(own=True)) - in_use:
             (self._folder / f"{self._sandbox.id}:{name}:{self._owner}").unlink()

@@ -1,7 +1,11 @@
-"""The node's own interfaces: which may be offered, and which the node cannot do without."""
+"""Decides which of the node's own network interfaces the `network` driver offers to be moved into pods.
 
-import os
-import posixpath
+An interface that the node depends on, such as one with an address or a default route, is never offered. While an
+interface is in a pod it is not on the node, but its device must stay in the inventory until the claim is released.
+Pods and udev rename interfaces, so a device's ID is made from its hardware. That ID's spelling must not change.
+"""
+
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,13 +16,77 @@ import devlet
 from devlet.drivers.network import netlink
 from devlet.drivers.network.netlink import Link
 from devlet.drivers.network.settings import Interfaces, NetworkSettings
+from devlet.hardware import NetworkInterface, PciDevice, SysfsDevice
 from devlet.hardware.names import name_of_part
+from devlet.hardware.sysfs import NET_CLASS, replaced
 
 MOVED = "moved"
-"""In an allocation's state: by device id, the name that it last had in a pod."""
+"""The key in `allocation.state` that maps each moved device's ID to the name that it last had in a pod."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InterfaceHardware:
+    """What sysfs says about the hardware behind one interface."""
+
+    id: str
+    """The device's ID. A virtual interface has no hardware, so its ID is made from its name."""
+    names: tuple[str, ...]
+    """Names for the hardware, as `Device.occupies` takes them."""
+    folder: str | None = None
+    """The host path of the hardware's sysfs folder, which stays on the node while the interface is in a pod."""
+    physical_functions: tuple[str, ...] = ()
+    """For an SR-IOV virtual function, the names of its physical function's interfaces."""
+    numa_node: int | None = None
+    attributes: dict[str, str | int] = field(default_factory=dict)
+
+
+def _value(device: SysfsDevice, file: str) -> str:
+    """A read fails where a kernel driver does not support the value, which is common for `phys_port_name`."""
+    with contextlib.suppress(OSError):
+        return replaced(device.read(file)).strip()
+    return ""
+
+
+def _sysfs_view(host: devlet.Host, link: Link) -> NetworkInterface:
+    return NetworkInterface(host, f"{NET_CLASS}/{link.name}")
+
+
+def hardware_of(host: devlet.Host, link: Link) -> InterfaceHardware:
+    interface = _sysfs_view(host, link)
+    if (device := interface.device) is None:
+        return InterfaceHardware(id=f"link-{link.name}", names=(f"net/{link.name}",))
+    bus = device.subsystem
+    # One function may have several ports. Port 0 adds nothing to the ID.
+    port = _value(interface, "phys_port_name") or _value(interface, "dev_port").lstrip("0")
+    parent = device.physical_function if isinstance(device, PciDevice) else None
+    parent_names = tuple(each.name for each in parent.network_interfaces) if parent else ()
+    functions = parent.virtual_functions if parent else {}
+    numa_node = _value(device, "numa_node")
+    attributes: dict[str, str | int | None] = {
+        "driver": device.driver,
+        "pciAddress": device.name if bus == "pci" else None,
+        "vendor": _value(device, "vendor").removeprefix("0x"),
+        "product": _value(device, "device").removeprefix("0x"),
+        "physicalFunction": parent_names[0] if parent_names else None,
+        "functionIndex": next((index for index, function in functions.items() if function.name == device.name), None),
+    }
+    return InterfaceHardware(
+        id=re.sub("[^a-z0-9]", "-", "-".join(filter(None, (bus, device.name, port))).lower()),
+        names=(name_of_part(host, device.path, f"net/{port or 0}") or f"net/{link.name}",),
+        folder=device.path,
+        physical_functions=parent_names,
+        numa_node=int(numa_node) if numa_node.isdigit() else None,
+        attributes={name: value for name, value in attributes.items() if value is not None and value != ""},
+    )
+
+
+def is_bound(host: devlet.Host, folder: str) -> bool:
+    """Whether the hardware with this sysfs folder is present, with a kernel driver that gives it an interface."""
+    return SysfsDevice(host, folder).driver not in (None, "vfio-pci")
 
 
 def is_interface(device: devlet.Device) -> bool:
+    """Whether the device is one of the node's interfaces. The driver's other devices are CNI networks."""
     return isinstance(device.data, dict)
 
 
@@ -26,11 +94,11 @@ def _matches(names: Sequence[str], globs: Sequence[str]) -> bool:
     return any(fnmatchcase(name, glob) for name in names for glob in globs)
 
 
-def _lists(group: Interfaces, link: Link, hardware: "Hardware") -> bool:
+def _is_listed(group: Interfaces, link: Link, hardware: InterfaceHardware) -> bool:
     return _matches([link.name], group.names) or _matches(hardware.physical_functions, group.functions_of)
 
 
-def _device(resource: str, link: Link, hardware: "Hardware") -> devlet.Device:
+def _device(resource: str, link: Link, hardware: InterfaceHardware) -> devlet.Device:
     own: dict[str, str | int] = {"name": link.name, "kind": link.kind or "hardware", "mac": link.mac, "mtu": link.mtu}
     return devlet.Device(
         id=hardware.id,
@@ -43,7 +111,7 @@ def _device(resource: str, link: Link, hardware: "Hardware") -> devlet.Device:
 
 
 class HostInterfaces:
-    """One look at the node."""
+    """The node's interfaces, addresses and default routes at one moment."""
 
     def __init__(self, host: devlet.Host, settings: NetworkSettings) -> None:
         self._host = host
@@ -56,7 +124,7 @@ class HostInterfaces:
         return next((link for link, hardware in self._links.items() if hardware.id == device.id), None)
 
     def use_of(self, link: Link) -> str | None:
-        """Why the node cannot do without it."""
+        """Why the node depends on the interface, or None if it does not."""
         if link.loopback:
             return "it is the node's loopback"
         if link.index in self._default_routes:
@@ -68,17 +136,18 @@ class HostInterfaces:
                 return f"it is a port of {other.name}"
             if other is not link and link.index in (other.master, other.lower):
                 return f"{other.name} depends on it"
-        for upper in uppers_of(self._host, link):
+        for upper in _sysfs_view(self._host, link).uppers:
             return f"{upper} depends on it"
         for name, network in self._settings.networks.items():
             if network.needs in link.names:
                 return f"it is the parent of the network {name}"
-        if has_functions(self._host, self._links[link]):  # also those that are in pods
+        # sysfs also shows the virtual functions whose interfaces are in pods.
+        if (folder := self._links[link].folder) and self._host.path(f"{folder}/virtfn0").exists():
             return "its virtual functions depend on it"
         return None
 
     def _held(self, allocations: Sequence[devlet.Allocation[Any]]) -> Iterator[devlet.Device]:
-        """As they were recorded, since a pod may have changed them."""
+        """The held interfaces, with the attributes that they had when given out. A pod may have changed them since."""
         for allocation in allocations:
             for device in filter(is_interface, allocation.devices):
                 if link := self.find(device):
@@ -87,14 +156,15 @@ class HostInterfaces:
                     yield replace(device, fault=None)
 
     def exists(self, device: devlet.Device) -> bool | None:
-        """Whether its hardware is on the node, wherever its interface is. None for a virtual interface."""
+        """Whether the hardware is on the node, even if its interface is in a pod. None for a virtual interface."""
         return is_bound(self._host, device.data["folder"]) if device.data["folder"] else None
 
     def offers(self, allocations: Sequence[devlet.Allocation[Any]]) -> Iterator[devlet.Device | devlet.Skipped]:
+        """The held interfaces, then those that the config lists and the node can spare."""
         held = {device.id: device for device in self._held(allocations)}
         yield from held.values()
         for resource, group in self._settings.interfaces.items():
-            listed = {link: hardware for link, hardware in self._links.items() if _lists(group, link, hardware)}
+            listed = {link: hardware for link, hardware in self._links.items() if _is_listed(group, link, hardware)}
             if not listed and all(device.resource != resource for device in held.values()):
                 wanted = [*group.names, *(f"a function of {glob}" for glob in group.functions_of)]
                 yield devlet.Skipped(resource, f"no interface is {' or '.join(wanted)}")
@@ -105,80 +175,3 @@ class HostInterfaces:
                     yield devlet.Skipped(link.name, use)
                 else:
                     yield _device(resource, link, hardware)
-
-
-# MERGED: What sysfs says of the hardware behind an interface.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Hardware:
-    id: str
-    """It outlasts a new name, unless there is no hardware: such a link does not come back by itself."""
-    names: tuple[str, ...] = ()
-    """For `Device.occupies`."""
-    folder: str | None = None
-    """The device in sysfs, which stays while its interface is in a pod."""
-    physical_functions: tuple[str, ...] = ()
-    numa_node: int | None = None
-    attributes: dict[str, str | int | bool] = field(default_factory=dict)
-
-
-def _read(host: devlet.Host, path: str) -> str:
-    try:
-        return host.path(path).read_text(errors="replace").strip()
-    except OSError:  # also for what a driver does not support
-        return ""
-
-
-def _list(host: devlet.Host, path: str) -> list[str]:
-    try:
-        return sorted(os.listdir(host.path(path)))
-    except OSError:
-        return []
-
-
-def _target(host: devlet.Host, link: str) -> str:
-    return posixpath.basename(host.resolve(link)) if host.path(link).exists() else ""
-
-
-def is_bound(host: devlet.Host, folder: str) -> bool:
-    """Whether the device is there, with a driver that gives it an interface."""
-    return _target(host, f"{folder}/driver") not in ("", "vfio-pci")
-
-
-def has_functions(host: devlet.Host, hardware: "Hardware") -> bool:
-    return hardware.folder is not None and host.path(f"{hardware.folder}/virtfn0").exists()
-
-
-def uppers_of(host: devlet.Host, link: Link) -> list[str]:
-    names = _list(host, f"/sys/class/net/{link.name}")
-    return [name.removeprefix("upper_") for name in names if name.startswith("upper_")]
-
-
-def hardware_of(host: devlet.Host, link: Link) -> Hardware:
-    own = f"/sys/class/net/{link.name}"
-    if not host.path(f"{own}/device").exists():
-        return Hardware(id=f"link-{link.name}", names=(f"net/{link.name}",))
-    folder = host.resolve(f"{own}/device")
-    bus, address = _target(host, f"{folder}/subsystem"), posixpath.basename(folder)
-    port = _read(host, f"{own}/phys_port_name") or _read(host, f"{own}/dev_port").lstrip("0")
-    parents = tuple(_list(host, f"{folder}/physfn/net"))
-    siblings = (name for name in _list(host, f"{folder}/physfn") if re.fullmatch("virtfn[0-9]+", name))
-    number = next((int(name[6:]) for name in siblings if _target(host, f"{folder}/physfn/{name}") == address), None)
-    node = _read(host, f"{folder}/numa_node")
-    attributes: dict[str, str | int | None] = {
-        "driver": _target(host, f"{folder}/driver"),
-        "pciAddress": address if bus == "pci" else None,
-        "vendor": _read(host, f"{folder}/vendor").removeprefix("0x"),
-        "product": _read(host, f"{folder}/device").removeprefix("0x"),
-        "physicalFunction": parents[0] if parents else None,
-        "functionIndex": number,
-    }
-    return Hardware(
-        id=re.sub("[^a-z0-9]", "-", "-".join(filter(None, (bus, address, port))).lower()),
-        names=(name_of_part(folder, f"net/{port or 0}") or f"net/{link.name}",),
-        folder=folder,
-        physical_functions=parents,
-        numa_node=int(node) if node.isdigit() else None,
-        attributes={name: value for name, value in attributes.items() if value not in (None, "")},
-    )

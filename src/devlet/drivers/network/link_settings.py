@@ -16,7 +16,7 @@ from devlet.drivers.network.netlink import Link, NetlinkError
 from devlet.drivers.network.plans import Allocation
 
 _RECORDED = "linkSettings"
-"""In an allocation's state: by device id, the interface's settings before it was first moved in this boot."""
+"""The key in `allocation.state` that maps each device's ID to its settings before its first move in this boot."""
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 # One setting can change or block another: gso_max_size also sets its IPv4 twin, and an XDP program limits the MTU.
 _PASSES = 2
@@ -29,7 +29,7 @@ def _recorded(allocation: Allocation, device: devlet.Device) -> dict[str, Any] |
 
 
 def record(allocation: Allocation, device: devlet.Device, link: Link) -> None:
-    """Call this before each move. The first record stands, because a pod may have caused what is there now."""
+    """Call this before each move. The first record is kept, because later settings may have been made by a pod."""
     if _recorded(allocation, device) is None:
         settings = {
             "boot": _BOOT_ID.read_text(),
@@ -61,7 +61,8 @@ def restore(allocation: Allocation, device: devlet.Device, index: int) -> list[s
     """Set back the interface with that index. Returns the settings that the kernel would not set back."""
     if (recorded := _recorded(allocation, device)) is None:
         return []
-    # A virtual interface is found by its name, which another may have taken. A move keeps an index that is free.
+    # A virtual interface is found by its name, which another interface may have taken. The index tells them apart,
+    # because the kernel keeps it across a move if it is free.
     if not device.data["folder"] and index != recorded["index"]:
         return []
 
@@ -76,6 +77,6 @@ def restore(allocation: Allocation, device: devlet.Device, index: int) -> list[s
                 undo()
             except NetlinkError as error:
                 errors[what] = str(error)
-    # udev may add an altname at any moment, so one that is there now is no sign of a failure.
+    # udev may add an altname at any moment, so an extra altname alone does not mean that a removal failed.
     left = (what for what in differences() if what in errors or not what.startswith("altname "))
     return [errors.get(what, f"its {what} does not stay set back") for what in left]

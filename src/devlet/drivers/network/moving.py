@@ -1,8 +1,9 @@
-"""The names of a node's interface on its way into a pod and back.
+"""Looks after the names of a node's interface while it is moved into a pod and back.
 
-The plugin host-device does the moving. This module keeps names from getting in its way, and gives an interface its
-names back. In one network namespace every name and altname must be unique, and the kernel answers a clash with EEXIST.
-udev names and renames interfaces as they arrive on the node, so any look at them may be out of date a moment later.
+The CNI plugin host-device does the moving. This module keeps names from making the move fail, and gives the interface
+its names back afterwards. An altname is a further name of an interface. In one network namespace every name and altname
+must be unique, and the kernel answers a clash with EEXIST. udev renames interfaces as they arrive on the node, so any
+list of them may be out of date a moment later.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ from devlet.drivers.network.settings import NetworkSettings
 log = logging.getLogger(__name__)
 
 _REMOVED_ALTNAMES = "removedAltnames"
-"""In an allocation's state: by device id, the altnames that are to be given back at release."""
+"""The key in `allocation.state` that maps each device's ID to the altnames to give back at release."""
 # udev changes an arriving interface in two steps, its altnames and its name. Each can spoil one attempt.
 _RENAME_ATTEMPTS = 3
 
@@ -57,7 +58,10 @@ def take_back(host: devlet.Host, settings: NetworkSettings, allocation: Allocati
 
 
 def _restore_name(node: HostInterfaces, device: devlet.Device, name_in_pod: str) -> Link | None:
-    """When a namespace ends, the kernel returns its hardware under the pod's name for it, or as devN."""
+    """Give the interface its name back. Returns None if it no longer exists.
+
+    When a namespace ends, the kernel returns its hardware to the node under the pod's name for it, or as devN.
+    """
     name = device.data["name"]
     if (link := node.find(device)) is None:
         if node.exists(device):
@@ -79,8 +83,9 @@ def _restore_name(node: HostInterfaces, device: devlet.Device, name_in_pod: str)
         _rename(link, name)
         return link
 
-    # The other interface is not ours to change, and the pod must be able to end. The pod's author chose the present
-    # name, and the next pod may want it too, so the interface gets the name that the kernel would fall back on.
+    # Another interface has taken the name. The driver may not change that one, and the pod must still be able to end.
+    # The pod's author chose the present name, and the next pod may want it too. So the interface gets the name that the
+    # kernel would fall back on.
     fallback = link.name if f"dev{link.index}" in others else f"dev{link.index}"
     if fallback != link.name:
         _rename(link, fallback)
@@ -94,7 +99,7 @@ def _restore_name(node: HostInterfaces, device: devlet.Device, name_in_pod: str)
 
 
 def _rename(link: Link, name: str) -> None:
-    """udev keeps the name that an interface comes back with, and adds its own choice as an altname."""
+    """Rename the link. udev may have added `name` as an altname, which must be removed first."""
     if name not in link.altnames:
         netlink.rename(link, name)
         return
@@ -113,5 +118,7 @@ def _restore_altnames(link: Link, altnames: Collection[str]) -> None:
         try:
             netlink.add_altname(link, name)
         except NetlinkError as error:
-            if not any(now.index == link.index and name in now.names for now in netlink.links()):  # udev was first
+            if not any(
+                now.index == link.index and name in now.names for now in netlink.links()
+            ):  # udev may have added it.
                 log.warning("%s", error)

@@ -1,7 +1,8 @@
-"""The little of rtnetlink that the driver needs.
+"""A small rtnetlink client, with which the `network` driver lists, renames and configures network interfaces.
 
-The kernel answers a failed request with a bare error number. This module turns it into a `NetlinkError` that says what
-was asked of which interface, and what to do about it.
+rtnetlink is the kernel interface behind `ip link`, `ip address` and `ip route`; see rtnetlink(7). It calls an interface
+a link. The kernel answers a failed request with a bare error number. This module turns that into a `NetlinkError` that
+says what was asked of which interface, and what to do about it.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import devlet
 
+# These are NLMSG_*, NLM_F_*, RTM_*, IFLA_* and RTA_* in linux/netlink.h, linux/rtnetlink.h and linux/if_link.h.
 _ERROR, _DONE, _GETLINK, _SETLINK, _GETADDR, _GETROUTE = 2, 3, 18, 19, 22, 26
 _ADD_PROPERTY, _DELETE_PROPERTY = 108, 109
 _PROPERTIES, _ALTNAME, _NESTED = 52, 53, 0x8000
@@ -25,7 +27,7 @@ _MAC, _NAME, _MTU, _LINK, _MASTER, _INFO, _LINK_NAMESPACE = 1, 3, 4, 5, 10, 18, 
 _UP, _LOOPBACK, _CARRIER = 0x1, 0x8, 0x10000
 _ROUTE_INTERFACE, _ROUTE_HOPS = 4, 9
 _LINK_EVENTS, _ADDRESS_AND_ROUTE_EVENTS = 0x1, 0x10 | 0x40 | 0x100 | 0x400
-_NEW_NETWORK = 0x40000000
+_CLONE_NEWNET = 0x40000000
 _HEADER, _LINK_HEADER = struct.Struct("=IHHII"), struct.Struct("=BxHiII")
 
 # What `ip link set` can change, under its names for them. The numbers are IFLA_* in linux/if_link.h.
@@ -60,21 +62,22 @@ class Link:
     altnames: tuple[str, ...] = ()
     """Further names, which udev gives to most hardware."""
     kind: str = ""
-    """Such as "veth". Empty for hardware."""
+    """The type of a virtual link, such as "veth". Empty for hardware."""
     mac: str = ""
     mtu: int = 0
     up: bool = False
     carrier: bool = False
     loopback: bool = False
     master: int = 0
+    """The index of the bridge or bond that this link is a port of, or 0."""
     lower: int = 0
-    """The link in this namespace that it is built on."""
+    """The index of the link in this namespace that this one is built on, or 0."""
     settings: tuple[tuple[str, bytes], ...] = ()
     """The values that `set_value` takes, by name and in the kernel's encoding."""
     switches: tuple[str, ...] = ()
     """The flags that are on, of those that `set_switch` takes."""
     xdp_programs: tuple[tuple[str, int], ...] = ()
-    """The mode and the ID of each."""
+    """The mode and the ID of each attached XDP program."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -120,21 +123,21 @@ def _number(data: bytes | None) -> int:
     return int(struct.unpack("=I", data)[0]) if data else 0
 
 
-def _ask(channel: socket.socket, kind: int, flags: int, body: bytes) -> Iterator[bytes]:
-    """Raises InterruptedError at the end of a list that changed while it was read."""
+def _request(channel: socket.socket, kind: int, flags: int, body: bytes) -> Iterator[bytes]:
+    """Send a request and yield each reply. Raises InterruptedError if a list changed while it was read."""
     channel.settimeout(10)
     channel.send(_HEADER.pack(_HEADER.size + len(body), kind, _REQUEST | flags, 1, 0) + body)
-    torn = False
+    interrupted = False
     while True:
         # One link's message grows with its SR-IOV functions, so look at the size first.
         data, at = channel.recv(max(32768, channel.recv_into(bytearray(1), 1, socket.MSG_PEEK | socket.MSG_TRUNC))), 0
         while at < len(data):
-            size, reply, marks, _, _ = _HEADER.unpack_from(data, at)
+            size, reply, reply_flags, _, _ = _HEADER.unpack_from(data, at)
             payload, at = data[at + _HEADER.size : at + size], at + ((size + 3) & ~3)
-            torn = torn or bool(marks & _INTERRUPTED)
+            interrupted = interrupted or bool(reply_flags & _INTERRUPTED)
             if reply not in (_ERROR, _DONE):
                 yield payload
-            elif code := -struct.unpack_from("=i", payload)[0] or (errno.EINTR if torn else 0):
+            elif code := -struct.unpack_from("=i", payload)[0] or (errno.EINTR if interrupted else 0):
                 raise OSError(code, os.strerror(code))
             else:
                 return
@@ -143,7 +146,7 @@ def _ask(channel: socket.socket, kind: int, flags: int, body: bytes) -> Iterator
 def _dump(channel: socket.socket, kind: int, size: int, *, defaults_only: bool = False) -> list[bytes]:
     def read() -> list[bytes]:
         # A router's whole table would not fit in the agent's memory. The second byte is the prefix's length.
-        return [each for each in _ask(channel, kind, _DUMP, bytes(size)) if not (defaults_only and each[1])]
+        return [each for each in _request(channel, kind, _DUMP, bytes(size)) if not (defaults_only and each[1])]
 
     for _ in range(20):
         try:
@@ -173,7 +176,7 @@ def _links(channel: socket.socket) -> Iterator[Link]:
             carrier=bool(flags & _CARRIER),
             loopback=bool(flags & _LOOPBACK),
             master=_number(found.get(_MASTER)),
-            # A veth names its peer there.
+            # For a veth, IFLA_LINK is its peer and not a link below it.
             lower=0 if kind == "veth" or _LINK_NAMESPACE in found else _number(found.get(_LINK)),
             settings=tuple((name, found[key]) for name, key in _SETTINGS.items() if key in found),
             switches=tuple(name for name, flag in _SWITCHES.items() if flags & flag),
@@ -187,7 +190,7 @@ def links() -> list[Link]:
 
 
 def addresses() -> dict[int, str]:
-    """By link, one of its addresses that is not link-local."""
+    """For each link index, one of the link's addresses that is not link-local."""
     found: dict[int, str] = {}
     with _explaining("list the node's addresses"), _open() as channel:
         for message in _dump(channel, _GETADDR, 8):
@@ -200,7 +203,7 @@ def addresses() -> dict[int, str]:
 
 
 def default_routes() -> set[int]:
-    """The links that have one, in any table."""
+    """The indexes of the links that have a default route in any routing table."""
     found = set()
     with _explaining("list the node's routes"), _open() as channel:
         for message in _dump(channel, _GETROUTE, 12, defaults_only=True):
@@ -218,7 +221,7 @@ def _change(link: Link, request: int, attributes: bytes = b"", *, set_flags: int
     """The link is given by its index, because udev may have changed its name by now."""
     with _open() as channel:
         header = _LINK_HEADER.pack(0, 0, link.index, set_flags, set_flags | clear_flags)
-        list(_ask(channel, request, _ACK, header + attributes))
+        list(_request(channel, request, _ACK, header + attributes))
 
 
 def rename(link: Link, name: str) -> None:
@@ -272,16 +275,16 @@ def events(*, with_addresses: bool) -> socket.socket:
 
 
 def links_in(namespace: Path) -> list[Link]:
-    """The interfaces in a network namespace. A file that is no longer one has none."""
+    """The links in a network namespace. Empty if the file is gone or is no longer a namespace."""
     import ctypes  # os.setns is new in Python 3.12
 
     outcome: list[socket.socket | OSError] = []
 
     def enter() -> None:
-        """The socket stays in the namespace, and the thread ends there."""
+        """setns moves only this thread, which then ends. A socket stays in the namespace where it was made."""
         try:
             with open(namespace, "rb", buffering=0) as file:
-                if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _NEW_NETWORK):
+                if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
                     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
             outcome.append(_open())
         except OSError as error:

@@ -1,4 +1,9 @@
-"""From a claim's parameters to what will be run. A pod's author writes them, so each is checked to the letter."""
+"""Turns a claim's parameters into a plan for each of its devices: the CNI config to run, and its arguments.
+
+The pod's author writes the parameters and is not trusted, while CNI plugins run as root. So every parameter is checked
+strictly, and a claim may set an address, a MAC or a CNI config only where the driver's config allows that. A plan is
+plain JSON, because it is stored with the allocation and must outlast an edit of the driver's config.
+"""
 
 import ipaddress
 import re
@@ -12,7 +17,7 @@ from devlet.drivers.network.interfaces import is_interface
 from devlet.drivers.network.settings import INLINE, NetworkSettings
 
 HOST_DEVICE = "host-device"
-# The pod's own two, and two that the kernel keeps for its settings.
+# Every pod has the first two. The kernel uses the other two as folders in /proc/sys/net/ipv4/conf.
 _RESERVED = ("eth0", "lo", "all", "default")
 
 
@@ -38,28 +43,28 @@ def _check_interface(name: str, allocation: Allocation, others: Sequence[Allocat
             raise ValueError(f"interface: two requests ask for {name}; give each config its own 'requests'")
 
 
-def _address(text: str) -> str:
+def _checked_address(text: str) -> str:
     try:
         parsed = ipaddress.ip_interface(text if re.fullmatch("[0-9A-Fa-f:.]+(/[0-9]+)?", text) else "")
     except ValueError:
-        raise ValueError(f"address: {text!r:.80} is no IP address; write it like 192.0.2.7/24") from None
+        raise ValueError(f"address: {text!r:.80} is not an IP address; write it like 192.0.2.7/24") from None
     if parsed.ip.is_multicast or parsed.ip.is_loopback or parsed.ip.is_unspecified:
         raise ValueError(f"address: no interface can have {parsed.ip}; give a unicast address")
     return parsed.with_prefixlen if "/" in text else str(parsed.ip)
 
 
-def _mac(text: str) -> str:
+def _checked_mac(text: str) -> str:
     if not re.fullmatch("[0-9A-Fa-f]{2}(:[0-9A-Fa-f]{2}){5}", text):
-        raise ValueError(f"mac: {text!r:.80} is no MAC address; write it like 02:00:00:00:00:07")
+        raise ValueError(f"mac: {text!r:.80} is not a MAC address; write it like 02:00:00:00:00:07")
     if int(text[:2], 16) & 1 or not text.strip("0:"):
         raise ValueError(f"mac: no interface can have {text}; give a unicast address, such as 02:00:00:00:00:07")
     return text.lower()
 
 
-def _offer(
+def _config_for(
     driver: str, settings: NetworkSettings, allocation: Allocation, device: devlet.Device
 ) -> tuple[Json, Sequence[str], str | None]:
-    """The device's chain, what may be set on it, and its parent."""
+    """The device's CNI config, the parameters that a claim may set on it, and its parent interface."""
     config, resource = allocation.params.config, device.resource
     if resource == INLINE and settings.inline:
         if "config" in allocation.set_by_claim and not settings.inline.from_claims:
@@ -80,7 +85,7 @@ def _offer(
 def plans_for(
     driver: str, settings: NetworkSettings, allocation: Allocation, others: Sequence[Allocation]
 ) -> dict[str, Json]:
-    """By device id. Raises ValueError, with the parameter that is wrong."""
+    """The plans by device ID. Raises ValueError with a message that starts with the parameter that is wrong."""
     params = allocation.params
     for key in ("interface", "address", "mac"):
         if getattr(params, key) is not None and (count := len(allocation.devices)) > 1:
@@ -92,15 +97,15 @@ def plans_for(
         _check_interface(params.interface, allocation, others)
     plans = {}
     for device in allocation.devices:
-        chain, allowed, parent = _offer(driver, settings, allocation, device)
+        chain, allowed, parent = _config_for(driver, settings, allocation, device)
         for key in ("address", "mac"):
             if getattr(params, key) is not None and key not in allowed:
                 raise ValueError(f"{key}: {device.resource} does not allow it; remove it, or have it added to 'allow'")
         capabilities: Json = {}
         if params.address is not None:
-            capabilities["ips"] = [_address(params.address)]
+            capabilities["ips"] = [_checked_address(params.address)]
         if params.mac is not None:
-            capabilities["mac"] = _mac(params.mac)
+            capabilities["mac"] = _checked_mac(params.mac)
         for capability in capabilities:
             chain = with_capability(chain, capability)
         plans[device.id] = {"chain": chain, "capabilities": capabilities, "parent": parent}

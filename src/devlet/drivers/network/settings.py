@@ -1,4 +1,9 @@
-"""What a config can say of networks."""
+"""The `network` driver's settings, and the checks that they pass when the config is loaded.
+
+There are three kinds of resource: `networks` have a CNI config from the operator, `interfaces` are the node's own, and
+`inline` takes its CNI config from a DeviceClass or a claim. Each message starts with the key that is wrong, which lets
+the config loader point at its line.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,9 +13,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from devlet.drivers.network.chains import chain_of, check_ipam, master_of
+from devlet.model.names import resource_problem
 
 INLINE = "inline"
-_RESOURCE_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9._]{0,61}[A-Za-z0-9])?")
 
 Shares = Annotated[int, Meta(ge=1, le=10_000, description="How many claims can have it at once on a node.")]
 Allow = Annotated[Sequence[Literal["address", "mac"]], Meta(description="What a claim may set, beside 'interface'.")]
@@ -31,6 +36,7 @@ class Network:
 
     @property
     def needs(self) -> str | None:
+        """The host interface that the network is built on, if it has one."""
         return master_of(chain_of(self.config)) if self.parent is None else self.parent or None
 
 
@@ -81,9 +87,8 @@ class NetworkSettings:
         taken = {INLINE: "inline configs"}
         for key, names in (("networks", self.networks), ("interfaces", self.interfaces)):
             for name in names:
-                if not _RESOURCE_NAME.fullmatch(name):
-                    rule = "1 to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
-                    raise ValueError(f"{key}.{name}: this cannot be a resource's name; use {rule}")
+                if problem := resource_problem(name):
+                    raise ValueError(f"{key}.{name}: this cannot be a resource's name; {problem}")
                 if taken.setdefault(name, key) != key:
                     raise ValueError(f"{key}.{name}: this name is taken by {taken[name]}; choose another")
 

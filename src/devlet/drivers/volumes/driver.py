@@ -1,4 +1,9 @@
-"""Each attached disk as a resource of its own, so that a pod goes wherever its disk is."""
+"""The `volumes` driver, which makes each attached disk a resource, so that a pod goes to the node that has it.
+
+A volume is found by a link, such as /dev/disk/by-id/virtio-vol-ab12c, and the part of the link's name that `match`
+finds is its ID. udev moves links some time after a disk has changed, so each link is checked against the disk's serial
+or udev's record. A volume whose link may lead to another disk gets a fault, and no container can open it.
+"""
 
 import os
 import posixpath
@@ -14,9 +19,8 @@ import devlet
 from devlet.hardware import udev
 from devlet.hardware.disks import Disk, disk_at
 from devlet.hardware.names import names_of_number
-from devlet.hardware.serials import agrees, serials_of
-
-_RESOURCE_NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9._]{0,61}[A-Za-z0-9])?")
+from devlet.hardware.serials import link_matches_serial, serials_of
+from devlet.model.names import resource_problem
 
 
 @dataclass(frozen=True)
@@ -34,13 +38,13 @@ class VolumeSettings:
         try:
             pattern = re.compile(self.match)
         except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"match: it is no regular expression ({error}); write it like 'vol-.{{5}}$'") from None
+            raise ValueError(f"match: it is not a regular expression ({error}); write it like 'vol-.{{5}}$'") from None
         if pattern.search(""):
             raise ValueError("match: it can match no text at all, which names no volume; write it like 'vol-.{5}$'")
 
 
-class Unfit(Exception):
-    """Why a link leads to no disk that could be offered."""
+class UnusableLink(Exception):
+    """A link leads to no disk that could be offered. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,8 @@ class Volumes(devlet.Driver[None]):
         volumes = yield from self._volumes()
         self._awaits_udev = any(volume.fault for volume in volumes)
         held = {device.id for allocation in self.allocations for device in allocation.devices}
-        # Of several names for one disk the agent offers the first: the held one, else one that the serial confirms.
+        # Where several volumes are one disk, the agent offers the first. So a held one comes first, and then one that
+        # the serial confirms.
         for volume in sorted(volumes, key=lambda volume: (volume.id not in held, not volume.confirmed, volume.id)):
             yield self._device(volume)
 
@@ -88,11 +93,11 @@ class Volumes(devlet.Driver[None]):
             id=volume.id,
             resource=volume.id,
             capacity={"size": _quantity(volume.disk.size)},
-            # The node that was checked, and not the link, which could move before the runtime follows it.
+            # The container gets the node that was checked. The link could move before the runtime follows it.
             edits=devlet.Edits(device_nodes=[devlet.DeviceNode(volume.node, volume.link)]),
             fault=volume.fault,
             data={"disk": volume.disk.name},
-            # A stale link must not take the disk from its rightful name.
+            # A stale link occupies nothing, so that it does not keep the disk's real volume from being offered.
             occupies=() if volume.fault else tuple(sorted(names_of_number(self.host, block=True, number=number))),
         )
 
@@ -100,18 +105,18 @@ class Volumes(devlet.Driver[None]):
         try:
             node = self.host.resolve(link)
             if not self.host.path(node).exists():
-                raise Unfit(f"it leads to {node}, which does not exist")
+                raise UnusableLink(f"it leads to {node}, which does not exist")
             disk = disk_at(self.host, node)
         except (OSError, ValueError) as error:
-            raise Unfit(f"its disk cannot be examined: {error}") from None
+            raise UnusableLink(f"its disk cannot be examined: {error}") from None
         if disk is None:
-            raise Unfit(f"it leads to {node}, which is not a disk in the host's /sys/class/block")
+            raise UnusableLink(f"it leads to {node}, which is not a disk in the host's /sys/class/block")
         if disk.is_partition:
-            raise Unfit(f"{disk.name} is a partition")
+            raise UnusableLink(f"{disk.name} is a partition")
         if not disk.size:
-            raise Unfit(f"{disk.name} has a size of 0")
+            raise UnusableLink(f"{disk.name} has a size of 0")
         serials = serials_of(disk)
-        confirmed = agrees(link, disk, serials)
+        confirmed = link_matches_serial(link, disk, serials)
         if confirmed is False:
             serial = " or ".join(f"{serial!r:.80}" for serial in serials)
             fault: str | None = f"the link for {id} leads to {disk.name}, whose serial is {serial}"
@@ -122,18 +127,18 @@ class Volumes(devlet.Driver[None]):
         return Volume(id, link, node, disk, bool(confirmed), fault)
 
     async def release(self, allocation: devlet.Allocation[None]) -> None:
-        """The data stays as it is. But whatever still uses the disk is no longer its holder."""
+        """Leave the data as it is, and scan again: any use of the disk that remains is no longer its pod's."""
         self.changed()
 
     def _volumes(self) -> Generator[devlet.Skipped, None, list[Volume]]:
+        """Yield the reason for each link that is unusable, and return one volume for each ID."""
         by_id: dict[str, list[Volume]] = defaultdict(list)
         for link, id in (yield from self._links()).items():
             try:
-                if not _RESOURCE_NAME.fullmatch(id):
-                    rule = "1 to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
-                    raise Unfit(f"{id!r} cannot be a resource's name; make 'match' find {rule}")
+                if problem := resource_problem(id):
+                    raise UnusableLink(f"{id!r}, which 'match' found, cannot be a resource's name; {problem}")
                 volume = self._volume(id, link)
-            except Unfit as reason:
+            except UnusableLink as reason:
                 yield devlet.Skipped(posixpath.basename(link), str(reason))
             else:
                 by_id[id].append(volume)
@@ -146,7 +151,7 @@ class Volumes(devlet.Driver[None]):
         return volumes
 
     def _links(self) -> Generator[devlet.Skipped, None, dict[str, str]]:
-        """The matched text of each link."""
+        """Yield the reason if there are no links, and return the ID that `match` finds in each link."""
         folder, match = posixpath.normpath(self.settings.directory), self.settings.match
         try:
             names = sorted(os.listdir(self.host.path(folder)))
@@ -161,6 +166,7 @@ class Volumes(devlet.Driver[None]):
 
 
 def _quantity(size: int) -> str:
+    """A size in bytes as a Kubernetes quantity, in the largest unit that is exact."""
     for unit, scale in (("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki", 2**10)):
         if size % scale == 0:
             return f"{size // scale}{unit}"

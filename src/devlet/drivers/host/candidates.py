@@ -1,4 +1,9 @@
-"""A device, with what it takes to tell whether it overlaps another and to find its nodes again."""
+"""Builds the `devlet.Device` for something that a rule of the `host` driver has matched.
+
+Each device carries in its `data` where its nodes came from. The agent stores that with a device that a pod holds, and
+the driver uses it to find the same hardware after a replug, a restart of the agent or an edit of the config. The
+stored field names must therefore not change, and a new field needs a default.
+"""
 
 import posixpath
 from collections.abc import Sequence
@@ -11,52 +16,57 @@ from devlet.drivers.host.bus_devices import BusDevice
 from devlet.drivers.host.identity import KnownDevice, shortened
 from devlet.drivers.host.settings import Rule
 
-# Kubernetes' limit. A longer value is left out: cut short, it could equal another device's.
+# Kubernetes limits an attribute's value to this. A longer one is left out: if cut short, it could equal another's.
 _ATTRIBUTE_BYTES = 64
 
 
-class Source(msgspec.Struct, frozen=True):
+class NodeSource(msgspec.Struct, frozen=True):
     """Where one device node came from."""
 
     path: str
-    """As it was matched, before links were followed."""
+    """The path as it was matched, before links were followed."""
     hardware: KnownDevice | None = None
     role: str = ""
+    """Which of the hardware's nodes it is, such as "1.0/tty". This stays the same after a replug."""
     required: bool = True
     shared: bool = False
+    """True for a control node such as /dev/kfd, which every device gets and none owns."""
 
 
-class Origin(msgspec.Struct, frozen=True):
-    """A device's `data`. The ledger keeps it across upgrades, so a new field needs a default."""
+class DeviceOrigin(msgspec.Struct, frozen=True):
+    """The contents of a device's `data`."""
 
-    sources: tuple[Source, ...]
-    """One for each of its device nodes, in their order."""
+    sources: tuple[NodeSource, ...]
+    """One source for each of the device's nodes, in their order."""
     own_mounts: tuple[str, ...] = ()
     whole: bool = False
-    """Whether it was matched by identity, and so owns every node of its hardware."""
+    """True if a `usb` or `pci` rule matched the device, which then owns every node of its hardware."""
     aliases: tuple[str, ...] = ()
-    """The USB identities that its rule lists, as "vendor:product" or "vendor:"."""
+    """The USB IDs that the device's resource lists, each as "vendor:product" or "vendor:"."""
     neighbours: tuple[str, ...] = ()
-    """For a shared device, every resource of its config. One that is not among them may be its new name."""
+    """For a shared device, all resources of the config at the time. This lets the driver recognise a rename."""
     contents: int = 0
-    """A checksum of what its folders hold, so that a change there is a change of the device."""
+    """A checksum of the nodes in the device's folders, so that a change there counts as a change of the device."""
 
 
 @dataclass(frozen=True)
-class Offer:
+class Candidate:
+    """A device that the driver offers, unless a pod already holds its hardware under another ID."""
+
     device: devlet.Device
-    keys: frozenset[str]
-    """See `Scan.keys`."""
+    hardware_names: frozenset[str]
+    """Names for the device's hardware, as `Device.occupies` takes them."""
 
 
-def inside(path: str, container_path: str | None) -> str:
+def path_in_container(path: str, container_path: str | None) -> str:
+    """Where a container sees `path`. A `container_path` that ends in "/" is a folder, where it keeps its name."""
     if container_path and container_path.endswith("/"):
         return container_path + posixpath.basename(path)
     return container_path or path
 
 
 def device_node(target: str, container_path: str, permissions: str, shares: int) -> devlet.DeviceNode:
-    """A shared node that keeps its name has no container path, since its holders may each know another name."""
+    """A shared node that keeps its name gets no container path: after a replug its holders know different names."""
     unnamed = shares > 1 and container_path == target
     return devlet.DeviceNode(target, None if unnamed else container_path, permissions=permissions)
 
@@ -72,9 +82,7 @@ def attributes(path: str, hardware: BusDevice | None) -> dict[str, str | int]:
             "device": hardware.product,
             "class": hardware.class_,
             "numaNode": hardware.numa_node,
-            "resource.kubernetes.io/numaNode": hardware.numa_node,
-            "resource.kubernetes.io/pciBusID": hardware.address,
-            "resource.kubernetes.io/pcieRoot": hardware.pcie_root,
+            **hardware.standard_attributes,
         }
     return {
         name: value
@@ -92,10 +100,10 @@ def device_for(
     hardware: BusDevice | None,
     nodes: Sequence[devlet.DeviceNode],
     mounts: Sequence[devlet.Mount],
-    origin: Origin,
+    origin: DeviceOrigin,
 ) -> devlet.Device:
-    # Several resources may share one piece of hardware. An exclusive ID has no resource in it, so that the ledger
-    # sees one device whatever the config calls it.
+    # Several resources may share one piece of hardware, so a shared device's ID names its resource. An exclusive
+    # device's ID does not, so that the agent sees the same device if the config moves it to another resource.
     return devlet.Device(
         id=shortened(id) + (f"@{resource}" if rule.shares > 1 else ""),
         resource=resource,
