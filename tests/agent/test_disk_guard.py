@@ -9,7 +9,7 @@ import devlet
 from devlet.config import entry_for
 from devlet.drivers.host import HostDevices
 from devlet.sim import PodFailure, Request
-from tests.drivers.test_volumes import BY_ID, EBS, Disks, opened, refusal
+from tests.drivers.volumes.test_driver import BY_ID, EBS, Disks, opened, refusal
 
 NAME = "disks.example.com"
 ONE, TWO = "vol0aaaaaaaaaaaaaaa1", "vol0bbbbbbbbbbbbbbb2"

@@ -12,7 +12,6 @@ import yaml
 import devlet
 from dev.harness.recording import lab_recording
 from devlet import hardware
-from devlet.config import load_config, load_driver
 from devlet.drivers.host import HostDevices
 
 PAGE = (Path(__file__).parents[2] / "docs/hardware.md").read_text()
@@ -54,23 +53,20 @@ def config(tmp_path):
 
 def test_gpu_example_gives_a_pod_the_render_node(node, tmp_path):
     (tmp_path / "gpus.py").write_text(GPUS)
-    node.start(load_driver(f"{tmp_path}/gpus.py:Gpus").driver)
+    node.start(f"{tmp_path}/gpus.py:Gpus")
     pod = node.run_pod(limits={"gpu.example.com/gpu": 1})
     assert pod.device_nodes == {"/dev/dri/renderD128": "/dev/dri/renderD128"}
 
 
 @pytest.mark.parametrize("by_claim", [False, True])
 def test_subclass_of_the_host_driver_filters_devices_and_runs_its_hooks(node, config, by_claim):
-    [entry] = load_config(config)
-    [settings] = yaml.safe_load(CONFIG)["drivers"]
-    del settings["type"]
-    node.start(entry.driver, **settings)
+    node.start_config(config)
 
     pod = node.run_pod(claims=[node.claim()]) if by_claim else node.run_pod(limits={"lab.example.com/adapter": 1})
     assert pod.env == {"ADAPTERS": "usb-0403-00000417"}
     assert pod.device_nodes["/dev/adapter"] == "/dev/ttyUSB1"
 
-    node.delete_pod(pod)
+    pod.delete()
     [log] = node.path("/var/lib/kubelet/plugins").rglob("usage.log")
     assert log.read_text().splitlines() == ["prepare usb-0403-00000417", "release usb-0403-00000417"]
 
@@ -96,11 +92,13 @@ def test_subclass_of_the_host_driver_takes_claim_parameters(node):
         baud: int = 9600
 
     class Serial(HostDevices[Line]):
+        name = "lab.example.com"
+
         def __init__(self):
             self.variable = "BAUD"
 
         def prepare(self, allocation):
             return devlet.Edits(env={self.variable: str(allocation.params.baud)})
 
-    node.start(Serial, name="lab.example.com", resources={"adapter": {"path": "/dev/ttyUSB0"}})
+    node.start(Serial, {"resources": {"adapter": {"path": "/dev/ttyUSB0"}}})
     assert node.run_pod(claims=[node.claim(parameters={"baud": 115200})]).env == {"BAUD": "115200"}

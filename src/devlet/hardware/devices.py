@@ -269,7 +269,7 @@ class NetworkInterface(SysfsDevice):
     @property
     def device(self) -> SysfsDevice | None:
         """The hardware that has the interface, as a `PciDevice` where it is one. A virtual interface has none."""
-        if not (self.folder / "device").exists():
+        if not self._link_name("device"):
             return None
         path = self._host.resolve(f"{self._listed_at}/device")
         return (PciDevice if _PCI_ADDRESS.fullmatch(posixpath.basename(path)) else SysfsDevice)(self._host, path)

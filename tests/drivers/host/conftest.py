@@ -10,6 +10,13 @@ from devlet.platform.root import HostRoot
 from tests.drivers.host.tree import Tree
 
 
+class Reasons(list):
+    def name(self, *expected):
+        """Whether there is one reason for each list in `expected`, and it has all of that list's values."""
+        pairs = zip(self, expected, strict=True)
+        return all(value in reason for reason, values in pairs for value in values)
+
+
 @pytest.fixture
 def tree(tmp_path):
     """The root of the test's first simulated node, if it has one."""
@@ -54,7 +61,7 @@ def discover(entry, host):
             id: {node.container_path or node.host_path: node.host_path for node in device.edits.device_nodes}
             for id, device in snapshot.devices.items()
         }
-        reasons = [skipped.reason for skipped in snapshot.skipped]
+        reasons = Reasons(skipped.reason for skipped in snapshot.skipped)
         return SimpleNamespace(
             devices=snapshot.devices, nodes=nodes, reasons=reasons, driver=driver, warnings=snapshot.warnings
         )

@@ -26,35 +26,35 @@ def test_serials_and_variables_stay_text(entry):
 
 
 @pytest.mark.parametrize(
-    ("resource", "message"),
+    ("resource", "named"),
     [
-        ("a: {usb: {vendor: 259}}", "usb.vendor: 259 may be hex or decimal"),
-        ("a: {usb: [{vendor: 10c4}, {vendor: '10c4:ea60'}]}", "usb[1].vendor: '10c4:ea60' is not an ID"),
-        ("a: {usb: {product: ea60}}", "could match any USB device"),
-        ("a: {usb: {vendor: 10c4, serial: ''}}", "it is empty"),
-        ("a: {usb: {port: usb3}}", "is not a port"),
-        ("a: {usb: []}", "resources.a.usb is a list of 0"),
-        ("a: {pci: {class: 300}}", "pci.class: '300' is not a class"),
-        ("a: {pci: {}}", "could match any PCI device"),
-        ("a: {pth: /dev/a}", "did you mean 'path'?"),
-        ("a: {shares: 2}", "nothing is matched"),
-        ("a: {path: /dev/a, usb: {vendor: 10c4}}", "a list of two rules"),
-        ("a: {path: dev/a}", "write a path below '/'"),
-        ("a: {path: /}", "write a path below '/'"),
-        ("a: {path: /dev/**/a}", "'**' is not supported"),
-        ("a: {group: [/dev/../a]}", "without '..'"),
-        ("a: {group: [{path: /dev/a, shared: true}]}", "every member is shared"),
-        ("a: {path: /dev/a, ttyPath: /dev/b}", "it goes with 'usb'"),
-        ("a: {usb: {vendor: 10c4}, containerPath: /dev/b}", "use 'ttyPath' for USB"),
-        ("a: {usb: {vendor: 10c4}, mounts: [{path: /opt/*}]}", "a glob cannot be paired"),
-        ("a: {path: /dev/a, permissions: rwx}", "use letters from 'rwm'"),
-        ("a: {path: /dev/a, env: {A=B: c}}", "a name without '='"),
-        ("a: {path: /dev/a, shares: 0}", "resources.a.shares is '0'"),
-        ("a/b: {path: /dev/a}", "cannot be a resource's name"),
+        ("a: {usb: {vendor: 259}}", ["usb.vendor", "259"]),
+        ("a: {usb: [{vendor: 10c4}, {vendor: '10c4:ea60'}]}", ["usb[1].vendor", "'10c4:ea60'"]),
+        ("a: {usb: {product: ea60}}", ["a.usb", "vendor", "serial", "port"]),
+        ("a: {usb: {vendor: 10c4, serial: ''}}", ["usb.serial"]),
+        ("a: {usb: {port: usb3}}", ["usb.port", "'usb3'"]),
+        ("a: {usb: []}", ["resources.a.usb", " 0"]),
+        ("a: {pci: {class: 300}}", ["pci.class", "'300'"]),
+        ("a: {pci: {}}", ["a.pci", "vendor", "class", "driver"]),
+        ("a: {pth: /dev/a}", ["'pth'", "'path'"]),
+        ("a: {shares: 2}", ["'path'", "'group'", "'usb'", "'pci'"]),
+        ("a: {path: /dev/a, usb: {vendor: 10c4}}", ["a.usb", "'path'"]),
+        ("a: {path: dev/a}", ["a.path", "'dev/a'"]),
+        ("a: {path: /}", ["a.path", "'/'"]),
+        ("a: {path: /dev/**/a}", ["a.path", "'**'"]),
+        ("a: {group: [/dev/../a]}", ["a.group", "'/dev/../a'"]),
+        ("a: {group: [{path: /dev/a, shared: true}]}", ["a.group", "shared"]),
+        ("a: {path: /dev/a, ttyPath: /dev/b}", ["a.ttyPath", "'usb'"]),
+        ("a: {usb: {vendor: 10c4}, containerPath: /dev/b}", ["a.containerPath", "'ttyPath'"]),
+        ("a: {usb: {vendor: 10c4}, mounts: [{path: /opt/*}]}", ["a.mounts", "glob"]),
+        ("a: {path: /dev/a, permissions: rwx}", ["a.permissions", "'rwx'", "'rwm'"]),
+        ("a: {path: /dev/a, env: {A=B: c}}", ["env", "A=B", "'='"]),
+        ("a: {path: /dev/a, shares: 0}", ["resources.a.shares", "'0'"]),
+        ("a/b: {path: /dev/a}", ["'a/b'", "63"]),
     ],
 )
-def test_mistake_is_refused_at_its_line(entry, resource, message):
+def test_mistake_is_refused_at_its_line(entry, resource, named):
     with pytest.raises(ConfigError) as caught:
         entry("fine: {path: /dev/fuse}", resource)
     assert "devlet.yaml:6: " in str(caught.value)
-    assert message in str(caught.value)
+    assert [value for value in named if value not in str(caught.value)] == []

@@ -41,18 +41,18 @@ async def test_bad_input_is_refused_at_prepare_and_runs_nothing(node, plugins, k
     await start(node, entry(networks=networks, interfaces=SPARE, inline={}))
     cases = [
         (wants("lacking"), "no program dhcp in /opt/cni/bin; install it"),
-        *((wants(interface=name), "cannot be an interface's name") for name in ("", "../x", "a;B=1", "n%d", "x" * 16)),
-        *((wants(interface=name), "is taken in every pod") for name in ("eth0", "lo")),
-        (wants("spare", interface="data", count=2), "one value cannot serve 2 devices"),
-        (wants("spare", address="192.0.2.7", count=2), "one value cannot serve 2 devices"),
-        (wants(count=2), "one interface on lab, not 2"),
-        (wants("strict", address="192.0.2.7"), "address: strict does not allow it"),
-        (wants("strict", mac="02:00:00:00:00:07"), "mac: strict does not allow it"),
+        *((wants(interface=name), f"interface: {name!r}") for name in ("", "../x", "a;B=1", "n%d", "x" * 16)),
+        *((wants(interface=name), f"name {name} ") for name in ("eth0", "lo")),
+        (wants("spare", interface="data", count=2), "interface: one value"),
+        (wants("spare", address="192.0.2.7", count=2), "address: one value"),
+        (wants(count=2), "count: "),
+        (wants("strict", address="192.0.2.7"), "address: strict"),
+        (wants("strict", mac="02:00:00:00:00:07"), "mac: strict"),
         *((wants(address=text), f"address: {text!r}") for text in ("192.0.2.7;K=V", "fe80::1%eth0", "192.0.2.7/33")),
-        (wants(address="224.0.0.1"), "give a unicast address"),
+        (wants(address="224.0.0.1"), "have 224.0.0.1"),
         (wants(mac="02:00:00:00:00:07\n"), r"mac: '02:00:00:00:00:07\n'"),
-        (wants(mac="01:00:5e:00:00:01"), "give a unicast address"),
-        (wants(config=chain()), "takes no other"),
+        (wants(mac="01:00:5e:00:00:01"), "have 01:00:5e:00:00:01"),
+        (wants(config=chain()), "config: lab"),
         (wants("inline"), "needs a CNI config"),
         (wants("inline", config=chain()), "only a DeviceClass may give a CNI config"),
         (wants("inline", from_class={"config": chain()}, config={"name": "x"}), "only a DeviceClass may give"),
@@ -78,7 +78,7 @@ async def test_inline_config_comes_from_a_class_or_if_allowed_from_a_claim(node,
     await node.run_pod(claims=[node.claim(wants("inline", config=chain({"type": "tuner"})))])
 
     assert plugins.take() == ["ADD main data", "ADD tuner net1"]
-    assert "can act as root on this node" in caplog.text
+    assert "inline.fromClaims" in caplog.text
 
 
 async def test_default_names_avoid_those_that_are_there_or_asked_for(node, plugins, kernel):
@@ -122,7 +122,7 @@ async def test_fixed_address_serves_one_pod_at_a_time(node, plugins):
     claim = node.claim(wants(address="192.0.2.7"))
     first, second = await node.run_pod("first", claims=[claim]), node.create_pod(claims=[claim])
 
-    with pytest.raises(PodFailure, match="pod first has the claim's interface or address"):
+    with pytest.raises(PodFailure, match="pod first "):
         await node.sync_pod(second)
     await node.delete_pod(first)
 

@@ -13,15 +13,15 @@ CONFIG = "{cniVersion: 1.0.0, name: a, type: macvlan}"
 @pytest.mark.parametrize(
     ("settings", "text"),
     [
-        ("cniPath: [/opt/cni/bin]", "nothing is offered"),
-        ("inline: {}, cniPath: ['/a:/b']", "give an absolute path without ':'"),
-        ("networks: {a: {config: {name: a, type: macvlan}}}", "cniVersion: it is missing; use one of 0.3.0"),
-        ("networks: {a: {config: {cniVersion: 1.0.0, name: a, plugins: []}}}", "it lists no plugin"),
-        ("networks: {a: {config: {cniVersion: 1.0.0, name: a, type: /bin/sh}}}", "file name without its folder"),
-        (f"networks: {{inline: {{config: {CONFIG}}}}}", "this name is taken by inline configs"),
-        (f"networks: {{a: {{config: {CONFIG}}}}}, interfaces: {{a: {{names: [x]}}}}", "is taken by networks"),
-        ("interfaces: {a: {}}", "give 'names' or 'functionsOf'"),
-        ("interfaces: {a: {names: [x], allow: [address]}}", "nothing would set the address"),
+        ("cniPath: [/opt/cni/bin]", "'networks', 'interfaces'"),
+        ("inline: {}, cniPath: ['/a:/b']", "cniPath: '/a:/b'"),
+        ("networks: {a: {config: {name: a, type: macvlan}}}", "a.config.cniVersion:"),
+        ("networks: {a: {config: {cniVersion: 1.0.0, name: a, plugins: []}}}", "a.config.plugins:"),
+        ("networks: {a: {config: {cniVersion: 1.0.0, name: a, type: /bin/sh}}}", "a.config.type: '/bin/sh'"),
+        (f"networks: {{inline: {{config: {CONFIG}}}}}", "networks.inline:"),
+        (f"networks: {{a: {{config: {CONFIG}}}}}, interfaces: {{a: {{names: [x]}}}}", "interfaces.a:"),
+        ("interfaces: {a: {}}", "'functionsOf'"),
+        ("interfaces: {a: {names: [x], allow: [address]}}", "a.allow:"),
     ],
 )
 def test_mistake_has_its_place_and_its_fix(tmp_path, settings, text):

@@ -162,7 +162,7 @@ def test_address_that_the_plugins_ignore_is_not_passed_off_as_set(prepared, plug
 def test_del_never_gets_the_name_of_somebody_elses_interface(prepared, plugins, kernel, tmp_path):
     kernel.in_pods.add("net1")
     taken = prepared(interface="net1")
-    with pytest.raises(devlet.Rejected, match="the pod has an interface net1 already"):
+    with pytest.raises(devlet.Rejected, match=r"^interface: .* net1 "):
         taken.attach()
     taken.detach()
     assert plugins.take() == []

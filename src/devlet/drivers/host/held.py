@@ -76,6 +76,7 @@ def refresh_held(recorded: devlet.Device, replayed: bool, scan: Scan, identities
         for known in {source.hardware for source in origin.sources}
         if known
     }
+    # `gone` means that required hardware is absent, and `lacks_node` that only its node is.
     path = str(recorded.attributes.get("path", ""))
     parts: list[_Part] = []
     names = set(origin.own_mounts)
@@ -84,9 +85,8 @@ def refresh_held(recorded: devlet.Device, replayed: bool, scan: Scan, identities
         owner = owners[source.hardware] if source.hardware else None
         target = _current_node(source, owner, scan)
         if not source.shared:
-            names.update(
-                scan.hardware_names(target) if target else (), [owner.hardware_name(source.role)] if owner else ()
-            )
+            names.update(scan.hardware_names(target) if target else ())
+            names.update([owner.hardware_name(source.role)] if owner else ())
         if target:
             parts.append((source, _repointed(node, target, replayed)))
             path = target if node.host_path == recorded.attributes.get("path") else path
@@ -101,6 +101,7 @@ def refresh_held(recorded: devlet.Device, replayed: bool, scan: Scan, identities
             name = node.container_path if source.shared else f"{recorded.id} {node.container_path}"
             parts.append((source, replace(node, host_path=stand_in_path(name))))
 
+    # A device that a `usb` or `pci` rule matched owns all of its hardware, including nodes that appear later.
     first = origin.sources[0] if origin.sources else None
     hardware = owners[first.hardware] if first and first.hardware else None
     fault = None
@@ -172,9 +173,8 @@ def merge_with_held(
     held_ids = {each.device.id for each in held}
     for candidate in candidates:
         device = candidate.device
-        if holder := next(
-            (each for each in in_use.overlapping(candidate.hardware_names) if _waits_for(each, device)), None
-        ):
+        holders = (each for each in in_use.overlapping(candidate.hardware_names) if _waits_for(each, device))
+        if holder := next(holders, None):
             if holder.device.resource != device.resource:
                 reason = f"{device.id} is not offered while it is held as resource {holder.device.resource}"
                 yield devlet.Skipped(device.resource, reason)

@@ -8,11 +8,11 @@ import pytest
 import devlet
 from dev.harness.recording import lab_recording
 from devlet.platform.root import HostRoot
-from tests.drivers.test_volumes import scan
+from tests.drivers.volumes.test_driver import scan
 
 BY_ID = "/dev/disk/by-id"
 FREE, MOUNTED, EBS = "vol-ab12c", "vol-inuse", "vol0a1b2c3d4e5f60718"
-MANUAL = (Path(__file__).parents[2] / "docs/volumes.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/volumes.md").read_text()
 PATTERNS = dict(re.findall(r"^\| (\w+)[^|]*\| `(.+)` \| `.+` \| `.+` \|$", MANUAL, re.MULTILINE))
 
 

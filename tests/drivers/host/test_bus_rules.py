@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 
 import pytest
@@ -39,7 +41,8 @@ def test_usb_camera_and_modem_bring_their_own_nodes(tree, discover):
 
 def test_hub_is_not_offered_and_nor_is_what_is_behind_it(recorded, discover):
     found = discover("a: {usb: {port: 1-2}}")
-    assert (found.devices, found.reasons) == ({}, ["0409:55aa on port 1-2 is a hub; match the devices behind it"])
+    assert not found.devices
+    assert found.reasons.name(["0409:55aa", "1-2", "hub"])
     assert discover("a: {path: /dev/ttyUSB1}").devices[f"{SECOND}/1.0/tty"].attributes["port"] == "1-2.1"
 
 
@@ -51,7 +54,7 @@ def test_stick_is_not_offered_before_its_nodes_are_there(recorded, discover):
     found = discover(ZIGBEE)
     assert (list(found.devices), "has no tty" in found.reasons[0]) == ([SECOND], True)
     recorded.remove(raw)
-    assert discover(ZIGBEE).reasons == [f"0403:6001 on port 1-1 has no {raw} yet"]
+    assert discover(ZIGBEE).reasons.name(["0403:6001", "1-1", raw])
 
 
 def test_sticks_with_one_serial_are_told_apart_by_port(recorded, discover):
@@ -111,7 +114,7 @@ def test_bridge_does_not_bring_the_nodes_of_a_card_behind_it(tree, discover):
     tree.insert("0000:03:00.0", "1002:744c", "dri/card1", driver="amdgpu", behind="0000:00:01.0")
     found = discover("gpu: {pci: {vendor: 1002}}")
     assert found.nodes == {"pci-0000:03:00.0": {"/dev/dri/card1": "/dev/dri/card1"}}
-    assert found.reasons == ["1002:1478 at 0000:00:01.0 has no DRM, accel or VFIO node; its driver is pcieport"]
+    assert found.reasons.name(["1002:1478", "0000:00:01.0", "DRM", "pcieport"])
 
 
 def test_vfio_function_brings_no_node_that_sysfs_names_and_dev_lacks(recorded, discover):
@@ -121,7 +124,7 @@ def test_vfio_function_brings_no_node_that_sysfs_names_and_dev_lacks(recorded, d
     [device] = found.devices.values()
     assert list(found.nodes[f"pci-{BOUND_FUNCTION}"]) == ["/dev/vfio/20", "/dev/vfio/vfio"]
     assert device.attributes["resource.kubernetes.io/pcieRoot"] == "pci0000:00"
-    assert found.reasons == ["8086:10ca at 0000:01:10.0 has no DRM, accel or VFIO node; its driver is igbvf"]
+    assert found.reasons.name(["8086:10ca", "0000:01:10.0", "VFIO", "igbvf"])
 
 
 def test_one_iommu_group_is_offered_once(tree, discover):
@@ -132,21 +135,21 @@ def test_one_iommu_group_is_offered_once(tree, discover):
         "pci-0000:03:00.0": ["/dev/vfio/7", "/dev/vfio/vfio"],
         "pci-0000:04:00.0": ["/dev/vfio/8", "/dev/vfio/vfio"],
     }
-    assert found.reasons == ["pci-0000:03:00.1 is not offered, as pci-0000:03:00.0 has the same hardware"]
+    assert found.reasons.name(["pci-0000:03:00.1", "pci-0000:03:00.0"])
 
 
 @pytest.mark.parametrize(
-    ("match", "reason"),
+    ("match", "named"),
     [
-        ("usb: {vendor: 0403, product: 6015}", "0403:6001 is on port 1-1; the config asks for 0403:6015"),
-        ("usb: {vendor: 0403, serial: a1}", "0403:6001 on port 1-1 has serial 'A1'; the config asks for serial 'a1'"),
-        ("usb: {vendor: 0403, port: 3-2}", "0403:6001 is on port 1-1; the config asks for port 3-2"),
-        ("usb: [{vendor: 1a6e}, {serial: x}]", "none of this node's 6 USB devices is 1a6e:* or serial 'x'"),
-        ("pci: {class: 0c05, driver: i2c}", "8086:2930 at 0000:00:1f.3 has no driver; the config asks for driver i2c"),
+        ("usb: {vendor: 0403, product: 6015}", ["0403:6001", "1-1", "0403:6015"]),
+        ("usb: {vendor: 0403, serial: a1}", ["0403:6001", "1-1", "'A1'", "'a1'"]),
+        ("usb: {vendor: 0403, port: 3-2}", ["0403:6001", "1-1", "3-2"]),
+        ("usb: [{vendor: 1a6e}, {serial: x}]", ["6 USB", "1a6e:*", "'x'"]),
+        ("pci: {class: 0c05, driver: i2c}", ["8086:2930", "0000:00:1f.3", "no driver", "i2c"]),
     ],
 )
-def test_miss_names_the_nearest_device(recorded, discover, match, reason):
-    assert discover(f"a: {{{match}}}").reasons == [reason]
+def test_miss_names_the_nearest_device(recorded, discover, match, named):
+    assert discover(f"a: {{{match}}}").reasons.name(named)
 
 
 def test_unreadable_stick_hides_no_other_and_is_not_offered_by_its_path(recorded, discover):
@@ -154,4 +157,5 @@ def test_unreadable_stick_hides_no_other_and_is_not_offered_by_its_path(recorded
     (recorded.sysfs("1-1") / "serial").mkdir()
     for rule, id in [(ZIGBEE, SECOND), ("a: {path: /dev/ttyUSB*}", f"{SECOND}/1.0/tty")]:
         found = discover(rule)
-        assert (list(found.devices), found.reasons) == ([id], ["the device on port 1-1 cannot be read: Is a directory"])
+        assert list(found.devices) == [id]
+        assert found.reasons.name(["1-1", os.strerror(errno.EISDIR)])

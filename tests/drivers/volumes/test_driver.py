@@ -22,7 +22,7 @@ A, B = "vol-aaaaa", "vol-bbbbb"
 OPEN = entry_for(Volumes, allowedNamespaces={"*": ["default"]})
 BY_ID = "/dev/disk/by-id"
 EBS = "nvme-Amazon_Elastic_Block_Store_"
-MANUAL = (Path(__file__).parents[2] / "docs/volumes.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/volumes.md").read_text()
 CLOUDS = re.findall(r"^\| (\w+)[^|]*\| `(.+)` \| `(.+)` \| `(.+)` \|$", MANUAL, re.MULTILINE)
 
 

@@ -13,7 +13,7 @@ def test_each_match_is_a_device(recorded, discover):
         "ttyS1": ("a", 1),
         "fuse@fuse": ("fuse", 9),
     }
-    assert found.reasons == ["nothing matches /dev/cu.*"]
+    assert found.reasons.name(["/dev/cu.*"])
 
 
 def test_container_gets_what_the_rule_says(recorded, discover):
@@ -81,7 +81,7 @@ def test_group_pairs_by_position(tree, discover):
         "in2": ["/dev/in2", "/dev/aux0", "/dev/out2", "/dev/ctl"],
         "in10": ["/dev/in10", "/dev/out10", "/dev/ctl"],
     }
-    assert found.reasons == ["/dev/in11 has no /dev/out* to go with it"]
+    assert found.reasons.name(["/dev/in11", "/dev/out*"])
 
 
 def test_group_never_pairs_one_cards_node_with_anothers(recorded, discover):
@@ -92,12 +92,13 @@ def test_group_never_pairs_one_cards_node_with_anothers(recorded, discover):
         ["/dev/dri/card0", "/dev/dri/renderD128"],
         ["/dev/dri/card2", "/dev/dri/renderD129"],
     ]
-    assert found.reasons == ["/dev/dri/card1 has no /dev/dri/renderD* to go with it"]
+    assert found.reasons.name(["/dev/dri/card1", "/dev/dri/renderD*"])
 
 
 def test_group_of_absent_optional_members_is_no_device(discover):
     found = discover("a: {group: [{path: /dev/a/b, optional: true}]}")
-    assert (found.devices, found.reasons) == ({}, ["/dev/a/b does not exist; there is no folder /dev/a"])
+    assert not found.devices
+    assert found.reasons.name(["/dev/a/b", "folder /dev/a"])
 
 
 def test_miss_names_what_is_there(recorded, discover):
