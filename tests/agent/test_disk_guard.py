@@ -1,4 +1,4 @@
-"""Every driver's disks pass the same checks. tests/drivers/test_volumes.py has each kind of use by the host."""
+"""Every driver's disks pass the same checks. tests/drivers/volumes has each kind of use by the host."""
 
 import hashlib
 import json

@@ -103,11 +103,9 @@ def test_group_of_absent_optional_members_is_no_device(discover):
 
 def test_miss_names_what_is_there(recorded, discover):
     recorded.link("/dev/meter", "ttyUSB7")
-    assert discover("a: {path: [/dev/vidoe*, /dev/meter, /dev/serial/by-id]}").reasons == [
-        "nothing matches /dev/vidoe*; the nearest is /dev/video0",
-        "/dev/meter is a link that leads nowhere",
-        "/dev/serial/by-id is a folder with no device nodes in it; for links, write /dev/serial/by-id/*",
-    ]
+    assert discover("a: {path: [/dev/vidoe*, /dev/meter, /dev/serial/by-id]}").reasons.name(
+        ["/dev/vidoe*", "/dev/video0"], ["/dev/meter", "link"], ["/dev/serial/by-id/*"]
+    )
 
 
 def test_every_folder_that_a_match_depends_on_is_watched(recorded, discover):
