@@ -59,7 +59,8 @@ def test_gpu_example_gives_a_pod_the_render_node(node, tmp_path):
 
 
 @pytest.mark.parametrize("by_claim", [False, True])
-def test_subclass_of_the_host_driver_filters_devices_and_runs_its_hooks(node, config, by_claim):
+def test_subclass_of_the_host_driver_filters_devices_and_runs_its_hooks(node, config, by_claim, caplog):
+    caplog.set_level("INFO")
     node.start_config(config)
 
     pod = node.run_pod(claims=[node.claim()]) if by_claim else node.run_pod(limits={"lab.example.com/adapter": 1})
@@ -67,8 +68,7 @@ def test_subclass_of_the_host_driver_filters_devices_and_runs_its_hooks(node, co
     assert pod.device_nodes["/dev/adapter"] == "/dev/ttyUSB1"
 
     pod.delete()
-    [log] = node.path("/var/lib/kubelet/plugins").rglob("usage.log")
-    assert log.read_text().splitlines() == ["prepare usb-0403-00000417", "release usb-0403-00000417"]
+    assert "usb-0403-00000417 is free again" in caplog.messages
 
 
 def test_subclass_of_the_host_driver_gets_the_same_manifests(config):

@@ -50,7 +50,7 @@ def test_serials_and_variables_stay_text(entry):
         ("a: {path: /dev/a, permissions: rwx}", ["a.permissions", "'rwx'", "'rwm'"]),
         ("a: {path: /dev/a, env: {A=B: c}}", ["env", "A=B", "'='"]),
         ("a: {path: /dev/a, shares: 0}", ["resources.a.shares", "'0'"]),
-        ("a/b: {path: /dev/a}", ["'a/b'", "63"]),
+        ("a/b: {path: /dev/a}", ["a/b", "63"]),
     ],
 )
 def test_mistake_is_refused_at_its_line(entry, resource, named):

@@ -43,6 +43,8 @@ _PCI_CLASSES = {"01": "storage", "02": "nic", "03": "gpu", "04": "media", "12": 
 
 @dataclass(frozen=True)
 class Found:
+    """One line of the survey. The field names are the keys of `devlet devices --output json`."""
+
     kind: str
     """One of "usb", "pci" and "path"."""
     description: str
@@ -60,6 +62,7 @@ def survey(host: devlet.Host) -> list[Found]:
         *_pci(scan),
         *_well_known(host, scan),
     ]
+    # Resources need distinct names, so a repeated one gets a number.
     names: list[str] = []
     for each in found:
         name, number = each.resource, 1

@@ -136,7 +136,7 @@ class Volumes(devlet.Driver[None]):
         for link, id in (yield from self._links()).items():
             try:
                 if problem := resource_problem(id):
-                    raise UnusableLink(f"{id!r}, which 'match' found, cannot be a resource's name; {problem}")
+                    raise UnusableLink(f"{id!r} cannot be a resource's name; change 'match': {problem}")
                 volume = self._volume(id, link)
             except UnusableLink as reason:
                 yield devlet.Skipped(posixpath.basename(link), str(reason))
