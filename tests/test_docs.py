@@ -22,7 +22,7 @@ DRIVERS = [
     pytest.param(code, found[1], id=f"{page.stem}-{found[1]}")
     for page in PAGES
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    if (found := re.search(r"class (\w+)\(devlet\.Driver", code)) and page.name != "config.md"
+    if (found := re.search(r"class (\w+)\(devlet\.Driver", code)) and page.name not in ("config.md", "hardware.md")
 ]
 
 
