@@ -26,6 +26,11 @@ def test_help_fits_80_columns_with_every_word_whole(words):
     assert not re.search(r"<\w+>|\.\.\.$", narrow.partition("\n\n")[2], re.MULTILINE)
 
 
+def test_help_of_run_has_the_flags_of_other_plugins():
+    shown = subprocess.check_output([sys.executable, "-m", "devlet", "run", "--help"], text=True)
+    assert {"--device", "--domain", "--plugin-directory"} <= set(shown.split())
+
+
 def test_unknown_command_is_bad_usage():
     result = CliRunner().invoke(app, ["stauts"])
     assert (result.exit_code, "stauts" in result.stderr) == (2, True)

@@ -26,11 +26,10 @@ async def test_change_is_published_by_the_time_the_command_returns_and_outlasts_
     assert await mock("fail", GPUS, "gpu-0", "--reason", "smoke") == (0, "gpu-0 has a fault")
     assert healthy() == ["gpu-1"]
     await mock("unplug", GPUS, "nic-0")
-    assert await mock("plug", GPUS, "nic-0-half-1") == (
-        1,
-        f"devlet: {GPUS}: nic-0-half-1 is a part of nic-0; plug that first",
-    )
-    assert "there is no device 'gpu-2'" in (await mock("fail", GPUS, "gpu-2"))[1]
+    status, text = await mock("plug", GPUS, "nic-0-half-1")
+    assert (status, "nic-0-half-1" in text, text.count("nic-0")) == (1, True, 2)  # it names the whole device too
+    status, text = await mock("fail", GPUS, "gpu-2")
+    assert (status, "'gpu-2'" in text) == (1, True)
     status, text = await mock("fail", NAME, "b0")
     assert (status, NAME in text, "'mock'" in text) == (1, True, True)
 

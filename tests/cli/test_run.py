@@ -50,21 +50,22 @@ async def test_agent_serves_logs_json_answers_probes_and_stops_cleanly(node, sta
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "named"),
     [
-        ([], "either --config FILE"),
-        (["--config", "missing.yaml"], "missing.yaml"),
-        (["--config", "{config}", "--node-name", "Not A Node"], "cannot be a node's name"),
-        (["--config", "{config}", "--listen", "8080"], "is not HOST:PORT"),
-        (["--config", "{config}", "--kubeconfig", "missing"], "missing: no such file"),
-        (["--config", "{config}", "--kubeconfig", "{config}"], "cannot load credentials"),
-        (["--config", "{config}", "--api", "dra"], "no credentials"),
+        ([], ["--config", "FILE.py:Class"]),
+        (["--config", "missing.yaml"], ["missing.yaml"]),
+        (["--config", "{config}", "--node-name", "Not A Node"], ["'Not A Node'", "--node-name"]),
+        (["--config", "{config}", "--listen", "8080"], ["--listen", "'8080'", "HOST:PORT"]),
+        (["--config", "{config}", "--kubeconfig", "absent"], ["absent", "--kubeconfig"]),
+        (["--config", "{config}", "--kubeconfig", "{config}"], ["credentials", "devlet.yaml"]),
+        (["--config", "{config}", "--api", "dra"], ["credentials"]),
+        (["--config", "{config}", "--domain", "a.b"], ["devlet.yaml:1", "--domain"]),
     ],
 )
-async def test_bad_usage_is_one_line_and_status_2(devlet, config, tmp_path, arguments, message):
+async def test_bad_usage_is_one_line_and_status_2(devlet, config, tmp_path, arguments, named):
     finished = await devlet("run", f"--host-root={tmp_path}", *(each.format(config=config) for each in arguments))
     assert finished.status == 2
-    assert message in finished.err
+    assert [each for each in named if each not in finished.err] == []
     assert len(finished.err.splitlines()) == 1
 
 

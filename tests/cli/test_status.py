@@ -41,10 +41,10 @@ async def test_status_shows_each_device_and_clear_returns_those_out_of_service(n
     assert "nothing changed" in (await devlet("clear", root, NAME, "b4")).out
     assert is_offered(node, "b4") == (True, False)
     unknown = await devlet("clear", root, NAME, "b7")
-    assert (unknown.status, "has no device 'b7'" in unknown.err) == (1, True)
+    assert (unknown.status, "'b7'" in unknown.err) == (1, True)
     assert stat.S_IMODE(node.path(f"/var/lib/kubelet/plugins/{NAME}/devlet.sock").stat().st_mode) == 0o600
 
 
 async def test_status_without_an_agent_says_so(devlet, tmp_path):
     finished = await devlet("status", f"--host-root={tmp_path}")
-    assert (finished.status, "no agent is running" in finished.err) == (1, True)
+    assert (finished.status, f"{tmp_path}/var/lib/kubelet/plugins" in finished.err) == (1, True)

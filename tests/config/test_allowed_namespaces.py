@@ -1,6 +1,7 @@
 import pytest
 
 from devlet.model.namespaces import AllowedNamespaces
+from tests.config.conftest import assert_names
 
 CONFIG = """\
 drivers:
@@ -29,28 +30,26 @@ def test_names_and_globs_are_read_as_written(load, line, expected):
 
 
 @pytest.mark.parametrize(
-    ("line", "cause"),
+    ("line", "named"),
     [
-        ("zigbe: [home]", "did you mean 'zigbee'"),
-        ("'tpu-*': [home]", "matches no resource"),
-        ("a.example.com/zigbee: [home]", "without its domain"),
-        ("'^zig.+$': [home]", "no resource can have this name"),
-        ("'[z-a]igbee': [home]", "no resource can have this name"),
-        ("zigbee:", "allowedNamespaces.zigbee"),
-        ("zigbee: {home: true}", "allowedNamespaces.zigbee"),
-        ("zigbee: home, garden", "no namespace can be named"),
-        ("zigbee: [Home]", "no namespace can be named"),
-        ("zigbee: ['']", "no namespace can be named"),
-        ("zigbee: ['a\") || true']", "no namespace can be named"),
-        ("zigbee: ['a[\"]']", "a set that cannot be used"),
-        ("zigbee: ['a[]']", "a set that cannot be used"),
-        ("- home", "allowedNamespaces"),
+        ("zigbe: [home]", ["'zigbe'", "'zigbee'"]),
+        ("'tpu-*': [home]", ["'tpu-*'", "a.example.com"]),
+        ("a.example.com/zigbee: [home]", ["domain", "'zigbee'"]),
+        ("'^zig.+$': [home]", ["allowedNamespaces.^zig.+$", "glob"]),
+        ("'[z-a]igbee': [home]", ["allowedNamespaces.[z-a]igbee", "glob"]),
+        ("zigbee:", ["allowedNamespaces.zigbee", "empty"]),
+        ("zigbee: {home: true}", ["allowedNamespaces.zigbee", "mapping"]),
+        ("zigbee: home, garden", ["allowedNamespaces.zigbee", "'home, garden'"]),
+        ("zigbee: [Home]", ["allowedNamespaces.zigbee", "'Home'"]),
+        ("zigbee: ['']", ["allowedNamespaces.zigbee", "''"]),
+        ("zigbee: ['a\") || true']", ["allowedNamespaces.zigbee", "|| true"]),
+        ("zigbee: ['a[\"]']", ["'a[\"]'", "'[a-c0-9]'"]),
+        ("zigbee: ['a[]']", ["'a[]'", "'[a-c0-9]'"]),
+        ("- home", ["allowedNamespaces", "list"]),
     ],
 )
-def test_mistake_is_refused_at_its_line(refusal, line, cause):
-    message = refusal(CONFIG % line)
-    assert message.startswith(("devlet.yaml:6:", "devlet.yaml:5:") if line == "- home" else "devlet.yaml:6:")
-    assert cause in message
+def test_mistake_is_refused_at_its_line(refusal, line, named):
+    assert_names(refusal(CONFIG % line), "devlet.yaml:5" if line == "- home" else "devlet.yaml:6", named)
 
 
 def test_most_specific_key_decides_whatever_the_order():

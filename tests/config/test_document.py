@@ -72,7 +72,7 @@ def test_text_of_a_file_does_not_depend_on_how_it_was_saved(encoding):
         (CLEAN.replace("    name", "\tname").encode(), 3, "a tab"),
         (CLEAN.replace("    name", "\xa0\xa0\xa0\xa0name"), 3, "no-break space"),
         (CLEAN.replace("name: ", "name:\xa0"), 3, "no-break space"),
-        (f"```yaml\n{CLEAN}```\n", 1, "not valid YAML"),
+        (f"```yaml\n{CLEAN}```\n", 1, "'`'"),
         (f"{CLEAN}---\n{CLEAN}", 9, "a second YAML document"),
         (CLEAN.replace("gpu.example.com", "'gpu"), 3, "not valid YAML"),
         (CLEAN.replace("8\n", "{node}-1\n"), 6, "in quotes"),

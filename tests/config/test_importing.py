@@ -5,6 +5,7 @@ import pytest
 
 from devlet.config import load_config, load_driver
 from devlet.model.errors import ConfigError
+from tests.config.conftest import assert_names
 
 DRIVER = """\
 from __future__ import annotations
@@ -53,60 +54,60 @@ def test_installed_driver_is_found_by_module_or_entry_point(write, load, refusal
     write("site/vendor-1.dist-info/entry_points.txt", "[devlet.drivers]\nfpga = vendor_fpga:Fpga\n")
     sys.path.append(str(tmp_path / "site"))
     assert load("drivers: [{type: fpga}]")[0].driver is load_driver("vendor_fpga:Fpga").driver
-    assert refusal("drivers: [{type: fgpa}]").endswith("did you mean 'fpga'?")
+    assert_names(refusal("drivers: [{type: fgpa}]"), "devlet.yaml:1", ["'fgpa'", "'fpga'"])
 
 
 @pytest.mark.parametrize(
-    ("source", "expected"),
+    ("source", "line", "named"),
     [
-        (DRIVER + "    def prepare(self:", "7: syntax error"),
-        (DRIVER + "import absent_sdk", "7: No module named 'absent_sdk'; correct the import, or install"),
-        (DRIVER + "import json\njson.loads('')", "8: importing the driver raised JSONDecodeError"),
-        (DRIVER + "raise SystemExit(3)", "7: importing the driver raised SystemExit: 3"),
-        (DRIVER + "\0", "1: "),
-        (DRIVER.replace("name =", "title ="), "4: the driver Fpga has no name"),
-        (DRIVER.replace("fpga.example", "FPGA"), "5: 'FPGA.com' cannot be a driver's name"),
-        (DRIVER.replace("example.com", "kubernetes.io"), "5: 'fpga.kubernetes.io' cannot be a domain"),
-        (DRIVER.replace("discover", "discvoer"), "4: Fpga has no discover()"),
-        (DRIVER + "    def prepare(self): ...", "7: Fpga.prepare cannot be called as a hook"),
-        (DRIVER + "    def __init__(self, port): ...", "7: Fpga() needs arguments"),
-        (DRIVER + "    apis = 'dra'", "7: apis is 'dra'; use a list"),
-        (DRIVER + "    apis = []", "7: apis is []"),
-        (DRIVER + "    rescan_seconds = 0", "7: rescan_seconds is 0"),
-        (DRIVER + "    watch_paths = '/dev'", "7: watch_paths is '/dev'; use a list"),
-        (DRIVER + "    watch_paths = ['dev']", "7: watch_paths is ['dev']"),
-        (DRIVER + "    settings: Absent", "7: the type of Fpga.settings cannot be found"),
-        (DRIVER + "    settings: int", "7: Fpga.settings cannot be used"),
-        (DRIVER + SETTINGS + "    size: complex", "7: Fpga.settings cannot be used: Settings.size: complex"),
-        (DRIVER + SETTINGS + "    name: str", "7: the setting 'name' is one of devlet's own keys"),
-        (DRIVER + SETTINGS + "    port: str", "4: port is missing; set it to text, in a file given with --config"),
-        (DRIVER.replace("Driver)", "Driver[int])"), "4: the parameters of Fpga cannot be used"),
+        (DRIVER + "    def prepare(self:", 7, ["syntax"]),
+        (DRIVER + "import absent_sdk", 7, ["'absent_sdk'", sys.executable]),
+        (DRIVER + "import json\njson.loads('')", 8, ["JSONDecodeError"]),
+        (DRIVER + "raise SystemExit(3)", 7, ["SystemExit: 3"]),
+        (DRIVER + "\0", 1, ["null bytes"]),
+        (DRIVER.replace("name =", "title ="), 4, ["Fpga", "'name'"]),
+        (DRIVER.replace("fpga.example", "FPGA"), 5, ["'FPGA.com'", "driver's name"]),
+        (DRIVER.replace("example.com", "kubernetes.io"), 5, ["'fpga.kubernetes.io'", "domain"]),
+        (DRIVER.replace("discover", "discvoer"), 4, ["Fpga", "discover()"]),
+        (DRIVER + "    def prepare(self): ...", 7, ["Fpga.prepare", "(self, allocation)"]),
+        (DRIVER + "    def __init__(self, port): ...", 7, ["Fpga()", "arguments"]),
+        (DRIVER + "    apis = 'dra'", 7, ["apis", "'dra'", "list"]),
+        (DRIVER + "    apis = []", 7, ["apis", "[]"]),
+        (DRIVER + "    rescan_seconds = 0", 7, ["rescan_seconds", "0"]),
+        (DRIVER + "    watch_paths = '/dev'", 7, ["watch_paths", "'/dev'", "list"]),
+        (DRIVER + "    watch_paths = ['dev']", 7, ["watch_paths", "['dev']", "absolute"]),
+        (DRIVER + "    settings: Absent", 7, ["Fpga.settings", "'Absent'"]),
+        (DRIVER + "    settings: int", 7, ["Fpga.settings", "dataclass"]),
+        (DRIVER + SETTINGS + "    size: complex", 7, ["Fpga.settings", "Settings.size", "complex"]),
+        (DRIVER + SETTINGS + "    name: str", 7, ["setting", "'name'"]),
+        (DRIVER + SETTINGS + "    port: str", 4, ["port", "--config"]),
+        (DRIVER.replace("Driver)", "Driver[int])"), 4, ["parameters", "Fpga"]),
     ],
 )
-def test_mistake_in_a_driver_is_reported_at_its_line(failure, source, expected):
-    assert failure(source).startswith(f"fpga.py:{expected}")
+def test_mistake_in_a_driver_is_reported_at_its_line(failure, source, line, named):
+    assert_names(failure(source), f"fpga.py:{line}", named)
 
 
 @pytest.mark.parametrize(
-    ("reference", "expected"),
+    ("reference", "named"),
     [
-        ("fpga.py:FPGA", "fpga.py has no class 'FPGA'; did you mean 'Fpga'?"),
-        ("fpga.py", "no class is named; write it like 'fpga.py:Fpga'"),
-        ("fpga.py:dataclasses", "dataclasses in fpga.py is not a driver"),
-        ("absent.py:Fpga", "cannot read absent.py (No such file or directory)"),
-        ("absent.module:Fpga", "there is no module 'absent.module'"),
-        ("./fpga:Fpga", "'./fpga' is not a module's name"),
+        ("fpga.py:FPGA", ["'FPGA'", "'Fpga'"]),
+        ("fpga.py", ["'fpga.py:Fpga'"]),
+        ("fpga.py:dataclasses", ["dataclasses", "devlet.Driver"]),
+        ("absent.py:Fpga", ["absent.py", "No such file or directory"]),
+        ("absent.module:Fpga", ["'absent.module'", "install"]),
+        ("./fpga:Fpga", ["'./fpga'", "module:Class"]),
     ],
 )
-def test_wrong_reference_is_named(failure, reference, expected):
-    assert failure(DRIVER, reference).startswith(f"{reference}: {expected}")
+def test_wrong_reference_is_named(failure, reference, named):
+    assert_names(failure(DRIVER, reference), reference, named)
 
 
 def test_failure_inside_an_installed_module_is_placed_there(write, refusal):
     write("vendor_pack/__init__.py", "from . import boards")
     write("vendor_pack/boards.py", "\nimport absent_sdk")
     sys.path.append(str(Path.cwd()))
-    assert refusal("drivers: [{type: 'vendor_pack:Fpga'}]").startswith("vendor_pack/boards.py:2: No module named")
+    assert_names(refusal("drivers: [{type: 'vendor_pack:Fpga'}]"), "vendor_pack/boards.py:2", ["'absent_sdk'"])
 
 
 def test_properties_are_left_until_they_have_a_value(write):

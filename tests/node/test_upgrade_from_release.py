@@ -43,7 +43,9 @@ def release(node, image, tmp_path):
         ["git", "-C", CHECKOUT, "archive", RELEASE, "src", "chart"], capture_output=True, check=True
     )
     subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
-    (source / "Containerfile").write_text("ARG BASE\nFROM ${BASE}\nCOPY src /release\nENV PYTHONPATH=/release\n")
+    # The release's command line needs Typer, which today's image lacks.
+    steps = "ARG BASE\nFROM ${BASE}\nRUN pip install typer\nCOPY src /release\nENV PYTHONPATH=/release\n"
+    (source / "Containerfile").write_text(steps)
     build_driver_image(source, RELEASE_IMAGE, tmp_path / "release.tar", agent_archive=image)
     import_archive(node, tmp_path / "release.tar")
     (tmp_path / "release.tar").unlink()

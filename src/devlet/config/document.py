@@ -113,8 +113,8 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, lines: list[str]) -> _Mistake:
             return _Mistake(suspect + 1, _NO_BREAK_SPACE)
     if "escape" in problem:
         fix = "write the character itself in place of its escape, and a backslash as two"
-    elif "cannot start any token" in problem or re.search(r"[:-] +(\{\w+\}|\*)", line_at.get(index, "")):
-        fix = "remove what is not YAML, and put a value that starts with a symbol in quotes"
+    elif symbol := re.search(r"^[ -]*([@`%])|[:-] +([*@`%]|\{(?=\w+\}))", line_at.get(index, "")):
+        fix = f"remove this {symbol[1] or symbol[2]!r}, or put the value that starts with it in quotes"
     return _Mistake(min(index + 1, len(lines)), f"this is not valid YAML ({problem}); {fix}")
 
 

@@ -94,7 +94,8 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
     own: EntryKeys = decode(shape_of(EntryKeys), entry_keys)
     name = _name(driver, own.name)
     domain = name if own.domain is None else own.domain
-    if (own.domain is not None or DEVICE_PLUGIN in DriverTraits.of(driver).apis) and (problem := names.domain_problem(domain)):
+    needs_domain = own.domain is not None or DEVICE_PLUGIN in DriverTraits.of(driver).apis
+    if needs_domain and (problem := names.domain_problem(domain)):
         raise Invalid(("name" if own.domain is None else "domain",), f"{domain!r:.80} cannot be a domain; {problem}")
     if shape and settings is None:
         settings = decode(shape, setting_keys)
