@@ -4,7 +4,7 @@ import json
 
 from dev import harness
 from dev.soak.network.rig import cni_path
-from devlet.plugins.dra.start_order import waiver
+from devlet.plugins.dra.sandboxes.start_order import waiver_annotation
 
 SUBNET = "198.19.1"
 LOOK = "ip -o -4 address show dev net1 up; " + harness.objects.IDLE
@@ -52,7 +52,7 @@ def test_installed_agent_gives_a_pod_its_interface_and_takes_it_back(cluster, no
         later["spec"]["containers"].append({**listing, "name": "second", "resources": {}})
         assert "could start before claim lan" in namespace.wait_for("the policy", lambda: refusal(later))
         assert not refusal({**later, "spec": {**later["spec"], "initContainers": [{**listing, "name": "init"}]}})
-        assert not refusal({**later, "metadata": {"name": "later", "annotations": {waiver(driver): "true"}}})
+        assert not refusal({**later, "metadata": {"name": "later", "annotations": {waiver_annotation(driver): "true"}}})
         assert not refusal(harness.pod("later", claims=["lan"]))
 
         namespace.delete("user", "on-host")

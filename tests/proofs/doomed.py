@@ -98,7 +98,7 @@ def _run_agent(driver, flags, journal, kill_at, fault, log):
 def _serve():
     """Answers each request with the agent's process ID, and later with its exit status."""
     for module in (
-        "devlet.plugins.dra.front",
+        "devlet.plugins.dra.plugin",
         "devlet.kube.client",
         "httpcore2",
         "truststore",

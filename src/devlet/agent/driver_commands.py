@@ -14,7 +14,7 @@ from devlet.model.extensions import HandlesCommands
 from devlet.plugins.deviceplugin.front import DevicePluginFront
 
 if TYPE_CHECKING:
-    from devlet.plugins.dra.front import DraFront
+    from devlet.plugins.dra.plugin import DraPlugin
 
 
 # The control socket gives up after 30 s. Answering earlier lets the message say which step is late.
@@ -32,7 +32,7 @@ def handle(driver: Driver[Any], command: str, arguments: dict[str, Any]) -> None
 
 
 async def until_published(
-    inventory: Inventory, device_plugin: DevicePluginFront | None, dra: "DraFront | None"
+    inventory: Inventory, device_plugin: DevicePluginFront | None, dra: "DraPlugin | None"
 ) -> None:
     """Wait until the kubelet and the API server have the result of a run of `discover` that starts from now on."""
     waiting_for = "discover has not ended"

@@ -47,14 +47,14 @@ from devlet.plugins.deviceplugin.former_ids import FormerIds
 from devlet.plugins.deviceplugin.front import DevicePluginFront
 from devlet.plugins.deviceplugin.holders import Holders
 from devlet.plugins.deviceplugin.service import Service
-from devlet.plugins.dra.metadata import MetadataFiles
-from devlet.plugins.dra.other_drivers import OtherDrivers
-from devlet.plugins.dra.specs import Specs
-from devlet.plugins.dra.users import Users
+from devlet.plugins.dra.claims.cdi_files import CdiSpecFiles
+from devlet.plugins.dra.claims.clashes import CrossDriverClashes
+from devlet.plugins.dra.claims.garbage_collector import ClaimGarbageCollector
+from devlet.plugins.dra.claims.metadata import MetadataFiles
 
 if TYPE_CHECKING:
-    from devlet.plugins.dra.front import DraFront
-    from devlet.plugins.dra.runtime_link import RuntimeLink
+    from devlet.plugins.dra.plugin import DraPlugin
+    from devlet.plugins.dra.sandboxes.nri_connection import NriConnection
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def _withhold_closed_devices(core: Core) -> None:
 
 class Owner:
     def __init__(
-        self, entry: Entry, apis: Sequence[Api], around: Surroundings, hooks: Hooks, dra: "DraFront | None"
+        self, entry: Entry, apis: Sequence[Api], around: Surroundings, hooks: Hooks, dra: "DraPlugin | None"
     ) -> None:
         self._entry = entry
         self._apis = apis
@@ -109,7 +109,7 @@ class Owner:
         self._driver = make_driver(entry, host, around.access)
         self.inventory = Inventory(self._driver, hooks, self._timing, self._options.is_device_node)
         self.inventory.restrict(entry.allowed_namespaces)
-        self._runtime: RuntimeLink | None = None
+        self._runtime: NriConnection | None = None
         self._params = ParamsSchema(entry.driver)
         self._attach_errors: dict[str, str] = {}
         self.core: Core | None = None
@@ -199,7 +199,7 @@ class Owner:
             checkpoints.Checkpoint(devices, checkpoints.parse_devices),
             self._timing,
         )
-        users = Users(
+        users = ClaimGarbageCollector(
             name,
             lifecycle,
             admission,
@@ -213,8 +213,8 @@ class Owner:
         metadata = MetadataFiles(name, self._options.node_name, root, self._directory)
         gate = ContainerStartGate(root, self._directory)
         links = Links(root, self._directory)
-        others = OtherDrivers(name, root, holds_dir(self._options.kubelet_dir), holders.checkpoint)
-        specs = Specs(name, root, self._options.cdi_dir, usage, ledger, traits, metadata, gate, others)
+        others = CrossDriverClashes(name, root, holds_dir(self._options.kubelet_dir), holders.checkpoint)
+        specs = CdiSpecFiles(name, root, self._options.cdi_dir, usage, ledger, traits, metadata, gate, others)
         events = Events(name, self._around.access, usage, ledger, inventory)
         attaching = AttachRunner(self._driver, traits, self._hooks, ledger, runner, root, gate)
         runner.detach_all = attaching.detach_all
@@ -225,11 +225,11 @@ class Owner:
         await enter(self._supervised("following pods", partial(holders.run, folders)))
         await enter(self._supervised("sweeping claims", users.run))
         if self._dra and traits.attaches:
-            from devlet.plugins.dra import runtime_link
-            from devlet.plugins.dra.sandboxes import Sandboxes
+            from devlet.plugins.dra.sandboxes import nri_connection
+            from devlet.plugins.dra.sandboxes.attacher import SandboxAttacher
 
             attaching.restore_gates()
-            sandboxes = Sandboxes(
+            sandboxes = SandboxAttacher(
                 ledger,
                 lifecycle.retried,
                 self._attach_errors,
@@ -238,14 +238,14 @@ class Owner:
                 self._timing,
                 events.started_unattached,
             )
-            self._runtime = runtime_link.RuntimeLink(name, root, self._options.nri_socket, sandboxes, self._timing)
+            self._runtime = nri_connection.NriConnection(name, root, self._options.nri_socket, sandboxes, self._timing)
             await enter(sandboxes.working())
             await enter(self._supervised("NRI", partial(self._runtime.run, folders)))
         if self._dra:
-            from devlet.plugins.dra.front import Owned
+            from devlet.plugins.dra.plugin import OwnedDriver
 
             parts = lifecycle, admission, usage, ledger, inventory
-            self._dra.own(Owned(self._driver, self._params, *parts, specs, users, self._runtime))
+            self._dra.own(OwnedDriver(self._driver, self._params, *parts, specs, users, self._runtime))
             stack.callback(self._dra.disown)
 
         await usage.changed.until(lambda: inventory.known)

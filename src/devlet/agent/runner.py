@@ -24,7 +24,7 @@ from devlet.platform.tasks import supervised
 from devlet.platform.telemetry import about
 
 if TYPE_CHECKING:
-    from devlet.plugins.dra.front import DraFront
+    from devlet.plugins.dra.plugin import DraPlugin
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Runner:
         self.apis = apis
         self._around = around
         self._timing = around.options.timing
-        self._dra: DraFront | None = None
+        self._dra: DraPlugin | None = None
         self._waiting = False
         self._problem = "it is starting"
         self._retired = False
@@ -130,17 +130,17 @@ class Runner:
         for warning in self.entry.warnings:
             log.warning("%s", warning)
 
-    def _dra_front(self) -> "DraFront | None":
+    def _dra_front(self) -> "DraPlugin | None":
         if DRA not in self.apis:
             return None
         if not self._around.access.has_credentials:
             log.warning("DRA is not served: %s", NO_CREDENTIALS)
             return None
-        from devlet.plugins.dra.front import DraFront
-        from devlet.plugins.dra.registrar import Registrar
+        from devlet.plugins.dra.plugin import DraPlugin
+        from devlet.plugins.dra.registration import Registrar
 
         registrar = Registrar(self.entry.name, self._around.root, self._around.options.kubelet_dir, self._timing)
-        return DraFront(self.entry.name, self._around.access, registrar, self._timing)
+        return DraPlugin(self.entry.name, self._around.access, registrar, self._timing)
 
     async def run(self) -> None:
         first, longest = self._timing.first_retry, self._timing.slowest_retry

@@ -2,7 +2,7 @@
 
 A driver's `attach` hook puts a device, such as a network interface, into the pod's sandbox. Only a container that lists
 the claim is held back until that has happened, so the containers that start first must list it. The agent checks this
-when it prepares a claim (`devlet.plugins.dra.start_order`). But the kubelet does not prepare a shared claim again for
+when it prepares a claim (`devlet.plugins.dra.sandboxes.start_order`). But the kubelet does not prepare a shared claim again for
 later pods, so while the agent is down only the API server can check those.
 
 A pod has only the name of its claim, so the policy's `params` is each ResourceClaim of the pod's namespace in turn.
@@ -11,7 +11,7 @@ A pod has only the name of its claim, so the policy's `params` is each ResourceC
 import json
 
 from devlet.deploy.install import Install, Object, resource_rule
-from devlet.plugins.dra.start_order import waiver
+from devlet.plugins.dra.sandboxes.start_order import waiver_annotation
 
 _SHARES_A_CLAIM = "dyn(object).spec.?resourceClaims.orValue([]).exists(c, has(c.resourceClaimName))"
 _VARIABLES = {
@@ -25,7 +25,7 @@ _VARIABLES = {
     "results": (
         "dyn(params).?status.?allocation.?devices.?results.orValue([])"
         ".filter(r, r.driver in variables.drivers && !r.?adminAccess.orValue(false)"
-        f' && variables.pod.metadata.?annotations[?(r.driver + "{waiver("")}")].orValue("") != "true")'
+        f' && variables.pod.metadata.?annotations[?(r.driver + "{waiver_annotation("")}")].orValue("") != "true")'
     ),
     # The containers that could be the first to start.
     "first": (

@@ -29,8 +29,8 @@ from devlet.platform.files import names_in
 from devlet.platform.root import HostRoot
 from devlet.platform.tasks import in_thread
 from devlet.plugins.deviceplugin.endpoint import KUBELET_SOCKET, socket_prefix
-from devlet.plugins.dra.front import NO_DRA
-from devlet.plugins.dra.registrar import INSTANCE_LENGTH
+from devlet.plugins.dra.plugin import NO_DRA
+from devlet.plugins.dra.registration import INSTANCE_LENGTH
 
 _CALL_SECONDS = 3
 # The names of the sockets on which devlet serves DRA.

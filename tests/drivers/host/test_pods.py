@@ -115,7 +115,7 @@ async def test_long_link_is_served_under_a_short_name(tree, serve, run, caplog):
     tree.link(link, "../../ttyUSB0")
     await serve(f"zigbee: {{path: {link}}}")
     assert opened(await run("zigbee")) == {link: "/dev/ttyUSB0"}
-    assert not [r for r in caplog.records if r.levelname == "WARNING" and r.name != "devlet.plugins.dra.registrar"]
+    assert not [r for r in caplog.records if r.levelname == "WARNING" and r.name != "devlet.plugins.dra.registration"]
 
 
 @pytest.mark.parametrize(

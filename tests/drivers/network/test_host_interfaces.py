@@ -71,7 +71,7 @@ async def test_functions_in_pods_stay_in_the_inventory_and_come_back_under_their
     assert node.published(NAME) == before
     # On a slow machine the registrar warns that the kubelet is late.
     assert [
-        r.message for r in caplog.records if r.levelname != "INFO" and r.name != "devlet.plugins.dra.registrar"
+        r.message for r in caplog.records if r.levelname != "INFO" and r.name != "devlet.plugins.dra.registration"
     ] == []
 
     # The namespace ends first, and the kernel takes a while to return the function.

@@ -11,7 +11,7 @@ import devlet
 from devlet.agent.control import SOCKET_NAME, ask
 from devlet.core.attaching import AttachRunner
 from devlet.core.start_gate import ContainerStartGate
-from devlet.plugins.dra.sandboxes import Sandboxes
+from devlet.plugins.dra.sandboxes.attacher import SandboxAttacher
 from devlet.sim import Container, PodFailure
 from tests.boards import NAME, SHORT_DEADLINE, Boards, board, ids, request
 
@@ -323,7 +323,7 @@ async def test_successor_takes_over_the_connection_and_the_attachments(node, lin
 
 @pytest.fixture
 def container_asked_for_just_before_the_gate(monkeypatch):
-    mark, create = AttachRunner._save_stage, Sandboxes.creating_container
+    mark, create = AttachRunner._save_stage, SandboxAttacher.creating_container
     recorded, asked = asyncio.Event(), asyncio.Event()
 
     async def slow_mark(*arguments):
@@ -337,7 +337,7 @@ def container_asked_for_just_before_the_gate(monkeypatch):
         await create(*arguments)
 
     monkeypatch.setattr(AttachRunner, "_save_stage", slow_mark)
-    monkeypatch.setattr(Sandboxes, "creating_container", late_create)
+    monkeypatch.setattr(SandboxAttacher, "creating_container", late_create)
 
 
 @pytest.mark.usefixtures("container_asked_for_just_before_the_gate")

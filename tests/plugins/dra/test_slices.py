@@ -3,16 +3,15 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import devlet
-from devlet.plugins.dra.features import Features
-from devlet.plugins.dra.offers import offer
-from devlet.plugins.dra.slices import DEVICES_PER_SLICE, Bundle, Pool, plan_slices
-from devlet.plugins.dra.stock import Stock, Use
+from devlet.plugins.dra.slices.inputs import Features, ShareUsage, SliceInputs
+from devlet.plugins.dra.slices.offers import offer
+from devlet.plugins.dra.slices.plan import DEVICES_PER_SLICE, Bundle, Pool, plan_slices
 
 POOL = Pool("gpu.example.com", "node-1", "uid")
 
 
 def bundles(devices, withheld=(), counters=None):
-    stock = Stock(uses={device.id: Use(unseen=1) for device in withheld})
+    stock = SliceInputs(uses={device.id: ShareUsage(unseen=1) for device in withheld})
     return offer(POOL.driver, devices, stock, Features(counters=counters)).bundles
 
 

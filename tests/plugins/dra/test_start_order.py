@@ -3,7 +3,7 @@
 import pytest
 
 import devlet
-from devlet.plugins.dra.start_order import unguarded, waiver
+from devlet.plugins.dra.sandboxes.start_order import unguarded, waiver_annotation
 from devlet.sim import PodFailure, Request
 
 NAME = "marks.example.com"
@@ -42,7 +42,7 @@ def pod_object(containers, init=(), annotations=None, status=None):
         (pod_object([LISTING], init=[OTHER, LISTING]), "other"),
         (pod_object([container("part", {**WHOLE, "request": "device"})]), None),
         (pod_object([container("part", {**WHOLE, "request": "gpu"})]), "part"),
-        (pod_object([OTHER], annotations={waiver(NAME): "true"}), None),
+        (pod_object([OTHER], annotations={waiver_annotation(NAME): "true"}), None),
         (pod_object([OTHER], status={"containerStatuses": [{"containerID": "containerd://1"}]}), None),
         (pod_object([OTHER], status={"containerStatuses": [{"name": "other"}]}), "other"),
     ],
@@ -71,5 +71,5 @@ async def test_prepare_refuses_the_pod_before_any_container_starts(make_node):
     with pytest.raises(PodFailure, match=r"FailedPrepareDynamicResources.*container other"):
         await node.sync_pod(pod)
 
-    stored["metadata"]["annotations"] = {waiver(NAME): "true"}
+    stored["metadata"]["annotations"] = {waiver_annotation(NAME): "true"}
     assert (await node.sync_pod(pod)).phase == "Running"

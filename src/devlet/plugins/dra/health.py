@@ -13,7 +13,7 @@ from devlet.kubelet import methods
 from devlet.kubelet.proto import drahealth_pb2 as wire
 from devlet.kubelet.server import Route, streaming
 from devlet.platform.signal import Signal
-from devlet.plugins.dra.slots import name_in
+from devlet.plugins.dra.devices import name_in
 
 _Verdict = tuple["wire.DeviceHealth.HealthStatus", str]
 

@@ -20,7 +20,7 @@ from pathlib import PurePosixPath
 import msgspec
 
 from devlet.kubelet.proto.deviceplugin_pb2 import ContainerAllocateResponse, DeviceSpec
-from devlet.plugins.dra.markers import MARKER_PREFIX
+from devlet.plugins.dra.claims.clashes import MARKER_PREFIX
 from devlet.sim.machine import Machine
 from devlet.sim.objects import ContainerConfig, ContainerDevice, ContainerMount, Pod, PodFailure, PodSandbox
 from devlet.sim.runtime import cdi

@@ -14,8 +14,8 @@ from devlet.platform.folders import FolderEvents
 from devlet.platform.root import HostRoot
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff
-from devlet.plugins.dra.sandboxes import HOST_NETWORK, Sandboxes
-from devlet.plugins.dra.start_order import unguarded
+from devlet.plugins.dra.sandboxes.attacher import HOST_NETWORK, SandboxAttacher
+from devlet.plugins.dra.sandboxes.start_order import unguarded
 from devlet.runtime.nri import PodSandbox, Session
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ _STEADY_SECONDS = 1
 _POD_SECONDS = 2
 
 
-class RuntimeLink:
-    def __init__(self, driver: str, root: HostRoot, socket: str, sandboxes: Sandboxes, timing: Timing) -> None:
+class NriConnection:
+    def __init__(self, driver: str, root: HostRoot, socket: str, sandboxes: SandboxAttacher, timing: Timing) -> None:
         self.driver = driver
         self._socket = socket
         self._path = root.path(socket)
@@ -75,7 +75,7 @@ class RuntimeLink:
                     backoff.reset()  # the socket is there a moment before it listens
 
 
-async def check_attachable(access: Access, link: RuntimeLink, claim: Object, deadline: float) -> None:
+async def check_attachable(access: Access, link: NriConnection, claim: Object, deadline: float) -> None:
     """Refuse at prepare a pod whose containers would be held for good, or could start before their attach."""
     await link.wait_until_connected(deadline)
     status = claim.get("status") or {}

@@ -21,10 +21,10 @@ from devlet.kubelet.pods import Pods, PodState
 from devlet.model.allocation import DRA, Claim
 from devlet.model.errors import Failure, explain
 from devlet.platform.tasks import supervised
-from devlet.plugins.dra.claims import record_id
-from devlet.plugins.dra.reservations import Reservations, add_pods
-from devlet.plugins.dra.slots import UNKNOWN_SHARE, name_in, share_in, single_name, slot_key, slot_names
-from devlet.plugins.dra.specs import by_claim
+from devlet.plugins.dra.claims.allocation import record_id
+from devlet.plugins.dra.claims.cdi_files import by_claim
+from devlet.plugins.dra.claims.pods import Reservations, add_pods
+from devlet.plugins.dra.devices import UNKNOWN_SHARE, name_in, share_in, single_name, slot_key, slot_names
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.1
 _SLOW_POLLS = 5
 
 
-class Standing(enum.Enum):
+class ClaimState(enum.Enum):
     """What the API server says of a claim."""
 
     MAYBE_IN_USE = enum.auto()
@@ -41,7 +41,7 @@ class Standing(enum.Enum):
     NO_API = enum.auto()
 
 
-class Users:
+class ClaimGarbageCollector:
     def __init__(
         self,
         driver: str,
@@ -65,7 +65,7 @@ class Users:
         self._timing = timing
         self._names: tuple[Snapshot, dict[str, str]] | None = None
         self._answered: dict[str, float] = {}
-        self.standing: Callable[[Claim], Awaitable[Standing]] | None = None
+        self.standing: Callable[[Claim], Awaitable[ClaimState]] | None = None
         """None while DRA is not served."""
         self.reservations: Reservations | None = None
         """None while DRA is not served."""
@@ -196,10 +196,10 @@ class Users:
         # A pod with no process may yet be before its first container, or between two runs of one.
         if PodState.RUNNING in states or (PodState.IDLE in states and not self._is_forgotten(claim, states)):
             return False
-        standing = await self.standing(claim) if self.standing else Standing.NO_API
+        standing = await self.standing(claim) if self.standing else ClaimState.NO_API
         # A claim that the kubelet takes for prepared gets no new call, so it must keep its record if it may be used.
-        unused = standing is not Standing.MAYBE_IN_USE and self._is_forgotten(claim, states)
-        return standing is Standing.GONE or unused
+        unused = standing is not ClaimState.MAYBE_IN_USE and self._is_forgotten(claim, states)
+        return standing is ClaimState.GONE or unused
 
     async def _sweep(self) -> None:
         self._answered = {id: at for id, at in self._answered.items() if id in self._ledger.records}

@@ -23,10 +23,10 @@ from devlet.model.driver import Driver
 from devlet.model.errors import Failure
 from devlet.model.namespaces import refusal
 from devlet.platform.tasks import Backoff
-from devlet.plugins.dra.claims import wanted_by
-from devlet.plugins.dra.slots import UNKNOWN_SHARE, name_in, share_in
-from devlet.plugins.dra.specs import Specs, by_claim
-from devlet.plugins.dra.users import Users
+from devlet.plugins.dra.claims.allocation import wanted_by
+from devlet.plugins.dra.claims.cdi_files import CdiSpecFiles, by_claim
+from devlet.plugins.dra.claims.garbage_collector import ClaimGarbageCollector
+from devlet.plugins.dra.devices import UNKNOWN_SHARE, name_in, share_in
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +48,8 @@ class Preparer:
         ledger: Ledger,
         inventory: Inventory,
         params: ParamsSchema,
-        specs: Specs,
-        users: Users,
+        specs: CdiSpecFiles,
+        users: ClaimGarbageCollector,
         timing: Timing,
     ) -> None:
         self._driver = driver

@@ -9,7 +9,7 @@ from devlet.model.allocation import DRA, Claim
 from devlet.model.errors import Failure
 from devlet.model.names import dns_label, is_dns_label
 from devlet.model.quantity import QUANTITY
-from devlet.plugins.dra.slots import SHARES, slot_key
+from devlet.plugins.dra.devices import SHARES, slot_key
 
 
 def record_id(claim: Claim, request: str) -> str:

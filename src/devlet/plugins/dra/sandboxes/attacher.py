@@ -24,8 +24,8 @@ from devlet.model.errors import Failure, NotYet, Rejected, explain
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff, cancel, unexpected
 from devlet.platform.telemetry import about
-from devlet.plugins.dra.reservations import Reservations
-from devlet.plugins.dra.users import Users
+from devlet.plugins.dra.claims.garbage_collector import ClaimGarbageCollector
+from devlet.plugins.dra.claims.pods import Reservations
 from devlet.runtime.nri import PodSandbox
 
 log = logging.getLogger(__name__)
@@ -54,14 +54,14 @@ def _reason(error: Exception) -> str:
     return as_reason(explain(error))
 
 
-class Sandboxes:
+class SandboxAttacher:
     def __init__(
         self,
         ledger: Ledger,
         retried: Signal,
         errors: dict[str, str],
         attaching: AttachRunner,
-        users: Users,
+        users: ClaimGarbageCollector,
         timing: Timing,
         on_slipped: Callable[[PodSandbox, Record], None],
     ) -> None:

@@ -24,16 +24,16 @@ from devlet.model.driver import Driver
 from devlet.platform.folders import FolderEvents
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff, background, supervised
+from devlet.plugins.dra.claims.cdi_files import CdiSpecFiles
+from devlet.plugins.dra.claims.garbage_collector import ClaimGarbageCollector, ClaimState
+from devlet.plugins.dra.claims.pods import Reservations
+from devlet.plugins.dra.claims.preparer import Preparer
+from devlet.plugins.dra.claims.service import Service
+from devlet.plugins.dra.claims.status import Reporter
 from devlet.plugins.dra.health import Health
-from devlet.plugins.dra.preparer import Preparer
-from devlet.plugins.dra.publisher import Publisher
-from devlet.plugins.dra.registrar import INSTANCE_LENGTH, Registrar
-from devlet.plugins.dra.reporter import Reporter
-from devlet.plugins.dra.reservations import Reservations
-from devlet.plugins.dra.runtime_link import RuntimeLink, check_attachable
-from devlet.plugins.dra.service import Service
-from devlet.plugins.dra.specs import Specs
-from devlet.plugins.dra.users import Standing, Users
+from devlet.plugins.dra.registration import INSTANCE_LENGTH, Registrar
+from devlet.plugins.dra.sandboxes.nri_connection import NriConnection, check_attachable
+from devlet.plugins.dra.slices.publisher import Publisher
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ _FIRST_WITH_TWO_INSTANCES = (1, 33)
 
 
 @dataclass(frozen=True)
-class Owned:
+class OwnedDriver:
     """What exists only once this agent owns the driver on the node."""
 
     driver: Driver[Any]
@@ -54,12 +54,12 @@ class Owned:
     usage: DeviceUsage
     ledger: Ledger
     inventory: Inventory
-    specs: Specs
-    users: Users
-    runtime: RuntimeLink | None
+    specs: CdiSpecFiles
+    users: ClaimGarbageCollector
+    runtime: NriConnection | None
 
 
-class DraFront:
+class DraPlugin:
     """Runs from before the agent owns the driver, so that a successor is registered by the time its forerunner goes."""
 
     def __init__(self, driver: str, access: Access, registrar: Registrar, timing: Timing) -> None:
@@ -69,7 +69,7 @@ class DraFront:
         self.registrar = registrar
         self.service = Service()
         self._health = Health(access.node_name, timing)
-        self._owned: Owned | None = None
+        self._owned: OwnedDriver | None = None
         self._api: ResourceApi | None = None
         self._changed = Signal()
         self._publisher: Publisher | None = None
@@ -79,7 +79,7 @@ class DraFront:
         self.may_overlap = True
         """Whether it registers while another agent owns the driver."""
 
-    def own(self, owned: Owned) -> None:
+    def own(self, owned: OwnedDriver) -> None:
         users = owned.users
         users.standing = self._standing
         users.reservations = Reservations(owned.ledger, users.pods, self._access.node_name, self._claims_api)
@@ -145,7 +145,7 @@ class DraFront:
                 assert self._owned is not None
                 await self._serve(api, self._owned)
 
-    async def _serve(self, api: ResourceApi, owned: Owned) -> None:
+    async def _serve(self, api: ResourceApi, owned: OwnedDriver) -> None:
         node = self._access.node_name
         self.registrar.remove_dead_sockets()
         usage, ledger, inventory = owned.usage, owned.ledger, owned.inventory
@@ -197,13 +197,13 @@ class DraFront:
             return self._api
         return await ResourceApi.discover(await self._access.client())
 
-    async def _standing(self, claim: Claim) -> Standing:
+    async def _standing(self, claim: Claim) -> ClaimState:
         if self._api is None:
-            return Standing.NO_API if self.absent else Standing.MAYBE_IN_USE
+            return ClaimState.NO_API if self.absent else ClaimState.MAYBE_IN_USE
         try:
             found = await self._api.claim(claim.namespace, claim.name)
         except ApiError:
-            return Standing.MAYBE_IN_USE
+            return ClaimState.MAYBE_IN_USE
         if found is None or found["metadata"]["uid"] != claim.uid:
-            return Standing.GONE
-        return Standing.MAYBE_IN_USE if (found.get("status") or {}).get("allocation") else Standing.UNALLOCATED
+            return ClaimState.GONE
+        return ClaimState.MAYBE_IN_USE if (found.get("status") or {}).get("allocation") else ClaimState.UNALLOCATED

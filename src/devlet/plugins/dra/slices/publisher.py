@@ -19,12 +19,10 @@ from devlet.model.driver import Driver
 from devlet.model.errors import Failure
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff
-from devlet.plugins.dra.evictions import Evictions
-from devlet.plugins.dra.features import Features, probe
-from devlet.plugins.dra.offers import NO_TAINTS, needs_features, offer
-from devlet.plugins.dra.published import Published
-from devlet.plugins.dra.slices import Pool, plan_slices
-from devlet.plugins.dra.stock import Stock, take_stock
+from devlet.plugins.dra.slices.inputs import Evictions, Features, SliceInputs, probe, take_stock
+from devlet.plugins.dra.slices.offers import NO_TAINTS, needs_features, offer
+from devlet.plugins.dra.slices.plan import Pool, plan_slices
+from devlet.plugins.dra.slices.published import Published
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +35,7 @@ class _Inputs(NamedTuple):
     """While these stay equal, there is nothing to write."""
 
     inventory_changes: int
-    stock: Stock
+    stock: SliceInputs
     evicting: frozenset[str]
 
 

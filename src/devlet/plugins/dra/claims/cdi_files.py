@@ -25,9 +25,8 @@ from devlet.model.errors import Failure, explain
 from devlet.model.names import dns_label
 from devlet.platform import files
 from devlet.platform.root import HostRoot
-from devlet.plugins.dra.markers import ClaimPlaces, Markers
-from devlet.plugins.dra.metadata import MetadataFiles
-from devlet.plugins.dra.other_drivers import OtherDrivers
+from devlet.plugins.dra.claims.clashes import ClaimPlaces, CrossDriverClashes, Markers
+from devlet.plugins.dra.claims.metadata import MetadataFiles
 from devlet.runtime import cdi
 
 log = logging.getLogger(__name__)
@@ -90,7 +89,7 @@ def _claim_places(records: Sequence[Record], layouts: Sequence[_Layout]) -> Clai
     )
 
 
-class Specs:
+class CdiSpecFiles:
     def __init__(
         self,
         driver: str,
@@ -101,7 +100,7 @@ class Specs:
         traits: DriverTraits,
         metadata: MetadataFiles,
         gate: ContainerStartGate,
-        others: OtherDrivers,
+        others: CrossDriverClashes,
     ) -> None:
         # A vendor must start with a letter, and a driver's name need not.
         self._kind = f"k8s.{driver}/claim"

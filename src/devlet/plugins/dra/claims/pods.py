@@ -15,7 +15,7 @@ from devlet.kube.resource import ResourceApi
 from devlet.kubelet.checkpoints import ClaimEntry
 from devlet.kubelet.pods import Pods, PodState
 from devlet.model.allocation import Claim
-from devlet.plugins.dra.specs import by_claim
+from devlet.plugins.dra.claims.cdi_files import by_claim
 
 _CALL_SECONDS = 5
 

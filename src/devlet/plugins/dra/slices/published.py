@@ -18,7 +18,7 @@ from devlet.kube.resource import ResourceApi
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import background
 from devlet.platform.telemetry import meters
-from devlet.plugins.dra.slices import Plan, in_safe_order
+from devlet.plugins.dra.slices.plan import Plan, in_safe_order
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from collections.abc import Collection
 from devlet.kube.api import Object
 
 
-def waiver(driver: str) -> str:
+def waiver_annotation(driver: str) -> str:
     """The annotation with which a pod's author accepts that a container may start before the attach."""
     return f"{driver}/may-start-unattached"
 
@@ -41,7 +41,7 @@ def _has_run(pod: Object) -> bool:
 
 def unguarded(pod: Object, driver: str, claim: str, requests: Collection[str]) -> str | None:
     """Why a container of the pod could start before these requests of the claim are attached, and the fix."""
-    if (pod["metadata"].get("annotations") or {}).get(waiver(driver)) == "true" or _has_run(pod):
+    if (pod["metadata"].get("annotations") or {}).get(waiver_annotation(driver)) == "true" or _has_run(pod):
         return None
     spec = pod["spec"]
     for container in (spec.get("initContainers") or ())[:1] or spec.get("containers") or ():
@@ -50,6 +50,6 @@ def unguarded(pod: Object, driver: str, claim: str, requests: Collection[str]) -
             return (
                 f"container {container['name']} does not list claim {claim}, so it could start before the claim is "
                 "attached; list the claim in the pod's first init container, or in every container if it has none, "
-                f'or annotate the pod with {waiver(driver)}: "true"'
+                f'or annotate the pod with {waiver_annotation(driver)}: "true"'
             )
     return None

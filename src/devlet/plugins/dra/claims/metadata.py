@@ -12,8 +12,8 @@ from devlet.model.errors import Failure
 from devlet.model.names import is_dns_subdomain
 from devlet.platform import files
 from devlet.platform.root import HostRoot
-from devlet.plugins.dra.entries import attributes
-from devlet.plugins.dra.slots import name_in
+from devlet.plugins.dra.devices import name_in
+from devlet.plugins.dra.slices.offers import attributes
 
 _INSIDE = "/var/run/kubernetes.io/dra-device-attributes"
 _VERSIONS = ("metadata.resource.k8s.io/v1beta1", "metadata.resource.k8s.io/v1alpha1")

@@ -17,8 +17,8 @@ from devlet.model.allocation import Claim
 from devlet.model.errors import Failure
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff, from_any_thread
-from devlet.plugins.dra.slots import name_in, share_in
-from devlet.plugins.dra.specs import Specs, by_claim
+from devlet.plugins.dra.claims.cdi_files import CdiSpecFiles, by_claim
+from devlet.plugins.dra.devices import name_in, share_in
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,14 @@ def _ready(fault: str | None, before: Object | None) -> Object:
 
 class Reporter:
     def __init__(
-        self, driver: str, node: str, api: ResourceApi, usage: DeviceUsage, ledger: Ledger, specs: Specs, timing: Timing
+        self,
+        driver: str,
+        node: str,
+        api: ResourceApi,
+        usage: DeviceUsage,
+        ledger: Ledger,
+        specs: CdiSpecFiles,
+        timing: Timing,
     ) -> None:
         self._driver = driver
         self._node = node

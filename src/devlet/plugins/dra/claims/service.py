@@ -14,7 +14,7 @@ from devlet.model.names import printable
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import cancel, unexpected
 from devlet.platform.telemetry import about, call_outcome
-from devlet.plugins.dra.preparer import Preparer
+from devlet.plugins.dra.claims.preparer import Preparer
 
 log = logging.getLogger(__name__)
 
