@@ -35,7 +35,7 @@ _LEFT_OUT_OF_BASE = shutil.ignore_patterns(
     *("test", "tests", "_test*", "ensurepip", "lib2to3", "idlelib", "tkinter", "_tkinter*", "turtledemo"),
 )
 # Wheels link to these, and a Python built for a recent C library does not, so ldd does not name them.
-_LIBRARIES_FOR_WHEELS = ("libpthread.so.0", "librt.so.1", "libdl.so.2", "libgcc_s.so.1")
+_LIBRARIES_FOR_WHEELS = ("libpthread.so.0", "librt.so.1", "libdl.so.2", "libgcc_s.so.1", "libstdc++.so.6")
 
 # pip reads pip.conf from this folder. It is empty in the image, and the settings are mounted there during a build.
 _PIP_FOLDER = Path("/etc/xdg/pip")

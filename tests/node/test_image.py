@@ -21,6 +21,12 @@ def test_entry_point_is_devlet(image, namespace):
     assert "Done in" in output_of(namespace, harness.AGENT_IMAGE, args=["demo"])
 
 
+def test_re2_loads(image, namespace):
+    """Its wheel links to the C++ library, and an agent imports it only for a file of smarter-device-manager."""
+    command = ["python", "-B", "-c", "import re2; print(re2.search('b+', 'abbc')[0])"]
+    assert output_of(namespace, harness.AGENT_IMAGE, command=command).strip() == "bb"
+
+
 def test_every_module_that_the_agent_imports_has_bytecode(image, namespace):
     script = """
 import os, sys, devlet.cli.app, devlet.cli.run, devlet.agent.agent

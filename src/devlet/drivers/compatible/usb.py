@@ -1,4 +1,8 @@
-"""The USB devices that sysfs lists, and how near each comes to a rule."""
+"""Matches USB devices against the `usb` rules of generic-device-plugin's config.
+
+As in that plugin, a rule must equal both the vendor and the product, and a container gets only the device's node under
+/dev/bus/usb. When a rule matches nothing, `nearest_miss` describes the most similar device for the message.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
