@@ -11,7 +11,7 @@ from devlet.core.inventory import Inventory
 from devlet.model.driver import Driver
 from devlet.model.errors import Failure
 from devlet.model.extensions import HandlesCommands
-from devlet.plugins.deviceplugin.front import DevicePluginFront
+from devlet.plugins.deviceplugin.plugin import DevicePlugin
 
 if TYPE_CHECKING:
     from devlet.plugins.dra.plugin import DraPlugin
@@ -31,9 +31,7 @@ def handle(driver: Driver[Any], command: str, arguments: dict[str, Any]) -> None
         raise Failure(f"{driver.name}: {error}") from None
 
 
-async def until_published(
-    inventory: Inventory, device_plugin: DevicePluginFront | None, dra: "DraPlugin | None"
-) -> None:
+async def until_published(inventory: Inventory, device_plugin: DevicePlugin | None, dra: "DraPlugin | None") -> None:
     """Wait until the kubelet and the API server have the result of a run of `discover` that starts from now on."""
     waiting_for = "discover has not ended"
     needed = inventory.begun + 1

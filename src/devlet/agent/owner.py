@@ -40,13 +40,12 @@ from devlet.model.errors import Failure, explain
 from devlet.platform.folders import FolderEvents
 from devlet.platform.root import HostRoot
 from devlet.platform.tasks import in_thread, supervised, unexpected
-from devlet.plugins.deviceplugin.allocatable import Allocatable
+from devlet.plugins.deviceplugin.adoption import PodAdopter
 from devlet.plugins.deviceplugin.allocator import Allocator
-from devlet.plugins.deviceplugin.answers import Links
-from devlet.plugins.deviceplugin.former_ids import FormerIds
-from devlet.plugins.deviceplugin.front import DevicePluginFront
-from devlet.plugins.deviceplugin.holders import Holders
-from devlet.plugins.deviceplugin.service import Service
+from devlet.plugins.deviceplugin.answers import DevicePathLinks
+from devlet.plugins.deviceplugin.holders import HolderTracker
+from devlet.plugins.deviceplugin.plugin import AllocatableUpdater, DevicePlugin
+from devlet.plugins.deviceplugin.service import AllocationService
 from devlet.plugins.dra.claims.cdi_files import CdiSpecFiles
 from devlet.plugins.dra.claims.clashes import CrossDriverClashes
 from devlet.plugins.dra.claims.garbage_collector import ClaimGarbageCollector
@@ -113,7 +112,7 @@ class Owner:
         self._params = ParamsSchema(entry.driver)
         self._attach_errors: dict[str, str] = {}
         self.core: Core | None = None
-        self.device_plugin: DevicePluginFront | None = None
+        self.device_plugin: DevicePlugin | None = None
 
     def _supervised(self, name: str, work: Callable[[], Any]) -> contextlib.AbstractAsyncContextManager[None]:
         return supervised(name, work, self._timing.first_retry, self._timing.slowest_retry)
@@ -189,12 +188,11 @@ class Owner:
         enter, traits = stack.enter_async_context, self._entry.traits
         devices = root.path(self._options.device_plugin_dir) / checkpoints.DEVICE_CHECKPOINT
         claims = pods.kubelet_folder / checkpoints.CLAIM_CHECKPOINT
-        holders = Holders(
+        holders = HolderTracker(
             lifecycle,
             admission,
             usage,
             ledger,
-            inventory,
             pods,
             checkpoints.Checkpoint(devices, checkpoints.parse_devices),
             self._timing,
@@ -212,7 +210,7 @@ class Owner:
         )
         metadata = MetadataFiles(name, self._options.node_name, root, self._directory)
         gate = ContainerStartGate(root, self._directory)
-        links = Links(root, self._directory)
+        links = DevicePathLinks(root, self._directory)
         others = CrossDriverClashes(name, root, holds_dir(self._options.kubelet_dir), holders.checkpoint)
         specs = CdiSpecFiles(name, root, self._options.cdi_dir, usage, ledger, traits, metadata, gate, others)
         events = Events(name, self._around.access, usage, ledger, inventory)
@@ -249,11 +247,10 @@ class Owner:
             stack.callback(self._dra.disown)
 
         await usage.changed.until(lambda: inventory.known)
-        await holders.adopt(self._entry.domain)
-        former_ids = FormerIds(admission, usage, ledger, inventory, self._driver.host, holders, self._entry.domain)
-        await former_ids.adopt()
-        former_ids.follow_changed_ids()
-        stack.enter_context(inventory.changed.calling(former_ids.follow_changed_ids))
+        adopter = PodAdopter(admission, usage, ledger, inventory, self._driver.host, holders, self._entry.domain)
+        await adopter.adopt()
+        adopter.follow_changed_ids()
+        stack.enter_context(inventory.changed.calling(adopter.follow_changed_ids))
         await users.adopt()
         await disks.start(inventory)
         links.remove_strays(holders.records())
@@ -268,18 +265,18 @@ class Owner:
             await enter(self._supervised("reporting events", events.run))
 
         if DEVICE_PLUGIN in self._apis:
-            allocatable = Allocatable(self._around.access)
+            allocatable = AllocatableUpdater(self._around.access)
             if self._dra:
                 await enter(self._supervised("correcting the node's status", allocatable.run))
             allocator = Allocator(lifecycle, usage, ledger, inventory, self._params, holders, links)
-            self.device_plugin = DevicePluginFront(
+            self.device_plugin = DevicePlugin(
                 name=name,
                 domain=self._entry.domain,
                 folder=devices.parent,
                 usage=usage,
                 inventory=inventory,
                 holders=holders,
-                service=Service(
+                service=AllocationService(
                     self._driver, self._hooks, admission, usage, traits, holders, allocator, root, self._timing
                 ),
                 timing=self._timing,

@@ -64,7 +64,11 @@ async def _serve_http(
     async def page(path: bytes) -> tuple[HTTPStatus, bytes]:
         if path == b"/metrics":
             return HTTPStatus.OK, metrics()
-        if path not in (b"/healthz", b"/readyz", b"/health"):  # the last is for the probes of a plugin that devlet replaces
+        if path not in (
+            b"/healthz",
+            b"/readyz",
+            b"/health",
+        ):  # the last is for the probes of a plugin that devlet replaces
             return HTTPStatus.NOT_FOUND, b"try /healthz, /readyz or /metrics\n"
         if health and (problems := await (health.unready() if path == b"/readyz" else health.dead())):
             return HTTPStatus.SERVICE_UNAVAILABLE, "".join(f"{printable(line)}\n" for line in problems).encode()

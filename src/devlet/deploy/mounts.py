@@ -12,8 +12,7 @@ from pathlib import PurePosixPath
 
 from devlet.agent.options import NRI_SOCKET, driver_dir, holds_dir
 from devlet.deploy.install import Install
-from devlet.kubelet.cgroups import CGROUP_DIR
-from devlet.kubelet.containers import CONTAINER_LINKS_DIR
+from devlet.kubelet.cgroups import CGROUP_DIR, CONTAINER_LINKS_DIR
 from devlet.model.allocation import DRA
 from devlet.model.errors import ConfigError
 from devlet.model.names import dns_label, printable

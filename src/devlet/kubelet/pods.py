@@ -12,9 +12,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from devlet.kubelet import methods, sockets
-from devlet.kubelet.cgroups import CGROUP_DIR, Cgroups, find_cgroups, has_process, hierarchy
+from devlet.kubelet.cgroups import (
+    CGROUP_DIR,
+    CONTAINER_LINKS_DIR,
+    Cgroups,
+    StartedPod,
+    find_cgroups,
+    has_process,
+    hierarchy,
+    started_pods,
+)
 from devlet.kubelet.client import Client
-from devlet.kubelet.containers import CONTAINER_LINKS_DIR, StartedPod, started_pods
 from devlet.kubelet.proto import podresources_pb2 as wire
 from devlet.kubelet.server import RpcError
 from devlet.platform.root import HostRoot

@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import Literal
 
 from devlet.core.device_nodes import is_device_node
-from devlet.kubelet.cgroups import CGROUP_DIR
-from devlet.kubelet.containers import CONTAINER_LINKS_DIR
+from devlet.kubelet.cgroups import CGROUP_DIR, CONTAINER_LINKS_DIR
 from devlet.platform.root import HostRoot
 from devlet.sim.objects import Pod
 

@@ -16,9 +16,9 @@ from devlet.kubelet.pods import PodState
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.model.edits import NO_EDITS
 from devlet.model.errors import Failure
-from devlet.plugins.deviceplugin.answers import Links, difference, edits_for, moved_by_prepare
-from devlet.plugins.deviceplugin.holders import Holders, new_record
-from devlet.plugins.deviceplugin.namespaces import check_namespace
+from devlet.plugins.deviceplugin.answers import DevicePathLinks, difference, edits_for, moved_by_prepare
+from devlet.plugins.deviceplugin.holders import HolderTracker, new_record
+from devlet.plugins.deviceplugin.start_checks import check_namespace
 
 
 class Allocator:
@@ -31,8 +31,8 @@ class Allocator:
         ledger: Ledger,
         inventory: Inventory,
         params: ParamsSchema,
-        holders: Holders,
-        links: Links,
+        holders: HolderTracker,
+        links: DevicePathLinks,
     ) -> None:
         self._lifecycle = lifecycle
         self._usage = usage

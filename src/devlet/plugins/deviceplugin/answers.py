@@ -70,7 +70,7 @@ def moved_by_prepare(answered: Edits, prepared: Edits) -> str | None:
     return next((f"the path {path}" for path in map(path_inside, _sources(prepared)) if path not in kept), None)
 
 
-class Links:
+class DevicePathLinks:
     """Kept in a folder for each container's first slot, which the kubelet names in every call."""
 
     def __init__(self, root: HostRoot, directory: str) -> None:

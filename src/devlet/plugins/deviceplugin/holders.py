@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from devlet.core.admission import Admission
-from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import Lifecycle
 from devlet.core.record import DevicePluginDetails, Record
@@ -19,12 +18,15 @@ from devlet.kubelet import sockets
 from devlet.kubelet.checkpoints import Checkpoint, DeviceEntry
 from devlet.kubelet.pods import ListedPod, Pods, PodState, most_alive
 from devlet.model.allocation import DEVICE_PLUGIN
-from devlet.model.device import slot_ids
-from devlet.model.edits import NO_EDITS
 from devlet.model.errors import Failure
 from devlet.platform.folders import FolderEvents
 from devlet.platform.signal import Signal
-from devlet.plugins.deviceplugin.verdict import KubeletReport, Signs, has_stopped, verdict_without_kubelet
+from devlet.plugins.deviceplugin.pod_liveness import (
+    KubeletReport,
+    PodLivenessEvidence,
+    has_stopped,
+    verdict_without_kubelet,
+)
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +53,13 @@ class _Answer:
     """Whether a pod's absence from the list means anything."""
 
 
-class Holders:
+class HolderTracker:
     def __init__(
         self,
         lifecycle: Lifecycle,
         admission: Admission,
         usage: DeviceUsage,
         ledger: Ledger,
-        inventory: Inventory,
         pods: Pods,
         checkpoint: Checkpoint[list[DeviceEntry]],
         timing: Timing,
@@ -67,7 +68,6 @@ class Holders:
         self._admission = admission
         self._usage = usage
         self._ledger = ledger
-        self._inventory = inventory
         self.pods = pods
         self.checkpoint = checkpoint
         self._timing = timing
@@ -175,11 +175,11 @@ class Holders:
     def _last_answer(self, record: Record) -> float:
         return self._answered.get(record.id, self._began)
 
-    def _signs(self, records: Sequence[Record], superseded: bool) -> dict[Record, Signs]:
+    def _signs(self, records: Sequence[Record], superseded: bool) -> dict[Record, PodLivenessEvidence]:
         self.identify(records)
         states = self.pods.states({uid for record in records for uid in record.pod_uids})
         return {
-            record: Signs(
+            record: PodLivenessEvidence(
                 state=most_alive(states[uid] for uid in record.pod_uids),
                 superseded=superseded,
                 started=record.device_plugin.started and record.prepared_boot == self._ledger.boot,
@@ -189,7 +189,7 @@ class Holders:
             if record.id not in self.in_call
         }
 
-    async def _reports(self, signs: Mapping[Record, Signs]) -> dict[Record, KubeletReport]:
+    async def _reports(self, signs: Mapping[Record, PodLivenessEvidence]) -> dict[Record, KubeletReport]:
         answer = await self._ask_kubelet()
         entries = self.identify(signs.keys(), answer.pods)
         slots = {slot for pod in answer.pods.values() for slot in pod.slots}
@@ -210,10 +210,12 @@ class Holders:
             )
         return reports
 
-    def _is_of_this_boot(self, record: Record, signs: Signs) -> bool:
+    def _is_of_this_boot(self, record: Record, signs: PodLivenessEvidence) -> bool:
         return signs.started or record.begun_boot == self._ledger.boot
 
-    async def _release_stopped(self, signs: Mapping[Record, Signs], to_ask_about: Collection[Record]) -> None:
+    async def _release_stopped(
+        self, signs: Mapping[Record, PodLivenessEvidence], to_ask_about: Collection[Record]
+    ) -> None:
         for record, seen in signs.items():
             if verdict_without_kubelet(seen):
                 self._lifecycle.begin_release(record)
@@ -244,36 +246,6 @@ class Holders:
             await asyncio.sleep(min(2 * _PAUSE_SECONDS, deadline - time.monotonic()))
         await self._lifecycle.release(records, deadline)
 
-    async def adopt(self, domain: str) -> None:
-        """Take on the pods that got our devices from another plugin, or whose records were lost."""
-        devices = self._inventory.snapshot.devices.values()
-        entries = [entry for entry in self.checkpoint.read() or () if entry.resource.startswith(f"{domain}/")]
-        if not entries:
-            return
-        ours = {(f"{domain}/{device.resource}", slot): device.id for device in devices for slot in slot_ids(device)}
-        held = {(record.device_plugin.resource, slot) for record in self.records() for slot in record.slots}
-        found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-        for entry in entries:
-            for slot in sorted(entry.slots):
-                if (entry.resource, slot) in ours and (entry.resource, slot) not in held:
-                    found[entry.pod_uid, entry.resource][slot] = ours[entry.resource, slot]
-        states, names = self.pods.states({uid for uid, _ in found}), self.pods.names()
-        for (uid, resource), slots in found.items():
-            if states[uid] in (PodState.ABSENT, PodState.NO_CONTAINERS):
-                continue  # the checkpoint keeps ended pods
-            if states[uid] is not PodState.RUNNING and self._is_taken(slots):
-                continue  # it cannot start again without asking
-            record = new_record(resource, slots, {})
-            record.pod_uids, record.pod = (uid,), names.get(uid, "")
-            if states[uid] is not PodState.IDLE:
-                record.device_plugin.started, record.prepared_boot, record.edits = True, self._ledger.boot, NO_EDITS
-            await self._admission.adopt(record)
-
-    def _is_taken(self, slots: Mapping[str, str]) -> bool:
-        devices = self._inventory.snapshot.devices
-        held = {id: sum(holder.shares[id] for holder in self._ledger.holders(id)) for id in slots.values()}
-        return any(id in devices and count >= devices[id].shares for id, count in held.items())
-
     async def _sweep(self) -> float | None:
         """Returns how soon to look again if no event comes."""
         self._answered = {id: at for id, at in self._answered.items() if id in self._ledger.records}
@@ -289,7 +261,7 @@ class Holders:
         )
         return self._timing.holder_poll * (_QUIET_POLLS if is_quiet and self.pods.has_pod_cgroups() else 1)
 
-    def _due(self, signs: Mapping[Record, Signs]) -> list[Record]:
+    def _due(self, signs: Mapping[Record, PodLivenessEvidence]) -> list[Record]:
         """The holders in doubt, if it is time to ask the kubelet about any of them. The pauses grow."""
         now, poll, doubtful = time.monotonic(), self._timing.holder_poll, _in_doubt(signs)
         # A pod that has just stopped is about to lose its cgroup, which spares the question.
@@ -323,7 +295,7 @@ class Holders:
                 await asyncio.sleep(_PAUSE_SECONDS)
 
 
-def _in_doubt(signs: Mapping[Record, Signs]) -> list[Record]:
+def _in_doubt(signs: Mapping[Record, PodLivenessEvidence]) -> list[Record]:
     return [record for record, seen in signs.items() if verdict_without_kubelet(seen) is None]
 
 

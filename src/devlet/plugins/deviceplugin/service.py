@@ -22,9 +22,9 @@ from devlet.platform.root import HostRoot
 from devlet.platform.telemetry import about
 from devlet.plugins.deviceplugin.allocator import Allocator
 from devlet.plugins.deviceplugin.endpoint import Endpoint
-from devlet.plugins.deviceplugin.holders import Holders
+from devlet.plugins.deviceplugin.holders import HolderTracker
 from devlet.plugins.deviceplugin.offers import choose
-from devlet.plugins.deviceplugin.other_resources import refuse_clash
+from devlet.plugins.deviceplugin.start_checks import refuse_clash
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ _PRE_START_SECONDS = 30
 _ADVICE_SECONDS = 2
 
 
-class Service:
+class AllocationService:
     def __init__(
         self,
         driver: Driver[Any],
@@ -41,7 +41,7 @@ class Service:
         admission: Admission,
         usage: DeviceUsage,
         traits: DriverTraits,
-        holders: Holders,
+        holders: HolderTracker,
         allocator: Allocator,
         root: HostRoot,
         timing: Timing,

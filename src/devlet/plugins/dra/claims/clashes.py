@@ -16,8 +16,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from devlet.kubelet.checkpoints import Checkpoint, DeviceEntry
-from devlet.kubelet.given import first_clash, places_in
+from devlet.kubelet.checkpoints import Checkpoint, DeviceEntry, first_clash, places_in
 from devlet.model.allocation import Claim
 from devlet.model.clashes import Clash, Places
 from devlet.model.edits import Mount, path_text

@@ -14,7 +14,7 @@ import itertools
 import logging
 import posixpath
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from google.protobuf.message import DecodeError
@@ -33,7 +33,7 @@ from devlet.model.device import Device, is_exclusive, slot_ids
 from devlet.model.driver import Host
 from devlet.model.edits import NO_EDITS
 from devlet.model.names import digest
-from devlet.plugins.deviceplugin.holders import Holders, new_record
+from devlet.plugins.deviceplugin.holders import HolderTracker, new_record
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def _answered_paths(entry: DeviceEntry, devices: Iterable[Device]) -> list[str]:
     """The host paths that the container got.
 
     If another driver of devlet's answered, each is a link in a folder that this agent may not have mounted. Such a
-    link is named after its target (see `Links`), so a guess at the target can be checked.
+    link is named after its target (see `DevicePathLinks`), so a guess at the target can be checked.
     """
     try:
         answer = wire.ContainerAllocateResponse.FromString(entry.answer)
@@ -75,7 +75,7 @@ def _host_paths(device: Device) -> set[str]:
     return {node.host_path for node in device.edits.device_nodes}
 
 
-class FormerIds:
+class PodAdopter:
     def __init__(
         self,
         admission: Admission,
@@ -83,7 +83,7 @@ class FormerIds:
         ledger: Ledger,
         inventory: Inventory,
         host: Host,
-        holders: Holders,
+        holders: HolderTracker,
         domain: str,
     ) -> None:
         self._admission = admission
@@ -129,7 +129,41 @@ class FormerIds:
             slots |= {_extra_slot(min(entry.slots), device): device.id for device in unseen[len(fresh) :]}
         return slots
 
+    async def _adopt_by_id(self, domain: str) -> None:
+        """Take on the pods that got our devices from another plugin, or whose records were lost."""
+        devices = self._inventory.snapshot.devices.values()
+        entries = [entry for entry in self._holders.checkpoint.read() or () if entry.resource.startswith(f"{domain}/")]
+        if not entries:
+            return
+        ours = {(f"{domain}/{device.resource}", slot): device.id for device in devices for slot in slot_ids(device)}
+        held = {(record.device_plugin.resource, slot) for record in self._holders.records() for slot in record.slots}
+        found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+        for entry in entries:
+            for slot in sorted(entry.slots):
+                if (entry.resource, slot) in ours and (entry.resource, slot) not in held:
+                    found[entry.pod_uid, entry.resource][slot] = ours[entry.resource, slot]
+        states, names = self._holders.pods.states({uid for uid, _ in found}), self._holders.pods.names()
+        for (uid, resource), slots in found.items():
+            if states[uid] in (PodState.ABSENT, PodState.NO_CONTAINERS):
+                continue  # the checkpoint keeps ended pods
+            if states[uid] is not PodState.RUNNING and self._is_taken(slots):
+                continue  # it cannot start again without asking
+            record = new_record(resource, slots, {})
+            record.pod_uids, record.pod = (uid,), names.get(uid, "")
+            if states[uid] is not PodState.IDLE:
+                record.device_plugin.started, record.prepared_boot, record.edits = True, self._ledger.boot, NO_EDITS
+            await self._admission.adopt(record)
+
+    def _is_taken(self, slots: Mapping[str, str]) -> bool:
+        devices = self._inventory.snapshot.devices
+        held = {id: sum(holder.shares[id] for holder in self._ledger.holders(id)) for id in slots.values()}
+        return any(id in devices and count >= devices[id].shares for id, count in held.items())
+
     async def adopt(self) -> None:
+        await self._adopt_by_id(self._domain)
+        await self._adopt_by_path()
+
+    async def _adopt_by_path(self) -> None:
         """Take on the running pods that hold one of the driver's resources under IDs that it does not know."""
         by_pod: dict[tuple[str, str], list[DeviceEntry]] = defaultdict(list)
         for entry in self._unknown_entries():

@@ -12,15 +12,18 @@ from devlet.core.inventory import Inventory
 from devlet.core.record import Record
 from devlet.core.timing import Timing
 from devlet.core.usage import DeviceUsage
+from devlet.kube.access import Access
+from devlet.kube.api import ApiError
 from devlet.kubelet import sockets
 from devlet.kubelet.server import Server
 from devlet.model.device import Device, slot_ids
 from devlet.platform.folders import FolderEvents
+from devlet.platform.signal import Signal
 from devlet.platform.tasks import cancel, keep_running
 from devlet.plugins.deviceplugin.endpoint import KUBELET_SOCKET, Endpoint, socket_prefix
-from devlet.plugins.deviceplugin.holders import Holders
+from devlet.plugins.deviceplugin.holders import HolderTracker
 from devlet.plugins.deviceplugin.offers import Slot, offer
-from devlet.plugins.deviceplugin.service import Service
+from devlet.plugins.deviceplugin.service import AllocationService
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ class _Plan(NamedTuple):
     slots: dict[str, dict[str, Slot]]
 
 
-class DevicePluginFront:
+class DevicePlugin:
     def __init__(
         self,
         *,
@@ -40,8 +43,8 @@ class DevicePluginFront:
         folder: Path,
         usage: DeviceUsage,
         inventory: Inventory,
-        holders: Holders,
-        service: Service,
+        holders: HolderTracker,
+        service: AllocationService,
         timing: Timing,
         on_healthy_count: Callable[[str, int], None],
     ) -> None:
@@ -189,3 +192,43 @@ class DevicePluginFront:
 
 def _healthy(slots: dict[str, Slot]) -> int:
     return sum(slot.healthy for slot in slots.values())
+
+
+# MERGED: Correcting the Node's allocatable count at once.
+# MERGED:
+# MERGED: The kubelet takes up to 10 s to report that a slot has gone to DRA. Meanwhile the scheduler keeps sending pods that
+# MERGED: the kubelet must reject, and a Deployment can burn dozens.
+
+log = logging.getLogger(__name__)
+
+_ASK_AGAIN_SECONDS = 600
+
+
+class AllocatableUpdater:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._pending: dict[str, str] = {}
+        self._changed = Signal()
+
+    def set(self, resource: str, healthy: int) -> None:
+        self._pending[resource] = str(healthy)
+        self._changed.notify()
+
+    async def run(self) -> None:
+        """A failed write is not repeated: by then the kubelet has made it."""
+        headers = {"Content-Type": "application/merge-patch+json"}
+        while True:
+            await self._changed.until(lambda: self._pending)
+            client = await self._access.client()
+            patch, self._pending = {"status": {"allocatable": self._pending}}, {}
+            try:
+                await client.request("PATCH", f"{self._access.node_path}/status", patch, headers=headers)
+            except ApiError as error:
+                if error.status != 403:
+                    log.debug("cannot correct the node's allocatable: %s", error)
+                    continue
+                log.info(
+                    "the node's allocatable will lag by up to 10 s; to prevent that, allow 'patch' on nodes/status"
+                )
+                await asyncio.sleep(_ASK_AGAIN_SECONDS)
+                self._pending.clear()

@@ -9,7 +9,7 @@ from devlet.kubelet.pods import PodState
 
 
 @dataclass(frozen=True, kw_only=True)
-class Signs:
+class PodLivenessEvidence:
     """What the agent knows of a holder without asking the kubelet."""
 
     state: PodState
@@ -34,7 +34,7 @@ class KubeletReport:
     """The kubelet that runs now has known of the pod. A restarted one lists no pods until it has reached the API."""
 
 
-def verdict_without_kubelet(signs: Signs) -> bool | None:
+def verdict_without_kubelet(signs: PodLivenessEvidence) -> bool | None:
     """Whether the pod has stopped, or None if that depends on what the kubelet lists."""
     if signs.state is PodState.RUNNING:
         return False
@@ -46,7 +46,7 @@ def verdict_without_kubelet(signs: Signs) -> bool | None:
     return None
 
 
-def has_stopped(signs: Signs, report: KubeletReport) -> bool:
+def has_stopped(signs: PodLivenessEvidence, report: KubeletReport) -> bool:
     """False on any doubt."""
     if (verdict := verdict_without_kubelet(signs)) is not None:
         return verdict
