@@ -1,6 +1,6 @@
 import logging
 
-from devlet.agent.logs import TextFormatter
+from devlet.agent.monitoring.logs import TextFormatter
 from devlet.platform.telemetry import about
 
 

@@ -10,7 +10,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import devlet
-from devlet.agent import events, health, metrics
+from devlet.agent import health
+from devlet.agent.monitoring import events, metrics
 from devlet.drivers.computedomain.status import export_metrics
 from devlet.kubelet.proto.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from devlet.platform.tasks import cancel
@@ -77,7 +78,7 @@ async def test_outage_of_the_kubelet_and_api_server_makes_the_agent_unready_and_
 async def test_own_socket_that_no_longer_answers_fails_the_liveness_probe(node, which):
     http = free_address()
     running = await node.start_agent(Boards().entry(), listen=http)
-    server = running.agent.runners[0].servers()[which]
+    server = running.agent.supervisors[0].servers()[which]
 
     async def broken(stream, request):
         raise RuntimeError("wedged")
@@ -92,7 +93,7 @@ async def test_agent_that_waits_for_its_forerunner_is_ready(node):
     boards, http = Boards(), free_address()
     await node.start_agent(boards.entry())
     second = await node.start_agent(boards.entry(), listen=http)
-    assert (await get(http, "/readyz"), second.agent.runners[0].owner) == ((200, "ok\n"), None)
+    assert (await get(http, "/readyz"), second.agent.supervisors[0].runtime) == ((200, "ok\n"), None)
 
 
 async def test_idle_connections_do_not_shut_out_a_probe(node):

@@ -181,7 +181,7 @@ async def test_keys_that_set_the_drivers_attributes_take_effect(node, config):
     config.write(mock(sharePolicy="pack", evictAfterSeconds=5, metadataFile=True))
 
     def attributes():
-        drivers = [runner.owner._driver for runner in agent.agent.runners if runner.owner]
+        drivers = [supervisor.runtime.driver for supervisor in agent.agent.supervisors if supervisor.runtime]
         return [(driver.share_policy, driver.evict_after_seconds, driver.metadata_file) for driver in drivers]
 
     await node.until(lambda: attributes() == [("pack", 5, True)])

@@ -15,7 +15,9 @@ async def test_change_is_published_by_the_time_the_command_returns_and_outlasts_
         return finished.status, (finished.out + finished.err).strip()
 
     def faults():
-        return {id: device.fault for id, device in agent.agent.runners[0].owner.inventory.snapshot.devices.items()}
+        return {
+            id: device.fault for id, device in agent.agent.supervisors[0].runtime.inventory.snapshot.devices.items()
+        }
 
     def healthy():
         return sorted(node.device_plugins.healthy(f"{GPUS}/gpu"))

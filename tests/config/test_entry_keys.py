@@ -3,7 +3,7 @@ from dataclasses import dataclass, make_dataclass
 import pytest
 
 import devlet
-from devlet.agent.binding import make_driver
+from devlet.agent.per_driver.instance import make_driver
 from devlet.config import entry_for
 from devlet.model.errors import ConfigError
 

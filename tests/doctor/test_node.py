@@ -234,5 +234,5 @@ async def test_running_agents_own_problem_is_shown(node):
     agent = await node.start_agent(boards.entry())
     boards.devices = None
     boards.driver.changed()
-    await node.until(lambda: agent.agent.runners[0].owner.inventory.error)
+    await node.until(lambda: agent.agent.supervisors[0].runtime.inventory.error)
     assert f"{NAME}: discover" in only(await examine(node), "agent")

@@ -85,7 +85,7 @@ async def test_later_pod_of_two_prepared_claims_is_refused_also_after_a_restart(
     claims = [claim(node, "left"), claim(node, "right")]
     for each in claims:
         await node.run_pod(claims=[each])
-    entries = [runner.entry for runner in node.agents[0].agent.runners]
+    entries = [supervisor.entry for supervisor in node.agents[0].agent.supervisors]
     await node.stop_agent()
     await node.start_agent(*entries)
     await node.stop_agent()

@@ -23,7 +23,7 @@ async def test_successor_takes_over_holders_and_capacity_and_keeps_its_sockets(m
     its_own = sockets(node) - before
     assert bool(its_own) == (version >= "1.33")
     await first.stop()
-    await node.until(lambda: second.agent.runners[0].owner)
+    await node.until(lambda: second.agent.supervisors[0].runtime)
     await node.settled(second)
 
     await node.until(lambda: node.healthy(RESOURCE) == ["b1"])
@@ -57,7 +57,7 @@ async def test_successor_runs_no_hook_while_a_thread_of_the_first_is_still_at_wo
     await asyncio.gather(starting, return_exceptions=True)
 
     second = await node.start_agent(boards.entry())
-    assert second.agent.runners[0].owner is None
+    assert second.agent.supervisors[0].runtime is None
 
     gate.set()
-    await node.until(lambda: second.agent.runners[0].owner)
+    await node.until(lambda: second.agent.supervisors[0].runtime)

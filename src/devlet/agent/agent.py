@@ -9,9 +9,9 @@ from functools import partial
 
 from devlet.agent import placement
 from devlet.agent.options import Options
-from devlet.agent.owner import Surroundings
+from devlet.agent.per_driver.runtime import AgentContext, DriverRuntime
+from devlet.agent.per_driver.supervisor import DriverSupervisor
 from devlet.agent.reload import Reloader
-from devlet.agent.runner import Runner
 from devlet.config.entry import Entry
 from devlet.config.source import Source
 from devlet.kube.access import NO_CREDENTIALS, Access
@@ -31,18 +31,23 @@ class Agent:
         self._entries = entries
         self._options = options
         self._reloader = Reloader(source.file, source.load, options.timing) if source and source.file else None
-        self._running: dict[str, tuple[Runner, asyncio.Task[None]]] = {}
+        self._running: dict[str, tuple[DriverSupervisor, asyncio.Task[None]]] = {}
         self._started = False
 
     @property
-    def runners(self) -> list[Runner]:
+    def supervisors(self) -> list[DriverSupervisor]:
         return [runner for runner, task in self._running.values() if not task.done()]
+
+    @property
+    def runtimes(self) -> list[DriverRuntime]:
+        """The drivers that this agent serves at this moment, leaving out those that wait for their lock or a retry."""
+        return [supervisor.runtime for supervisor in self.supervisors if supervisor.runtime]
 
     def unready(self) -> list[str]:
         """What is missing before every driver has discovered, registered and published."""
         if not self._started:
             return ["the agent is starting"]
-        return [problem for runner in self.runners for problem in runner.unready()]
+        return [problem for runner in self.supervisors for problem in runner.unready()]
 
     def config_problem(self) -> str | None:
         return self._reloader.problem if self._reloader else None
@@ -56,11 +61,11 @@ class Agent:
             pods = stack.enter_context(contextlib.closing(Pods(root, options.kubelet_dir)))
             folders = await stack.enter_async_context(folder_events())
             if options.listen or options.listen_grpc:
-                from devlet.agent.probes import serve_probes
+                from devlet.agent.monitoring.probes import serve_probes
 
                 await stack.enter_async_context(serve_probes(options, self))
             stack.push_async_callback(lambda: cancel(task for _, task in self._running.values()))
-            around = Surroundings(options, root, access, folders, pods, self.config_problem)
+            around = AgentContext(options, root, access, folders, pods, self.config_problem)
             serving, stopped = asyncio.create_task(self._serve(around)), asyncio.create_task(stopping.wait())
             try:
                 await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)
@@ -69,9 +74,9 @@ class Agent:
             finally:
                 await cancel([serving, stopped])
             log.info("stopping; running pods keep their devices")
-            await asyncio.gather(*(runner.drain() for runner in self.runners))
+            await asyncio.gather(*(runner.drain() for runner in self.supervisors))
 
-    async def _serve(self, around: Surroundings) -> None:
+    async def _serve(self, around: AgentContext) -> None:
         await self._apply(around, self._entries)
         self._started = True
         if not self._running:
@@ -86,17 +91,19 @@ class Agent:
             await keep_running("following the config", follow, 1, self._options.timing.slowest_retry)
         await asyncio.Future()
 
-    async def _apply(self, around: Surroundings, entries: Sequence[Entry]) -> None:
+    async def _apply(self, around: AgentContext, entries: Sequence[Entry]) -> None:
         """Run `entries` from now on. If it raises, nothing has changed."""
         access, options = around.access, self._options
         labels = await placement.node_labels(access) if placement.needs_labels(entries, access) else {}
         chosen = placement.choose(entries, options.node_name, labels)
-        wanted = {entry.name: Runner(entry, placement.apis_for(entry, options.api), around) for entry in chosen}
+        wanted = {
+            entry.name: DriverSupervisor(entry, placement.apis_for(entry, options.api), around) for entry in chosen
+        }
         if wanted and all(new.apis == (DRA,) for new in wanted.values()) and not access.has_credentials:
             raise ConfigError(f"only DRA is asked for, and {NO_CREDENTIALS}")
         if access.has_credentials and any(DRA in new.apis for new in wanted.values()):
             await access.client()  # credentials that cannot be loaded are a config error, and not an outage
-        current = {runner.entry.name: runner for runner in self.runners}
+        current = {runner.entry.name: runner for runner in self.supervisors}
         for name in wanted.keys() & current.keys():
             current[name].check_change(wanted[name])
 

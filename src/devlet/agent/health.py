@@ -46,7 +46,9 @@ class Health:
         """Calls the agent's own sockets as the kubelet would. No outage of the kubelet or API server shows here."""
         async with self._turn:
             if self._last is None or time.monotonic() - self._last[0] > _FRESH_SECONDS:
-                servers = [server for runner in self._agent.runners for server in runner.servers() if server.reachable]
+                servers = [
+                    server for runner in self._agent.supervisors for server in runner.servers() if server.reachable
+                ]
                 found = await asyncio.gather(*map(_call, random.sample(servers, min(len(servers), _SOCKETS_PER_CHECK))))
                 self._last = time.monotonic(), list(filter(None, found))
             return self._last[1]

@@ -5,10 +5,10 @@ import contextlib
 import logging
 from collections.abc import Sequence
 
-from devlet.agent.binding import make_driver
 from devlet.agent.host import NodeHost
+from devlet.agent.monitoring.probes import serve_programs_probes
 from devlet.agent.options import Options, data_dir
-from devlet.agent.probes import serve_programs_probes
+from devlet.agent.per_driver.instance import make_driver
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
 from devlet.kube.access import Access

@@ -17,8 +17,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from devlet.agent import logs
 from devlet.agent.agent import Agent, run_until_signalled
+from devlet.agent.monitoring import logs
 from devlet.agent.options import CDI_DIR, DEVICE_PLUGIN_DIR, KUBELET_DIR, NRI_SOCKET, Options
 from devlet.config.entry import Entry
 from devlet.config.source import Source
@@ -126,11 +126,11 @@ class AgentObserver:
     async def report_status(self, agent: Agent) -> None:
         discovered_at = time.monotonic()
         while True:
-            cores = {r.entry.name: r.owner.core for r in agent.runners if r.owner and r.owner.core}
+            cores = {r.entry.name: r.runtime.core for r in agent.supervisors if r.runtime and r.runtime.core}
             self.status.unready = agent.unready()
             self.status.held = sum(len(core.ledger.records) for core in cores.values())
             self.status.ids = {name: sorted(core.inventory.snapshot.devices) for name, core in cores.items()}
-            errors = [r.owner.inventory.error for r in agent.runners if r.owner and r.owner.inventory.error]
+            errors = [r.runtime.inventory.error for r in agent.supervisors if r.runtime and r.runtime.inventory.error]
             if not errors:
                 discovered_at = time.monotonic()
             elif time.monotonic() - discovered_at > _DISCOVER_SECONDS:

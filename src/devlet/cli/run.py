@@ -92,8 +92,8 @@ def run(
 
     Example: devlet run --config devlet.yaml
     """
-    from devlet.agent import logs
     from devlet.agent.agent import Agent, run_until_signalled
+    from devlet.agent.monitoring import logs
 
     # The modules stay for good. Without this, each full garbage collection would walk them and delay a kubelet's call.
     gc.freeze()

@@ -183,7 +183,7 @@ class SimulatedNode:
             raise ValueError(f"the agent is not running; call {'start_agent()' if self._entries else 'start()'}")
 
     def _drivers(self) -> list[Driver[Any]]:
-        return [runner.owner._driver for agent in self._node.agents for runner in agent.agent.runners if runner.owner]
+        return [runtime.driver for agent in self._node.agents for runtime in agent.agent.runtimes]
 
     @property
     def driver(self) -> Any:

@@ -22,8 +22,8 @@ RELEASE_SECONDS = 10
 
 def held_records(node: Node) -> list[Record]:
     """The records in the running agent's ledgers. Each stands for devices that a pod or a claim still holds."""
-    owners = (runner.owner for agent in node.agents for runner in agent.agent.runners)
-    ledgers = [owner.core.ledger for owner in owners if owner and owner.core]
+    runtimes = (runtime for agent in node.agents for runtime in agent.agent.runtimes)
+    ledgers = [runtime.core.ledger for runtime in runtimes if runtime.core]
     return [record for ledger in ledgers for record in list(ledger.records.values())]
 
 

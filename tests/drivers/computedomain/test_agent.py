@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from devlet.agent import binding
+from devlet.agent.per_driver import instance
 from devlet.drivers.computedomain.folder import CONTAINER_PATH, DomainFolder
 from devlet.sim import PodFailure, Request, until
 from tests.drivers.computedomain.cluster import NAME, NAMES, TEMPLATE
@@ -25,7 +25,7 @@ async def node(running, make_node, monkeypatch):
     running.node(node.name)
     running.agent = running.client()
     running.folder_of = lambda uid, name: node.path(f"{FOLDERS}/{uid}") if name == node.name else elsewhere(uid, name)
-    monkeypatch.setattr(binding, "DriverKube", lambda access, manager: running.agent)
+    monkeypatch.setattr(instance, "DriverKube", lambda access, manager: running.agent)
     return node
 
 

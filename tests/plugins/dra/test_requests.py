@@ -80,7 +80,7 @@ async def test_group_that_a_claim_is_reserved_for_is_not_shown_as_its_pod(node):
 
     await node.dra.prepare(NAME, claim)
 
-    [device] = running.agent.runners[0].owner.devices_status()
+    [device] = running.agent.supervisors[0].runtime.devices_status()
     assert [(holder["state"], holder["pod"], holder["podUids"]) for holder in device["holders"]] == [
         ("prepared", None, [])
     ]

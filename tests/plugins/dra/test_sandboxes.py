@@ -108,7 +108,7 @@ async def command(node, name, **arguments):
 
 def assert_nothing_is_left(node, links):
     assert (links.joined, list(node.path(f"{FOLDER}/attached").iterdir())) == (set(), [])
-    assert node.agents[-1].agent.runners[0].owner.core.ledger.records == {}
+    assert node.agents[-1].agent.supervisors[0].runtime.core.ledger.records == {}
 
 
 @pytest.mark.parametrize("is_new", [False, True], ids=["state-change", "own-calls"])

@@ -25,8 +25,8 @@ def claims_read(node):
 
 
 def held_claims(running):
-    [runner] = running.agent.runners
-    return [record.dra.claim.name for record in runner.owner.core.ledger.records.values()]
+    [supervisor] = running.agent.supervisors
+    return [record.dra.claim.name for record in supervisor.runtime.core.ledger.records.values()]
 
 
 async def lose_ledger(node):
@@ -105,6 +105,6 @@ async def test_claim_that_was_never_prepared_is_not_adopted(node, boards):
     node.machine.create_pod_cgroup(waiting)
     await lose_ledger(node)
 
-    [runner] = (await node.start_agent(boards.entry())).agent.runners
+    [supervisor] = (await node.start_agent(boards.entry())).agent.supervisors
 
-    assert [record.pod_uids for record in runner.owner.core.ledger.records.values()] == [(holder.uid,)]
+    assert [record.pod_uids for record in supervisor.runtime.core.ledger.records.values()] == [(holder.uid,)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from devlet.agent.options import driver_dir, holds_dir
-from devlet.agent.owner import Owner, Surroundings
+from devlet.agent.per_driver.runtime import AgentContext, DriverRuntime
 from devlet.agent.reload import HeldUp
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 _WAITING = "another agent still serves this driver, and this one is waiting to take over"
 
 
-class Runner:
-    def __init__(self, entry: Entry, apis: Sequence[Api], around: Surroundings) -> None:
+class DriverSupervisor:
+    def __init__(self, entry: Entry, apis: Sequence[Api], around: AgentContext) -> None:
         self.entry = entry
         self.apis = apis
         self._around = around
@@ -42,11 +42,11 @@ class Runner:
         self._problem = "it is starting"
         self._retired = False
         self._changed = Signal()
-        self.owner: Owner | None = None
+        self.runtime: DriverRuntime | None = None
 
     def unready(self) -> list[str]:
         """An agent that waits for its forerunner is ready, or a surge update would never end that one."""
-        problems = self.owner.unready() if self.owner else [] if self._waiting else [self._problem]
+        problems = self.runtime.unready() if self.runtime else [] if self._waiting else [self._problem]
         optional = DEVICE_PLUGIN in self.apis and (self._dra is None or self._dra.absent)
         if DRA in self.apis and not optional:
             problem = self._dra.unready(owner=not self._waiting) if self._dra else NO_CREDENTIALS
@@ -55,7 +55,7 @@ class Runner:
 
     def servers(self) -> list[Server]:
         """Those that the kubelet calls."""
-        device_plugin = self.owner and self.owner.device_plugin
+        device_plugin = self.runtime and self.runtime.device_plugin
         return [
             *(self._dra.registrar.servers if self._dra else ()),
             *(device_plugin.servers() if device_plugin else ()),
@@ -65,13 +65,13 @@ class Runner:
         """DRA first, as its calls can go to a successor meanwhile. DP is served to the last moment."""
         if self._dra:
             await self._dra.registrar.leave()
-        if self.owner and self.owner.device_plugin:
-            await self.owner.device_plugin.drain()
+        if self.runtime and self.runtime.device_plugin:
+            await self.runtime.device_plugin.drain()
 
     def _holders(self) -> list[Record]:
-        return list(self.owner.core.ledger.records.values()) if self.owner and self.owner.core else []
+        return list(self.runtime.core.ledger.records.values()) if self.runtime and self.runtime.core else []
 
-    def check_change(self, new: "Runner") -> None:
+    def check_change(self, new: "DriverSupervisor") -> None:
         """Refuse what would leave a holder with nobody to answer for it."""
         key_by_api = {api: "api" for api in self.apis if api not in new.apis}
         if DEVICE_PLUGIN in self.apis and new.entry.domain != self.entry.domain:
@@ -80,15 +80,15 @@ class Runner:
         def stranded() -> Record | None:
             return next((record for record in self._holders() if record.api in key_by_api), None)
 
-        if (record := stranded()) and self.owner and self.owner.core:
+        if (record := stranded()) and self.runtime and self.runtime.core:
             raise HeldUp(
                 f"{new.entry.place}: {key_by_api[record.api]} cannot change while {record.holder} has a device of "
                 f"{self.entry.name}; the edit applies once such holders are gone",
-                self.owner.core.usage.changed,
+                self.runtime.core.usage.changed,
                 has_passed=lambda: not stranded(),
             )
 
-    def change_in_place(self, new: "Runner") -> bool:
+    def change_in_place(self, new: "DriverSupervisor") -> bool:
         """Take on the new config with no gap in service, if the driver can."""
         old, entry = self.entry, new.entry
         stateful = old.traits.needs_restart_for_settings
@@ -97,17 +97,17 @@ class Runner:
         if fixed != (old.driver, old.domain, old.attributes, self.apis) or (changed and stateful):
             return False
         self.entry = entry
-        if entry.allowed_namespaces != old.allowed_namespaces and self.owner:
+        if entry.allowed_namespaces != old.allowed_namespaces and self.runtime:
             with about(driver=entry.name):
                 log.info("its allowedNamespaces have changed")
-                self.owner.inventory.restrict(entry.allowed_namespaces)
+                self.runtime.inventory.restrict(entry.allowed_namespaces)
         if changed or self._retired:
             with about(driver=entry.name):
                 log.info("its config has changed")
                 self._warn()
             self._retired = False
-            if self.owner:
-                self.owner.inventory.reconfigure(entry.settings)
+            if self.runtime:
+                self.runtime.inventory.reconfigure(entry.settings)
         return True
 
     def retire(self) -> None:
@@ -115,8 +115,8 @@ class Runner:
         if not self._retired:
             log.info("%s is no longer in the config; it stops once nothing holds its devices", self.entry.name)
             self._retired = True
-            if self.owner:
-                self.owner.inventory.reconfigure(self.entry.settings, retired=True)
+            if self.runtime:
+                self.runtime.inventory.reconfigure(self.entry.settings, retired=True)
             self._changed.notify()
 
     async def _until_retired(self) -> None:
@@ -178,10 +178,10 @@ class Runner:
                 raise Failure(f"cannot use {folder}: {error.strerror}; run as root, or set --kubelet-dir") from None
             try:
                 await self._take(lock)
-                self.owner = Owner(self.entry, self.apis, self._around, hooks, self._dra)
-                await self.owner.run()
+                self.runtime = DriverRuntime(self.entry, self.apis, self._around, hooks, self._dra)
+                await self.runtime.run()
             finally:
-                self.owner = None
+                self.runtime = None
                 self._around.starting.discard(self.entry.name)
                 # A plain hook cannot be stopped, and a successor must not run another on the same device.
                 hooks.when_idle(lock.close)

@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histo
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from devlet.agent.status import STATES
+from devlet.agent.per_driver.commands import STATES
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
 from devlet.model.errors import NotYet, Rejected, explain
 from devlet.platform.telemetry import Meters, Outcome, subject
@@ -46,10 +46,10 @@ class _State(Collector):
         devices = GaugeMetricFamily("devlet_devices", "Devices by state.", labels=["driver", "resource", "state"])
         holders = GaugeMetricFamily("devlet_holders", "Allocations that exist now.", labels=["driver", "api"])
         ready = GaugeMetricFamily("devlet_ready", "1 if the driver is registered and published.", labels=["driver"])
-        for runner in self._agent.runners:
+        for runner in self._agent.supervisors:
             name = runner.entry.name
             ready.add_metric([name], not runner.unready())
-            if (owner := runner.owner) and (core := owner.core):
+            if (owner := runner.runtime) and (core := owner.core):
                 counts = Tally((self._label(name, d["resource"]), d["state"]) for d in owner.devices_status())
                 fixed = (self._label(name, resource) for resource in core.inventory.snapshot.fixed_resources)
                 for resource in sorted({*fixed, *(resource for resource, _ in counts)}):

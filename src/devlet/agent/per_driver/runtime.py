@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from devlet.agent.binding import Link, make_driver
 from devlet.agent.control import SOCKET_NAME, serve_control
 from devlet.agent.disk_guard import DiskGuard, make_guard
 from devlet.agent.earlier_use import has_signs_of_use
-from devlet.agent.events import Events
 from devlet.agent.host import NodeHost, boot_id
+from devlet.agent.monitoring.events import Events
 from devlet.agent.neighbours import Neighbours, StartingDrivers
 from devlet.agent.options import Options, data_dir, driver_dir, holds_dir
-from devlet.agent.status import devices_status
+from devlet.agent.per_driver.commands import devices_status
+from devlet.agent.per_driver.instance import Link, make_driver
 from devlet.agent.triggers import follow_hardware
 from devlet.config.entry import Entry
 from devlet.core.admission import Admission
@@ -64,7 +64,7 @@ _UNCHECKED = (
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class AgentContext:
     """What the drivers of one agent share."""
 
     options: Options
@@ -92,9 +92,9 @@ def _withhold_closed_devices(core: Core) -> None:
         core.inventory.withhold_closed(is_held=core.ledger.holders)
 
 
-class Owner:
+class DriverRuntime:
     def __init__(
-        self, entry: Entry, apis: Sequence[Api], around: Surroundings, hooks: Hooks, dra: "DraPlugin | None"
+        self, entry: Entry, apis: Sequence[Api], around: AgentContext, hooks: Hooks, dra: "DraPlugin | None"
     ) -> None:
         self._entry = entry
         self._apis = apis
@@ -105,8 +105,8 @@ class Owner:
         self._dra = dra
         self._directory = driver_dir(self._options.kubelet_dir, entry.name)
         host = NodeHost(self._options.node_name, around.root, data_dir(self._options.kubelet_dir, entry.name))
-        self._driver = make_driver(entry, host, around.access)
-        self.inventory = Inventory(self._driver, hooks, self._timing, self._options.is_device_node)
+        self.driver = make_driver(entry, host, around.access)
+        self.inventory = Inventory(self.driver, hooks, self._timing, self._options.is_device_node)
         self.inventory.restrict(entry.allowed_namespaces)
         self._runtime: NriConnection | None = None
         self._params = ParamsSchema(entry.driver)
@@ -120,13 +120,13 @@ class Owner:
     @contextlib.asynccontextmanager
     async def _started(self) -> AsyncIterator[None]:
         if "start" in self._entry.traits.hooks:
-            await self._hooks.call(self._driver.start)
+            await self._hooks.call(self.driver.start)
         try:
             yield
         finally:
             try:
                 if "stop" in self._entry.traits.hooks:
-                    await asyncio.wait_for(self._hooks.call(self._driver.stop), self._timing.drain)
+                    await asyncio.wait_for(self._hooks.call(self.driver.stop), self._timing.drain)
             except Exception as error:
                 log.error("stop failed: %s", explain(error), exc_info=unexpected(error))
 
@@ -137,11 +137,11 @@ class Owner:
         ledger = Ledger(root.path(self._directory), boot_id(root), has_release_hook=has_release_hook, existed=existed)
         # The other drivers need these holders' hardware named even if this one's `discover` never succeeds.
         for record in ledger.records.values():
-            record.devices = tuple(with_hardware_names(record.devices, self._driver.host))
+            record.devices = tuple(with_hardware_names(record.devices, self.driver.host))
         return ledger
 
     async def run(self) -> None:
-        driver, root, folder = self._driver, self._around.root, self._around.root.path(self._directory)
+        driver, root, folder = self.driver, self._around.root, self._around.root.path(self._directory)
         async with contextlib.AsyncExitStack() as stack:
             enter = stack.enter_async_context
             node = HoldSummaries(root.path(holds_dir(self._options.kubelet_dir)), self._entry.name)
@@ -214,7 +214,7 @@ class Owner:
         others = CrossDriverClashes(name, root, holds_dir(self._options.kubelet_dir), holders.checkpoint)
         specs = CdiSpecFiles(name, root, self._options.cdi_dir, usage, ledger, traits, metadata, gate, others)
         events = Events(name, self._around.access, usage, ledger, inventory)
-        attaching = AttachRunner(self._driver, traits, self._hooks, ledger, runner, root, gate)
+        attaching = AttachRunner(self.driver, traits, self._hooks, ledger, runner, root, gate)
         runner.detach_all = attaching.detach_all
         runner.revoke.update({DEVICE_PLUGIN: links.remove, DRA: specs.remove})
 
@@ -243,11 +243,11 @@ class Owner:
             from devlet.plugins.dra.plugin import OwnedDriver
 
             parts = lifecycle, admission, usage, ledger, inventory
-            self._dra.own(OwnedDriver(self._driver, self._params, *parts, specs, users, self._runtime))
+            self._dra.own(OwnedDriver(self.driver, self._params, *parts, specs, users, self._runtime))
             stack.callback(self._dra.disown)
 
         await usage.changed.until(lambda: inventory.known)
-        adopter = PodAdopter(admission, usage, ledger, inventory, self._driver.host, holders, self._entry.domain)
+        adopter = PodAdopter(admission, usage, ledger, inventory, self.driver.host, holders, self._entry.domain)
         await adopter.adopt()
         adopter.follow_changed_ids()
         stack.enter_context(inventory.changed.calling(adopter.follow_changed_ids))
@@ -277,7 +277,7 @@ class Owner:
                 inventory=inventory,
                 holders=holders,
                 service=AllocationService(
-                    self._driver, self._hooks, admission, usage, traits, holders, allocator, root, self._timing
+                    self.driver, self._hooks, admission, usage, traits, holders, allocator, root, self._timing
                 ),
                 timing=self._timing,
                 on_healthy_count=allocatable.set,
@@ -320,7 +320,7 @@ class Owner:
             case {"command": str(command), **arguments}:
                 from devlet.agent import driver_commands
 
-                driver_commands.handle(self._driver, command, arguments)
+                driver_commands.handle(self.driver, command, arguments)
                 await driver_commands.until_published(inventory, self.device_plugin, self._dra)
                 return None
         raise Failure("this agent does not know that command; it may be of an older release")

@@ -37,7 +37,7 @@ async def serve_probes(options: Options, agent: "Agent") -> AsyncIterator[None]:
     health = Health(agent)
     async with contextlib.AsyncExitStack() as stack:
         if options.listen:
-            from devlet.agent.metrics import Metrics
+            from devlet.agent.monitoring.metrics import Metrics
 
             meters.set(metrics := Metrics(agent))  # the drivers' tasks inherit it
             await stack.enter_async_context(_serve_http(_listen(*options.listen), metrics.page, health))
@@ -50,7 +50,7 @@ def serve_programs_probes(options: Options) -> contextlib.AbstractAsyncContextMa
     """A program that fails ends the process, so an answer from its event loop is all that shows it to be alive."""
     if not options.listen:
         return contextlib.nullcontext()
-    from devlet.agent.metrics import programs_page
+    from devlet.agent.monitoring.metrics import programs_page
 
     return _serve_http(_listen(*options.listen), programs_page, None)
 
