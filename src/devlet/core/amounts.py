@@ -1,4 +1,8 @@
-"""How much of a capacity or a counter a holder takes."""
+"""Arithmetic on how much of a device an allocation takes. All amounts are exact fractions.
+
+There are two kinds of amount. A capacity, such as memory, belongs to one device and is divided among its holders. A
+counter belongs to a whole piece of hardware, and each partition of that hardware draws on it while it is held.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -11,7 +15,7 @@ from devlet.model.quantity import quantity
 
 Key = TypeVar("Key")
 Draws = Mapping[tuple[str, str], Fraction]
-"""By a counter's group and name."""
+"""How much is taken from each counter, by the counter's group and name."""
 
 
 def total(parts: Iterable[Mapping[Key, Fraction]]) -> dict[Key, Fraction]:
@@ -23,7 +27,7 @@ def total(parts: Iterable[Mapping[Key, Fraction]]) -> dict[Key, Fraction]:
 
 
 def even_share(device: Device) -> dict[str, Fraction]:
-    """Rounded down, so that all of the shares fit, and to a whole number where there is enough for that."""
+    """One share of each capacity. It is rounded down so that all shares fit: to a whole number, or to thousandths."""
     shares = {name: quantity(amount) / device.shares for name, amount in device.capacity.items()}
     if device.shares == 1:
         return shares
@@ -34,7 +38,7 @@ def even_share(device: Device) -> dict[str, Fraction]:
 
 
 def capacity_of(record: Record, device: Device, slots: Iterable[str] | None = None) -> dict[str, Fraction]:
-    """What the record's slots of `device` take of it, or those of them in `slots`."""
+    """How much of each of the device's capacities the record takes. With `slots`, only those of its shares count."""
     even = even_share(device)
     own = (slot for slot in (record.slots if slots is None else slots) if record.slots[slot] == device.id)
     grants = (record.dra.consumed.get(slot, {}) for slot in own)
@@ -42,7 +46,7 @@ def capacity_of(record: Record, device: Device, slots: Iterable[str] | None = No
 
 
 def draws(*versions: Device) -> Draws:
-    """What one device takes of shared counters. If that has changed under a holder, the more of each."""
+    """What one device takes from shared counters. If its versions differ, the largest amount of each counts."""
     most: dict[tuple[str, str], Fraction] = {}
     for device in versions:
         for counter, amount in device.consumes.items():
@@ -60,5 +64,5 @@ def short_counter(device: Device, taken: Draws) -> Counter | None:
     return None
 
 
-def plain(amounts: Mapping[str, Fraction]) -> dict[str, int | float]:
+def as_numbers(amounts: Mapping[str, Fraction]) -> dict[str, int | float]:
     return {name: int(amount) if amount.denominator == 1 else float(amount) for name, amount in amounts.items()}

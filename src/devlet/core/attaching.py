@@ -148,9 +148,9 @@ class AttachRunner:
 
     def restore_gates(self) -> None:
         """Make the gates' files match the ledger. An agent may have crashed between writing the one and the other."""
-        for name in self._gate.names():
-            if name not in self._ledger.records and self._ledger.complete:
-                self._gate.remove(name)
+        for id in self._gate.record_ids():
+            if id not in self._ledger.records and self._ledger.complete:
+                self._gate.remove(id)
         for record in self._ledger.records.values():
             for attachment in record.dra.attachments.values():
                 if attachment.stage == "attached" and attachment.boot == self._ledger.boot:

@@ -1,4 +1,10 @@
-"""The ledger's SQLite file: creating it, migrating it, committing to it, and noticing its damage."""
+"""The SQLite file behind the ledger, which is a driver's durable record of who holds which device.
+
+`Database` creates the file, migrates it, commits to it and notices its damage. A damaged file is never deleted. It is
+copied aside, and the new file that replaces it is marked as having lost records.
+
+`Writer` makes the commits on a thread, so that a disk sync never blocks the event loop. It keeps their order.
+"""
 
 import asyncio
 import concurrent.futures
@@ -21,6 +27,8 @@ from devlet.platform import files
 log = logging.getLogger(__name__)
 
 Statement = tuple[str, Sequence[object]]
+PendingWrite = concurrent.futures.Future[None]
+"""A thread waits for one with `.result()`, and a task with `await written(...)`."""
 
 # Script N takes the schema from version N to N + 1. Released scripts never change. Older agents go on working with
 # new tables, and with new columns that have a default; any other change must also raise `oldest_reader`.
@@ -37,16 +45,16 @@ MIGRATIONS = [
 ]
 MARK_LOST = "INSERT OR REPLACE INTO meta (key, value) VALUES ('lost', ?)"
 DELETED = "deleted"
-"""What `lost` holds in place of the name of a damaged copy."""
+"""The value of `Database.lost` if the files were deleted. Otherwise that is the name of the damaged copy."""
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG)
-# SQLite silently ends its log at the first damaged frame, so the number of synced commits is also kept beside it.
-# That file holds the number and its complement. It is written after each sync, and so is never ahead.
+# SQLite ignores its write-ahead log from the first damaged frame on, and reports nothing. To notice that loss, a second
+# file has the number of synced commits and its complement. It is written after each sync, so it is never ahead.
 _TALLY_SUFFIX = "-tally"
 _TALLY = struct.Struct(">qq")
 
 
 class LedgerError(Failure):
-    """The ledger cannot be opened or written, so nothing may be promised."""
+    """The ledger cannot be opened or written. No device is given out while that lasts."""
 
 
 class _Damaged(Exception):
@@ -73,7 +81,7 @@ def _migrate(connection: sqlite3.Connection, version: int) -> None:
 
 
 def _create(path: Path, lost: str | None) -> None:
-    """The file appears whole, so one that is empty can only be damaged."""
+    """The file is built under another name and then renamed. So an empty ledger file is always a damaged one."""
 
     def build(temporary: Path) -> None:
         temporary.touch(0o600)
@@ -81,7 +89,7 @@ def _create(path: Path, lost: str | None) -> None:
             connection.execute("PRAGMA journal_mode = MEMORY")
             connection.execute("PRAGMA synchronous = OFF")
             _migrate(connection, 0)
-            # The tally stays, or a crash before the rename could leave the damaged file looking sound.
+            # The tally is not reset. If it were, a crash before the rename could make the damaged file look sound.
             connection.execute("UPDATE meta SET value = ? WHERE key = 'commits'", (_tally(path),))
             if lost:
                 connection.execute(MARK_LOST, (lost,))
@@ -96,9 +104,12 @@ def _create(path: Path, lost: str | None) -> None:
 
 
 def keep_copy(path: Path) -> Path:
-    """No connection may be used after this: closing any descriptor of a file drops the process's locks on it."""
+    """Copy a damaged ledger aside, and return the copy's path.
+
+    No open connection may be used afterwards. Closing any descriptor of a file drops the process's POSIX locks on it.
+    """
     parts = {suffix: part.read_bytes() for suffix in ("", "-wal") if (part := _beside(path, suffix)).exists()}
-    # Named after the content, so that an agent that tries again and again does not fill the disk.
+    # The copy is named after its content, so that an agent that keeps retrying does not fill the disk.
     copy = _beside(path, f".damaged-{zlib.crc32(b''.join(parts.values())):08x}")
     for suffix, content in {"": b"", **parts}.items():
         files.ensure_content(_beside(copy, suffix), content)
@@ -107,7 +118,7 @@ def keep_copy(path: Path) -> Path:
 
 
 class Database:
-    """A sound database, with what it held when it was opened. It stands in for a damaged one, with `lost` set."""
+    """An open, undamaged database, and the rows that it had when it was opened. `Ledger` explains the flags."""
 
     allocations: list[tuple[Any, ...]]
     quarantine: list[tuple[Any, ...]]
@@ -116,7 +127,7 @@ class Database:
     unchecked: str | None
 
     def __init__(self, path: Path, *, existed: bool = False) -> None:
-        """`existed` says that there is other evidence of an earlier ledger, so that no files at all mean a loss."""
+        """`existed` is True if the node shows signs of an earlier ledger. Missing files then count as a loss."""
         self.path = path
         if not any(_beside(path, suffix).exists() for suffix in ("", "-wal", _TALLY_SUFFIX)):
             if existed:
@@ -128,7 +139,7 @@ class Database:
                 raise LedgerError(f"the new ledger {path} is damaged too; check that disk's health")
 
     def _open(self) -> Path | None:
-        """If the file is damaged it stays closed, and this returns a copy of it."""
+        """Open the file and return None. If it is damaged, leave it closed and return the path of a copy."""
         with contextlib.ExitStack() as stack:
             try:
                 self._check_header()
@@ -138,7 +149,7 @@ class Database:
             except (_Damaged, sqlite3.Error, ValueError, TypeError, KeyError) as error:
                 if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _DAMAGE:
                     raise
-                copy = keep_copy(self.path)  # before closing, at which SQLite deletes its log
+                copy = keep_copy(self.path)  # This must come first, as SQLite deletes its log on closing.
                 log.error("the ledger is damaged (%s); it is kept as %s, and a new one is started", error, copy)
                 return copy
             self._connection.execute("PRAGMA journal_mode = WAL")
@@ -149,7 +160,7 @@ class Database:
         return None
 
     def _check_header(self) -> None:
-        """SQLite would take an empty file for a new one, and one with a wrong byte 18 for read-only."""
+        """SQLite would treat an empty file as a new database, and a file with a wrong byte 18 as read-only."""
         try:
             with self.path.open("rb") as file:
                 header = file.read(20)
@@ -160,7 +171,7 @@ class Database:
 
     def _read(self) -> int:
         execute = self._connection.execute
-        execute("PRAGMA cache_size = -256")  # KiB; every record is in memory anyway
+        execute("PRAGMA cache_size = -256")  # In KiB. The ledger keeps every record in memory anyway.
         [version] = execute("PRAGMA user_version").fetchone()
         meta = dict(execute("SELECT key, value FROM meta"))
         if not 1 <= meta["oldest_reader"] <= version == meta["version"]:
@@ -181,7 +192,7 @@ class Database:
         return int(version)
 
     def commit(self, statements: Iterable[Statement], sync: bool) -> None:
-        """All or nothing. Without `sync`, it outlasts the process but perhaps not a power cut."""
+        """Run the statements as one transaction. Without `sync`, it survives a crash but perhaps not a power cut."""
         execute = self._connection.execute
         try:
             execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
@@ -196,16 +207,11 @@ class Database:
             raise LedgerError(message) from None
         if sync:
             self._commits += 1
-            with contextlib.suppress(OSError):  # a tally that lags only notices less
+            with contextlib.suppress(OSError):  # A tally that lags can miss damage, but never reports any falsely.
                 os.pwrite(self._tally, _TALLY.pack(self._commits, ~self._commits), 0)
 
     def close(self) -> None:
         self._opened.close()
-
-
-# MERGED: Writing the ledger off the event loop.
-
-PendingWrite = concurrent.futures.Future[None]
 
 
 async def written(write: PendingWrite) -> None:
@@ -220,20 +226,24 @@ class _Write:
 
 
 class Writer:
-    """Commits writes in the order given. Those that queue up behind one sync share the next."""
+    """Commits writes in the order given, and closes the database. Writes that queue up share one transaction."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self._queue: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="ledger", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:  # The process may have reached its limit of threads.
+            database.close()
+            raise
 
     def submit(self, statements: Sequence[Statement], sync: bool) -> PendingWrite:
         if self._closed:
             raise LedgerError("the agent is stopping, and its ledger is closed")
         write = _Write(statements, sync)
-        write.done.set_running_or_notify_cancel()  # so that a caller who gives up cannot take the write back
+        write.done.set_running_or_notify_cancel()  # A caller that gives up must not be able to cancel the write.
         self._queue.put(write)
         return write.done
 
@@ -244,7 +254,7 @@ class Writer:
             if len(batch) == 1:
                 batch[0].done.set_exception(error)
                 return
-            for write in batch:  # one that cannot be written must not fail the others
+            for write in batch:  # A write that cannot be made must not fail the others.
                 self._commit([write])
         else:
             for write in batch:

@@ -1,7 +1,12 @@
-"""Works out which hardware a device occupies when its driver does not say.
+"""Looks at the host files behind the device nodes that a driver's `discover` hook has listed, for two purposes.
 
-The device's nodes are the evidence. Many drivers also give every device a control node, such as /dev/vfio/vfio, and
-that must not make all of those devices one. So an exclusive device occupies only the nodes that are its own.
+`with_hardware_names` works out which hardware a device occupies, when its driver does not say. Those names keep two
+devices that are the same hardware from being held at once. Many drivers give every device a control node too, such as
+/dev/vfio/vfio, which must not make all of them one. So an exclusive device occupies only the nodes that are its own.
+
+`DeviceFiles` takes a device off offer if one of its nodes is some other kind of file. A runtime refuses to create a
+container with such a path, so every pod that got the device would fail. A path that does not exist is let through:
+`prepare` may make it, or the agent may not have that host folder mounted.
 """
 
 import os
@@ -26,7 +31,7 @@ _CONTROL_NODES |= {"/dev/infiniband/rdma_cm", "/dev/fuse", "/dev/kvm", "/dev/net
 
 
 def with_hardware_names(found: Sequence[T | Device], host: Host) -> list[T | Device]:
-    """`found`, with `occupies` filled in for each device that has device nodes and leaves it out."""
+    """Return `found`, with `occupies` filled in for each device that has device nodes and leaves it out."""
     unnamed = [
         item
         for item in found
@@ -48,7 +53,7 @@ def with_hardware_names(found: Sequence[T | Device], host: Host) -> list[T | Dev
 
 
 def _source(node: DeviceNode) -> DeviceNode:
-    """The host's side of a node alone."""
+    """The node without its container path and permissions, so that two uses of one host file are equal."""
     return DeviceNode(node.host_path, type=node.type, major=node.major, minor=node.minor)
 
 
@@ -64,13 +69,8 @@ def _names(node: DeviceNode, host: Host) -> set[str]:
     return {name for path in (below if os.path.isdir(top) else [target]) for name in names_of_path(host, path)}
 
 
-# MERGED: Takes a device off offer if one of its device nodes is some other kind of file.
-# MERGED:
-# MERGED: A runtime refuses to create a container with such a path, so every pod that got the device would fail. A path that
-# MERGED: does not exist is let through: `prepare` may make it, or the agent may not have the host's folder mounted.
-
 NodeTest = Callable[[Path, os.stat_result], bool]
-"""Whether the node's container runtime takes this file as a device node."""
+"""True if the node's container runtime accepts this file as a device node."""
 
 
 def is_device_node(_: Path, status: os.stat_result) -> bool:
@@ -84,7 +84,7 @@ class DeviceFiles:
     is_node: NodeTest = is_device_node
 
     def screened(self, found: Iterable[object]) -> list[object]:
-        """What `discover` gave, with a `Skipped` in place of each such device. Nothing else is checked yet."""
+        """Return `found` with a `Skipped` in place of each such device. The items have had no other check yet."""
         problems: dict[str, str | None] = {}
 
         def screen(item: object) -> object:
@@ -110,7 +110,7 @@ class DeviceFiles:
         return None if self.is_node(path, status) else f"{host_path} is {kind}, not a device node"
 
     def _lacks_nodes(self, folder: Path) -> bool:
-        """An empty folder may yet be filled."""
+        """True if the folder has files and none is a device node. An empty one passes, as nodes may appear in it."""
         has_files = False
         for parent, _, names in os.walk(folder):
             for path in (Path(parent, name) for name in names):

@@ -1,10 +1,11 @@
-"""Tells every driver on the node which hardware the others' pods hold, so that hardware has one owner.
+"""The files through which the drivers on a node tell each other which hardware their pods hold.
 
-Each driver has its own ledger, and may run in another agent or not run at all. So each keeps a summary of its holders
-in one folder that all agents on the node share. A grant reads the others' summaries and writes its own under one file
-lock. The summary outlasts the driver: an entry that has left the config still protects its pods' hardware.
+Each driver records its holders in a database of its own, its ledger. It may run in another agent, or not run at all.
+So each driver also keeps a summary of its holders in one folder that all agents on the node share. A grant reads the
+others' summaries and writes its own under one file lock. A summary outlasts its driver, so a driver that has left the
+config still protects its pods' hardware.
 
-The ledger stays the record of truth. A summary is written again from it at each start, and so it is not synced.
+The ledger remains the source of truth. The summary is rewritten from it at each start, and so is not synced to disk.
 """
 
 import contextlib
@@ -29,6 +30,7 @@ class Hold(msgspec.Struct, frozen=True, kw_only=True):
 
     device: str
     occupies: tuple[str, ...]
+    """The names of the device's hardware, such as "pci/0000:03:00.0"."""
     exclusive: bool
     holder: str
     pod_uids: tuple[str, ...] = ()
@@ -47,19 +49,24 @@ class HoldSummaries:
         self.folder = folder
         self.driver = driver
         self.others: Mapping[str, tuple[Hold, ...]] = {}
-        """By driver, as of the last `read`."""
+        """The holds of each other driver, as of the last `read`."""
         self._written: Sequence[Hold] | None = None
         self._contents: dict[str, bytes] = {}
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._folder_lock = os.open(folder, os.O_RDONLY)
-            with self.locked():
-                self.ran_before = self._summary(driver).exists()
-                """True if an earlier agent had a ledger for this driver, and did not end with nothing in it."""
-                self.inherited = self._load(driver)
-                """This driver's summary as the agent before left it."""
-                self._running = os.open(self._running_file(driver), os.O_RDONLY | os.O_CREAT, 0o600)
-                fcntl.flock(self._running, fcntl.LOCK_SH)
+            with contextlib.ExitStack() as stack:
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+                self._folder_lock = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, self._folder_lock)
+                with self.locked():
+                    own = self._summary(driver)
+                    self.ran_before = own.exists()
+                    """True if an earlier agent had a ledger for this driver, unless that was empty at its exit."""
+                    self.inherited = self._decode(driver, own.read_bytes()) if self.ran_before else ()
+                    """This driver's summary as the previous agent left it."""
+                    running = os.open(self._running_file(driver), os.O_RDONLY | os.O_CREAT, 0o600)
+                    stack.callback(os.close, running)
+                    fcntl.flock(running, fcntl.LOCK_SH)
+                self._descriptors = stack.pop_all()
         except OSError as error:
             raise LedgerError(f"cannot use {folder}: {error.strerror}; apply devlet's manifests again") from None
 
@@ -71,7 +78,7 @@ class HoldSummaries:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps out every other driver on the node. Never await inside: the others wait on their event loops."""
+        """Lock out every other driver on the node. Never await inside, as their event loops block on this lock."""
         fcntl.flock(self._folder_lock, fcntl.LOCK_EX)
         try:
             yield
@@ -91,13 +98,10 @@ class HoldSummaries:
         self.others = {driver: holds for driver in contents if (holds := self._decode(driver, contents[driver]))}
         return self.others != before
 
-    def _load(self, driver: str) -> tuple[Hold, ...]:
-        return self._decode(driver, self._summary(driver).read_bytes()) if self._summary(driver).exists() else ()
-
     def _decode(self, driver: str, content: bytes) -> tuple[Hold, ...]:
         try:
             return msgspec.json.decode(content, type=tuple[Hold, ...])
-        except msgspec.MsgspecError as error:  # A power cut can leave it empty. It ends every pod too.
+        except msgspec.MsgspecError as error:  # A power cut can leave the file empty, but ends every pod too.
             log.warning("%s is damaged, and is ignored until its driver starts: %s", self._summary(driver), error)
             return ()
 
@@ -113,8 +117,8 @@ class HoldSummaries:
             path = self._summary(driver)
             raise LedgerError(f"cannot write {path}: {error.strerror}; check that disk's space and health") from None
 
-    def is_running(self, driver: str) -> bool:
-        """Whether any agent on the node runs that other driver now. The caller holds `locked`."""
+    def _is_running(self, driver: str) -> bool:
+        """True if any agent on the node runs that other driver now. The caller must be inside `locked`."""
         try:
             with self._running_file(driver).open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -126,22 +130,21 @@ class HoldSummaries:
 
     def stopped_drivers(self) -> list[str]:
         """The other drivers that have holders, and that no agent runs."""
-        with self.locked():
-            return [driver for driver in self.others if not self.is_running(driver)]
+        with self.locked() if self.others else contextlib.nullcontext():
+            return [driver for driver in self.others if not self._is_running(driver)]
 
     def forget(self, driver: str, is_over: Callable[[Hold], bool]) -> None:
         """Remove holds from the summary of a driver that does not run. If it starts, it lists them again."""
         with self.locked():
             self.read()
-            if driver in self.others and not self.is_running(driver):
+            if driver in self.others and not self._is_running(driver):
                 self._store(driver, [hold for hold in self.others[driver] if not is_over(hold)])
                 self.read()
 
     def close(self, *, leave_summary: bool = True) -> None:
-        """Without `leave_summary`, the next start counts as a first one if the ledger has been deleted by then."""
+        """The summary also shows that a ledger existed. Without it, a deleted ledger is not treated as a loss."""
         if not leave_summary:
             with self.locked(), contextlib.suppress(OSError):
                 self._summary(self.driver).unlink(missing_ok=True)
                 self._running_file(self.driver).unlink(missing_ok=True)
-        os.close(self._running)
-        os.close(self._folder_lock)
+        self._descriptors.close()

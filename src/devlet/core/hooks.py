@@ -1,24 +1,29 @@
-"""Calling a driver's hooks, plain or async."""
+"""Calls a driver's hooks, which may be plain or async functions, or generators of either kind.
+
+A plain hook gets a thread of its own, so one that hangs delays nothing else. A thread cannot be cancelled. `Hooks`
+therefore counts the threads that are working on a device, so that the agent can keep the driver's file lock until they
+end. Otherwise a successor could run another hook on the same device.
+"""
 
 import asyncio
 import contextlib
 import inspect
 import threading
 from collections import deque
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 from devlet.core.state import saves_at_hook_end
 from devlet.platform.tasks import in_thread
 from devlet.platform.telemetry import meters
 
-# A `monitor` hook may never end, and must not keep every state that it has ever written.
+# A `monitor` hook may never end, so it must not keep a reference to every state that it has ever changed.
 _SAVES_LIMIT = 1000
 
 
-async def _save_states(saves: Iterable[Callable[[], None]]) -> None:
+async def _save_states(saves: Iterable[Callable[[], Awaitable[None]]]) -> None:
     for save in list(saves):
-        await in_thread(save)
+        await save()
 
 
 async def _finish(result: Any) -> Any:
@@ -30,22 +35,23 @@ async def _finish(result: Any) -> Any:
 
 
 class Hooks:
-    """Runs hooks, and knows whether a thread is still at work on a device."""
-
     def __init__(self) -> None:
         self._guard = threading.Lock()
         self._at_work = 0
         self._when_idle: Callable[[], None] | None = None
 
     async def call(self, hook: Callable[..., Any], *arguments: object, on_device: bool = False) -> Any:
-        """The hook's result, with a generator run to its end. Raises nothing but an Exception of the hook's."""
-        saves: deque[Callable[[], None]] = deque(maxlen=_SAVES_LIMIT)
+        """Return the hook's result. A generator is run to its end, and its items are returned as a list.
+
+        A hook's SystemExit or stray cancellation becomes a RuntimeError, so that it cannot end the agent.
+        """
+        saves: deque[Callable[[], Awaitable[None]]] = deque(maxlen=_SAVES_LIMIT)
         token = saves_at_hook_end.set(saves)
         try:
             with meters.get().hook(getattr(hook, "__name__", "hook")):
                 result = await self._call(hook, arguments, on_device)
         except Exception:
-            with contextlib.suppress(Exception):  # The hook's own error says more.
+            with contextlib.suppress(Exception):  # The hook's own error is the more useful one.
                 await _save_states(saves)
             raise
         finally:
@@ -65,7 +71,7 @@ class Hooks:
             if inspect.iscoroutinefunction(hook) or inspect.isasyncgenfunction(hook):
                 return await _finish(hook(*arguments))
             self._count(on_device)
-            return await _finish(await in_thread(run_plain))
+            return await _finish(await in_thread(run_plain, if_not_started=lambda: self._count(-on_device)))
         except SystemExit as error:
             raise RuntimeError(repr(error)) from error
         except asyncio.CancelledError as error:
@@ -82,6 +88,6 @@ class Hooks:
                 self._when_idle = None
 
     def when_idle(self, callback: Callable[[], None]) -> None:
-        """Call back once no thread is at work on a device: now, later, or never if the process exits first."""
+        """Call back once no thread is working on a device. That may be at once, or never if the process exits first."""
         self._when_idle = callback
         self._count(0)

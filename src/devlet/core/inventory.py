@@ -1,4 +1,11 @@
-"""What the driver says exists, checked and swapped in whole."""
+"""Runs a driver's `discover` hook, and keeps the devices that it last found.
+
+The result is a snapshot, which is replaced as a whole, so a reader never sees half of a change. If `discover` fails,
+the last good snapshot stays. Only one run is under way at a time, so a hook that hangs costs one thread.
+
+A reload of the config does not take devices from the pods that have them. For as long as such an allocation exists, a
+copy of the driver with the old settings is also asked for its devices.
+"""
 
 import copy
 import functools
@@ -23,11 +30,13 @@ from devlet.platform.tasks import Backoff, in_thread, unexpected
 log = logging.getLogger(__name__)
 
 
-class Guard(Protocol):
-    """The checks on disks. They ask the API server, which the core knows nothing of: see `agent/disk_guard.py`."""
+class DiskCheck(Protocol):
+    """Withholds the disks that are in use. The agent implements this, because it needs the API server."""
 
     devices: frozenset[str]
+    """The ids of the devices that are disks."""
     afresh: bool
+    """Set this to make the next check use nothing from a cache."""
 
     async def check(
         self, found: Sequence[object], *, for_holders: bool
@@ -38,7 +47,7 @@ async def discover(
     driver: Driver[Any],
     hooks: Hooks,
     known: Snapshot | None = None,
-    guard: Guard | None = None,
+    guard: DiskCheck | None = None,
     *,
     for_holders: bool = False,
     is_node: NodeTest = is_device_node,
@@ -62,54 +71,54 @@ async def discover(
 
 
 @dataclass(eq=False)
-class _Earlier:
-    """The driver as it was configured before a reload, for the allocations that it had then."""
+class _EarlierConfig:
+    """The driver as it was configured before a reload. It is kept for the allocations that existed then."""
 
     driver: Driver[Any]
     allocations: set[str] | None
-    """None while its snapshot is still the one on offer."""
+    """Their ids. None until `discover` succeeds with the new settings, as the old devices are on offer till then."""
     snapshot: Snapshot
     allowed: AllowedNamespaces
 
 
 class Inventory:
-    """One discovery runs at a time, so a hung one costs one thread however often it is asked for."""
-
     def __init__(self, driver: Driver[Any], hooks: Hooks, timing: Timing, is_node: NodeTest = is_device_node) -> None:
         self._discover = functools.partial(discover, is_node=is_node)
         self._driver = driver
         self._hooks = hooks
         self._timing = timing
         self.snapshot = Snapshot()
+        """The devices that are on offer."""
         self.known = False
-        """Whether `discover` has ever succeeded. Until then an empty inventory means nothing."""
+        """True once `discover` has succeeded. Until then, an empty snapshot does not mean that there are no devices."""
         self.error: str | None = None
         self.stale = Signal()
         """Notify this to have `discover` run again."""
         self.changed = Signal()
         self.ran = Signal()
+        """Notified at the end of every run, even one that failed or changed nothing."""
         self._uses = 0
-        """How many of the notifications of `stale` came from `before_use`."""
+        """How many of the notifications of `stale` came from a waiting pod, and not from a hardware event."""
         self.begun = 0
         """How many runs have begun. `ran.count` says how many have ended."""
         self.running_since: float | None = None
-        self._earlier: list[_Earlier] = []
+        self._earlier: list[_EarlierConfig] = []
         self._reconfigured: tuple[Any, bool] | None = None
         self._retired = False
-        self.guard: Guard | None = None
-        """It is set once the holders are adopted, since the disk of an unknown holder looks like one in use."""
+        self.guard: DiskCheck | None = None
+        """This is set only once all holders are known, because an unknown holder's disk looks like one in other use."""
         self.allocations: Collection[str] = ()
         """The ids of the allocations that exist, as a live view."""
         self.allowed = AllowedNamespaces()
         self._found = Snapshot()
-        """What `discover` last gave. `snapshot` is this, less the devices that are withheld."""
+        """What `discover` last gave. `snapshot` is this without the devices that no namespace may use."""
         self._allowed_when_found = self.allowed
         self._closed: dict[str, str] = {}
         self._withheld: dict[str, str] = {}
         self._is_held: Callable[[str], object] = lambda _: True
 
     def restrict(self, allowed: AllowedNamespaces) -> None:
-        """Apply a config's `allowedNamespaces`. A refusal holds at once, and a new permission after the next run."""
+        """Apply a config's `allowedNamespaces`. A refusal applies at once, and a permission after the next run."""
         if allowed != self.allowed:
             self.allowed = allowed
             if self.known:
@@ -140,7 +149,7 @@ class Inventory:
         self.changed.notify()
 
     def namespace_rules(self, allocation: str, resource: str) -> list[AllowedNamespaces]:
-        """The rules that a new holder of the resource must pass, all of them.
+        """The `allowedNamespaces` rules for a new holder of the resource. Its namespace must pass all of them.
 
         An edit that removes or renames a resource removes its key too. That must not open the resource, whose devices
         stay until `discover` has run with the new settings, and after that for the allocations that have them.
@@ -156,6 +165,13 @@ class Inventory:
         self._reconfigured = settings, retired
         self.stale.notify()
 
+    @property
+    def names_hardware(self) -> bool:
+        """True if any device names its hardware, under the present config or an earlier one."""
+        return any(
+            each.names_hardware or each.displaced for each in (self.snapshot, *(e.snapshot for e in self._earlier))
+        )
+
     def for_allocation(self, id: str) -> Snapshot:
         """The devices according to the config that this allocation was made under, even if a reload has replaced it."""
         for earlier in self._earlier:
@@ -164,7 +180,7 @@ class Inventory:
         return self.snapshot
 
     async def before_use(self, deadline: float) -> None:
-        """Discover again if the driver asks for that, or if it has a disk."""
+        """Call this before a container gets a device. It runs `discover` if the driver asks for that or has a disk."""
         if self._driver.discover_before_use or (self.guard and self.guard.devices):
             await self.run_again(deadline)
 
@@ -176,7 +192,7 @@ class Inventory:
         return self.guard is not None and id in self.guard.devices
 
     async def before_grant_of_disk(self, deadline: float) -> None:
-        """Check the free disks with nothing taken from a cache."""
+        """Check the free disks again, with nothing taken from a cache."""
         if self.guard:
             self.guard.afresh = True
         await self.run_again(deadline)
@@ -193,8 +209,8 @@ class Inventory:
         self.begun += 1
         self.running_since, allowed = time.monotonic(), self.allowed
         if self._reconfigured:
-            # The copy keeps the old settings, and follows the old holders' hardware for as long as they have it.
-            self._earlier.append(_Earlier(copy.copy(self._driver), None, self._found, self._allowed_when_found))
+            # The copy keeps the old settings, and so finds the old holders' devices for as long as they have them.
+            self._earlier.append(_EarlierConfig(copy.copy(self._driver), None, self._found, self._allowed_when_found))
             (self._driver.settings, self._retired), self._reconfigured = self._reconfigured, None
         for earlier in self._earlier:
             if earlier.allocations:
@@ -221,7 +237,7 @@ class Inventory:
                     earlier.allocations = set(self.allocations)
             before = [self._found, *(earlier.snapshot for earlier in self._earlier)]
             if not self.known or [snapshot, *earlier_snapshots] != before:
-                self._report(snapshot)
+                self._log_changes(snapshot)
                 self.known = True
                 for earlier, found in zip(self._earlier, earlier_snapshots, strict=True):
                     earlier.snapshot = found
@@ -229,7 +245,7 @@ class Inventory:
         self.running_since = None
         self.ran.notify()
 
-    def _report(self, new: Snapshot) -> None:
+    def _log_changes(self, new: Snapshot) -> None:
         old = self._found
         for warning in sorted(set(new.warnings) - set(old.warnings)):
             log.warning("%s", warning)
@@ -253,5 +269,5 @@ class Inventory:
             if not self.error:
                 backoff.reset()
             await self.stale.wait(seen, backoff.next() if self.error else self._driver.rescan_seconds)
-            if self.stale.count - seen > self._uses - uses:  # with no hardware event, a pod need not wait for more
+            if self.stale.count - seen > self._uses - uses:  # Only a hardware event may be part of a burst.
                 await self.stale.quiet(self._timing.settle)

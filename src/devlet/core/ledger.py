@@ -1,7 +1,11 @@
-"""The node's one record of who holds what, for both APIs.
+"""The ledger: a driver's one record of who holds which device on the node, for both kubelet APIs.
 
-Decisions read the copy in memory, which only the event loop adds to or removes from. The methods that write
-return a future, so that hooks on threads and tasks on the loop can each wait in their own way.
+It has a `Record` for each allocation, and the devices that are quarantined. Decisions read the copy in memory, which
+only the event loop adds to or removes from. The copy on disk lets the next agent carry on. Most methods that write
+return a future, so that both hooks on threads and tasks on the loop can wait for the disk.
+
+A lost record may have been about a device that was never cleaned. So if the driver has a `release` hook, every device
+that a loss may affect is "in doubt": it stays quarantined, even across reboots, until an operator runs `devlet clear`.
 """
 
 import json
@@ -33,6 +37,7 @@ log = logging.getLogger(__name__)
 
 FILE_NAME = "ledger.db"
 _EVERY_BOOT = ""
+"""Stored in place of a boot ID, for a quarantine that a reboot does not end."""
 
 # Columns are named, and rows updated in place, so that a column which a later release adds is left alone.
 _SAVE = """
@@ -43,54 +48,62 @@ _QUARANTINE = """
     INSERT INTO quarantine (device, body, crc) VALUES (?, ?, ?) ON CONFLICT (device) DO UPDATE
     SET body = excluded.body, crc = excluded.crc
 """
+_MARK_COMPLETE: list[Statement] = [
+    ("DELETE FROM meta WHERE key = 'lost'", ()),
+    ("INSERT OR REPLACE INTO meta (key, value) VALUES ('complete', 1)", ()),
+]
 
 
-def _sealed(content: bytes) -> tuple[bytes, int]:
-    """The checksum is over the bytes as stored: a field that another release adds cannot look like damage."""
+def _with_checksum(content: bytes) -> tuple[bytes, int]:
+    """The checksum covers the stored bytes, so that a field which another release adds cannot look like damage."""
     return content, zlib.crc32(content)
 
 
-def _unsealed(content: bytes, crc: int) -> bytes:
+def _verified(content: bytes, crc: int) -> bytes:
     if zlib.crc32(content) != crc:
         raise ValueError("its checksum is wrong")
     return content
 
 
 def _save(saved: Record) -> Statement:
-    # The devices stand apart too, to tell which ones a damaged body was about.
-    return _SAVE, (saved.id, *_sealed(encode(saved)), *_sealed(json.dumps(list(saved.shares)).encode()))
+    # The devices also have a column of their own, which tells which ones a damaged body was about.
+    return _SAVE, (saved.id, *_with_checksum(encode(saved)), *_with_checksum(json.dumps(list(saved.shares)).encode()))
 
 
 def _forget(record_id: str) -> Statement:
     return "DELETE FROM allocations WHERE id = ?", (record_id,)
 
 
+def _unindex(index: dict[str, dict[str, Record]], key: str, record: Record) -> None:
+    del index[key][record.id]
+    if not index[key]:
+        del index[key]
+
+
 class Ledger:
     def __init__(self, folder: Path, boot: str, *, has_release_hook: bool, existed: bool = False) -> None:
-        """`has_release_hook` says that the driver has a `release` hook, so that a lost record may mean a dirty device.
-
-        `existed` says that the node shows signs of an earlier ledger.
-        """
+        """`boot` is the kernel's boot ID. `existed` is True if the node shows signs of an earlier ledger."""
         self.boot = boot
         self.records: dict[str, Record] = {}
         self.reserved: dict[str, Record] = {}
         """The claims that wait for a device, in memory only. No Device Plugin pod may take it before them."""
         self.quarantined: dict[str, str] = {}
+        """The reason for each quarantine, by device id."""
         self.on_report: Callable[[], None] = lambda: None
         """Called after `save_report`, on the thread of the hook that reported."""
         self.lost: str | None = None
-        """Names the damaged file, until `mark_complete` is told which devices its records may have been about."""
+        """The damaged file's name, if records were lost and their devices are unknown. `mark_complete` resets it."""
         self.complete = False
-        """Whether the holders from before this ledger, or from before its last damage, have been adopted."""
+        """True once the pods that had devices before this ledger, or before its last damage, are recorded in it."""
         self.unchecked: str | None = None
-        """Like `lost`, until the operator ends it: a device that was absent at that start may be dirty too."""
+        """Like `lost`, but only an operator resets it. Until then, each device is in doubt when it first appears."""
         self._seen_since_loss: set[str] = set()
         self._doubted: set[str] = set()
         self.has_release_hook = has_release_hook
         self._by_device: dict[str, dict[str, Record]] = {}
         self._by_claim: dict[str, dict[str, Record]] = {}
         self._erasures: dict[Record, PendingWrite] = {}
-        # Whoever encodes a record first must also queue it first.
+        # A thread must queue the record that it has encoded before another encodes it, or the older form would win.
         self._order = threading.RLock()
         path = folder / FILE_NAME
         try:
@@ -99,11 +112,16 @@ class Ledger:
             raise LedgerError(f"cannot open the ledger {path}: {error}; check that disk's space and health") from None
 
     def _load(self, path: Path, existed: bool) -> Database:
-        """Read everything, and replace damaged records by doubt about their devices."""
+        """Read every row. A damaged record is deleted, and its devices are put in doubt."""
         database = Database(path, existed=existed)
         self.lost, self.complete = database.lost, database.complete
         if database.unchecked is not None:
-            self._load_unchecked(database.unchecked)
+            try:
+                self.unchecked, self._seen_since_loss = msgspec.json.decode(
+                    database.unchecked, type=tuple[str, set[str]]
+                )
+            except msgspec.MsgspecError:  # This row is damaged too, so every device is put in doubt again.
+                self.unchecked = FILE_NAME
         bad_quarantines = [row[0] for row in database.quarantine if not self._load_quarantine(*row)]
         bad_records = [row for row in database.allocations if not self._load_record(*row[:3])]
         if not bad_quarantines and not bad_records:
@@ -117,7 +135,7 @@ class Ledger:
         for record_id, _, _, devices, crc in bad_records:
             repairs.append(_forget(record_id))
             try:
-                listed = json.loads(_unsealed(devices, crc))
+                listed = json.loads(_verified(devices, crc))
                 repairs += [self._doubt(device, copy.name) for device in listed if self.has_release_hook]
             except ValueError:
                 self.lost = copy.name
@@ -132,7 +150,7 @@ class Ledger:
 
     def _load_record(self, record_id: str, body: bytes, crc: int) -> bool:
         try:
-            self.add(decode(_unsealed(body, crc)))
+            self.add(decode(_verified(body, crc)))
         except ValueError as error:
             log.error("ledger record %s is damaged: %s", record_id, error)
             return False
@@ -140,21 +158,13 @@ class Ledger:
 
     def _load_quarantine(self, device: str, body: bytes, crc: int) -> bool:
         try:
-            stored = json.loads(_unsealed(body, crc))
+            stored = json.loads(_verified(body, crc))
         except ValueError as error:
             log.error("the ledger's quarantine of device %s is damaged: %s", device, error)
             return False
         if stored["boot"] in (self.boot, _EVERY_BOOT):
             self._quarantine(device, stored["reason"], stored["boot"])
         return True
-
-    def _load_unchecked(self, stored: str) -> None:
-        """If this entry is damaged itself, every device is doubted again."""
-        try:
-            self.unchecked, seen = msgspec.json.decode(stored, type=tuple[str, set[str]])
-        except msgspec.MsgspecError:
-            self.unchecked, seen = FILE_NAME, set()
-        self._seen_since_loss = seen
 
     def _doubt(self, device: str, copy: str) -> Statement:
         cause = "the ledger was deleted" if copy == DELETED else f"see {copy}"
@@ -164,13 +174,13 @@ class Ledger:
     def _quarantine(self, device: str, reason: str, boot: str) -> Statement:
         if boot == _EVERY_BOOT:
             self._doubted.add(device)
-        # Replaced and not changed, as the loop may be reading it while a hook's thread is here.
+        # The dict is replaced and not changed, because this may run on a hook's thread while the loop reads it.
         self.quarantined = {**self.quarantined, device: printable(reason)}
         stored = {"reason": printable(reason), "boot": _EVERY_BOOT if device in self._doubted else boot}
-        return _QUARANTINE, (device, *_sealed(json.dumps(stored).encode()))
+        return _QUARANTINE, (device, *_with_checksum(json.dumps(stored).encode()))
 
     def is_in_doubt(self, device: str) -> bool:
-        """Whether it may have a holder whose record was lost."""
+        """True if the device may have a holder whose record was lost."""
         return self.lost is not None or device in self._doubted
 
     def is_ready(self, record: Record) -> bool:
@@ -187,7 +197,7 @@ class Ledger:
         return list(self._by_claim.get(uid, {}).values())
 
     def add(self, new: Record) -> None:
-        """In memory alone: from here on no other allocation can take these shares."""
+        """Add the record in memory only. From here on, no other allocation can take its shares."""
         self.records[new.id] = new
         if new.dra.claim:
             self._by_claim.setdefault(new.dra.claim.uid, {})[new.id] = new
@@ -195,21 +205,17 @@ class Ledger:
             self._by_device.setdefault(device, {})[new.id] = new
 
     def drop(self, old: Record) -> None:
-        """In memory alone."""
+        """Remove the record from memory only, which frees its shares."""
         with self._order:
             del self.records[old.id]
             self._erasures.pop(old, None)
         if old.dra.claim:
-            del self._by_claim[old.dra.claim.uid][old.id]
-            if not self._by_claim[old.dra.claim.uid]:
-                del self._by_claim[old.dra.claim.uid]
+            _unindex(self._by_claim, old.dra.claim.uid, old)
         for device in old.shares:
-            del self._by_device[device][old.id]
-            if not self._by_device[device]:
-                del self._by_device[device]
+            _unindex(self._by_device, device, old)
 
     def is_recorded(self, kept: Record) -> bool:
-        """False from the moment that its erasure is queued: a write behind that would bring it back."""
+        """False as soon as the record's erasure is queued, because a later write would bring its row back."""
         erasure = self._erasures.get(kept)
         return self.records.get(kept.id) is kept and (not erasure or (erasure.done() and bool(erasure.exception())))
 
@@ -234,18 +240,18 @@ class Ledger:
             raise
 
     def save_state(self, changed: Record, before: dict[str, Any], after: dict[str, Any]) -> PendingWrite:
-        """Only the keys that differ, as a hook and the driver's other threads each have a copy of their own."""
+        """Apply only the keys that differ, because each hook and each of the driver's threads has its own copy."""
         with self._order:
             state = {key: value for key, value in changed.state.items() if key in after or key not in before}
             for key, value in after.items():
-                # As text, since 1 == True.
+                # The values are compared as JSON text, because in Python 1 == True.
                 if key not in before or json.dumps(value) != json.dumps(before[key]):
                     state[key] = value
             changed.state = state
             return self.save(changed)
 
     def save_report(self, changed: Record, device: str, report: dict[str, Any]) -> None:
-        """Not synced, and not waited for. A report that comes after the release is dropped."""
+        """This write is neither synced nor waited for. A report that comes after the release is dropped."""
         with self._order:
             if self.is_recorded(changed) and changed.dra.reports.get(device) != report:
                 changed.dra.reports = {**changed.dra.reports, device: report}
@@ -253,7 +259,7 @@ class Ledger:
         self.on_report()
 
     def erase(self, old: Record) -> PendingWrite:
-        """Not synced: losing this only repeats a release, and the next holder's intent syncs it."""
+        """Delete the row, without a sync. Losing this only repeats a release, and the next holder's write syncs it."""
         with self._order:
             self._erasures[old] = self._writer.submit([_forget(old.id)], sync=False)
             return self._erasures[old]
@@ -263,13 +269,13 @@ class Ledger:
             return self._writer.submit([self._quarantine(device, reason, self.boot)], sync=True)
 
     def save_clearance(self, device: str, holders: Iterable[Record]) -> PendingWrite:
-        """On disk alone: the device has no quarantine, and `holders` do not have it."""
+        """On disk only, lift the device's quarantine and take the device away from `holders`."""
         with self._order:
             rows = [_save(holder.without(device)) for holder in holders if self.is_recorded(holder)]
             return self._writer.submit([*rows, ("DELETE FROM quarantine WHERE device = ?", (device,))], sync=True)
 
     def clear(self, device: str, holders: Iterable[Record]) -> None:
-        """In memory alone, the same."""
+        """In memory only, lift the device's quarantine and take the device away from `holders`."""
         with self._order:
             self.quarantined = {other: reason for other, reason in self.quarantined.items() if other != device}
             self._doubted.discard(device)
@@ -280,15 +286,12 @@ class Ledger:
                 self.add(holder)
 
     def mark_complete(self, devices: Collection[str]) -> PendingWrite:
-        """If records were lost, they may have been about any of `devices`."""
+        """Record that every running holder is known. If records were lost, all of `devices` are put in doubt."""
         with self._order:
             if self.lost and self.has_release_hook:
                 self.unchecked, self._seen_since_loss = self.lost, set()
-            statements = self._doubt_unseen(devices)
-            statements.append(("DELETE FROM meta WHERE key = 'lost'", ()))
-            statements.append(("INSERT OR REPLACE INTO meta (key, value) VALUES ('complete', 1)", ()))
             self.lost, self.complete = None, True
-            return self._writer.submit(statements, sync=True)
+            return self._writer.submit([*self._doubt_unseen(devices), *_MARK_COMPLETE], sync=True)
 
     def _doubt_unseen(self, devices: Collection[str]) -> list[Statement]:
         if self.unchecked is None:
@@ -308,13 +311,14 @@ class Ledger:
                 self._writer.submit(self._doubt_unseen(devices), sync=True)
 
     def trust_unseen(self) -> PendingWrite:
+        """Stop putting new devices in doubt."""
         with self._order:
             self.unchecked = None
             return self._writer.submit([("DELETE FROM meta WHERE key = 'unchecked'", ())], sync=True)
 
     @property
     def is_empty(self) -> bool:
-        """Whether deleting it would lose nothing."""
+        """True if deleting the ledger would lose nothing."""
         return not (self.records or self.quarantined or self.lost or self.unchecked)
 
     def close(self) -> None:

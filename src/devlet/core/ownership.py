@@ -40,8 +40,14 @@ class HardwareOwnership:
         self._summaries = summaries
         self._granted: set[str] = set()
         """The ids of the records that this agent has admitted, whether or not their prepare has begun."""
+        self._known_holds: dict[Record, tuple[object, list[Hold]]] = {}
+        """Each record's holds, with the fields that they were made from. They last until the inventory changes."""
+        self._known_for = 0
         self._blocking: dict[str, list[BlockingHold]] = {}
         self._blocking_inputs: tuple[object, ...] = ()
+
+    def _is_active(self, record: Record) -> bool:
+        return record.releasing or record.begun_boot == self._ledger.boot or record.id in self._granted
 
     def _holds(self, record: Record, *, waiting: bool = False) -> Iterator[Hold]:
         snapshot = self._inventory.for_allocation(record.id)
@@ -59,8 +65,21 @@ class HardwareOwnership:
                     pod_uids=record.pod_uids,
                     needs_release=self._ledger.has_release_hook and not waiting,
                     waiting=waiting,
-                    active=record.releasing or record.begun_boot == self._ledger.boot or record.id in self._granted,
+                    active=self._is_active(record),
                 )
+
+    def _holds_of_ledger(self) -> list[Hold]:
+        """This runs at every change of any holder, so it works out the holds of only the records that have changed."""
+        records = self._ledger.records.values()
+        if not (self._inventory.names_hardware or any(device.occupies for r in records for device in r.devices)):
+            return []
+        before = self._known_holds if self._known_for == self._inventory.changed.count else {}
+        self._known_holds, self._known_for = {}, self._inventory.changed.count
+        for r in records:
+            fields = r.slots, r.devices, r.pod, r.pod_uids, r.dra.admin, self._is_active(r)
+            known = before.get(r)
+            self._known_holds[r] = known if known and known[0] == fields else (fields, list(self._holds(r)))
+        return [hold for _, holds in self._known_holds.values() for hold in holds]
 
     def _quarantines(self) -> Iterator[Hold]:
         """A quarantined device may still have its last holder's data, so no other driver may offer it either."""
@@ -75,8 +94,10 @@ class HardwareOwnership:
 
     def publish(self, new: Sequence[Record] = ()) -> None:
         """Tell the other drivers what is held, including the `new` records of a grant. Raises `LedgerError`."""
-        self._granted = {*(self._granted & self._ledger.records.keys()), *(record.id for record in new)}
-        held = [hold for record in (*self._ledger.records.values(), *new) for hold in self._holds(record)]
+        # A record whose prepare has finished counts as active anyway, so this set stays small.
+        kept = filter(None, map(self._ledger.records.get, self._granted))
+        self._granted = {r.id for r in kept if r.prepared_boot != self._ledger.boot} | {record.id for record in new}
+        held = [*self._holds_of_ledger(), *(hold for record in new for hold in self._holds(record))]
         waiting = [hold for record in self._ledger.reserved.values() for hold in self._holds(record, waiting=True)]
         # Until the holders of a lost ledger have been adopted, the last summary is all that is known of them.
         unadopted = self._summaries.inherited if self._ledger.lost else ()

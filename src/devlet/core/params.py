@@ -1,6 +1,11 @@
-"""A driver's parameters: merged from defaults, class and claim, stored as JSON, and built again for each hook.
+"""Builds the `allocation.params` that a driver's hooks get, from the opaque configs in a ResourceClaim.
 
-Any pod's author writes the claim's part, so it is measured before it is walked.
+A driver declares its parameters as a dataclass. Their values are merged from three layers, of which the later wins: the
+dataclass's defaults, the DeviceClass, and the claim. The result is stored as JSON with the allocation, and each hook
+gets a fresh object that is built from that JSON.
+
+A pod's author writes the claim's layer, so it is untrusted. Its size and depth are checked before it is walked, and it
+may not change a field that is marked `ClassOnly`.
 """
 
 import contextlib
@@ -17,12 +22,12 @@ from devlet.model.errors import ConfigError, Rejected, explain
 from devlet.model.names import printable
 from devlet.model.schema import Invalid, KeyPath, Shape, decode, dotted, encode, fields_of
 
-# Kubernetes' own limit on one opaque config.
+# This is Kubernetes' own limit on one opaque config. API servers enforce it only from 1.32.
 BYTES_LIMIT = 10 * 1024
 DEPTH_LIMIT = 32
 
 _CLASS, _CLAIM = "the DeviceClass", "the claim"
-# Kubernetes asks that opaque configs carry these.
+# Kubernetes asks that opaque configs have these keys. They are ignored unless the driver has fields for them.
 _TYPE_META = ("apiVersion", "kind")
 
 
@@ -43,7 +48,7 @@ class ParamsSchema:
             raise ConfigError(f"the parameters of {driver.__name__} cannot be used: {error}") from None
 
     def merge(self, from_class: Sequence[object], from_claim: Sequence[object]) -> dict[str, Any]:
-        """The complete, valid parameters as JSON: defaults, then class, then claim. Raises Rejected."""
+        """Return the complete parameters as JSON. Raises `Rejected` if they are not valid."""
         setters: dict[KeyPath, str] = {}
         merged: dict[str, Any] = _overlay(self._shape, None, {}, (), {})
         for layer in from_class:
@@ -62,20 +67,20 @@ class ParamsSchema:
         return merged
 
     def names_in(self, layers: Sequence[Any]) -> list[str]:
-        """The top-level fields that `layers` set. They have been through `merge`."""
+        """The top-level fields that `layers` set. `merge` must have accepted those layers."""
         keys = {key for layer in layers for key in layer}
         if self._shape.kind != "record":
             return sorted(keys.difference(_TYPE_META))
         return sorted({field.name for key in keys if (field := schema.field_for(self._shape.type, key))})
 
     def build(self, stored: Mapping[str, Any]) -> Any:
-        """A fresh value for a hook. `stored` may be from another version of the driver: nothing in it is refused."""
-        return None if self._shape.type is _NoParams else _salvage(self._shape, stored)
+        """Build a fresh value for a hook. This never refuses: a release must run even if the driver has changed."""
+        return None if self._shape.type is _NoParams else _best_effort(self._shape, stored)
 
     def _add(self, merged: dict[str, Any], layer: object, who: str, setters: dict[KeyPath, str]) -> dict[str, Any]:
         touched: dict[KeyPath, None] = {}
         try:
-            patch = _measured(layer)
+            patch = _copy_within_limits(layer)
             for key in _TYPE_META:
                 if self._shape.kind != "record" or not schema.field_for(self._shape.type, key):
                     patch.pop(key, None)
@@ -96,7 +101,7 @@ def _rejected(who: str | None, reason: object) -> Rejected:
 
 
 def _params_type(cls: type, bound: Mapping[Any, Any]) -> Any:
-    """P in `Driver[P]`, wherever among the bases of `cls` it is given; None if it is not."""
+    """Find the P of `Driver[P]` among the bases of `cls`, at any depth. None if no base gives one."""
     for base in vars(cls).get("__orig_bases__", cls.__bases__):
         origin: Any = typing.get_origin(base) or base
         if not (isinstance(origin, type) and issubclass(origin, Driver)):
@@ -131,8 +136,8 @@ def _check_defaults(record: Any) -> None:
             raise schema.Undecodable(f"in the defaults of {record.__name__}, {reason}") from None
 
 
-def _measured(layer: object) -> dict[str, Any]:
-    """A private copy of one opaque config that is within the limits."""
+def _copy_within_limits(layer: object) -> dict[str, Any]:
+    """Copy one opaque config. Raises `Invalid` if it is too deep, too large or not a JSON object."""
     if not isinstance(layer, dict):
         raise Invalid((), "they are not a JSON object; write them as keys and values")
     level: list[Any] = [layer]
@@ -151,7 +156,7 @@ def _measured(layer: object) -> dict[str, Any]:
 
 
 def _children(shape: Shape, data: Any) -> Iterator[tuple[Any, Shape, Any]]:
-    """The key, shape and value of each known thing in `data`, which has the form of `shape`."""
+    """Yield the key, shape and value of each item of a list or mapping. A key that `shape` lacks is left out."""
     if isinstance(data, list):
         parts = shape.parts if shape.kind == "tuple" else (shape.parts or (shape,)) * len(data)
         yield from zip(range(len(data)), parts, data, strict=False)
@@ -164,7 +169,7 @@ def _children(shape: Shape, data: Any) -> Iterator[tuple[Any, Shape, Any]]:
 
 
 def _class_only(shape: Shape, data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """The values in `data` that are a DeviceClass's to set, under any reading of a union."""
+    """Yield the values in `data` that only a DeviceClass may set. In a union, a mark on any option counts."""
     if shape.class_only:
         yield path, data
         return
@@ -174,7 +179,10 @@ def _class_only(shape: Shape, data: Any, path: KeyPath = ()) -> Iterator[tuple[K
 
 
 def _overlay(shape: Shape, base: Any, patch: Any, path: KeyPath, touched: dict[KeyPath, None]) -> Any:
-    """`patch` over `base`, with keys in one spelling and defaults filled in. Objects merge; all else is replaced."""
+    """Lay `patch` over `base`, and add each path that it sets to `touched`.
+
+    Objects are merged, and any other value is replaced. The result has its defaults filled in, and camelCase keys.
+    """
     touched[path] = None
     options = schema.options_for(shape, patch)
     if not options or not isinstance(patch, dict | list):
@@ -199,7 +207,7 @@ def _overlay(shape: Shape, base: Any, patch: Any, path: KeyPath, touched: dict[K
 def _overlay_union(
     shape: Shape, options: list[Shape], base: Any, patch: Any, path: KeyPath, touched: dict[KeyPath, None]
 ) -> Any:
-    """Among several kinds of object, a patch either amends the one that is there or is a whole new one."""
+    """Where several kinds of object are allowed, the patch amends `base` if it can, and otherwise replaces it."""
     if isinstance(base, dict):
         for option in options:
             with contextlib.suppress(Invalid):
@@ -214,8 +222,11 @@ def _overlay_union(
     return _overlay(options[-1], None, patch, path, touched)
 
 
-def _salvage(shape: Shape, data: Any, default: Any = None) -> Any:
-    """The nearest thing to `data` in `shape`. A scalar that only breaks a rule stays as it was recorded."""
+def _best_effort(shape: Shape, data: Any, default: Any = None) -> Any:
+    """Decode as much of `data` as fits `shape`, for parameters that another version of the driver stored.
+
+    A scalar of the right type keeps its stored value, even if it breaks a limit. One of another type gets its default.
+    """
     with contextlib.suppress(Invalid):
         return decode(shape, data)
     options = schema.options_for(shape, data)
@@ -225,16 +236,16 @@ def _salvage(shape: Shape, data: Any, default: Any = None) -> Any:
         return default() if default and not same_type else decode(schema.ANY, data)
     shape = max(options, key=lambda option: schema.likeness(option, data))
     if shape.kind == "record":
-        return _salvage_record(shape.type, {key: value for key, _, value in _children(shape, data)})
-    found = {key: _salvage(part, value) for key, part, value in _children(shape, data)}
+        return _best_effort_record(shape.type, {key: value for key, _, value in _children(shape, data)})
+    found = {key: _best_effort(part, value) for key, part, value in _children(shape, data)}
     if shape.kind == "mapping":
-        return {_salvage(shape.parts[0], schema.Written(key, key)): value for key, value in found.items()}
+        return {_best_effort(shape.parts[0], schema.Written(key, key)): value for key, value in found.items()}
     return tuple(found.values()) if shape.type is tuple else list(found.values())
 
 
-def _salvage_record(record: Any, data: Mapping[str, Any]) -> Any:
+def _best_effort_record(record: Any, data: Mapping[str, Any]) -> Any:
     arguments = {
-        field.name: _salvage(field.shape, data[key], field.default) if key in data else None
+        field.name: _best_effort(field.shape, data[key], field.default) if key in data else None
         for key, field in fields_of(record).items()
         if not field.is_tag and (key in data or not field.default)
     }
@@ -242,8 +253,9 @@ def _salvage_record(record: Any, data: Mapping[str, Any]) -> Any:
     with contextlib.suppress(Exception):
         return cls(**arguments)
 
-    def overruled(self: Any) -> None:
+    # The class's __post_init__ refuses the stored values, so build a subclass that ignores its error.
+    def ignore_objections(self: Any) -> None:
         with contextlib.suppress(Exception):
             cls.__post_init__(self)
 
-    return type(cls)(cls.__name__, (cls,), {"__post_init__": overruled})(**arguments)
+    return type(cls)(cls.__name__, (cls,), {"__post_init__": ignore_objections})(**arguments)

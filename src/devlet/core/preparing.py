@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
-from devlet.core.amounts import capacity_of, plain
+from devlet.core.amounts import as_numbers, capacity_of
 from devlet.core.database import LedgerError, written
 from devlet.core.hooks import Hooks
 from devlet.core.ledger import Ledger
@@ -71,7 +71,7 @@ class PrepareRunner:
             api=record.api,
             claim=record.dra.claim,
             state=durable_state(record.state, partial(self._ledger.save_state, record)),
-            consumed={device.id: plain(capacity_of(record, device)) for device in devices},
+            consumed={device.id: as_numbers(capacity_of(record, device)) for device in devices},
             shares={device.id: record.shares.get(device.id, 0) for device in devices},
             _devlet_report=partial(self._ledger.save_report, record) if record.dra.claim else None,
         )

@@ -1,4 +1,8 @@
-"""What the driver says exists, checked and swapped in whole."""
+"""Turns what a driver's `discover` hook yielded into a checked, unchanging `Snapshot` of its devices.
+
+One bad device must never hide the others. So each device is checked alone against Kubernetes' limits and against the
+devices before it, and one that fails is skipped with a reason. Everything here is a pure function.
+"""
 
 import functools
 import re
@@ -14,7 +18,8 @@ from devlet.model.names import dns_label, resource_problem
 from devlet.model.namespaces import AllowedNamespaces
 from devlet.model.quantity import quantity
 
-# The kubelet takes a list of at most 4 MiB. Each entry costs its ID and up to this much.
+# The kubelet keeps gRPC's default limit on a message, so a resource's device list must fit in 4 MiB. Each entry takes
+# the bytes of its ID and at most `_ENTRY_BYTES` more.
 _LIST_BYTES_LIMIT = 4 * 2**20
 _ENTRY_BYTES = 32
 
@@ -22,14 +27,15 @@ _ENTRY_BYTES = 32
 @dataclass(frozen=True)
 class Snapshot:
     devices: Mapping[str, Device] = field(default_factory=dict)
-    """By id, in the order in which they are published, and so in which the scheduler takes them."""
+    """The devices by id. They are published in this order, and the scheduler takes the first that fits."""
     skipped: tuple[Skipped, ...] = ()
     warnings: tuple[str, ...] = ()
     fixed_resources: tuple[str, ...] = ()
+    """The resources that are served even while they have no devices."""
     displaced: Mapping[str, Device] = field(default_factory=dict)
     """By id, the devices that are not offered because an earlier one has the same hardware."""
     start_checks: Mapping[str, tuple[OciHook, ...]] = field(default_factory=dict)
-    """By id, the hooks that refuse a claim's container if the device's disk has been replaced since this snapshot."""
+    """By id, the OCI hooks that refuse a claim's container if the device's disk has been replaced since this snapshot."""
 
     def find(self, id: str) -> Device | None:
         """A displaced device is not offered, but it is still there for a pod that holds it."""
@@ -48,7 +54,7 @@ class Snapshot:
 
     @functools.cached_property
     def partitions(self) -> Mapping[str, list[Device]]:
-        """By the groups of counters that they draw on."""
+        """For each group of shared counters, the devices that draw on it."""
         groups: dict[str, list[Device]] = {}
         for device in self.devices.values():
             for group in {counter.group for counter in device.consumes}:
@@ -62,7 +68,7 @@ def natural_order(text: str) -> list[Any]:
 
 
 def _with_counters_of(device: Device, totals: Mapping[str, dict[str, Fraction]]) -> dict[str, dict[str, Fraction]]:
-    """The totals of its counters' groups, with its own added. Raises ValueError if they do not agree."""
+    """The groups of `totals` that the device draws on, with its counters added. Raises ValueError on a mismatch."""
     groups = {counter.group: dict(totals.get(counter.group, {})) for counter in device.consumes}
     for counter in device.consumes:
         if groups[counter.group].setdefault(counter.name, quantity(counter.total)) != quantity(counter.total):
@@ -73,7 +79,10 @@ def _with_counters_of(device: Device, totals: Mapping[str, dict[str, Fraction]])
 
 
 def _excluded_by(device: Device, earlier: HardwareIndex[Device]) -> Device | None:
-    """Of a driver's devices that are the same hardware, the first is offered. Counters say how partitions overlap."""
+    """The earlier device with the same hardware that is offered in place of this one, if there is one.
+
+    Two partitions never exclude each other here, because their counters say when they can be held together.
+    """
     for other in earlier.overlapping(device.occupies or ()):
         if (is_exclusive(device) or is_exclusive(other)) and not (device.consumes and other.consumes):
             return other
@@ -83,7 +92,7 @@ def _excluded_by(device: Device, earlier: HardwareIndex[Device]) -> Device | Non
 def examine(
     found: Iterable[object], fixed_resources: Iterable[str] = (), known: Mapping[str, Device] | None = None
 ) -> Snapshot:
-    """Keep what is sound, and name the rest. A device that equals a `known` one has been checked already."""
+    """Keep the valid devices, and say why each other is skipped. One that equals a `known` device is valid."""
     devices: dict[str, Device] = {}
     skipped: list[Skipped] = []
     warnings: list[str] = []
@@ -146,7 +155,10 @@ def examine(
 
 
 def is_unchanged(found: Sequence[object], fixed_resources: Sequence[str], known: Snapshot) -> bool:
-    """What nearly every rescan comes to. Without warnings nothing was refused, so the order cannot matter."""
+    """True if `examine` would give `known` again, as it does after nearly every rescan.
+
+    The order of the devices is ignored. It matters only when one is refused, and then there is a warning.
+    """
     devices = {item.id: item for item in found if isinstance(item, Device) and isinstance(item.id, str)}
     skipped = tuple(item for item in found if isinstance(item, Skipped))
     if known.warnings or len(devices) + len(skipped) != len(found):
@@ -161,7 +173,7 @@ def closed_devices(found: Snapshot, allowed: AllowedNamespaces) -> dict[str, str
 
 
 def on_offer(found: Snapshot, allowed: AllowedNamespaces, withheld: Mapping[str, str]) -> Snapshot:
-    """`found` with the `withheld` devices skipped, and with the restricted devices after the open ones.
+    """Return `found` with the `withheld` devices skipped, and with the restricted devices after the open ones.
 
     The scheduler takes the first device that fits a claim, and knows nothing of namespaces. In this order a claim of
     a broad class gets an open device while one is free.

@@ -1,7 +1,9 @@
-"""Keeps a container from starting before its sandbox is attached, even when no agent runs.
+"""Keeps a container from starting before the driver's `attach` hook has finished for its pod.
 
-The runtime runs a hook on the host for each container that lists the claim. It is given the container's state, which
-names its sandbox, and it waits for a file of that name.
+The container runtime goes on without an NRI plugin that is slow or absent, so NRI alone cannot hold a container back.
+Each claim's CDI file therefore has an OCI hook: a shell script that the runtime runs on the host, even when no agent
+runs. The script reads the sandbox's ID from the container's state, and waits until a file of that name exists. The
+agent opens the gate by creating that file, in a folder that is named after the allocation.
 """
 
 import shutil
@@ -13,9 +15,10 @@ from devlet.platform.root import HostRoot
 
 SHELL = "/bin/sh"
 SEARCH_PATH = "/usr/bin:/bin:/run/current-system/sw/bin"
-# The kubelet gives up on a container's start after 120 s, with no reason.
+# The kubelet gives up on a container's start after 120 s, and gives no reason. Failing earlier lets us give one.
 _WAIT_SECONDS = 100
-# The keys are containerd's and CRI-O's. The ID alone would not do: a pod's author may use it as the pod's name.
+# The script looks for containerd's annotation and for CRI-O's. To search for the ID alone would be unsafe, because a
+# pod's author could use another sandbox's ID as the pod's name.
 _SCRIPT = """\
 state=$(cat)
 tries=$(($2 * 10))
@@ -47,7 +50,10 @@ class ContainerStartGate:
         return OciHook("createRuntime", argv, env={"PATH": SEARCH_PATH})
 
     def stand_in(self, record: Record) -> OciHook | None:
-        """For a driver that no longer attaches: a hook that holds nothing up, if the claim was given the real one."""
+        """A hook that does nothing, for a claim that got the real one before its driver lost `attach`.
+
+        The kubelet remembers the name of the hook's CDI device, so that device must still exist.
+        """
         return OciHook("createRuntime", [SHELL, "-c", ":"]) if (self._folder / record.id).is_dir() else None
 
     def open(self, record: Record, sandbox: str) -> None:
@@ -60,5 +66,5 @@ class ContainerStartGate:
     def remove(self, record_id: str) -> None:
         shutil.rmtree(self._folder / record_id, ignore_errors=True)
 
-    def names(self) -> list[str]:
+    def record_ids(self) -> list[str]:
         return files.names_in(self._folder)

@@ -1,4 +1,6 @@
-"""`Allocation.state`: JSON that is saved by every change to it, at any depth.
+"""Implements `Allocation.state` and `Sandbox.state`: JSON data that every change saves to disk, at any depth.
+
+A hook keeps there what it needs to undo its work after a crash. So a change returns only once it is on disk.
 
 The data itself is plain dicts and lists. A driver sees it through views, which are dicts and lists that pass each
 change on to the data and then save it. A list or dict that the driver puts in stays the driver's own object, as it
@@ -10,18 +12,20 @@ import json
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-# The whole record is written at each change.
+from devlet.core.database import PendingWrite, written
+
+# The allocation's whole record is written at each change, so the state must stay small.
 STATE_BYTES_LIMIT = 256 * 1024
 
-saves_at_hook_end: ContextVar[deque[Callable[[], None]] | None] = ContextVar("saves_at_hook_end", default=None)
-"""Whoever calls a hook sets this, and calls what it holds afterwards."""
+saves_at_hook_end: ContextVar[deque[Callable[[], Awaitable[None]]] | None] = ContextVar("saves", default=None)
+"""The caller of a hook sets this. When the hook has ended, it awaits each function that was added."""
 
-Write = Callable[[dict[str, Any], dict[str, Any]], Future[None]]
+Write = Callable[[dict[str, Any], dict[str, Any]], PendingWrite]
+"""Queues a write of the state, given its last value and its new one."""
 
 
 class _View:
@@ -35,7 +39,10 @@ class _View:
 
 
 class _DictView(_View, dict[str, Any]):
-    pass
+    async def _devlet_update(self, values: Mapping[str, Any]) -> None:
+        """Like `update`, but the wait for the disk does not block the event loop. `update_state` calls this."""
+        self.store.change(self, "update", (values,), {})
+        await self.store.save_without_blocking()
 
 
 class _ListView(_View, list[Any]):
@@ -47,19 +54,21 @@ def _data_of(value: Any) -> Any:
 
 
 class _Store:
-    """The data behind one `state`. Each view's own content is the data as it was last saved."""
+    """The data behind one `state`. Each view's own content is the data as it was last found valid."""
 
     def __init__(self, stored: dict[str, Any], write: Write) -> None:
-        self._saved = json.dumps(stored)
+        self._queued = json.dumps(stored)
+        """The data as of `_last_write`."""
+        self._last_write: PendingWrite | None = None
         self._write = write
-        self._data = json.loads(self._saved)
+        self._data = json.loads(self._queued)
         self._views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._has_drivers_objects = False
         self._guard = threading.RLock()
         self.root: dict[str, Any] = self._view(self._data)
 
     def _view(self, data: Any) -> Any:
-        """The one view of that dict or list, with its content brought up to date."""
+        """Return the view of that dict or list, with its content brought up to date. Each has only one view."""
         if not isinstance(data, dict | list):
             return data
         view: Any = self._views.get(id(data))
@@ -68,7 +77,7 @@ class _Store:
             view.store, view.data = self, data
         if isinstance(data, dict):
             items = {key: self._view(item) for key, item in data.items()}
-            # Not cleared first, as the driver may be iterating over it.
+            # The view is not cleared first, because the driver may be iterating over it.
             for key in dict.keys(view) - items.keys():
                 dict.__delitem__(view, key)
             dict.update(view, items)
@@ -77,6 +86,7 @@ class _Store:
         return view
 
     def _undo(self) -> None:
+        """Set the data back to what the views still hold."""
         for view in list(self._views.values()):
             if isinstance(view, _DictView):
                 view.data.clear()
@@ -92,8 +102,11 @@ class _Store:
                     data[key] = item.data if item.store is self else json.loads(json.dumps(item.data))
                 self._replace_views(data[key])
 
-    def save(self) -> None:
-        """Write the data if it has changed. A change that cannot be stored is undone, so that later ones can be."""
+    def _queue_write(self) -> bool:
+        """Queue a write if the data has changed or the last write failed, and return whether one was queued.
+
+        A change that cannot be stored is undone, so that later changes can be.
+        """
         with self._guard:
             try:
                 self._replace_views(self._data)
@@ -106,29 +119,46 @@ class _Store:
                 limit = f"allocation.state is over {STATE_BYTES_LIMIT} bytes"
                 raise ValueError(f"{limit}; keep large data in host.directory")
             self._view(self._data)
-            if text != self._saved:
-                self._write(json.loads(self._saved), json.loads(text)).result()
-                self._saved = text
+            failed = self._last_write and self._last_write.done() and self._last_write.exception()
+            if text == self._queued and not failed:
+                return False
+            self._last_write, self._queued = self._write(json.loads(self._queued), json.loads(text)), text
+            return True
+
+    def wait_for_disk(self) -> None:
+        if self._last_write:
+            self._last_write.result()
+
+    async def save_without_blocking(self) -> None:
+        self._queue_write()
+        if self._last_write:
+            await written(self._last_write)
 
     def before_read(self) -> None:
-        if self._has_drivers_objects:
-            self.save()
+        if self._has_drivers_objects and self._queue_write():
+            self.wait_for_disk()
 
     def change(self, view: _View, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Call that method of the view's data, and queue the write. The caller waits for it."""
         with self._guard:
             scalars = all(isinstance(each, str | int | float | None) for each in (*arguments, *keywords.values()))
             if not scalars and not self._has_drivers_objects:
                 self._has_drivers_objects = True
                 if (saves := saves_at_hook_end.get()) is not None:
-                    saves.append(self.save)
+                    saves.append(self.save_without_blocking)
             result = getattr(view.data, method)(*arguments, **keywords)
-            self.save()
-            self._view(view.data)  # It may no longer be part of the state.
+            self._queue_write()
+            self._view(view.data)  # If it has been removed from the state, nothing else refreshes this view.
             return self._view(result)
 
 
 def _changing(name: str) -> Callable[..., Any]:
-    return lambda view, *arguments, **keywords: view.store.change(view, name, arguments, keywords)
+    def method(view: _View, /, *arguments: Any, **keywords: Any) -> Any:
+        result = view.store.change(view, name, arguments, keywords)
+        view.store.wait_for_disk()
+        return result
+
+    return method
 
 
 def _reading(read: Callable[..., Any]) -> Callable[..., Any]:
@@ -153,5 +183,5 @@ for _kind, _names in _CHANGES.items():
 
 
 def durable_state(stored: dict[str, Any], write: Write) -> dict[str, Any]:
-    """A copy of `stored` that passes each new value of itself to `write`."""
+    """Return a copy of `stored` that passes each change of itself to `write`."""
     return _Store(stored, write).root

@@ -1,45 +1,50 @@
-"""The agent's waits, in seconds, each with its reason. Tests shorten them."""
+"""How long the agent waits for things, in seconds, with the reason for each figure.
+
+The waits are fields of one value so that tests and the simulator can shorten them. Users cannot configure them.
+"""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    # Allocate has no deadline, and holds up the admission of every pod on the node.
+    # The kubelet sets no deadline on Allocate, and admits no other pod on the node until the call returns
+    # (pkg/kubelet/cm/devicemanager/manager.go).
     allocate_wait: float = 30
+    # The first pause after a failure. Later pauses double.
     first_retry: float = 0.1
-    # A prepare has a pod waiting on it; a failing release or monitor may go on for days.
+    # A pod is waiting for a prepare, so its pauses stay short. A release or a monitor may keep failing for days.
     slowest_prepare_retry: float = 3
     slowest_retry: float = 60
     # The kubelet's plugin watcher acts within about 1 s of seeing a socket.
     registration_wait: float = 5
-    # A restarted kubelet lists no pods for about 1 s, then some of them.
+    # A restarted kubelet lists no pods for about 1 s, and then only some of them.
     kubelet_settle: float = 5
-    # From an answer of ours until the kubelet's files and the host's processes show the pod or container.
+    # After we answer a call, the pod may take this long to show in the kubelet's files and the host's processes.
     start_grace: float = 4
-    # How often to look at a pod whose end no event will announce. Releases are due within 10 s.
+    # How often to check a pod whose end causes no event. devlet promises a release within 10 s of a pod's end.
     holder_poll: float = 1
     # How long a driver waits at start for the agent's other drivers to say what their pods hold.
     neighbour_start: float = 10
-    # The safety net under events.
+    # How often everything is checked again, in case an event was lost.
     sweep: float = 60
-    # The kubelet tries a failed prepare again after 60 to 90 s.
+    # How long a device stays reserved for a waiting claim. The kubelet retries a failed prepare after 60 to 90 s.
     reservation: float = 120
-    # Gathers a burst of hardware events into one discovery.
+    # Hardware events that are closer together than this cause one run of `discover`.
     settle: float = 0.02
-    # The same for the writes that make up one edit of the config.
+    # Writes to the config file that are closer together than this count as one edit.
     config_settle: float = 0.1
-    # After a change of holders, the call that made it is answered before what is offered is worked out again.
+    # Offers are worked out this long after holders change, so that the call that changed them is answered first.
     answer_first: float = 0.01
-    # A vanished device is listed as unhealthy for this long: some kubelets crash if it goes during its Allocate.
+    # A vanished device is listed as unhealthy for this long. Some kubelets crash if it goes during its Allocate.
     departure: float = 0.25
-    # The kubelet wipes slices when it starts, and retries that for up to 5 minutes. For so long after a
-    # registration the watch is not trusted alone, as it may have stalled.
+    # The kubelet deletes the node's ResourceSlices when it starts, and retries that for up to 5 minutes. For this long
+    # after a registration, the slices are also listed every `wipe_check`, because the watch may have stalled.
     wipe_window: float = 330
     wipe_check: float = 7
     # The kubelet forgets a device's health 30 s after it was last sent.
     health_resend: float = 10
-    # A discovery that takes this long no longer vouches for any device.
+    # Once `discover` has run for this long, the health of every claimed device is reported as unknown.
     hung_discover: float = 20
-    # How long calls in flight, and then the stop hook, get at shutdown. A pod has 30 s by default.
+    # How long calls in flight, and then the stop hook, each get at shutdown. A pod has 30 s by default.
     drain: float = 5

@@ -1,4 +1,8 @@
-"""What the hooks that work on devices are given."""
+"""The arguments of the hooks that work on devices: an `Allocation`, and for `attach` and `detach` a `Sandbox`.
+
+An allocation is one grant of devices, through either kubelet API. The agent builds a fresh object for each hook call.
+Only its `state` and its reports last from one call to the next.
+"""
 
 import ipaddress
 import json
@@ -19,6 +23,11 @@ Api = Literal["device-plugin", "dra"]
 DEVICE_PLUGIN: Final = "device-plugin"
 DRA: Final = "dra"
 
+# The API server's limits on one entry of a ResourceClaim's status.devices.
+DATA_BYTES_LIMIT = 10 * 1024
+IPS_LIMIT = 16
+_TEXT_BYTES_LIMITS = {"interfaceName": 256, "hardwareAddress": 128}
+
 
 @dataclass(frozen=True, slots=True)
 class Claim:
@@ -32,9 +41,20 @@ class Claim:
         return f"{self.namespace}/{self.name}"
 
 
+class _WithState:
+    state: MutableMapping[str, Any]
+
+    async def update_state(self, values: Mapping[str, Any]) -> None:
+        """Like `state.update(values)`, for an async hook: the event loop keeps running while the disk syncs."""
+        if update := getattr(self.state, "_devlet_update", None):
+            await update(values)
+        else:  # A test has built this object with a plain dict.
+            self.state.update(values)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Allocation(Generic[Params]):
-    """One request of one claim (DRA), or one pod's hold on devices of one resource (DP)."""
+class Allocation(_WithState, Generic[Params]):
+    """One request of one claim (DRA), or one pod's devices of one resource (Device Plugin API)."""
 
     id: str
     """A DNS label, the same in every hook call for this allocation."""
@@ -45,7 +65,10 @@ class Allocation(Generic[Params]):
     api: Api
     claim: Claim | None = None
     state: MutableMapping[str, Any] = field(default_factory=dict)
-    """JSON values, each on disk by the time its assignment returns, and kept until `release` succeeds."""
+    """JSON values that are kept until `release` succeeds. Each is on disk by the time its assignment returns.
+
+    An assignment blocks until then, so an async hook should use `update_state`.
+    """
     consumed: Mapping[str, Mapping[str, int | float]] = field(default_factory=dict)
     """By device id, how much of each capacity is this allocation's: what the claim asked for, or an even share."""
     shares: Mapping[str, int] = field(default_factory=dict)
@@ -57,7 +80,6 @@ class Allocation(Generic[Params]):
     def report(
         self,
         device: Device,
-        *,
         data: Mapping[str, Any] | None = None,
         interface_name: str | None = None,
         ips: Iterable[str] = (),
@@ -72,8 +94,8 @@ class Allocation(Generic[Params]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sandbox:
-    """What the containers of one pod share. A pod gets a new one after a reboot, or if the old one dies."""
+class Sandbox(_WithState):
+    """The namespaces that the containers of one pod share. A pod gets a new one after a reboot, or if the old one dies."""
 
     id: str
     netns: str
@@ -82,22 +104,15 @@ class Sandbox:
     pod_name: str
     pod_uid: str
     allocations: tuple[Allocation[Any], ...] = ()
-    """In `attach`, all that the pod has of this driver, in the order of attaching."""
+    """In `attach`, all of the pod's allocations from this driver, in the order in which they are attached."""
     state: MutableMapping[str, Any] = field(default_factory=dict)
     """Like `Allocation.state`, but for one allocation in this sandbox, and kept until `detach` succeeds."""
-
-
-# MERGED: What a hook says about a device for its claim's status, checked against Kubernetes' limits.
-
-DATA_BYTES_LIMIT = 10 * 1024
-IPS_LIMIT = 16
-_TEXT_BYTES_LIMITS = {"interfaceName": 256, "hardwareAddress": 128}
 
 
 def checked_report(
     data: Mapping[str, Any] | None, interface_name: str | None, ips: Iterable[str], hardware_address: str | None
 ) -> dict[str, Any]:
-    """The fields as the status has them. Raises ValueError for what the API server would refuse."""
+    """Spell a report as the claim's status does. Raises ValueError for what the API server would refuse."""
     report: dict[str, Any] = {}
     if data is not None:
         try:

@@ -1,4 +1,9 @@
-"""Checks of what drivers hand over, against Kubernetes' limits. Each problem says how to put it right."""
+"""Checks the devices and edits that a driver returns, against the limits of Kubernetes, CDI and the kernel.
+
+The API server would refuse a whole ResourceSlice for one bad device, and a runtime a whole CDI file for one bad edit.
+These checks find such values first. They accept any object, since a driver's types are not enforced. Each problem is a
+phrase that says what is wrong and how to fix it.
+"""
 
 import json
 import re
@@ -17,7 +22,7 @@ VALUE_BYTES_LIMIT = 64
 # Kubernetes allows 32 attributes and capacities together; devlet adds `id` and `resource`.
 ATTRIBUTES_LIMIT = 30
 OWN_ATTRIBUTES = ("id", "resource")
-# Of what one device consumes; the first also of one group.
+# One device can consume this many counters, from this many groups. One group can also have `COUNTERS_LIMIT` counters.
 COUNTERS_LIMIT = 32
 GROUPS_LIMIT = 2
 
@@ -30,7 +35,7 @@ _STAGES = ("prestart", "createRuntime", "createContainer", "startContainer", "po
 
 
 def _is_text(value: object) -> bool:
-    """Whether protobuf, JSON and the kernel can all carry it."""
+    """True for a string that protobuf, JSON and the kernel can all carry: one with no NUL and no lone surrogate."""
     if not isinstance(value, str) or "\0" in value:
         return False
     return value.isascii() or not any("\ud800" <= char <= "\udfff" for char in value)
@@ -145,7 +150,7 @@ def edits_problems(edits: object) -> Iterator[str]:
 
 
 def device_problems(device: Device) -> Iterator[str]:
-    """What keeps the device from being offered at all."""
+    """The problems that keep the device from being offered. A bad attribute is not one: `publishable` drops it."""
     if not _is_id(device.id):
         yield f"its id must be text of 1 to {ID_LIMIT} characters"
     if problem := resource_problem(device.resource if isinstance(device.resource, str) else ""):
@@ -171,9 +176,9 @@ def device_problems(device: Device) -> Iterator[str]:
 
 
 def publishable(device: Device) -> tuple[Device, list[str]]:
-    """A private copy of a sound device without what Kubernetes would refuse, and what was left out.
+    """Copy a valid device without the attributes and capacities that Kubernetes would refuse.
 
-    Raises ValueError if its `data` is not JSON.
+    Returns the copy, and a message for each value that was left out. Raises ValueError if its `data` is not JSON.
     """
     left_out: list[str] = []
     room = ATTRIBUTES_LIMIT
@@ -200,7 +205,7 @@ def publishable(device: Device) -> tuple[Device, list[str]]:
         device,
         capacity=keep("capacity", device.capacity, capacity_problem),
         attributes=keep("attribute", device.attributes, attribute_problem),
-        numa_node=None if device.numa_node == -1 else device.numa_node,  # the kernel's word for "unknown"
+        numa_node=None if device.numa_node == -1 else device.numa_node,  # In sysfs, -1 means unknown.
         fault=str(device.fault) if device.fault else None,
         slot_ids=device.slot_ids and tuple(device.slot_ids),
         occupies=None if device.occupies is None else tuple(device.occupies),

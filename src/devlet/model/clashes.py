@@ -1,10 +1,10 @@
-"""What happens when two devices want the same place in one container.
+"""Settles the case where two devices need the same path or the same variable in one container.
 
-A container has one file at a path and one value for a variable. The kubelet and the runtime settle a clash by keeping
-one side and saying nothing, so devlet settles it first. The devices of one allocation always go to the same container,
+A container has one file at a path and one value for a variable. The kubelet and the runtime settle such a clash by
+silently keeping one side, so devlet settles it first. The devices of one allocation always go to the same container,
 so their nodes are numbered upwards: a second /dev/video0 becomes /dev/video1. Any other clash is refused.
 
-The same host file given twice, as with two shares of one device, is no clash.
+The same host file given twice, as with two shares of one device, is not a clash.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from devlet.model.device import Device
 from devlet.model.edits import DeviceNode, Edits, Mount, path_inside
 from devlet.model.errors import Failure
 
-# An ALSA node such as pcmC0D0c is told apart by its card's number. Any other name is by its last number.
+# An ALSA node such as pcmC0D0c is renumbered in its card's number, and any other name in its last number.
 _NUMBER = re.compile(r"(?<=C)[0-9]+(?=D[0-9]|$)|(?<![0-9])[0-9]+(?=[^0-9]*$)")
 _PATH = "the path "
 
@@ -63,9 +63,10 @@ def _numbered(path: str, step: int) -> str:
 
 
 def _with_free_paths(nodes: Sequence[DeviceNode], given: dict[str, str], wanted: set[str]) -> list[DeviceNode]:
-    """One device's nodes, with those whose paths are `given` to another source moved. It adds to both collections.
+    """Renumber those of one device's nodes whose container paths are already `given` to another host file.
 
-    They all move by the same step, so that a sound card's controlC0 and pcmC0D0c still belong together.
+    `wanted` has every path that any device asks for. The new paths are added to it and to `given`.
+    The nodes all move by the same step, so that a sound card's controlC0 and pcmC0D0c still belong together.
     """
     paths = [posixpath.normpath(path_inside(node)) for node in nodes]
     sources = list(map(source_of, nodes))
@@ -88,9 +89,7 @@ def _with_free_paths(nodes: Sequence[DeviceNode], given: dict[str, str], wanted:
 
 def _with_nodes(edits: Edits, nodes: Iterable[DeviceNode], overrides: Edits) -> Edits:
     env = {name: overrides.env.get(name, value) for name, value in edits.env.items()}
-    return Edits(
-        env, nodes, edits.mounts, annotations=edits.annotations, oci_hooks=edits.oci_hooks, groups=edits.groups
-    )
+    return replace(edits, env=env, device_nodes=tuple(nodes))
 
 
 def resolve_clashes(devices: Iterable[Device], prepared: Edits) -> dict[str, Edits]:
@@ -105,7 +104,7 @@ def resolve_clashes(devices: Iterable[Device], prepared: Edits) -> dict[str, Edi
     }
     given: dict[str, str] = {}
     first_users: dict[str, tuple[str, str]] = {}
-    # In the order of their ids, so that a device has the same path at each start of the container.
+    # The devices are taken in the order of their ids, so that each has the same path at each start of the container.
     for id in sorted(own):
         edits = own[id] = _with_nodes(own[id], _with_free_paths(own[id].device_nodes, given, wanted), prepared)
         for place, value in places(edits).items():

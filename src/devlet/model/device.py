@@ -1,4 +1,12 @@
-"""What `discover` yields."""
+"""The values that a driver's `discover` hook yields, and the rule for when two devices are the same hardware.
+
+Building a `Device` never fails on a bad value, because an exception would end `discover` and hide the other devices.
+The agent checks each device afterwards.
+
+A device lists names for its hardware in `occupies`. A name is like a path: "usb/1-1" is a USB device, and
+"usb/1-1/1.0/tty" is a part of it. Two devices overlap if a name of one is equal to, or a part of, a name of the other.
+Overlapping devices cannot be held at once, unless both are meant to be shared.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,6 +14,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Generic, TypeVar
 
 from devlet.model.edits import NO_EDITS, Edits
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +30,7 @@ class Version:
 
 @dataclass(frozen=True, slots=True)
 class Counter:
-    """Something that partitions draw on, such as `Counter("gpu-0", "memory", "80Gi")`. `group` is the whole's name."""
+    """An amount that partitions share, such as `Counter("gpu-0", "memory", "80Gi")`. `group` names the whole device."""
 
     group: str
     name: str
@@ -37,14 +47,21 @@ class Device:
     attributes: Mapping[str, str | int | bool | Version] = field(default_factory=dict)
     capacity: Mapping[str, str | int] = field(default_factory=dict)
     shares: int = 1
+    """How many holders it can have at once."""
     numa_node: int | None = None
     edits: Edits = NO_EDITS
     fault: str | None = None
+    """Why it is unusable, if it is."""
     data: Any = None
+    """The driver's own JSON. It is not published, and it comes back in `release`."""
     slot_ids: Sequence[str] | None = None
+    """Its IDs in the Device Plugin API, one for each share. Set this to match a plugin that is being replaced."""
     consumes: Mapping[Counter, str | int] = field(default_factory=dict)
+    """For a partition, how much it takes of each counter."""
     occupies: Sequence[str] | None = None
+    """The names of its hardware. If None, the agent works them out from its device nodes."""
     shares_hardware: bool = False
+    """True if it may be held together with other shared devices that are the same hardware."""
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -68,23 +85,12 @@ def slot_ids(device: Device) -> Sequence[str]:
     return device.slot_ids or share_ids(device)
 
 
-# MERGED: The one rule for when two devices are the same hardware, and may not be held at once.
-# MERGED:
-# MERGED: A device lists names for its hardware in `Device.occupies`. A name is like a path: "usb/1-1" is a USB device, and
-# MERGED: "usb/1-1/1.0/tty" is a part of it. Two devices overlap if a name of one is equal to, or a part of, a name of the other.
-# MERGED: Overlapping devices exclude each other unless both are meant to be shared.
-# MERGED:
-# MERGED: The inventory applies this rule among one driver's devices, and admission applies it across drivers.
-
-T = TypeVar("T")
-
-
 def is_exclusive(device: Device) -> bool:
-    """Whether a holder of this device must be the only user of its hardware."""
+    """True if a holder of this device must be the only user of its hardware."""
     return device.shares == 1 and not device.shares_hardware
 
 
-def _wholes_of(name: str) -> Iterator[str]:
+def _parents_of(name: str) -> Iterator[str]:
     while name := name.rpartition("/")[0]:
         yield name
 
@@ -94,19 +100,19 @@ class HardwareIndex(Generic[T]):
 
     def __init__(self) -> None:
         self._by_name: dict[str, list[T]] = defaultdict(list)
-        self._by_whole: dict[str, list[T]] = defaultdict(list)
+        self._by_parent: dict[str, list[T]] = defaultdict(list)
 
     def add(self, names: Iterable[str], item: T) -> None:
-        wholes: set[str] = set()
+        parents: set[str] = set()
         for name in names:
             self._by_name[name].append(item)
-            wholes.update(_wholes_of(name))
-        for whole in wholes:
-            self._by_whole[whole].append(item)
+            parents.update(_parents_of(name))
+        for parent in parents:
+            self._by_parent[parent].append(item)
 
     def overlapping(self, names: Iterable[str]) -> Iterator[T]:
-        """An item that overlaps through several names comes several times."""
+        """An item is yielded once for each name through which it overlaps."""
         for name in sorted(names):
-            yield from self._by_whole.get(name, ())
-            for place in (name, *_wholes_of(name)):
+            yield from self._by_parent.get(name, ())
+            for place in (name, *_parents_of(name)):
                 yield from self._by_name.get(place, ())

@@ -1,4 +1,9 @@
-"""The class that authors extend, and what devlet supplies to it."""
+"""`Driver`, the class that an author extends, with the interfaces that devlet supplies to it.
+
+A driver says which devices exist and how to make them ready. The agent does everything that involves Kubernetes, and
+calls the driver's methods, which are known as hooks. Each hook's docstring says when it runs and what it must ensure.
+`DriverTraits` is devlet's own summary of which hooks and APIs a driver class has.
+"""
 
 from collections.abc import AsyncIterable, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,7 +46,6 @@ class Host(Protocol):
     def run(
         self,
         argv: Sequence[HostPath],
-        *,
         input: str | None = None,
         env: Mapping[str, str] | None = None,
         timeout: float = 30,
@@ -53,7 +57,7 @@ class Host(Protocol):
         """
 
 
-class Link(Protocol):
+class AgentLink(Protocol):
     """The running agent, as one driver sees it. Safe to call from any thread."""
 
     def changed(self) -> None: ...
@@ -64,14 +68,14 @@ class Link(Protocol):
 
 
 class Driver(Generic[Params]):
-    """Says what exists and how to ready it. Only `discover` is required, and every hook may be plain or async.
+    """Lists devices and makes them ready. Only `discover` is required, and every hook may be plain or async.
 
     A plain hook runs on a thread of its own and is never cancelled. An async one shares the agent's event loop,
     so it must not block. Hook calls that touch the same device run one at a time.
     """
 
     name: str
-    """The DRA driver name, and the default domain of its DP resources. A config file may replace it."""
+    """The DRA driver name, and the default domain of its Device Plugin resources. A config file may replace it."""
     apis: Sequence[Api] = (DEVICE_PLUGIN, DRA)
     watch_paths: Sequence[HostPath] = ()
     """Host folders whose changes run `discover` again. They need not exist, and are read again after each run."""
@@ -79,11 +83,11 @@ class Driver(Generic[Params]):
     """Kernel subsystems, such as "usb" or "block", whose uevents run `discover` again."""
     rescan_seconds: float = 30
     discover_before_use: bool = False
-    """Run `discover` before each prepare and each DP container start, where a stale path would do harm."""
+    """Run `discover` before each prepare and each PreStartContainer call. Set it if a stale path would do harm."""
     fixed_resources: Sequence[str] = ()
     """The resources that it always has, if it knows them. They are served even with no devices, as a count of 0."""
     share_policy: Literal["spread", "pack"] = "spread"
-    """Whether DP gives out the shares of the least used devices first, or of the most used."""
+    """Whether the Device Plugin API gives out shares of the least used devices first, or of the most used."""
     evict_after_seconds: float | None = None
     """Evict the pods whose claims hold a device that has had a fault for this long. It needs device taints."""
     metadata_file: bool = False
@@ -98,7 +102,7 @@ class Driver(Generic[Params]):
     programs: Mapping[str, Callable[[Any], object]] = MappingProxyType({})
     """Other programs by name, each a plain or async function of the driver, for `devlet run --program NAME`."""
 
-    _devlet_link: Link | None = None
+    _devlet_link: AgentLink | None = None
 
     def discover(self) -> Iterable[Found] | AsyncIterable[Found] | Awaitable[Iterable[Found]]:
         """Yield the whole inventory, held devices included. If it raises, the last good inventory stays."""
@@ -107,7 +111,7 @@ class Driver(Generic[Params]):
     def prepare(self, allocation: Allocation[Params]) -> Edits | Awaitable[Edits | None] | None:
         """Ready the devices, and return what the container gets beyond their own `edits`.
 
-        It runs again after an error, a crash or a reboot, so it must bear repeating.
+        It runs again after an error, a crash or a reboot, so it must be idempotent.
         """
         return None
 
@@ -118,7 +122,7 @@ class Driver(Generic[Params]):
     def attach(self, allocation: Allocation[Params], sandbox: Sandbox) -> Awaitable[None] | None:
         """Join a claim's devices to a pod's sandbox, after `prepare` and before the pod's containers start.
 
-        It runs for each pod that shares the claim, and again after an error or a crash, so it must bear repeating.
+        It runs for each pod that shares the claim, and again after an error or a crash, so it must be idempotent.
         """
         return None
 
@@ -129,7 +133,10 @@ class Driver(Generic[Params]):
     def prefer(
         self, available: Sequence[Device], required: Sequence[Device], count: int
     ) -> Iterable[Device] | Awaitable[Iterable[Device]]:
-        """Advise which `count` devices a DP container should get, best first. `available` includes `required`."""
+        """Advise which `count` devices a container should get, best first. `available` includes `required`.
+
+        Only the Device Plugin API asks for this advice.
+        """
         return ()
 
     def start(self) -> Awaitable[None] | None:
@@ -154,13 +161,13 @@ class Driver(Generic[Params]):
             self._devlet_link.changed()
 
     def quarantine(self, id: str, reason: str) -> None:
-        """Give the device to nobody new until `devlet clear` or a reboot. It is on disk when this returns."""
+        """Give the device to no new holder until `devlet clear` or a reboot. It is on disk when this returns."""
         if self._devlet_link is not None:
             self._devlet_link.quarantine(id, reason)
 
     @property
     def allocations(self) -> Sequence[Allocation[Params]]:
-        """What is held now, less what is being released."""
+        """The allocations that hold devices now, except those that are being released."""
         return () if self._devlet_link is None else self._devlet_link.allocations()
 
 

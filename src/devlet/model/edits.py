@@ -1,7 +1,11 @@
-"""What a container gets, described once for both APIs.
+"""What a container gets with a device: variables, device nodes, mounts and hooks. Both kubelet APIs use these.
 
-Building these never fails on a bad value, as that would end `discover` and hide the other devices.
-`devlet.model.checks` finds such values afterwards.
+Building these values never fails on a bad argument, because an exception would end `discover` and hide the other
+devices. The agent checks them afterwards.
+
+Two kinds of host path stand for a device node that is missing. A refusal keeps the container from being created, and
+carries the reason into the runtime's error. A stand-in lets the container start, with a node that cannot be opened.
+Both are in /proc, where not even root can make a file, so neither can ever lead to a real device.
 """
 
 import os
@@ -10,6 +14,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 HostPath = str | os.PathLike[str]
+
+_REFUSAL = "/proc/devlet: "
+_STAND_IN = "/proc/devlet-stand-in/"
+# A pod event's message is cut at 1,024 bytes, and the runtime's own words come before the reason.
+_REASON_LIMIT = 600
 
 
 def _text(path: Any) -> Any:
@@ -22,8 +31,8 @@ class DeviceNode:
 
     host_path: str = ""
     container_path: str | None = None
-    _: KW_ONLY
     permissions: str = "rw"
+    _: KW_ONLY
     type: Literal["c", "b"] = "c"
     major: int | None = None
     minor: int | None = None
@@ -39,7 +48,6 @@ class Mount:
 
     host_path: str
     container_path: str | None = None
-    _: KW_ONLY
     read_only: bool = False
 
     def __post_init__(self) -> None:
@@ -53,7 +61,6 @@ class OciHook:
 
     stage: Literal["prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"]
     argv: Sequence[str]
-    _: KW_ONLY
     env: Mapping[str, str] | None = None
     timeout_seconds: int | None = None
 
@@ -64,7 +71,7 @@ class OciHook:
 
 @dataclass(frozen=True, slots=True, init=False)
 class Edits:
-    """Changes to a container. `annotations` arrive under DP only; `oci_hooks` and `groups` need DRA."""
+    """Changes to a container. `annotations` need the Device Plugin API, and `oci_hooks` and `groups` need DRA."""
 
     env: Mapping[str, str]
     device_nodes: tuple[DeviceNode, ...]
@@ -101,7 +108,7 @@ def path_inside(item: DeviceNode | Mount) -> str:
 
 
 def combine(parts: Sequence[Edits]) -> Edits:
-    """All of `parts` as one. For the same variable or container path the later one wins, as in CDI."""
+    """Merge `parts` into one value. For the same variable or container path the later one wins, as in CDI."""
     return Edits(
         env={name: value for part in parts for name, value in part.env.items()},
         device_nodes={path_inside(node): node for part in parts for node in part.device_nodes}.values(),
@@ -112,25 +119,11 @@ def combine(parts: Sequence[Edits]) -> Edits:
     )
 
 
-# MERGED: Host paths that stand for a device node which is not there.
-# MERGED:
-# MERGED: A container's device node is described by a host path and nothing else, so these two cases are written as paths. Both
-# MERGED: are in /proc, where not even root can make a file, so neither can ever lead to a real device.
-# MERGED:
-# MERGED: - A refusal keeps the container from being created, and carries the reason.
-# MERGED: - A stand-in lets the container start, with a node that cannot be opened.
-
-_REFUSAL = "/proc/devlet: "
-_STAND_IN = "/proc/devlet-stand-in/"
-# An event's message is cut at 1,024 bytes, and the runtime's own words come first.
-_REASON_LIMIT = 600
-
-
 def path_text(text: str) -> str:
     """`text` in a form that is safe as the end of a path in a CDI file."""
     # Runtimes parse the file as YAML, which allows no control characters. They would reject the whole file.
     text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:_REASON_LIMIT])
-    # It may quote a device's own text. A runtime that tidies the path must not be led to a real device.
+    # The text may come from a device. A runtime that resolves ".." in the path must not be led to a real device.
     return text.replace("/..", "/%2E%2E")[:_REASON_LIMIT]
 
 

@@ -1,4 +1,8 @@
-"""Errors, by whose move it is next."""
+"""The exceptions that devlet expects, and how any exception is worded for a person.
+
+A driver's hook raises `NotYet` or `Rejected` to say whether a retry can help. devlet's own code raises `Failure`. The
+text of these three is written for the user, so it is shown as it is, with no traceback.
+"""
 
 
 class NotYet(Exception):
@@ -24,7 +28,7 @@ class KubeError(Exception):
 
 
 def explain(error: BaseException) -> str:
-    """The reason to show a person: ours as written, anything else with its type."""
+    """The text to show a person. An unexpected error also gets its type's name, as its text may say little."""
     if isinstance(error, NotYet | Rejected | Failure) and str(error):
         return str(error)
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -1,4 +1,8 @@
-"""What a driver may ask of the cluster: `self.kube`, and what `manifests()` returns."""
+"""What a driver can ask of the cluster.
+
+`Kube` is the interface of `self.kube`, through which a running driver reads and writes Kubernetes objects. `Manifests`
+is what its `manifests()` hook returns: the mounts, rights and privileges that the agent's pod needs for that driver.
+"""
 
 import builtins
 import itertools
@@ -25,32 +29,32 @@ class Kube(Protocol):
 
     @property
     def namespace(self) -> str:
-        """That of this pod, or of the kubeconfig's context."""
+        """The namespace of the agent's pod, or of the kubeconfig's context."""
 
     async def get(self, api_version: str, kind: str, name: str, namespace: str | None = None) -> dict[str, Any] | None:
         """None if there is no such object."""
 
     async def list(
-        self, api_version: str, kind: str, namespace: str | None = None, *, labels: str = "", fields: str = ""
+        self, api_version: str, kind: str, namespace: str | None = None, labels: str = "", fields: str = ""
     ) -> builtins.list[dict[str, Any]]:
-        """With no namespace, from all of them."""
+        """With no namespace, it lists the objects of all namespaces."""
 
     def watch(
-        self, api_version: str, kind: str, namespace: str | None = None, *, labels: str = "", fields: str = ""
+        self, api_version: str, kind: str, namespace: str | None = None, labels: str = "", fields: str = ""
     ) -> AsyncIterator[builtins.list[dict[str, Any]]]:
-        """The whole list, at once and after each change. It outlasts outages, and raises only when it is refused."""
+        """Yield the whole list, at once and after each change. It waits out an outage, and raises if it is refused."""
 
-    async def apply(self, object: Mapping[str, Any], *, subresource: str | None = None) -> dict[str, Any]:
+    async def apply(self, object: Mapping[str, Any], subresource: str | None = None) -> dict[str, Any]:
         """Server-side apply, as the driver: a field that it set before and now leaves out is removed."""
 
     async def create(self, object: Mapping[str, Any]) -> dict[str, Any]:
-        """The status is 409 if there is one of that name."""
+        """If an object of that name exists, the error's status is 409."""
 
-    async def patch(self, object: Mapping[str, Any], *, subresource: str | None = None) -> dict[str, Any]:
+    async def patch(self, object: Mapping[str, Any], subresource: str | None = None) -> dict[str, Any]:
         """Merge this into the object that it names. With a `resourceVersion`, only if that is still the latest."""
 
     async def delete(self, api_version: str, kind: str, name: str, namespace: str | None = None) -> None:
-        """An object that is gone already is no error."""
+        """It is not an error if the object is already gone."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,14 @@
-"""Kubernetes' rules for names, and ways to make any text fit them."""
+"""Kubernetes' rules for the names of drivers, resources and attributes, and ways to make any text fit them.
+
+Device IDs and messages may hold any text that a driver or a device supplies, and Kubernetes accepts much less. Each
+function named `..._problem` returns None for a valid name, and otherwise says what a valid one looks like.
+"""
 
 import hashlib
 import re
 
 LABEL_LIMIT = 63
-# The kubelet validates "requests.<domain>", which must fit in 253.
+# The kubelet validates an extended resource's domain as "requests.<domain>", which must fit in 253 characters.
 DOMAIN_LIMIT = 244
 
 _LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
@@ -27,7 +31,10 @@ def digest(text: str, length: int = 10) -> str:
 
 
 def dns_label(text: str) -> str:
-    """`text` itself if it is a DNS label, else a readable slug and a hash. Claims store these: never change it."""
+    """Return `text` if it is a DNS label, and otherwise a readable slug with a hash.
+
+    Allocated claims store these names, so the result for a given text must never change.
+    """
     if is_dns_label(text):
         return text
     suffix = digest(text)
@@ -36,7 +43,7 @@ def dns_label(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with nothing that a terminal would act on."""
+    """Escape the line breaks in `text`, and anything else that a terminal would act on."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
@@ -63,7 +70,7 @@ def resource_problem(resource: str) -> str | None:
 
 
 def attribute_name_problem(name: str) -> str | None:
-    """The rule for attributes and capacities alike."""
+    """The names of capacities follow the same rule."""
     domain, slash, identifier = name.rpartition("/")
     if _IDENTIFIER.fullmatch(identifier) and (not slash or is_dns_subdomain(domain, LABEL_LIMIT)):
         return None

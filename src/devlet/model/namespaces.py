@@ -1,8 +1,8 @@
-"""Which namespaces may use which of a driver's resources: the meaning of the config key `allowedNamespaces`.
+"""Decides which namespaces may use which of a driver's resources, from the config key `allowedNamespaces`.
 
-Both sides of the key are globs. Where several keys match a resource, the most specific one decides, so that a broad
-key cannot widen a narrow one. The order of keys plays no part, because Helm and many YAML tools do not keep it.
-deploy/namespace_policy.py makes the same decision in CEL.
+That key maps globs of resource names to lists of globs of namespaces. Where several keys match a resource, the most
+specific one decides, so that a broad key cannot widen a narrow one. The order of keys plays no part, because Helm and
+many YAML tools do not keep it. The admission policy that devlet installs must make the same decision, in CEL.
 """
 
 import re
@@ -26,7 +26,7 @@ def with_wildcards_as(glob: str, text: str) -> str:
 
 
 def refusal(resource: str, namespace: str) -> str:
-    """For the pod's events. The pod's author reads them, so the text does not name the allowed namespaces."""
+    """The text for a refused pod's events. It does not name the allowed namespaces, as the pod's author reads it."""
     return (
         f"namespace {namespace} may not use the resource {resource}; "
         "delete this pod, or have the namespace added to allowedNamespaces in devlet's config"
@@ -56,7 +56,7 @@ class AllowedNamespaces:
         return all(any(fnmatchcase(namespace, glob) for glob in namespaces) for namespaces in lists)
 
     def why_closed(self, resource: str) -> str | None:
-        """If no namespace is listed for a resource that needs one, the reason and the line to add."""
+        """If no namespace may use the resource, a message with the line to add to the config. Otherwise None."""
         lists = self._deciding_lists(resource)
         if all(lists) if lists else not self.required:
             return None

@@ -1,4 +1,8 @@
-"""Kubernetes' quantities, such as 16Gi, as exact numbers."""
+"""Reads and writes Kubernetes' quantities, such as 16Gi or 500m.
+
+Capacities and counters are added up to decide whether a device has enough left. They are read as exact fractions, so
+that rounding can never give out more than there is. Negative quantities are not accepted.
+"""
 
 import functools
 import math
@@ -13,7 +17,7 @@ _DECIMAL = {letter: Fraction(1000) ** power for power, letter in enumerate(["n",
 
 @functools.lru_cache(maxsize=256)
 def quantity(text: str | int) -> Fraction:
-    """Raises ValueError for what is no quantity, or is negative."""
+    """Raises ValueError if the text is not a quantity, or is negative."""
     match = QUANTITY.fullmatch(str(text))
     if not match:
         raise ValueError(f"{text!r:.60} is not a quantity of 0 or more")
@@ -22,7 +26,7 @@ def quantity(text: str | int) -> Fraction:
 
 
 def spelled(amount: Fraction) -> str:
-    """As a quantity, rounded down to a thousandth."""
+    """Write the amount as a quantity, rounded down to a thousandth."""
     if amount.denominator > 1:
         return f"{math.floor(amount * 1000)}m"
     whole = amount.numerator

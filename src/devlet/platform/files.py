@@ -1,4 +1,9 @@
-"""Changing files so that a reader sees the old or the new, and never a part."""
+"""Atomic changes to files, and a lock between processes.
+
+The container runtime and other agents read files that this agent writes, and it may be killed at any moment. So each
+file is written under a temporary name and then renamed: a reader sees the old content or the new, and never a part.
+Nothing is synced to disk unless the caller uses `sync`.
+"""
 
 import contextlib
 import fcntl
@@ -8,11 +13,13 @@ from pathlib import Path
 
 from devlet.platform.tasks import in_thread
 
-# The container runtime reads only .json and .yaml, and notices a rename only within one folder.
+# The temporary file is beside the real one, because the runtime notices the rename of a CDI file only within a folder.
+# It ignores the temporary file, as it reads only names that end in .json or .yaml.
 TEMPORARY_SUFFIX = ".tmp"
 
 
 def replace_with(path: Path, make: Callable[[Path], object]) -> None:
+    """Have `make` create a file at a temporary path, and rename that to `path`."""
     temporary = path.with_name(path.name + TEMPORARY_SUFFIX)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary.unlink(missing_ok=True)
@@ -26,7 +33,7 @@ def replace_with(path: Path, make: Callable[[Path], object]) -> None:
 
 
 def ensure_content(path: Path, content: bytes) -> None:
-    """Write a file that only its owner can read, unless it is right already."""
+    """Write a file that only its owner can read, unless it has that content already."""
     with contextlib.suppress(OSError):
         if path.read_bytes() == content:
             return
@@ -54,7 +61,7 @@ def sync(path: Path) -> None:
 
 
 def names_in(folder: Path) -> list[str]:
-    """Empty for a folder that does not exist."""
+    """The names of the folder's entries. The list is empty if the folder does not exist."""
     try:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -75,8 +82,8 @@ class FileLock:
         return True
 
     async def acquire(self) -> None:
-        # The lock belongs to the open file. If we have closed ours by the time the thread gets it, its copy is
-        # the last, and closing that lets go.
+        # The waiting thread cannot be cancelled, so it gets its own descriptor of the same open file. If the caller
+        # has given up and closed the lock by the time the thread gets it, closing this last descriptor frees it.
         copy = os.dup(self._descriptor)
 
         def wait() -> None:
@@ -85,7 +92,7 @@ class FileLock:
             finally:
                 os.close(copy)
 
-        await in_thread(wait)
+        await in_thread(wait, if_not_started=lambda: os.close(copy))
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -1,4 +1,9 @@
-"""Folder events for the whole agent, from one inotify instance: a user gets only 128 of those by default."""
+"""Tells parts of the agent when the entries of a folder change, through inotify.
+
+The whole agent shares one inotify instance, because a user gets only 128 by default (fs.inotify.max_user_instances).
+inotify cannot watch a folder that does not exist. For such a folder the nearest existing parent is watched, and the
+watch moves down as the path appears. Events are only hints: every subscriber also checks again from time to time.
+"""
 
 import contextlib
 import logging
@@ -14,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _GONE = Mask.DELETE_SELF | Mask.MOVE_SELF | Mask.IGNORED | Mask.UNMOUNT
 _ENTRIES = Mask.CREATE | Mask.DELETE | Mask.MOVED_FROM | Mask.MOVED_TO
-# CLOSE_WRITE only on request: in /dev, every use of /dev/null would be an event.
+# CLOSE_WRITE is added only on request. In /dev, every write to /dev/null would cause that event.
 _MASK = _ENTRIES | Mask.ATTRIB | Mask.DELETE_SELF | Mask.MOVE_SELF | Mask.ONLYDIR | Mask.MASK_ADD
 
 
@@ -29,7 +34,7 @@ class Subscription:
         self.writes = writes
         self.callback = callback
         self.folders: frozenset[Path] = frozenset()
-        # For each watch, the entries that lead towards a missing folder. None stands for all, in the folder itself.
+        # For each watch on a parent, the names that lead towards a missing folder. None marks a watch on the folder.
         self.awaited: dict[Watch, set[str | None]] = {}
 
     def follow(self, folders: Iterable[Path]) -> None:
@@ -40,7 +45,7 @@ class Subscription:
 
 
 class FolderEvents:
-    """Without inotify, or past its limits, it warns and stays silent: every user also looks again now and then."""
+    """If inotify is missing or at its limits, this logs one warning and delivers no events for those folders."""
 
     def __init__(self, inotify: Inotify | None) -> None:
         self._inotify = inotify
@@ -60,6 +65,7 @@ class FolderEvents:
             subscription.follow(())
 
     def _nearest(self, inotify: Inotify, folder: Path, writes: bool) -> tuple[Watch, str | None] | None:
+        """Watch the folder or its nearest existing parent. With a parent, also return the missing child's name."""
         child = None
         for candidate in (folder, *folder.parents):
             try:
@@ -72,15 +78,16 @@ class FolderEvents:
                     self._warned = True
                     log.warning("cannot watch %s: %s; check fs.inotify.max_user_watches", candidate, error.strerror)
                 return None
-            if child is not None and (candidate / child).is_dir():  # it appeared before the watch did
+            if child is not None and (candidate / child).is_dir():  # It appeared just before the watch was set.
                 found = self._nearest(inotify, folder, writes)
                 if watch not in self._users and (found is None or found[0] is not watch):
-                    self._users[watch] = set()
+                    self._users[watch] = set()  # `place` removes each watch that has no users.
                 return found
             return watch, child
         return None
 
     def place(self, subscription: Subscription) -> None:
+        """Set the subscription's watches afresh, for the folders that exist now."""
         if self._inotify is None:
             return
         for watch in subscription.awaited:
@@ -92,7 +99,7 @@ class FolderEvents:
                 self._users[found[0]].add(subscription)
         for watch in [watch for watch, users in self._users.items() if not users]:
             del self._users[watch]
-            with contextlib.suppress(OSError):  # the kernel drops the watch of a deleted folder itself
+            with contextlib.suppress(OSError):  # The kernel has already dropped the watch of a deleted folder.
                 self._inotify.rm_watch(watch)
 
     def _deliver(self, event: Event) -> None:

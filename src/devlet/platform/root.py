@@ -1,4 +1,8 @@
-"""The host's files, wherever they are mounted for the agent."""
+"""Translates a path on the host into the path at which the agent can open it.
+
+In a pod, the host's folders are mounted under a prefix such as /host. The kernel would resolve an absolute link there
+against the container's own root, and so reach the wrong file. This module follows links itself, as the host would.
+"""
 
 import errno
 import os
@@ -7,17 +11,17 @@ from pathlib import Path
 
 from devlet.model.edits import HostPath
 
-_LINK_LIMIT = 40  # the kernel's own
+_LINK_LIMIT = 40  # Linux gives up on a path after this many links too.
 
 
 @dataclass(frozen=True)
 class HostRoot:
-    """Follows links as the host would: an absolute link, or `..`, never leads out of `mount`."""
+    """The host's root, mounted at `mount`. Neither an absolute link nor `..` ever leads out of that folder."""
 
     mount: Path
 
     def resolve(self, host_path: HostPath) -> str:
-        """The host path with every link followed. What does not exist stays as written."""
+        """The host path with every link followed. A part that does not exist stays as written."""
         pending = os.fspath(host_path).split("/")[::-1]
         done: list[str] = []
         links = 0

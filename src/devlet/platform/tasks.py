@@ -1,4 +1,8 @@
-"""Tasks and threads, each with an owner."""
+"""Starts the agent's background tasks and threads, and retries the work that fails.
+
+Every task has an owner. It runs for the length of an `async with` block, and is cancelled and awaited when that ends,
+so the nesting of those blocks is the agent's start and stop order. Blocking work gets a thread of its own.
+"""
 
 import asyncio
 import contextlib
@@ -32,7 +36,7 @@ class Backoff:
 
 
 def unexpected(error: BaseException) -> BaseException | None:
-    """For a log call's `exc_info`: only an error that nobody planned for gets a traceback."""
+    """Pass the result as a log call's `exc_info`, so that only an unexpected error gets a traceback."""
     return None if isinstance(error, Failure | NotYet | Rejected | OSError) else error
 
 
@@ -52,8 +56,8 @@ async def background(work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
         await cancel([task])
 
 
-async def _apart(work: Callable[[], Awaitable[object]]) -> None:
-    """In a task of its own, so that a library's stray cancellation is an error and not a silent end."""
+async def _in_own_task(work: Callable[[], Awaitable[object]]) -> None:
+    """If a library cancels this task by mistake, the caller gets an error instead of ending silently."""
     task = asyncio.ensure_future(work())
     try:
         await asyncio.wait([task])
@@ -71,7 +75,7 @@ async def keep_running(name: str, work: Callable[[], Awaitable[object]], first: 
     while True:
         began = time.monotonic()
         try:
-            await _apart(work)
+            await _in_own_task(work)
         except Exception as error:
             if explain(error) != reported or time.monotonic() - began > longest:
                 reported = explain(error)
@@ -84,7 +88,7 @@ async def keep_running(name: str, work: Callable[[], Awaitable[object]], first: 
 def supervised(
     name: str, work: Callable[[], Awaitable[object]], first: float = 0.1, longest: float = 30
 ) -> contextlib.AbstractAsyncContextManager[None]:
-    """`keep_running`, for the length of an `async with`."""
+    """Keep `work` running for the length of an `async with` block."""
 
     async def run() -> None:
         await keep_running(name, work, first, longest)
@@ -93,11 +97,11 @@ def supervised(
 
 
 def from_any_thread(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arguments: object) -> None:
-    with contextlib.suppress(RuntimeError):  # a thread may outlive the loop
+    with contextlib.suppress(RuntimeError):  # The loop may have closed while the thread ran.
         loop.call_soon_threadsafe(callback, *arguments)
 
 
-def settle(future: asyncio.Future[T], result: T, error: BaseException | None) -> None:
+def _set_outcome(future: asyncio.Future[T], result: T, error: BaseException | None) -> None:
     if future.done():
         return
     if error is None:
@@ -106,18 +110,26 @@ def settle(future: asyncio.Future[T], result: T, error: BaseException | None) ->
         future.set_exception(error)
 
 
-async def in_thread(work: Callable[[], T]) -> T:
-    """Run `work` on a daemon thread. Unlike a pool's thread, one that hangs starves nothing and delays no exit."""
+async def in_thread(work: Callable[[], T], *, if_not_started: Callable[[], object] = lambda: None) -> T:
+    """Run `work` on a new daemon thread. Unlike a pool's thread, one that hangs blocks no other work and no exit.
+
+    Starting a thread fails when the pod is at its limit of processes or memory. Then `if_not_started` is called, to
+    give back whatever `work` would have released, and the error is raised.
+    """
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
 
     def run() -> None:
         try:
-            from_any_thread(loop, settle, future, work(), None)
+            from_any_thread(loop, _set_outcome, future, work(), None)
         except BaseException as error:
             # A future cannot carry StopIteration, and SystemExit would end the agent.
             carried = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            from_any_thread(loop, settle, future, None, error if carried else RuntimeError(repr(error)))
+            from_any_thread(loop, _set_outcome, future, None, error if carried else RuntimeError(repr(error)))
 
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    try:
+        threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    except (RuntimeError, MemoryError):
+        if_not_started()
+        raise
     return await future

@@ -1,4 +1,9 @@
-"""Where the layers count what they do. It does nothing unless the agent serves metrics, and so costs no import."""
+"""Context variables that let any layer label its log lines and count its work, without knowing the agent.
+
+`about` names what the current task is working on, such as a driver, a claim or a device. Tasks and hook threads inherit
+that, so a driver's own log lines carry it too. `meters` receives the measurements. It does nothing unless the agent
+serves metrics, so the Prometheus client is imported only then.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -10,11 +15,11 @@ from types import MappingProxyType
 @dataclass
 class Outcome:
     failed: bool = False
-    """For a call that succeeds with an error in its answer."""
+    """A handler sets this if its gRPC call succeeds but has an error in its answer."""
 
 
 class Meters:
-    """The driver's name comes from the log context."""
+    """Measures nothing. The agent's subclass takes the driver's name for each measurement from `subject`."""
 
     @contextlib.contextmanager
     def call(self, method: str, outcome: Outcome) -> Iterator[None]:
@@ -36,8 +41,6 @@ _NONE = Meters()
 meters: ContextVar[Meters] = ContextVar("meters", default=_NONE)
 call_outcome: ContextVar[Outcome] = ContextVar("call_outcome")
 
-
-# MERGED: What a log line is about. Tasks and hook threads inherit it, so a driver's own lines carry it too.
 
 subject: ContextVar[Mapping[str, str]] = ContextVar("subject", default=MappingProxyType({}))
 

@@ -1,4 +1,8 @@
-"""The kernel's announcements of hardware. /sys sends no inotify events, and a new disk may change nothing in /dev."""
+"""Listens for the kernel's uevents, which announce that hardware has come, gone or changed.
+
+Watching folders is not enough: /sys sends no inotify events, and a new disk may change nothing in /dev. An event is
+only a reason to look at the hardware again, so nothing in it is trusted or passed on.
+"""
 
 import asyncio
 import contextlib
@@ -23,14 +27,14 @@ def subsystem_of(message: bytes) -> str | None:
 
 @contextlib.contextmanager
 def uevents(subsystems: Collection[str], callback: Callable[[], object]) -> Iterator[None]:
-    """An event is only a reason to look again, so nothing in it is trusted or passed on."""
+    """Inside this block, call back for each event of those subsystems, such as "usb" or "block"."""
     with contextlib.ExitStack() as stack:
 
         def read() -> None:
             try:
                 wanted = subsystem_of(listener.recv(_MESSAGE_BYTES)) in subsystems
             except OSError as error:
-                wanted = error.errno == errno.ENOBUFS  # some were lost
+                wanted = error.errno == errno.ENOBUFS  # The kernel dropped some events, and any may have mattered.
             if wanted:
                 callback()
 

@@ -1,8 +1,9 @@
-"""Decoding of plain data into a driver's dataclasses, for settings and parameters alike.
+"""Decodes plain data into a driver's dataclasses: its settings from the config, and its parameters from a claim.
 
-Data is JSON, whose types are strict, or a tree with `Written` leaves, which take the type that is wanted.
-msgspec checks constraints and parses the likes of dates. The walk is ours, because msgspec has no second
-spelling of a key, no union of dataclasses and no place for `ClassOnly`, and gives a path only as prose.
+The data is either JSON, whose types are strict, or a tree from a YAML file with `Written` leaves, which take the type
+that the field wants. msgspec checks constraints and parses values such as dates. The walk over the data is our own,
+because msgspec has no second spelling of a key, no union of dataclasses and no place for `ClassOnly`. It also gives an
+error's path only as prose, and the config loader needs the path to find the line.
 """
 
 from devlet.model.schema.decoding import (

@@ -1,4 +1,9 @@
-"""The walk over data and its shape together."""
+"""Builds a typed value from plain data, or says where the data does not fit and how to fix it.
+
+`decode` walks the data together with a `Shape`, which describes a type annotation. The data is JSON, or a tree from a
+config file whose scalars are `Written`: text that has not been given a type yet. Every error is an `Invalid` with the
+path to the bad value, so that the caller can name a line in the file.
+"""
 
 import math
 import pathlib
@@ -41,7 +46,7 @@ def options_for(shape: Shape, data: object) -> list[Shape]:
 
 
 def decode(shape: Shape, data: Any, path: KeyPath = ()) -> Any:
-    """A fresh value of `shape`, or Invalid. The caller limits how deep `data` is."""
+    """Return a fresh value of `shape`, or raise `Invalid`. The caller must have limited the depth of `data`."""
     if shape.kind == "union":
         return _decode_union(shape, data, path)
     if shape.kind == "null" and _is_null(data):
@@ -85,7 +90,7 @@ def _decode_plain(shape: Shape, data: Any, path: KeyPath) -> Any:
     readings = [data]
     if isinstance(data, Written):
         readings = [None] if data.value is None else [data.value, data.text, read_scalar(data.text).value]
-        # Only where a bool is wanted is there no doubt what these mean.
+        # YAML 1.1 reads these words as booleans, and YAML 1.2 as text. Where a bool is wanted, the meaning is clear.
         if shape.type is bool and data.text.lower() in ("yes", "on", "no", "off"):
             readings = [data.text.lower() in ("yes", "on")]
     for reading in readings:
@@ -107,7 +112,7 @@ def _decode_union(shape: Shape, data: Any, path: KeyPath) -> Any:
     if _is_null(data) and any(option.kind == "null" for option in shape.parts):
         return None
     options = options_for(shape, data)
-    # Between scalar types, the value's own type chooses first.
+    # Among several scalar types, the one that the text has by itself is tried first.
     readings = [data.value, data] if isinstance(data, Written) and len(options) > 1 else [data]
     errors = []
     for reading in readings:
@@ -122,7 +127,7 @@ def _decode_union(shape: Shape, data: Any, path: KeyPath) -> Any:
 
 
 def likeness(option: Shape, data: Any) -> int:
-    """How many of the entries of `data` a record would take, to pick the error that its writer needs."""
+    """Score how well a mapping fits one option of a union. The best option's error is the one to show."""
     score = 0
     for key in data if option.kind == "record" else ():
         field = field_for(option.type, key)
@@ -134,7 +139,7 @@ def likeness(option: Shape, data: Any) -> int:
 
 
 def spelled(record: Any, data: Mapping[str, Any], path: KeyPath) -> dict[str, str]:
-    """How each field in `data` is written there, by the field's key."""
+    """Map each field's key to its spelling in `data`. Raises `Invalid` for an unknown key, or one given twice."""
     written: dict[str, str] = {}
     for key in data:
         if not (field := field_for(record, key)):
@@ -172,9 +177,6 @@ def _decode_record(shape: Shape, data: Any, path: KeyPath) -> Any:
         raise refusal(shape.type, data, path, error) from None
 
 
-# MERGED: Saying where data does not fit, why, and how to put it right.
-
-
 class Invalid(Exception):
     """The data does not fit. The text has the cause and the fix; `path` leads to the value, by keys as written."""
 
@@ -188,7 +190,7 @@ def dotted(path: KeyPath) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The fix for a word that is none of `known`."""
+    """Word the fix for a name that is not one of `known`."""
     import difflib
 
     by_lower_case = {choice.lower(): choice for choice in known}
@@ -218,7 +220,7 @@ def mismatch(shape: Shape, data: Any, path: KeyPath) -> Invalid:
 
 
 def refusal(record: Any, data: Mapping[str, Any], path: KeyPath, error: Exception) -> Invalid:
-    """A class's own objection. One that starts like "field: " or "field.key: " is placed at that value."""
+    """Wrap an error from the class's constructor. If it starts with "field: " or "field.key: ", it gets that path."""
     text = str(error) if isinstance(error, ValueError) and str(error) else explain(error)
     subject, colon, reason = text.partition(": ")
     name, _, rest = subject.partition(".")

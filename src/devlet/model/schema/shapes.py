@@ -1,4 +1,9 @@
-"""What a type asks for, and the data that gives a value of it."""
+"""Describes a type annotation as a `Shape`: a small tree that says which data the type accepts.
+
+The decoder, the error messages and the JSON Schema all read shapes, so only this module deals with Python's `typing`.
+A "record" here is a dataclass or a msgspec Struct. Its fields have camelCase keys, and their Python names are accepted
+too. `encode` turns a typed value back into JSON, and `Written` is a scalar from a config file that has no type yet.
+"""
 
 import dataclasses
 import enum
@@ -19,7 +24,7 @@ from devlet.model.driver import ClassOnly
 
 
 class Undecodable(Exception):
-    """No data could fit: the mistake is in the type."""
+    """The type itself cannot be used, whatever the data. This is a mistake of the driver's author."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +44,7 @@ class Field:
     shape: Shape
     default: Callable[[], Any] | None
     is_tag: bool = False
-    """A tagged Struct's tag is in its data, and is no argument of its constructor."""
+    """True for the tag of a tagged Struct, which is in the data but is not an argument of the constructor."""
 
 
 ANY = Shape("any")
@@ -99,7 +104,7 @@ def shape_of(hint: Any) -> Shape:
 
 def _union(parts: list[Shape]) -> Shape:
     options = tuple(option for part in parts for option in (part.parts if part.kind == "union" else (part,)))
-    # Null would otherwise be a way round the mark on `Annotated[T, ClassOnly] | None`.
+    # The whole union takes the mark. Otherwise a claim could set an `Annotated[T, ClassOnly] | None` to null.
     return Shape("union", parts=options, class_only=any(part.class_only for part in parts))
 
 
@@ -172,10 +177,10 @@ def _default_of(field: Any) -> Callable[[], Any] | None:
 
 
 def records_in(shape: Shape, within: tuple[Any, ...] = ()) -> list[Any]:
-    """Every record type that `shape` reaches. Raises Undecodable if any of them is."""
+    """Every record type that `shape` reaches. Raises `Undecodable` if one of them cannot be used."""
     if shape.kind != "record":
         return [record for part in shape.parts for record in records_in(part, within)]
-    # Through a union, a small claim could then take exponential time to decode.
+    # With a recursive type inside a union, a small claim could take exponential time to decode.
     if shape.type in within:
         raise Undecodable(f"{shape.type.__name__} contains itself; use a flat list, or a dict for the free-form part")
     inner = (records_in(field.shape, (*within, shape.type)) for field in fields_of(shape.type).values())
@@ -189,6 +194,7 @@ def field_for(record: Any, key: object) -> Field | None:
 
 
 def wanted(shape: Shape) -> str:
+    """Describe in words what `shape` accepts, for a message."""
     if shape.kind == "union":
         return " or ".join(dict.fromkeys(wanted(option) for option in shape.parts if option.kind != "null"))
     if shape.kind == "choice":
@@ -215,9 +221,6 @@ def encode(value: Any) -> Any:
     return str(value) if isinstance(value, pathlib.PurePath) else msgspec.to_builtins(value)
 
 
-# MERGED: Scalars as a text file has them, before a type gives them a meaning.
-
-
 @dataclass(frozen=True, slots=True)
 class Written:
     """A scalar from a text file. `value` is what it means where no one type is asked for."""
@@ -228,7 +231,10 @@ class Written:
 
 
 def read_scalar(text: str) -> Written:
-    """By YAML 1.2's core rules, less those that mangle IDs or have no JSON form: leading zeros, octal, infinity."""
+    """Read a scalar by YAML 1.2's core rules, with exceptions that stay text.
+
+    Numbers with leading zeros and octal numbers are usually IDs, and infinity has no form in JSON.
+    """
     if text in ("", "~", "null", "Null", "NULL"):
         return Written(text, None)
     if text in ("true", "True", "TRUE", "false", "False", "FALSE"):
