@@ -1,8 +1,10 @@
 """A driver that tests steer, and that writes down every call of its hooks."""
 
 import asyncio
+import threading
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
+from unittest import mock
 
 import devlet
 from devlet.agent.control import SOCKET_NAME, ask
@@ -91,6 +93,11 @@ def raising(error):
         raise error
 
     return hook
+
+
+def no_new_threads():
+    """Inside this block a thread fails to start, as it does in a pod that is at its limit of processes."""
+    return mock.patch.object(threading.Thread, "start", side_effect=RuntimeError("can't start new thread"))
 
 
 async def run_by(node, api, *devices, **spec):

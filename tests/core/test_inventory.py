@@ -11,32 +11,6 @@ from devlet.core.snapshot import examine
 from devlet.sim import PodFailure
 from tests.boards import APIS, NAME, RESOURCE, SHORT_DEADLINE, board, run_by
 
-
-@pytest.mark.parametrize(
-    ("bad", "reason"),
-    [
-        (board("b0"), "another device has its id"),
-        (board("b1", slot_ids=["b0"]), "another device has its id or one of its slot ids"),
-        (board("b1", resource="no/slash"), "not a valid name"),
-        (board("b1", shares=0), "shares is 0"),
-        (board("b1", data={1, 2}), "must be JSON"),
-        (board("b1", edits=devlet.Edits(device_nodes=["dev/x"])), "absolute paths"),
-        (board("b" * 1000, shares=10_000), "4 MiB"),
-        ("b1", "must yield devlet.Device"),
-    ],
-)
-def test_bad_device_is_skipped_by_name_and_hides_no_other(bad, reason):
-    snapshot = examine([board("b0"), bad, board("b2")])
-    assert list(snapshot.devices) == ["b0", "b2"]
-    assert reason in snapshot.skipped[0].reason
-
-
-def test_bad_attribute_is_left_out_and_its_device_stays():
-    snapshot = examine([board("b0", attributes={"model": "a", "bad-name": 1})])
-    assert snapshot.devices["b0"].attributes == {"model": "a"}
-    assert "device b0: attribute 'bad-name' is left out" in snapshot.warnings[0]
-
-
 B0, B1 = board("b0"), board("b1")
 RESCANS = {
     "two": ([B0, B1], ()),

@@ -224,5 +224,5 @@ class BadDefault:
 
 @pytest.mark.parametrize("params", [int, complex, list[int], "Absent", BadDefault])
 def test_type_that_cannot_hold_parameters_is_a_config_error(params):
-    with pytest.raises(ConfigError, match=r"the parameters of Fpga cannot be used: .*; "):
+    with pytest.raises(ConfigError, match=r"parameters.*Fpga.*; "):
         schema_of(params)

@@ -1,12 +1,18 @@
+import asyncio
 import contextlib
 import copy
 import json
+import shutil
+import threading
 
 import pytest
 
-from devlet.core.database import PendingWrite
+import devlet
+from devlet.core.database import Database, LedgerError, PendingWrite
 from devlet.core.hooks import Hooks
 from devlet.core.state import STATE_BYTES_LIMIT, durable_state
+from tests.boards import Boards, board, run_by
+from tests.core.ledger_files import folder_of, opened
 
 
 def into(written):
@@ -101,3 +107,54 @@ def test_state_can_be_changed_while_it_is_iterated_and_moved_about():
     state["a"] += [3]
 
     assert written[-1] == json.loads(json.dumps(state)) == {"a": [1, 0, 3], "b": [2, 0], "both": {"first": [1, 0, 3]}}
+
+
+def test_same_value_is_written_again_after_its_write_failed():
+    writes = []
+
+    def write(before, after):
+        writes.append(PendingWrite())
+        writes[-1].set_exception(LedgerError("full")) if len(writes) == 1 else writes[-1].set_result(None)
+        return writes[-1]
+
+    state = durable_state({}, write)
+    with pytest.raises(LedgerError):
+        state["k"] = 1
+    state["k"] = 1
+    state["k"] = 1
+
+    assert len(writes) == 2
+
+
+async def test_update_state_lets_the_loop_run_during_a_slow_sync_and_returns_when_a_kill_cannot_lose_it(
+    node, tmp_path, monkeypatch
+):
+    commit, syncing, may_finish, stored = Database.commit, threading.Event(), threading.Event(), []
+
+    def slow_commit(self, statements, sync):
+        if sync and b"nvme" in repr(statements).encode():
+            syncing.set()
+            assert may_finish.wait(10), "the event loop was blocked"
+        commit(self, statements, sync)
+
+    async def prepare(allocation):
+        await allocation.update_state({"was": {"driver": "nvme"}})
+        stored.append(shutil.copytree(folder_of(node), tmp_path / "killed", ignore=shutil.ignore_patterns("*.sock")))
+
+    monkeypatch.setattr(Database, "commit", slow_commit)
+    await node.start_agent(Boards([board("b0")], on_prepare=prepare).entry())
+    pod = asyncio.create_task(run_by(node, "dra"))
+
+    await node.until(syncing.is_set)
+    assert not stored
+    may_finish.set()
+    await pod
+
+    with opened(stored[0]) as ledger:
+        assert [record.state for record in ledger.records.values()] == [{"was": {"driver": "nvme"}}]
+
+
+async def test_update_state_works_on_a_sandbox_that_a_test_has_built():
+    sandbox = devlet.Sandbox(id="s", netns="", pod_namespace="default", pod_name="web", pod_uid="u")
+    await sandbox.update_state({"k": 1})
+    assert sandbox.state == {"k": 1}

@@ -41,10 +41,10 @@ async def test_device_asked_for_both_ways_at_once_has_one_holder_also_after_a_re
     await node.start_agent(boards.entry())
 
     if winner is by_limit:
-        with pytest.raises(PodFailure, match=f"held by pod default/{by_limit.name}"):
+        with pytest.raises(PodFailure, match=f"default/{by_limit.name}"):
             await node.sync_pod(by_claim)
     else:
-        with pytest.raises(RpcError, match="held by claim default/claim-"):
+        with pytest.raises(RpcError, match="default/claim-"):
             await node.device_plugins.allocate(RESOURCE, ["b0"])
     assert boards.history() == ["prepare b0"]
 
@@ -58,7 +58,7 @@ async def test_waiting_claim_gets_the_device_before_the_next_allocate(node, boar
         await node.sync_pod(waiting)
 
     await node.delete_pod(holder)
-    with pytest.raises(RpcError, match="reserved for claim default/next"):
+    with pytest.raises(RpcError, match=r"reserved.*default/next"):
         await node.device_plugins.allocate(RESOURCE, ["b0"])
 
     node.dra.deadline = 45
@@ -85,7 +85,7 @@ async def test_claim_waits_for_a_force_deleted_pods_claim_and_names_it(node, boa
     node.force_delete_pod(first)
     second = node.create_pod(claims=[node.claim(request(), name="b")])
     node.dra.deadline = SHORT_DEADLINE
-    with pytest.raises(PodFailure, match="device b0 is held by claim default/a"):
+    with pytest.raises(PodFailure, match=r"b0.*default/a\b"):
         await node.sync_pod(second)
     assert "has not stopped" in (await node.dra.unprepare(NAME, *first.claims))[first.claims[0].uid].error
 

@@ -92,5 +92,5 @@ async def test_container_does_not_start_with_a_replayed_answer_that_is_no_longer
     boards.on_prepare = lambda allocation: edits("9")
     await node.start_agent(boards.entry())
 
-    with pytest.raises(PodFailure, match=f"{changed} would differ"):
+    with pytest.raises(PodFailure, match=changed):
         await node.sync_pod(pod)

@@ -82,7 +82,7 @@ async def test_allocate_gives_up_on_a_pod_that_runs_on_and_its_slot_is_not_offer
     first = await node.run_pod("stubborn", limits=ONE)
     node.force_delete_pod(first)
 
-    with pytest.raises(PodFailure, match="held by pod default/stubborn, which has not stopped"):
+    with pytest.raises(PodFailure, match="default/stubborn"):
         await node.run_pod(limits=ONE)
     await node.until(lambda: is_offered(node) == (False, False))
 

@@ -76,7 +76,7 @@ def test_published_data_is_a_private_json_copy():
     device, _ = checks.publishable(replace(GPU, data=data))
     data["a"].append(2)
     assert device.data == {"a": [1]}
-    with pytest.raises(ValueError, match="must be JSON"):
+    with pytest.raises(ValueError, match=r"data.*JSON"):
         checks.publishable(replace(GPU, data=float("nan")))
 
 

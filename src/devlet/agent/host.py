@@ -59,7 +59,6 @@ class NodeHost:
     def run(
         self,
         argv: Sequence[HostPath],
-        *,
         input: str | None = None,
         env: Mapping[str, str] | None = None,
         timeout: float = 30,

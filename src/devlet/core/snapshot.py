@@ -35,7 +35,7 @@ class Snapshot:
     displaced: Mapping[str, Device] = field(default_factory=dict)
     """By id, the devices that are not offered because an earlier one has the same hardware."""
     start_checks: Mapping[str, tuple[OciHook, ...]] = field(default_factory=dict)
-    """By id, the OCI hooks that refuse a claim's container if the device's disk has been replaced since this snapshot."""
+    """By id, the OCI hooks that refuse a claim's container if the disk has been replaced since this snapshot."""
 
     def find(self, id: str) -> Device | None:
         """A displaced device is not offered, but it is still there for a pod that holds it."""

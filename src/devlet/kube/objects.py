@@ -87,10 +87,10 @@ class DriverKube:
             headers={"Content-Type": f"application/{format}"},
         )
 
-    async def apply(self, object: Mapping[str, Any], *, subresource: str | None = None) -> Object:
+    async def apply(self, object: Mapping[str, Any], subresource: str | None = None) -> Object:
         return await self._patch(object, subresource, "apply-patch+yaml", force="true")
 
-    async def patch(self, object: Mapping[str, Any], *, subresource: str | None = None) -> Object:
+    async def patch(self, object: Mapping[str, Any], subresource: str | None = None) -> Object:
         return await self._patch(object, subresource, "merge-patch+json")
 
     async def create(self, object: Mapping[str, Any]) -> Object:
@@ -105,13 +105,13 @@ class DriverKube:
         return items, found["metadata"]["resourceVersion"]
 
     async def list(
-        self, api_version: str, kind: str, namespace: str | None = None, *, labels: str = "", fields: str = ""
+        self, api_version: str, kind: str, namespace: str | None = None, labels: str = "", fields: str = ""
     ) -> builtins.list[Object]:
         path = await self._path(api_version, kind, namespace)
         return (await self._list(api_version, kind, path, _selectors(labels, fields)))[0]
 
     async def watch(
-        self, api_version: str, kind: str, namespace: str | None = None, *, labels: str = "", fields: str = ""
+        self, api_version: str, kind: str, namespace: str | None = None, labels: str = "", fields: str = ""
     ) -> AsyncIterator[builtins.list[Object]]:
         backoff, query = Backoff(0.1, SLOWEST_RETRY_SECONDS), _selectors(labels, fields)
         last_error: ApiError | None = None

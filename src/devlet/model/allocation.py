@@ -95,7 +95,7 @@ class Allocation(_WithState, Generic[Params]):
 
 @dataclass(frozen=True, kw_only=True)
 class Sandbox(_WithState):
-    """The namespaces that the containers of one pod share. A pod gets a new one after a reboot, or if the old one dies."""
+    """What the containers of one pod share. A pod gets a new sandbox after a reboot, or if the old one dies."""
 
     id: str
     netns: str

@@ -209,7 +209,6 @@ class SimulatedNode:
     def claim(
         self,
         resource: str | None = None,
-        *,
         driver: str | None = None,
         count: int = 1,
         selector: str | None = None,
@@ -238,7 +237,7 @@ class SimulatedNode:
         return SimulatedClaim(self._thread, self._thread.read(lambda: self._node.claim(request)))
 
     def create_pod(
-        self, *, limits: Mapping[str, int] | None = None, claims: Sequence[SimulatedClaim] = ()
+        self, limits: Mapping[str, int] | None = None, claims: Sequence[SimulatedClaim] = ()
     ) -> SimulatedPod:
         """Schedule a pod without starting it. Raises Unschedulable."""
         __tracebackhide__ = True
@@ -255,9 +254,7 @@ class SimulatedNode:
 
         return self._thread.read(schedule)
 
-    def run_pod(
-        self, *, limits: Mapping[str, int] | None = None, claims: Sequence[SimulatedClaim] = ()
-    ) -> SimulatedPod:
+    def run_pod(self, limits: Mapping[str, int] | None = None, claims: Sequence[SimulatedClaim] = ()) -> SimulatedPod:
         """Schedule a pod and start it. Raises Unschedulable or PodFailure."""
         __tracebackhide__ = True
         pod = self.create_pod(limits=limits, claims=claims)

@@ -44,7 +44,11 @@ class NodeThread:
         self.loop = SkippingLoop()
         self._observer = _HookObserver(self.loop, files)
         self._thread = threading.Thread(target=self.loop.run_forever, name="devlet-node", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self.loop.close()
+            raise
 
     def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` on the node's loop with every wait skipped, and return its result."""

@@ -109,7 +109,7 @@ class ComputeDomains(devlet.Driver[Params], ChecksEntry):
         found = await self._authorized_domain(allocation, resource)
         domain = Domain.of(found)
         if "domain" not in allocation.state:
-            allocation.state["domain"] = dataclasses.asdict(domain)
+            await allocation.update_state({"domain": dataclasses.asdict(domain)})
         path = f"{self.host.directory}/domains/{domain.uid}"
         folder = DomainFolder(self.host.path(path))
         folder.make()

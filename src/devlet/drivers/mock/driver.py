@@ -88,7 +88,7 @@ class Mock(devlet.Driver[None], HandlesCommands):
             if behaviour.error:
                 raise devlet.Rejected(behaviour.error)
             if (failed := allocation.state.get(key := f"{name}/{hook}", 0)) < behaviour.failures:
-                allocation.state[key] = failed + 1
+                await allocation.update_state({key: failed + 1})
                 raise devlet.NotYet(f"this is mock failure {failed + 1} of {behaviour.failures}")
 
 
