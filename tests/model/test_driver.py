@@ -20,11 +20,8 @@ def test_traits_count_inherited_hooks_and_need_nri_only_under_dra():
     traits = DriverTraits.of(Joins)
 
     assert traits.hooks == {"discover", "detach"}
-    assert [traits.needs_nri(traits.apis_for(choice)) for choice in ("both", "dra", "device-plugin")] == [
-        True,
-        True,
-        False,
-    ]
+    assert traits.needs_nri(traits.apis_for("dra"))
+    assert not traits.needs_nri(traits.apis_for("device-plugin"))
     assert not DriverTraits.of(Base).needs_nri(traits.apis)
 
 

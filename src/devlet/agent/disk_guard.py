@@ -11,7 +11,7 @@ import logging
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from devlet.agent import disk_history
@@ -31,7 +31,7 @@ from devlet.kube.access import Access
 from devlet.kube.attachments import Attachments
 from devlet.model.checks import device_problems
 from devlet.model.device import Device, Skipped
-from devlet.model.edits import Edits, OciHook, path_inside
+from devlet.model.edits import DeviceNode, Edits, OciHook, path_inside
 from devlet.model.errors import Failure, Rejected
 from devlet.platform.root import HostRoot
 from devlet.platform.tasks import Backoff, in_thread
@@ -57,9 +57,9 @@ class _Case:
     """Why no pod may have it."""
 
 
-def _case_for(host: HostFiles, device: Device) -> _Case | None:
+def _case_for(host: HostFiles, device: Device, behind: Callable[[DeviceNode], list[Disk]]) -> _Case | None:
     try:
-        found = {node: disks_behind(host, node) for node in device.edits.device_nodes}
+        found = {node: behind(replace(node, container_path=None)) for node in device.edits.device_nodes}
         disks = list(dict.fromkeys(disk for each in found.values() for disk in each))
         if not disks:
             return None
@@ -130,7 +130,8 @@ class DiskGuard:
         devices = [device for device in devices if getattr(device.edits, "device_nodes", None)]
         if not devices:
             return []
-        return await in_thread(lambda: [case for device in devices if (case := _case_for(self._host, device))])
+        behind = cache(partial(disks_behind, self._host))  # Many devices may share one host file.
+        return await in_thread(lambda: [case for device in devices if (case := _case_for(self._host, device, behind))])
 
     async def check(
         self, found: Sequence[object], *, for_holders: bool = False

@@ -17,9 +17,8 @@ import struct
 import threading
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from devlet.model.errors import Failure
 from devlet.platform import files
@@ -218,11 +217,10 @@ async def written(write: PendingWrite) -> None:
     await asyncio.wrap_future(write)
 
 
-@dataclass
-class _Write:
+class _Write(NamedTuple):
     statements: Sequence[Statement]
     sync: bool
-    done: PendingWrite = field(default_factory=PendingWrite)
+    done: PendingWrite
 
 
 class Writer:
@@ -242,7 +240,7 @@ class Writer:
     def submit(self, statements: Sequence[Statement], sync: bool) -> PendingWrite:
         if self._closed:
             raise LedgerError("the agent is stopping, and its ledger is closed")
-        write = _Write(statements, sync)
+        write = _Write(statements, sync, PendingWrite())
         write.done.set_running_or_notify_cancel()  # A caller that gives up must not be able to cancel the write.
         self._queue.put(write)
         return write.done

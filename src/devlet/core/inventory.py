@@ -140,9 +140,8 @@ class Inventory:
 
     def _swap_in(self, found: Snapshot) -> None:
         closed = closed_devices(found, self.allowed)
-        for id in closed:
-            if id not in self._closed:
-                log.warning("device %s is offered to nobody: %s", id, closed[id])
+        for id in sorted(closed.keys() - self._closed.keys()):
+            log.warning("device %s is offered to nobody: %s", id, closed[id])
         self._found, self._closed = found, closed
         self._withheld = self._to_withhold()
         self.snapshot = on_offer(found, self.allowed, self._withheld)
@@ -174,10 +173,7 @@ class Inventory:
 
     def for_allocation(self, id: str) -> Snapshot:
         """The devices according to the config that this allocation was made under, even if a reload has replaced it."""
-        for earlier in self._earlier:
-            if id in (earlier.allocations or ()):
-                return earlier.snapshot
-        return self.snapshot
+        return next((each.snapshot for each in self._earlier if id in (each.allocations or ())), self.snapshot)
 
     async def before_use(self, deadline: float) -> None:
         """Call this before a container gets a device. It runs `discover` if the driver asks for that or has a disk."""

@@ -176,7 +176,7 @@ class Ledger:
             self._doubted.add(device)
         # The dict is replaced and not changed, because this may run on a hook's thread while the loop reads it.
         self.quarantined = {**self.quarantined, device: printable(reason)}
-        stored = {"reason": printable(reason), "boot": _EVERY_BOOT if device in self._doubted else boot}
+        stored = {"reason": self.quarantined[device], "boot": _EVERY_BOOT if device in self._doubted else boot}
         return _QUARANTINE, (device, *_with_checksum(json.dumps(stored).encode()))
 
     def is_in_doubt(self, device: str) -> bool:

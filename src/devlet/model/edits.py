@@ -25,6 +25,11 @@ def _text(path: Any) -> Any:
     return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
+def _set_fields(frozen: object, **fields: object) -> None:
+    for name, value in fields.items():
+        object.__setattr__(frozen, name, value)
+
+
 @dataclass(frozen=True, slots=True)
 class DeviceNode:
     """A device file, a link to one, or a folder of them. With `major` and `minor` it needs no host file."""
@@ -38,8 +43,7 @@ class DeviceNode:
     minor: int | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "host_path", _text(self.host_path))
-        object.__setattr__(self, "container_path", _text(self.container_path))
+        _set_fields(self, host_path=_text(self.host_path), container_path=_text(self.container_path))
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +55,7 @@ class Mount:
     read_only: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "host_path", _text(self.host_path))
-        object.__setattr__(self, "container_path", _text(self.container_path))
+        _set_fields(self, host_path=_text(self.host_path), container_path=_text(self.container_path))
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +69,7 @@ class OciHook:
 
     def __post_init__(self) -> None:
         if isinstance(self.argv, list | tuple):
-            object.__setattr__(self, "argv", tuple(map(_text, self.argv)))
+            _set_fields(self, argv=tuple(map(_text, self.argv)))
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -91,13 +94,15 @@ class Edits:
         groups: Iterable[int] = (),
     ) -> None:
         nodes = [device_nodes] if isinstance(device_nodes, str | os.PathLike) else device_nodes
-        assign = object.__setattr__
-        assign(self, "env", dict(env or {}))
-        assign(self, "device_nodes", tuple(n if isinstance(n, DeviceNode) else DeviceNode(_text(n)) for n in nodes))
-        assign(self, "mounts", tuple(mounts))
-        assign(self, "annotations", dict(annotations or {}))
-        assign(self, "oci_hooks", tuple(oci_hooks))
-        assign(self, "groups", tuple(groups))
+        _set_fields(
+            self,
+            env=dict(env or {}),
+            device_nodes=tuple(node if isinstance(node, DeviceNode) else DeviceNode(_text(node)) for node in nodes),
+            mounts=tuple(mounts),
+            annotations=dict(annotations or {}),
+            oci_hooks=tuple(oci_hooks),
+            groups=tuple(groups),
+        )
 
 
 NO_EDITS = Edits()

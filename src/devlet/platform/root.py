@@ -48,6 +48,8 @@ class HostRoot:
         whole = Path("/", host_path)
         if self.mount == Path("/"):
             return whole
-        final = self.mount / self.resolve(whole).lstrip("/")
         direct = self.mount / self.resolve(whole.parent).lstrip("/") / whole.name
-        return direct if direct == final or os.path.realpath(direct) == str(final) else final
+        if whole.name != ".." and not os.path.islink(direct):  # The usual case needs no second walk.
+            return direct
+        final = self.mount / self.resolve(whole).lstrip("/")
+        return direct if os.path.realpath(direct) == str(final) else final

@@ -89,11 +89,7 @@ def supervised(
     name: str, work: Callable[[], Awaitable[object]], first: float = 0.1, longest: float = 30
 ) -> contextlib.AbstractAsyncContextManager[None]:
     """Keep `work` running for the length of an `async with` block."""
-
-    async def run() -> None:
-        await keep_running(name, work, first, longest)
-
-    return background(run())
+    return background(keep_running(name, work, first, longest))
 
 
 def from_any_thread(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arguments: object) -> None:
