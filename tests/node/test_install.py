@@ -1,5 +1,6 @@
 """Each way to install, side by side on one node, and then their removal."""
 
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -73,6 +74,17 @@ def test_install_leads_to_a_pod_with_its_device_through_each_api(cluster, instal
     held = {namespace.exec(pod, "test -c /dev/mock/$MOCK_CARD; echo $MOCK_CARD") for pod in namespace.pods()}
     assert held == {"card-0", "card-1"}
     assert "Traceback" not in installs[way].describe()
+
+
+def test_image_writes_the_same_helm_values_as_an_installed_devlet(installs, folder):
+    install = installs["helm-config"]
+    command = install.manifests_command("--helm-values", "--config", folder / "helm-config.yaml")
+    # In the pod, DEVLET_CONFIG names the config.
+    in_the_image = command[command.index("devlet") : -2]
+
+    written = install.kubectl("exec", install.wait_ready()["metadata"]["name"], "--", *in_the_image)
+
+    assert written == subprocess.check_output(command, text=True)
 
 
 def test_uninstall_leaves_no_slices_sockets_or_cdi_files(cluster, node, installs, namespace, plugin_sockets):

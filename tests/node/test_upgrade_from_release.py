@@ -34,9 +34,10 @@ class Boards(devlet.Driver):
 SCRIPT = "ls /dev/upgrade; trap exit TERM; until rm /tmp/restart 2>/dev/null; do sleep 0.2; done"
 
 
-@pytest.fixture
-def release(node, image, tmp_path):
+@pytest.fixture(scope="module")
+def release(cluster, image, tmp_path_factory):
     """The release's source and chart. Its image is today's, with that source first on the path."""
+    tmp_path = tmp_path_factory.mktemp("upgrade")
     source = tmp_path / "release"
     source.mkdir()
     archive = subprocess.run(
@@ -47,18 +48,15 @@ def release(node, image, tmp_path):
     steps = "ARG BASE\nFROM ${BASE}\nRUN pip install typer\nCOPY src /release\nENV PYTHONPATH=/release\n"
     (source / "Containerfile").write_text(steps)
     build_driver_image(source, RELEASE_IMAGE, tmp_path / "release.tar", agent_archive=image)
-    import_archive(node, tmp_path / "release.tar")
+    import_archive(cluster.node, tmp_path / "release.tar")
     (tmp_path / "release.tar").unlink()
     return source
 
 
 @pytest.mark.parametrize("tool", ["kubectl", "helm"])
 def test_upgrade_loses_no_holder(cluster, node, namespace, driver, config, release, tmp_path, tool):
-    node.run(
-        "sh",
-        "-ec",
-        "rm -rf /dev/upgrade; mkdir /dev/upgrade; cd /dev/upgrade; mknod limit c 60 11; mknod claim c 60 12",
-    )
+    node.run("rm", "-rf", "/dev/upgrade")
+    node.run("sh", "-ec", "mkdir /dev/upgrade; cd /dev/upgrade; mknod limit c 60 11; mknod claim c 60 12")
     (tmp_path / "boards.py").write_text(DRIVER)
     sticks, twins = f"sticks.{driver}", f"twins.{driver}"
     resources = {api: {"path": f"/dev/upgrade/{api}"} for api in ("limit", "claim")}
