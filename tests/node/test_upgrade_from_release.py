@@ -90,7 +90,7 @@ def test_upgrade_loses_no_holder(cluster, node, namespace, driver, config, relea
         yield
         with pytest.raises(RuntimeError, match=f"devlet manifests --helm-values .*--name {install.name} "):
             install.helm_upgrade(CHART)
-        install.install_chart("--config", file, helm_arguments=["--reuse-values", "--set", "driverNeeds=null"])
+        install.install_chart("--config", file, helm_arguments=["--reuse-values", "--set", "driverNeeds="])
 
     steps = with_helm() if tool == "helm" else with_kubectl()
     try:

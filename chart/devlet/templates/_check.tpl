@@ -47,7 +47,7 @@ defence: whoever can set the values can already install anything.
   {{- end }}
 {{- end }}
 {{- $files := dict }}
-{{- range $name, $text := $values.files }}
+{{- range $name, $text := $values.files | default dict }}
   {{- $_ := set $files (toString $name) $text }}
 {{- end }}
 {{- with $values.config }}
@@ -67,6 +67,6 @@ defence: whoever can set the values can already install anything.
   {{- $problems = list "the value generated is missing, or has been edited" }}
 {{- end }}
 {{- with $problems }}
-  {{- fail (printf "the chart cannot use these values: %s. With devlet %s, run\n\n  %s > devlet-values.yaml\n\nand give Helm '--values devlet-values.yaml'. If devlet is not installed, run the image of that version: replace the word devlet with\n\n  docker run --rm --volume \"$PWD:/config:ro\" --workdir /config IMAGE" (join "; " .) $root.Chart.AppVersion $command) }}
+  {{- fail (printf "the chart cannot use these values: %s. With devlet %s, run\n\n  %s > devlet-values.yaml\n\nand give Helm '--values devlet-values.yaml'. To remove a value, upgrade without --reuse-values. If devlet is not installed, run the image of that version: replace the word devlet with\n\n  docker run --rm --volume \"$PWD:/config:ro\" --workdir /config IMAGE" (join "; " .) $root.Chart.AppVersion $command) }}
 {{- end }}
 {{- end }}
