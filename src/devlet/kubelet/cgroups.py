@@ -1,7 +1,13 @@
-"""Finds pods and containers in the host's cgroup tree, and says whether they have a process.
+"""Reads what the host's files show of pods: their cgroups, and the links to their containers' logs.
 
-The kubelet makes a pod's cgroup before it sets the pod up, and removes it after the last container has stopped
-(SyncPod and SyncTerminatedPod in pkg/kubelet/kubelet.go). The tree holds counters and no data of any pod.
+The agent must know whether a pod still has a process before it releases the pod's devices, and no kubelet API says so
+reliably. Two places on the host do, and neither holds any data of a pod:
+
+- The kubelet makes a pod's cgroup before it sets the pod up, and removes it after the last container has stopped
+  (SyncPod and SyncTerminatedPod in pkg/kubelet/kubelet.go).
+- It makes a link in /var/log/containers when it has started a container, and removes it with the container
+  (pkg/kubelet/kuberuntime/legacy.go). The link gives the pod's name and UID, and the container's ID. Only its text is
+  read: the logs themselves are in /var/log/pods, which the agent's pod does not mount.
 """
 
 import os
@@ -10,19 +16,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 CGROUP_DIR = "/sys/fs/cgroup"
+CONTAINER_LINKS_DIR = "/var/log/containers"
+
 # "pod<UID>" under the cgroupfs driver, and "kubepods-burstable-pod<UID>.slice" under systemd, which writes the UID's
 # dashes as underscores. A static pod's UID is 32 digits with no dashes.
 _POD = re.compile(r"(?:.*-)?pod([0-9a-f_-]{32,36})(?:\.slice)?")
 # "<ID>", "cri-containerd-<ID>.scope", "crio-<ID>.scope" or "system.slice:cri-containerd:<ID>".
 _CONTAINER = re.compile(r"(?!crio-conmon-)(?:.*[-:])?([0-9a-f]{64})(?:\.scope)?")
+# A link is named "<POD>_<NAMESPACE>_<CONTAINER>-<ID>.log". It leads to ".../<NAMESPACE>_<POD>_<UID>/<CONTAINER>/0.log".
+_LINK = re.compile(r".*-([0-9a-f]{64})\.log")
+_TARGET = re.compile(r".*/([^/_]+)_([^/_]+)_([^/_]+)/[^/]+/[^/]+")
 
 
 @dataclass(frozen=True)
 class Cgroups:
+    """The folders of the cgroups that were found, by pod UID and by container ID."""
+
     pods: dict[str, Path] = field(default_factory=dict)
-    """By pod UID."""
     containers: dict[str, Path] = field(default_factory=dict)
-    """By container ID."""
 
 
 def hierarchy(mount: Path) -> Path | None:
@@ -39,7 +50,7 @@ def find_cgroups(tree: Path, *, inside_pods: bool) -> Cgroups:
         try:
             with os.scandir(pending.pop()) as entries:
                 children = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
-        except FileNotFoundError:
+        except FileNotFoundError:  # The cgroup was removed during the search.
             continue
         for child in children:
             if pod := _POD.fullmatch(child.name):
@@ -54,7 +65,7 @@ def find_cgroups(tree: Path, *, inside_pods: bool) -> Cgroups:
 def has_process(cgroup: Path) -> bool | None:
     """Whether the cgroup or one below it has a process. None if it has gone, and True if it cannot be read.
 
-    cgroup.procs will not do: under v1 it leaves out the processes of other PID namespaces.
+    This does not read cgroup.procs, because under v1 that leaves out the processes of other PID namespaces.
     """
     for name, when_empty in (("cgroup.events", "populated 0"), ("pids.current", "0")):
         try:
@@ -62,17 +73,6 @@ def has_process(cgroup: Path) -> bool | None:
         except OSError:
             continue
     return True if cgroup.exists() else None
-
-
-# MERGED: The names of the node's pods and the IDs of their containers, read from the links in /var/log/containers.
-# MERGED:
-# MERGED: The kubelet makes a link when it has started a container, and removes it with the container
-# MERGED: (pkg/kubelet/kuberuntime/legacy.go). Only the text of each link is read. The logs that the links lead to are in
-# MERGED: /var/log/pods, which the agent's pod does not have.
-
-CONTAINER_LINKS_DIR = "/var/log/containers"
-_LINK = re.compile(r".*-([0-9a-f]{64})\.log")
-_TARGET = re.compile(r".*/([^/_]+)_([^/_]+)_([^/_]+)/[^/]+/[^/]+")
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class StartedPod:
 
 
 def started_pods(folder: Path) -> dict[str, StartedPod] | None:
-    """By pod UID, or None if the folder cannot be read."""
+    """The pods that have a log link in `folder`, by UID. None if the folder cannot be read."""
     try:
         names = os.listdir(folder)
     except OSError:
@@ -95,7 +95,7 @@ def started_pods(folder: Path) -> dict[str, StartedPod] | None:
     for name in names:
         try:
             target = _TARGET.fullmatch(os.readlink(f"{folder}/{name}"))
-        except OSError:  # it has gone, or is no link
+        except OSError:  # The file has gone, or is not a link.
             continue
         if target:
             pod = pods.setdefault(target[3], StartedPod(f"{target[1]}/{target[2]}"))

@@ -1,4 +1,12 @@
-"""The kubelet's own records. They are no API, so whatever cannot be read counts as unknown, never as empty."""
+"""Reads the kubelet's checkpoint files, which say which pod has which devices and which ResourceClaims.
+
+No kubelet API gives a device's pod UID, the devices of init containers, or what other plugins answered. The files do:
+`kubelet_internal_checkpoint` for the Device Plugin API (toCheckpointData in
+pkg/kubelet/cm/devicemanager/pod_devices.go), and `dra_manager_state` for DRA. Their formats are not a public API, so a
+file that cannot be read or parsed counts as unknown, and never as empty. devlet never writes to them.
+
+`places_in` and `first_clash` compare the stored answers, to find two that would hide each other in one container.
+"""
 
 import contextlib
 import posixpath
@@ -24,13 +32,21 @@ CLAIM_CHECKPOINT = "dra_manager_state"
 
 @dataclass(frozen=True)
 class DeviceEntry:
-    """What one container was given of one resource. It stays after the pod ends, until the next Allocate."""
+    """What one container was given of one resource. The entry stays after the pod ends, until the next Allocate."""
 
     pod_uid: str
     container: str
     resource: str
     slots: frozenset[str]
+    """The device IDs, as the plugin listed them."""
     answer: bytes
+
+    def decoded_answer(self) -> wire.ContainerAllocateResponse:
+        """The plugin's answer to Allocate, or an empty one if it is damaged."""
+        try:
+            return wire.ContainerAllocateResponse.FromString(self.answer)
+        except DecodeError:
+            return wire.ContainerAllocateResponse()
 
 
 @dataclass(frozen=True)
@@ -78,7 +94,7 @@ def _claim_devices(state: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def parse_claims(content: bytes) -> dict[str, ClaimEntry]:
-    """By UID. From 1.32 the list is JSON inside a JSON string."""
+    """The claims by UID. From Kubernetes 1.32 the list is JSON inside a JSON string."""
     file = msgspec.json.decode(content)
     entries = msgspec.json.decode(file["Data"])["ClaimInfoStateList"] if "Data" in file else file.get("entries")
     return {
@@ -93,7 +109,7 @@ def parse_claims(content: bytes) -> dict[str, ClaimEntry]:
 
 
 class Checkpoint(Generic[T]):
-    """Parses the file again only when it has changed."""
+    """One checkpoint file. Each `read` reads it, but parses it again only if its content has changed."""
 
     def __init__(self, path: Path, parse: Callable[[bytes], T]) -> None:
         self._path = path
@@ -101,6 +117,7 @@ class Checkpoint(Generic[T]):
         self._last: tuple[int, T] | None = None
 
     def read(self) -> T | None:
+        """None if the file is missing or has an unknown format."""
         try:
             content = self._path.read_bytes()
             if self._last is None or self._last[0] != hash(content):
@@ -110,22 +127,16 @@ class Checkpoint(Generic[T]):
         return self._last[1]
 
 
-# MERGED: What the kubelet's checkpoint says that a container was given by a device plugin, whichever plugin that was.
-
-
 def places_in(entry: DeviceEntry) -> dict[str, str]:
-    """The entry's answer, in the form of `devlet.model.clashes.places`."""
-    try:
-        answer = wire.ContainerAllocateResponse.FromString(entry.answer)
-    except DecodeError:
-        return {}
+    """Map each place that the answer fills in the container, a path or a variable, to its host path or value."""
+    answer = entry.decoded_answer()
     nodes = {path_place(device.container_path): device.host_path for device in answer.devices}
     mounts = {path_place(mount.container_path): mount.host_path for mount in answer.mounts}
     return nodes | mounts | {variable_place(name): value for name, value in answer.envs.items()}
 
 
-def _identity(source: str, root: HostRoot) -> str:
-    """Plugins name one device in different ways: by a link, by another node with its numbers, or by the numbers."""
+def _canonical_source(source: str, root: HostRoot) -> str:
+    """One spelling for a device, which plugins may name by a link, by any node with its numbers, or by the numbers."""
     if posixpath.isabs(source):
         with contextlib.suppress(OSError):
             source = root.resolve(source)
@@ -136,9 +147,9 @@ def _identity(source: str, root: HostRoot) -> str:
 
 
 def first_clash(ours: Mapping[str, str], theirs: Mapping[str, str], root: HostRoot) -> str | None:
-    """A place where the two put different things."""
+    """The first path or variable at which two results of `places_in` put different things, if there is one."""
     for place in sorted(ours.keys() & theirs.keys()):
         both = {ours[place], theirs[place]}
-        if len(both) > 1 and (not is_path(place) or len({_identity(source, root) for source in both}) > 1):
+        if len(both) > 1 and (not is_path(place) or len({_canonical_source(source, root) for source in both}) > 1):
             return place
     return None

@@ -1,4 +1,9 @@
-"""A gRPC client of one Unix socket."""
+"""A gRPC client for one Unix socket, on top of grpclib.
+
+The agent uses it to call the kubelet, and the simulator and the checker use it to call plugins. It hides grpclib from
+its callers: every failure is an `RpcError` with a gRPC status code. It also reaches sockets whose paths are too long
+for the kernel, as they can be when the host's files are mounted under a prefix.
+"""
 
 import asyncio
 import contextlib
@@ -16,6 +21,8 @@ from devlet.kubelet.server import PROBE_HEADER, RpcError
 
 
 class _Channel(grpclib.client.Channel):
+    """Connects through `sockets.connect`, and sends the given `:authority` in place of the socket's path."""
+
     def __init__(self, path: Path, authority: str) -> None:
         super().__init__(path=str(path))
         self._socket_path = path
@@ -25,14 +32,18 @@ class _Channel(grpclib.client.Channel):
         connected = sockets.connect(self._socket_path)
         _, protocol = await self._loop.create_unix_connection(self._protocol_factory, sock=connected)
         if protocol.handler.connection_lost:  # type: ignore[attr-defined]
-            raise ConnectionResetError("it hung up")  # grpclib would go on, to an AttributeError
+            # grpclib would use the closed connection, and fail with an AttributeError.
+            raise ConnectionResetError("the server closed the connection")
         return protocol
 
 
 class Client:
-    """Connects at the first call, and again when need be. Every failure is an `RpcError`."""
+    """Connects at the first call, and again after a lost connection.
 
-    # Strict servers reset a call whose authority is a path.
+    The authority is "localhost" by default, because strict servers reset a call whose authority is a path. `probing`
+    marks the agent's health checks of its own sockets, which its metrics leave out.
+    """
+
     def __init__(self, path: Path, authority: str = "localhost", *, probing: bool = False) -> None:
         self._metadata = {PROBE_HEADER: "1"} if probing else None
         self._path = path
@@ -48,7 +59,7 @@ class Client:
         self._channel.close()
 
     @contextlib.contextmanager
-    def _errors(self, name: str) -> Iterator[None]:
+    def _as_rpc_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except GRPCError as error:
@@ -60,13 +71,13 @@ class Client:
             raise RpcError("UNAVAILABLE", f"cannot call {name} on {self._path}: {reason}") from None
 
     async def call(self, method: Method[Request, Reply], request: Request, timeout: float | None) -> Reply:
-        with self._errors(method.name):
+        with self._as_rpc_errors(method.name):
             call = grpclib.client.UnaryUnaryMethod(self._channel, method.path, method.request, method.reply)
             # grpclib ends a call by cancelling its task. Before Python 3.11.3, that breaks the task's later timeouts.
             return await asyncio.create_task(call(request, timeout=timeout, metadata=self._metadata))
 
     async def stream(self, method: Method[Request, Reply], request: Request) -> AsyncGenerator[Reply, None]:
-        with self._errors(method.name):
+        with self._as_rpc_errors(method.name):
             kind = Cardinality.UNARY_STREAM
             async with self._channel.request(method.path, kind, method.request, method.reply) as stream:
                 await stream.send_message(request, end=True)

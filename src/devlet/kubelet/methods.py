@@ -1,4 +1,8 @@
-"""The calls that the kubelet and its plugins make to each other."""
+"""The gRPC methods that the kubelet and its plugins call on each other, each with its path and message types.
+
+They take the place of generated stubs: the client and the server both take a `Method`, so a call is type-checked at
+both ends. The paths must match the definitions under pkg/apis in k8s.io/kubelet exactly.
+"""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -27,6 +31,7 @@ class Method(Generic[Request, Reply]):
         return self.path.rpartition("/")[2]
 
 
+# The kubelet's plugin watcher calls these on a socket in plugins_registry. DRA drivers register in this way.
 GET_INFO = Method("/pluginregistration.Registration/GetInfo", registration.InfoRequest, registration.PluginInfo)
 NOTIFY_REGISTRATION = Method(
     "/pluginregistration.Registration/NotifyRegistrationStatus",
@@ -34,6 +39,7 @@ NOTIFY_REGISTRATION = Method(
     registration.RegistrationStatusResponse,
 )
 
+# The Device Plugin API. The kubelet serves Register, and the plugin serves the rest.
 REGISTER = Method("/v1beta1.Registration/Register", dp.RegisterRequest, dp.Empty)
 GET_OPTIONS = Method("/v1beta1.DevicePlugin/GetDevicePluginOptions", dp.Empty, dp.DevicePluginOptions)
 LIST_AND_WATCH = Method("/v1beta1.DevicePlugin/ListAndWatch", dp.Empty, dp.ListAndWatchResponse)
@@ -43,13 +49,16 @@ GET_PREFERRED = Method(
 ALLOCATE = Method("/v1beta1.DevicePlugin/Allocate", dp.AllocateRequest, dp.AllocateResponse)
 PRE_START = Method("/v1beta1.DevicePlugin/PreStartContainer", dp.PreStartContainerRequest, dp.PreStartContainerResponse)
 
+# The kubelet's pod-resources service.
 LIST_PODS = Method("/v1.PodResourcesLister/List", pods.ListPodResourcesRequest, pods.ListPodResourcesResponse)
 GET_POD = Method("/v1.PodResourcesLister/Get", pods.GetPodResourcesRequest, pods.GetPodResourcesResponse)
 
+# gRPC's standard health service.
 CHECK_HEALTH = Method("/grpc.health.v1.Health/Check", health.HealthCheckRequest, health.HealthCheckResponse)
 WATCH_HEALTH = Method("/grpc.health.v1.Health/Watch", health.HealthCheckRequest, health.HealthCheckResponse)
 
-# By the string that a plugin advertises. From 1.34 the kubelet takes the first that it knows, so the order matters.
+# DRA has one set of messages under three service names. Each key is the version that a plugin advertises for one.
+# From 1.34 the kubelet takes the first advertised version that it knows, so the order matters.
 _DRA_SERVICES = {
     "v1.DRAPlugin": "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin",
     "v1beta1.DRAPlugin": "k8s.io.kubelet.pkg.apis.dra.v1beta1.DRAPlugin",
@@ -67,7 +76,7 @@ UNPREPARE = {
     )
     for version, service in _DRA_SERVICES.items()
 }
-# Here the advertised string is the service's own name.
+# The health of DRA devices. Here a plugin advertises the service's own name.
 WATCH_RESOURCES = {
     service: Method(
         f"/{service}/NodeWatchResources", drahealth.NodeWatchResourcesRequest, drahealth.NodeWatchResourcesResponse

@@ -1,8 +1,11 @@
-"""Evidence of whether a pod still runs, none of which needs the API server or shows a pod's data.
+"""Tells whether the node's pods still run, and what they are called, without the API server.
 
-The evidence is the pod's cgroup. A node with `cgroupsPerQOS: false` has none, and there the cgroups of the pod's
-containers stand in. The kubelet's pod-resources list alone will not do: it leaves out init containers, and
-force-deleted pods that still run.
+The agent may release a device only when its pod has stopped. The main evidence is the pod's cgroup. A node with
+`cgroupsPerQOS: false` has no cgroups for pods, and there the cgroups of the pod's containers stand in. A missing cgroup
+counts as proof only on a node where the same kubelet's other pods have been seen with one.
+
+The kubelet's pod-resources list is the second source. It is not enough alone, because it leaves out init containers,
+and force-deleted pods that still run (pkg/kubelet/apis/podresources/server_v1.go). Neither source shows a pod's data.
 """
 
 import asyncio
@@ -28,12 +31,12 @@ from devlet.kubelet.server import RpcError
 from devlet.platform.root import HostRoot
 
 _CALL_SECONDS = 2
-# The service allows bursts of 10 calls, then 100 a second among all its users.
+# The pod-resources service allows a burst of 10 calls, and then 100 a second among all its clients.
 _RATE_LIMIT_PAUSES = (0.02, 0.05, 0.2)
 
 
 class PodState(enum.IntEnum):
-    """What the cgroups show of a pod. A lower value speaks more for its being alive."""
+    """What the cgroups show of a pod. The states are ordered from most to least likely to be alive."""
 
     RUNNING = enum.auto()
     """It has a process, if only that of its sandbox."""
@@ -53,9 +56,10 @@ def most_alive(states: Iterable[PodState]) -> PodState:
 
 @dataclass(frozen=True)
 class ListedPod:
+    """A pod in the pod-resources list: its app containers and sidecars, and their devices as (resource, device ID)."""
+
     containers: frozenset[str]
     slots: frozenset[tuple[str, str]]
-    """Resource and ID."""
 
 
 class Pods:
@@ -72,7 +76,7 @@ class Pods:
         self._client.close()
 
     async def listed(self) -> dict[str, ListedPod] | None:
-        """By NAMESPACE/NAME, or None if the kubelet is away.
+        """The pod-resources list by NAMESPACE/NAME, or None if the kubelet does not answer.
 
         Call it only when a decision waits on the answer. A call during another plugin's Allocate can make the kubelet
         give that plugin's device to two pods (https://github.com/kubernetes/kubernetes/pull/137534).
@@ -95,14 +99,14 @@ class Pods:
         return None
 
     async def has_finished(self, pod: str) -> bool:
-        """Whether the kubelet knows the pod and does not list it. It can tell from 1.34."""
+        """Whether Get finds the pod and List does not, which from 1.34 means that it has finished. False before."""
         namespace, _, name = pod.partition("/")
         request = wire.GetPodResourcesRequest(pod_namespace=namespace, pod_name=name)
         try:
             await self._client.call(methods.GET_POD, request, _CALL_SECONDS)
         except RpcError:
             return False
-        # In this order, as a kubelet that is just back may have learnt of the pod since any earlier list.
+        # The List must come after the Get. A restarted kubelet may have learnt of the pod since any earlier List.
         listing = await self.listed()
         return listing is not None and pod not in listing
 
@@ -120,7 +124,7 @@ class Pods:
         return kubelet is not None and kubelet == sockets.identity(self.socket)
 
     def cgroup_parents(self, uids: Iterable[str]) -> set[Path]:
-        """The folders in which the end of these pods will show, as far as `states` has found them."""
+        """The folders to watch for the removal of these pods' cgroups, as far as `states` has found those."""
         return {self._cgroups.pods[uid].parent for uid in uids if uid in self._cgroups.pods}
 
     def _search(self) -> Mapping[str, StartedPod] | None:
@@ -128,14 +132,14 @@ class Pods:
         if (tree := hierarchy(self._cgroup_mount)) is None:
             return None
         try:
-            # A node that is itself a pod has its own pods' cgroups inside that pod's.
             self._cgroups = find_cgroups(tree, inside_pods=False)
             started = started_pods(self.links_folder)
             if started and started.keys().isdisjoint(self._cgroups.pods):
+                # If the node is itself a pod, its own pods' cgroups are inside that pod's cgroup.
                 self._cgroups = find_cgroups(tree, inside_pods=True)
         except OSError:
             return None
-        # The tree may also hold the pods of another kubelet, such as that of a kind cluster on this machine.
+        # Only pods with a log link count. The tree may also hold another kubelet's, as of a kind cluster on this host.
         if started and not started.keys().isdisjoint(self._cgroups.pods):
             self._kubelet_with_pod_cgroups = sockets.identity(self.socket)
         return started
@@ -155,12 +159,12 @@ class Pods:
             return PodState.RUNNING
         if self.has_pod_cgroups():
             return PodState.ABSENT
-        if None in ids:  # that container's cgroup cannot be found, so it may run for as long as its link is there
+        if None in ids:  # Without its ID a container's cgroup cannot be found, so it may run while its link is there.
             return PodState.RUNNING
         return PodState.IDLE if ids else PodState.NO_CONTAINERS
 
     def states(self, uids: Iterable[str]) -> dict[str, PodState]:
-        """A pod whose cgroup is where it was costs one small read. Any other costs a search, which they all share."""
+        """Each pod's state, by UID. The whole tree is searched, once, only if some pod's cgroup is not where it was."""
         known = {uid: self._state_by_pod_cgroup(uid) for uid in uids}
         started = None if all(known.values()) else self._search()
         known = {uid: state or self._state_by_pod_cgroup(uid) for uid, state in known.items()}

@@ -1,4 +1,12 @@
-"""A gRPC server on one Unix socket."""
+"""A gRPC server on one Unix socket, on top of grpclib. Every socket that the kubelet calls is one of these.
+
+A handler is a plain async function, bound to its method by `unary` or `streaming`. An exception in it becomes a gRPC
+error with a printable message, which the kubelet puts in the pod's events.
+
+The server makes up for the ways in which grpclib differs from what the kubelet expects: it closes its connections when
+it stops, and refuses unknown methods in a form that Go understands. It removes its socket file only while that is
+still its own, because during an upgrade the next agent may have bound the same path.
+"""
 
 import asyncio
 import contextlib
@@ -24,7 +32,8 @@ from devlet.platform.telemetry import Outcome, call_outcome, meters
 
 log = logging.getLogger(__name__)
 
-# A call that times out puts no reason of ours on the pod. We promise 5 s; the rest is for sending the answer.
+# If a call times out, the pod's events say only that. So the agent answers with its own reason before the deadline.
+# The manual promises a margin of 5 s, and the rest is for sending the answer.
 ANSWER_MARGIN_SECONDS = 5.25
 
 # Marks the agent's calls to itself, which the metrics leave out.
@@ -43,7 +52,7 @@ class RpcError(Failure):
 
 
 def answer_by(seconds: float) -> float:
-    """When, on `time.monotonic`, to stop waiting and give the reason, if the caller gives up in `seconds`."""
+    """The `time.monotonic` at which a handler must stop waiting and answer, if its caller gives up in `seconds`."""
     waiting = seconds - ANSWER_MARGIN_SECONDS
     return time.monotonic() + (waiting if waiting > 0 else seconds / 2)
 
@@ -56,7 +65,7 @@ class Route:
 
 
 def unary(method: Method[Request, Reply], handler: Callable[[Request, float | None], Awaitable[Reply]]) -> Route:
-    """`handler` takes the request, and the seconds until the caller gives up if it said."""
+    """`handler` takes the request and the seconds until the caller's deadline, or None if there is no deadline."""
 
     async def answer(stream: Stream, request: Request) -> None:
         seconds = None if stream.deadline is None else stream.deadline.time_remaining()
@@ -66,7 +75,7 @@ def unary(method: Method[Request, Reply], handler: Callable[[Request, float | No
 
 
 def streaming(method: Method[Request, Reply], handler: Callable[[Request], AsyncGenerator[Reply, None]]) -> Route:
-    """`handler` is closed as soon as the caller leaves."""
+    """`handler` yields the replies. It is closed as soon as the caller disconnects."""
 
     async def answer(stream: Stream, request: Request) -> None:
         async with contextlib.aclosing(handler(request)) as replies:
@@ -82,14 +91,20 @@ async def _unimplemented(_: Stream) -> None:
 
 
 class _Handlers(dict[str, Handler]):
-    """grpclib's own refusal of an unknown method has no content type, and Go's gRPC then reports another code."""
+    """Refuses unknown methods with UNIMPLEMENTED, by which the kubelet learns that an optional service is absent.
+
+    grpclib's own refusal has no content type, and Go's gRPC then reports another code.
+    """
 
     def get(self, path: str, _: object = None) -> Handler:
         return super().get(path, Handler(_unimplemented, Cardinality.UNARY_UNARY, object, object))
 
 
-class _Server(grpclib.server.Server):
-    """grpclib leaves connections open at close, and the kubelet learns that a plugin has gone only from those."""
+class _GrpclibServer(grpclib.server.Server):
+    """Keeps a list of its connections, so that they can be limited and closed.
+
+    grpclib leaves them open when it stops, but the kubelet learns that a plugin has gone only when they close.
+    """
 
     def __init__(self, service: Any, limit: int | None) -> None:
         super().__init__([service])
@@ -99,15 +114,15 @@ class _Server(grpclib.server.Server):
 
     def _protocol_factory(self) -> Any:
         self.connections = [known for known in self.connections if not known.handler.closing]
-        # The oldest makes way, so that idle connections cannot use up the descriptors that devices need.
+        # The oldest is closed, so that idle connections cannot use up the agent's file descriptors.
         if self._limit and len(self.connections) >= self._limit and hasattr(self.connections[0], "processor"):
             self.connections[0].processor.close()
         self.connections.append(super()._protocol_factory())
         return self.connections[-1]
 
 
-class _Routes:
-    """What grpclib takes for a service."""
+class _GrpclibService:
+    """Presents routes to grpclib as a service, and tracks the unary calls in flight."""
 
     def __init__(self, routes: Iterable[Route], metered: bool) -> None:
         self.routes = list(routes)
@@ -142,8 +157,8 @@ class _Routes:
 
 
 @contextlib.asynccontextmanager
-async def _serving(listener: socket.socket, routes: _Routes, limit: int | None = None) -> AsyncIterator[None]:
-    server = _Server(routes, limit)
+async def _serving(listener: socket.socket, routes: _GrpclibService, limit: int | None = None) -> AsyncIterator[None]:
+    server = _GrpclibServer(routes, limit)
     try:
         await server.start(sock=listener)
     except BaseException:
@@ -152,7 +167,8 @@ async def _serving(listener: socket.socket, routes: _Routes, limit: int | None =
     try:
         yield
     finally:
-        # A newly accepted connection needs two turns to get its transport, and leaks if the server closes first.
+        # A newly accepted connection needs two turns of the event loop to get its transport. It would leak if the
+        # server closed first.
         asyncio.get_running_loop().remove_reader(listener)
         try:
             for _ in range(2):
@@ -166,8 +182,8 @@ async def _serving(listener: socket.socket, routes: _Routes, limit: int | None =
 
 
 def serve_tcp(listener: socket.socket, routes: Iterable[Route]) -> contextlib.AbstractAsyncContextManager[None]:
-    """For the health service alone: nothing that changes anything is served on a network."""
-    return _serving(listener, _Routes(routes, metered=False), _TCP_CONNECTIONS_LIMIT)
+    """Use this only for the health service. No method that changes anything may be served on a network."""
+    return _serving(listener, _GrpclibService(routes, metered=False), _TCP_CONNECTIONS_LIMIT)
 
 
 class Server:
@@ -175,7 +191,7 @@ class Server:
 
     def __init__(self, path: Path, routes: Iterable[Route]) -> None:
         self.path = path
-        self._routes = _Routes(routes, metered=True)
+        self._routes = _GrpclibService(routes, metered=True)
         self._identity: sockets.Identity | None = None
         self._stack = contextlib.AsyncExitStack()
 
@@ -203,7 +219,7 @@ class Server:
             self.path.unlink(missing_ok=True)
 
     async def drain(self, seconds: float) -> None:
-        """Give the calls in flight that long to finish. Streams never do, and are not waited for."""
+        """Wait up to `seconds` for the unary calls in flight. Streams never finish, so they are not waited for."""
         if self._routes.calls:
             await asyncio.wait(self._routes.calls, timeout=seconds)
 

@@ -1,4 +1,9 @@
-"""Unix socket files: making, probing and sweeping them."""
+"""Creates, connects to, identifies and cleans up Unix socket files.
+
+The kubelet and its plugins find each other through socket files, and notice a restart when a file is replaced. So the
+agent needs to tell a socket from its successor at the same path, which `identity` does. These functions also work with
+paths over the kernel's limit. Mounting the host's files under a prefix can push a valid host path over it.
+"""
 
 import contextlib
 import os
@@ -7,8 +12,10 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+# The size of sun_path in struct sockaddr_un, less its closing NUL. See unix(7).
 PATH_LIMIT = 107
 
+# A socket file's inode number, and its modification time in nanoseconds.
 Identity = tuple[int, int]
 
 
@@ -18,7 +25,7 @@ def fits(path: str) -> bool:
 
 @contextlib.contextmanager
 def address(path: Path) -> Iterator[str]:
-    """A name for `path` that the kernel accepts. The host root can push a good host path over the limit."""
+    """A name for `path` that is short enough for the kernel. It is valid only inside the `with` block."""
     if fits(str(path)):
         yield str(path)
         return
@@ -30,7 +37,7 @@ def address(path: Path) -> Iterator[str]:
 
 
 def identity(path: Path) -> Identity | None:
-    """Tells a socket from a later one at the same path, which may well have the same inode number."""
+    """None if there is no socket at `path`. The time is included because a later socket often reuses the inode."""
     try:
         status = path.stat()
     except OSError:
@@ -42,7 +49,7 @@ def listen(path: Path) -> socket.socket:
     """A listening socket that only its owner can reach, in place of any file at `path`."""
     listener = socket.socket(socket.AF_UNIX)
     try:
-        os.fchmod(listener.fileno(), 0o600)  # the file takes this mode at bind, so it is never open to others
+        os.fchmod(listener.fileno(), 0o600)  # The file takes this mode at bind, so it is never open to others.
         path.unlink(missing_ok=True)
         with address(path) as name:
             listener.bind(name)
@@ -54,7 +61,7 @@ def listen(path: Path) -> socket.socket:
 
 
 def connect(path: Path) -> socket.socket:
-    """Connecting to a Unix socket never waits: it succeeds or fails at once."""
+    """This never blocks the event loop, as a non-blocking connect to a Unix socket succeeds or fails at once."""
     client = socket.socket(socket.AF_UNIX)
     try:
         client.setblocking(False)

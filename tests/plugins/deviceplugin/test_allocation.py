@@ -61,7 +61,7 @@ async def test_domain_replaces_the_drivers_name_in_the_resource(node):
 
 async def test_unknown_id_fails_that_call_alone(node):
     await node.start_agent(Boards().entry())
-    with pytest.raises(RpcError, match="has no device 'b9'") as refusal:
+    with pytest.raises(RpcError, match=f"{RESOURCE}.*b9") as refusal:
         await node.device_plugins.allocate(RESOURCE, ["b0", "b9"])
     assert refusal.value.code == "NOT_FOUND"
     assert (await node.run_pod(limits={RESOURCE: 2})).phase == "Running"
@@ -82,10 +82,10 @@ async def test_rejected_prepare_fails_the_pod_with_its_reason_and_is_released(no
 @pytest.mark.parametrize(
     ("result", "reason"),
     [
-        (devlet.Edits(groups=[20]), "need CDI"),
-        (devlet.Edits(oci_hooks=[devlet.OciHook("poststop", ["/bin/true"])]), "need CDI"),
-        (devlet.Edits(env={"N": 3}), "variable N is 3"),
-        ({"env": {}}, "expected devlet.Edits"),
+        (devlet.Edits(groups=[20]), "groups.*api: dra"),
+        (devlet.Edits(oci_hooks=[devlet.OciHook("poststop", ["/bin/true"])]), "oci_hooks.*api: dra"),
+        (devlet.Edits(env={"N": 3}), r"\bN\b.*\b3\b"),
+        ({"env": {}}, r"devlet\.Edits"),
     ],
 )
 async def test_edits_that_cannot_be_delivered_fail_loudly(node, result, reason):

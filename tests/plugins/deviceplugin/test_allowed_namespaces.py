@@ -23,7 +23,7 @@ def config(tmp_path, node):
     return write
 
 
-async def refused(node, pod, match="namespace guest may not use the resource lock"):
+async def refused(node, pod, match="namespace guest.*resource lock"):
     with pytest.raises(PodFailure, match=match):
         await node.sync_pod(pod)
     return pod
@@ -50,7 +50,7 @@ async def test_pod_whose_namespace_cannot_be_told_is_refused(node, config):
     await node.start_agent_from(config({"lock": ["home"]}))
     pod = node.create_pod(namespace="home", init_containers=[Container("first", LOCK)], containers=[Container("main")])
 
-    await refused(node, pod, match="cannot tell")
+    await refused(node, pod, match="resource lock.*init container")
 
 
 async def test_refused_pod_stays_refused_by_the_next_agent_and_starts_once_it_is_listed(node, config):

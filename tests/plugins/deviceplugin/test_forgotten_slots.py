@@ -33,7 +33,7 @@ async def test_slot_of_a_pod_that_has_yet_to_start_goes_to_no_other(node):
     node.kubelet.pods.append(node.create_pod("second"))
 
     request = wire.AllocateRequest(container_requests=[wire.ContainerAllocateRequest(devices_ids=["b0"])])
-    with pytest.raises(RpcError, match="b0 is held by pod default/first"):
+    with pytest.raises(RpcError, match="b0.*default/first"):
         await node.device_plugins.call(RESOURCE, methods.ALLOCATE, request, SHORT_DEADLINE)
 
     assert (await node.sync_pod(pod)).phase == "Running"
@@ -48,7 +48,7 @@ async def test_init_container_that_has_yet_to_start_does_not_join_the_slots_next
     with mock.patch.object(DeviceManager, "_choose", return_value=["b0"]):
         second = await node.run_pod(limits=ONE)
 
-    with pytest.raises(PodFailure, match=r"the kubelet has given these devices to the pods with UIDs"):
+    with pytest.raises(PodFailure, match=".*".join(sorted([first.uid, second.uid]))):
         await node.sync_pod(first)
 
     await node.delete_pod(first)

@@ -1,13 +1,15 @@
-"""Finds the running pods that hold a driver's hardware under a device ID that the driver no longer has.
+"""Records the pods that already hold a driver's devices and that the agent's ledger (its database of holders) lacks.
 
-The kubelet knows a device only by its ID. If the same hardware comes back under another ID, the kubelet takes it for a
-free device. That happens in two ways:
+Such a pod got its devices from another plugin, or its record was lost. Without a record, the agent would give the same
+hardware to a second pod. An adopted pod is released like any other when it has stopped.
 
-- The driver has replaced a plugin whose IDs differ, as after `devlet convert`. The kubelet's checkpoint has the
-  answer that each container got, and the host paths in that answer say which hardware the pod has.
-- An ID is made from a device's paths, as some other plugins' IDs are, and the set of paths has changed.
+The kubelet knows a device only by its slots, which are the IDs in a plugin's list. It takes the same hardware under
+another ID for a free device. So there are three cases:
 
-Either way the pod is recorded as a holder of the present device, and is released like any other when it has stopped.
+- The pod's slots, in the kubelet's checkpoint file, are ones that the driver has.
+- The driver has replaced a plugin whose IDs differ, as after `devlet convert`. The checkpoint has the answer that each
+  container got, and the host paths in that answer say which hardware the pod has.
+- An ID is made from a device's paths, as some other plugins' IDs are, and the paths change while a pod holds it.
 """
 
 import itertools
@@ -16,8 +18,6 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-
-from google.protobuf.message import DecodeError
 
 from devlet.core.admission import Admission
 from devlet.core.inventory import Inventory
@@ -28,12 +28,11 @@ from devlet.core.usage import DeviceUsage
 from devlet.hardware.names import names_at
 from devlet.kubelet.checkpoints import DeviceEntry
 from devlet.kubelet.pods import PodState
-from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.model.device import Device, is_exclusive, slot_ids
 from devlet.model.driver import Host
 from devlet.model.edits import NO_EDITS
 from devlet.model.names import digest
-from devlet.plugins.deviceplugin.holders import HolderTracker, new_record
+from devlet.plugins.deviceplugin.holders import HolderTracker, new_record, slots_of
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +43,8 @@ def _answered_paths(entry: DeviceEntry, devices: Iterable[Device]) -> list[str]:
     If another driver of devlet's answered, each is a link in a folder that this agent may not have mounted. Such a
     link is named after its target (see `DevicePathLinks`), so a guess at the target can be checked.
     """
-    try:
-        answer = wire.ContainerAllocateResponse.FromString(entry.answer)
-    except DecodeError:
-        return []
-    # Beside device nodes, a mount is usually a library or udev's database, which many devices have.
+    answer = entry.decoded_answer()
+    # Mounts count only if there are no device nodes. Otherwise they are usually libraries, which many devices have.
     given = [(item.host_path, item.container_path) for item in answer.devices or answer.mounts]
     guesses = {inside for _, inside in given}.union(*map(_host_paths, devices))
     targets = {digest(path, 16): path for path in guesses}
@@ -62,12 +58,12 @@ def _devices_behind(names_by_path: Iterable[Collection[str]], resource: str, sna
     # Another resource that shares the hardware keeps a count of its own.
     shared = [{device for device in devices - exclusive if device.resource == resource} for devices in matches]
     # A control node belongs to several shared devices. It counts only if no other path tells them apart.
-    telling = [devices for devices in shared if len(devices) == 1] or shared
-    return sorted(exclusive.union(*telling), key=lambda device: (device.resource != resource, device.id))
+    decisive = [devices for devices in shared if len(devices) == 1] or shared
+    return sorted(exclusive.union(*decisive), key=lambda device: (device.resource != resource, device.id))
 
 
 def _extra_slot(slot: str, device: Device) -> str:
-    """A name for a share that the kubelet does not know to be held. It is listed as unhealthy."""
+    """Make up a slot for a share that a pod holds without the kubelet knowing. It is listed as unhealthy."""
     return f"{slot}+{digest(device.id, 8)}"
 
 
@@ -95,14 +91,54 @@ class PodAdopter:
         self._domain = domain
         self._known_ids: Collection[str] = ()
 
-    def _running_holder(self, resource: str, slots: dict[str, str], pod_uids: tuple[str, ...], pod: str) -> Record:
-        record, boot = new_record(resource, slots, {}), self._ledger.boot
+    async def adopt(self) -> None:
+        """Call this once at start, after the first discovery and before any device is offered."""
+        await self._adopt_by_id()
+        await self._adopt_by_path()
+
+    def _record_for(
+        self, resource: str, slots: dict[str, str], pod_uids: tuple[str, ...], pod: str, *, started: bool = True
+    ) -> Record:
+        record = new_record(resource, slots, {})
         record.pod_uids, record.pod = pod_uids, pod
-        record.device_plugin.started, record.begun_boot, record.prepared_boot, record.edits = True, boot, boot, NO_EDITS
+        if started:  # The driver's `prepare` hook must not run under a container that has the devices.
+            record.device_plugin.started, record.prepared_boot, record.edits = True, self._ledger.boot, NO_EDITS
         return record
 
+    def _running_holder(self, resource: str, slots: dict[str, str], pod_uids: tuple[str, ...], pod: str) -> Record:
+        record = self._record_for(resource, slots, pod_uids, pod)
+        record.begun_boot = self._ledger.boot
+        return record
+
+    async def _adopt_by_id(self) -> None:
+        """Adopt the pods that hold slots which the driver has."""
+        domain, pods, devices = self._domain, self._holders.pods, self._inventory.snapshot.devices.values()
+        entries = [entry for entry in self._holders.checkpoint.read() or () if entry.resource.startswith(f"{domain}/")]
+        if not entries:
+            return
+        ours = {(f"{domain}/{device.resource}", slot): device.id for device in devices for slot in slot_ids(device)}
+        unrecorded = ours.keys() - slots_of(self._holders.records())
+        by_pod: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+        for entry in entries:
+            for slot in sorted(entry.slots):
+                if (entry.resource, slot) in unrecorded:
+                    by_pod[entry.pod_uid, entry.resource][slot] = ours[entry.resource, slot]
+        states, names = pods.states({uid for uid, _ in by_pod}), pods.names()
+        for (uid, resource), slots in by_pod.items():
+            if states[uid] in (PodState.ABSENT, PodState.NO_CONTAINERS):
+                continue  # The checkpoint keeps a pod that has ended until the next Allocate.
+            if states[uid] is not PodState.RUNNING and self._is_any_device_full(slots):
+                continue  # The pod cannot start again without PreStartContainer, which decides then.
+            started = states[uid] is not PodState.IDLE
+            await self._admission.adopt(self._record_for(resource, slots, (uid,), names.get(uid, ""), started=started))
+
+    def _is_any_device_full(self, slots: Mapping[str, str]) -> bool:
+        devices = self._inventory.snapshot.devices
+        held = {id: sum(holder.shares[id] for holder in self._ledger.holders(id)) for id in slots.values()}
+        return any(id in devices and count >= devices[id].shares for id, count in held.items())
+
     def _unknown_entries(self) -> list[DeviceEntry]:
-        """The checkpoint's entries for this driver's resources, with only the slots that nothing accounts for."""
+        """The checkpoint's entries for this driver's resources, with only the slots that no device or record has."""
         snapshot = self._inventory.snapshot
         resources = {*snapshot.fixed_resources, *(device.resource for device in snapshot.devices.values())}
         served = {f"{self._domain}/{resource}" for resource in resources}
@@ -115,56 +151,25 @@ class PodAdopter:
         entries = [replace(entry, slots=entry.slots - known[entry.resource]) for entry in entries]
         return [entry for entry in entries if entry.slots]
 
-    def _slots_of(self, entries: Sequence[DeviceEntry]) -> dict[str, str]:
-        """One pod's slots of one resource, with their devices. An answer does not say which slot had which path."""
+    def _slots_by_path(self, entries: Sequence[DeviceEntry]) -> dict[str, str]:
+        """Map one pod's slots of one resource to devices, going by the host paths in its answers.
+
+        An answer does not say which slot had which path, so the pairing is arbitrary. Every device gets a slot.
+        """
         snapshot, host = self._inventory.snapshot, self._host
         slots: dict[str, str] = {}
         # An init container's slots come again in the entries of later containers.
         for entry in sorted(entries, key=lambda entry: len(entry.slots)):
             names = (names_at(host, path) for path in _answered_paths(entry, snapshot.devices.values()))
             devices = _devices_behind(names, entry.resource.partition("/")[2], snapshot)
-            unseen = [device for device in devices if device.id not in slots.values()]
-            fresh = sorted(entry.slots - slots.keys())
-            slots |= {slot: device.id for slot, device in zip(fresh, itertools.cycle(unseen or devices))}
-            slots |= {_extra_slot(min(entry.slots), device): device.id for device in unseen[len(fresh) :]}
+            new_devices = [device for device in devices if device.id not in slots.values()]
+            new_slots = sorted(entry.slots - slots.keys())
+            slots |= {slot: device.id for slot, device in zip(new_slots, itertools.cycle(new_devices or devices))}
+            slots |= {_extra_slot(min(entry.slots), device): device.id for device in new_devices[len(new_slots) :]}
         return slots
 
-    async def _adopt_by_id(self, domain: str) -> None:
-        """Take on the pods that got our devices from another plugin, or whose records were lost."""
-        devices = self._inventory.snapshot.devices.values()
-        entries = [entry for entry in self._holders.checkpoint.read() or () if entry.resource.startswith(f"{domain}/")]
-        if not entries:
-            return
-        ours = {(f"{domain}/{device.resource}", slot): device.id for device in devices for slot in slot_ids(device)}
-        held = {(record.device_plugin.resource, slot) for record in self._holders.records() for slot in record.slots}
-        found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-        for entry in entries:
-            for slot in sorted(entry.slots):
-                if (entry.resource, slot) in ours and (entry.resource, slot) not in held:
-                    found[entry.pod_uid, entry.resource][slot] = ours[entry.resource, slot]
-        states, names = self._holders.pods.states({uid for uid, _ in found}), self._holders.pods.names()
-        for (uid, resource), slots in found.items():
-            if states[uid] in (PodState.ABSENT, PodState.NO_CONTAINERS):
-                continue  # the checkpoint keeps ended pods
-            if states[uid] is not PodState.RUNNING and self._is_taken(slots):
-                continue  # it cannot start again without asking
-            record = new_record(resource, slots, {})
-            record.pod_uids, record.pod = (uid,), names.get(uid, "")
-            if states[uid] is not PodState.IDLE:
-                record.device_plugin.started, record.prepared_boot, record.edits = True, self._ledger.boot, NO_EDITS
-            await self._admission.adopt(record)
-
-    def _is_taken(self, slots: Mapping[str, str]) -> bool:
-        devices = self._inventory.snapshot.devices
-        held = {id: sum(holder.shares[id] for holder in self._ledger.holders(id)) for id in slots.values()}
-        return any(id in devices and count >= devices[id].shares for id, count in held.items())
-
-    async def adopt(self) -> None:
-        await self._adopt_by_id(self._domain)
-        await self._adopt_by_path()
-
     async def _adopt_by_path(self) -> None:
-        """Take on the running pods that hold one of the driver's resources under IDs that it does not know."""
+        """Adopt the running pods that hold one of the driver's resources under IDs that the driver does not have."""
         by_pod: dict[tuple[str, str], list[DeviceEntry]] = defaultdict(list)
         for entry in self._unknown_entries():
             by_pod[entry.pod_uid, entry.resource].append(entry)
@@ -173,7 +178,7 @@ class PodAdopter:
         records: list[Record] = []
         old_slots: dict[str, list[str]] = defaultdict(list)
         for (uid, resource), entries in by_pod.items():
-            if states[uid] in (PodState.RUNNING, PodState.UNKNOWN) and (slots := self._slots_of(entries)):
+            if states[uid] in (PodState.RUNNING, PodState.UNKNOWN) and (slots := self._slots_by_path(entries)):
                 records.append(self._running_holder(resource, slots, (uid,), names.get(uid, "")))
                 for slot in sorted({slot for entry in entries for slot in entry.slots} & slots.keys()):
                     if resource == f"{self._domain}/{devices[slots[slot]].resource}":
@@ -184,7 +189,7 @@ class PodAdopter:
             await self._admission.adopt(record)
         if records:
             self._inventory.stale.notify()
-        self._admission.contended.notify()  # Pods are followed only while there are holders.
+        self._admission.contended.notify()  # This wakes the tracker of holders, which sleeps while there are none.
 
     def _with_old_slots(self, device: Device, old: Sequence[str]) -> Device:
         """The device, with the old IDs in the place of free ones.
@@ -198,10 +203,11 @@ class PodAdopter:
         return replace(device, slot_ids=tuple(dict.fromkeys(slots))[: device.shares])
 
     def follow_changed_ids(self) -> None:
-        """Call this before any task can see a new inventory.
+        """If a held device has come back under a new ID, record its pod as a holder of the new ID too.
 
-        The overlap rule lets devices with `shares_hardware` be held at once, so it does not see that a held device
-        and its successor are one. The holder gets a second record, so that its first is whole if the old ID returns.
+        Call this before any task can see a new list of devices, and never await in it. Two devices with the same
+        hardware usually exclude each other, but those with `shares_hardware` do not, so nothing else keeps the new ID
+        from a second pod. The pod gets a second record, so that its first is intact if the old ID returns.
         """
         devices, ledger = self._inventory.snapshot.devices, self._ledger
         known, self._known_ids = self._known_ids, devices.keys()
@@ -218,12 +224,8 @@ class PodAdopter:
                     and _host_paths(new) & _host_paths(old)
                     and all(holder.pod_uids != record.pod_uids for holder in ledger.holders(new.id))
                 ]
-                if (
-                    successors
-                    and record.pod_uids
-                    and record.device_plugin.started
-                    and record.prepared_boot == ledger.boot
-                ):
+                has_started = record.device_plugin.started and record.prepared_boot == ledger.boot
+                if successors and record.pod_uids and has_started:
                     self._hold_successors(record, old, successors)
 
     def _hold_successors(self, record: Record, old: Device, successors: Sequence[Device]) -> None:
@@ -231,7 +233,12 @@ class PodAdopter:
         slots = {_extra_slot(slot, new): new.id for new in successors for slot in held}
         second = self._running_holder(record.device_plugin.resource, slots, record.pod_uids, record.pod)
         second.devices = tuple(successors)
-        log.info("%s holds %s, and so also %s", record.holder, old.id, ", ".join(second.shares))
+        log.info(
+            "%s holds device %s, and so also %s, which is the same hardware under a new ID",
+            record.holder,
+            old.id,
+            ", ".join(second.shares),
+        )
         self._ledger.add(second)
         self._ledger.save(second, sync=False)  # The next start works it out again if this is lost.
         self._usage.changed.notify()

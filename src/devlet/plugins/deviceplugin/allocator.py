@@ -1,8 +1,17 @@
-"""Allocate and PreStartContainer, in terms of the life cycle."""
+"""Carries out Allocate and PreStartContainer: it takes the devices, has the driver prepare them, and builds the answer.
 
-import contextlib
+The kubelet calls Allocate for each container when it admits a pod, and an error fails the pod for good. It keeps the
+answer, and replays it at every start of the container, even after a reboot. Before each start it calls
+PreStartContainer, which it retries after an error (pkg/kubelet/cm/devicemanager/manager.go). So PreStartContainer is
+where the agent makes the old answer true again, or keeps the container from starting.
+
+Both calls name only slots, the kubelet's IDs for shares of devices. `slots` always maps each to its device's id. All of
+one pod's slots of one resource are one record in the ledger, the agent's database of who holds what. A slot's previous
+holder is released before the next is prepared.
+"""
+
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from devlet.core.database import written
@@ -12,18 +21,16 @@ from devlet.core.lifecycle import Lifecycle
 from devlet.core.params import ParamsSchema
 from devlet.core.record import Record
 from devlet.core.usage import DeviceUsage, unsafe_to_open
-from devlet.kubelet.pods import PodState
+from devlet.kubelet.pods import PodState, most_alive
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.model.edits import NO_EDITS
 from devlet.model.errors import Failure
 from devlet.plugins.deviceplugin.answers import DevicePathLinks, difference, edits_for, moved_by_prepare
-from devlet.plugins.deviceplugin.holders import HolderTracker, new_record
-from devlet.plugins.deviceplugin.start_checks import check_namespace
+from devlet.plugins.deviceplugin.holders import HolderTracker, new_record, not_releasing
+from devlet.plugins.deviceplugin.start_checks import check_namespace, check_single_pod
 
 
 class Allocator:
-    """`slots` maps the IDs that the kubelet sent to their devices' ids."""
-
     def __init__(
         self,
         lifecycle: Lifecycle,
@@ -41,34 +48,12 @@ class Allocator:
         self._params = params
         self._holders = holders
         self._links = links
+        # For each record that has not started: the pods that the kubelet listed during its Allocate.
         self._pods_at_answer: dict[Record, frozenset[str]] = {}
-
-    @contextlib.contextmanager
-    def _in_call(self, record_id: str) -> Iterator[None]:
-        self._holders.in_call[record_id] += 1
-        try:
-            yield
-        finally:
-            self._holders.in_call[record_id] -= 1
-            if not self._holders.in_call[record_id]:
-                del self._holders.in_call[record_id]
-            self._holders.answered(record_id)
-
-    def _is_same_pod(self, record: Record, pods: frozenset[str] | None) -> bool:
-        """Whether this call is for a later container of `record`'s pod, which gets an init container's devices again.
-
-        Allocate names no pod. But pods are admitted one at a time, and each is listed by the time it is admitted.
-        """
-        if record.releasing or record.device_plugin.started or record.device_plugin.answered is None:
-            return False
-        self._holders.identify([record])
-        if self._holders.state(record) in (PodState.RUNNING, PodState.IDLE):
-            return False
-        return pods is None or pods <= self._pods_at_answer.get(record, pods)
 
     async def allocate(self, resource: str, slots: dict[str, str], deadline: float) -> wire.ContainerAllocateResponse:
         await self._inventory.before_use(deadline)
-        # The kubelet admits one pod at a time, so no other plugin's Allocate is in flight for this list to upset.
+        # A List can upset another plugin's Allocate. None is in flight now, as the kubelet admits one pod at a time.
         listing = await self._holders.pods.listed()
         pods = None if listing is None else frozenset(listing)
         earlier = self._holders.holding(resource, slots)
@@ -76,10 +61,11 @@ class Allocator:
         wanted = new_record(resource, slots, self._params.merge([], []))
         if own is not None:
             wanted.id = own.id
-        with self._in_call(wanted.id):
+        with self._holders.answering(wanted.id):
             try:
-                await self._holders.evict([record for record in earlier if record is not own], deadline)
+                await self._holders.release_superseded([record for record in earlier if record is not own], deadline)
                 [record] = await self._lifecycle.prepare([wanted], deadline, wait_if_held=False)
+                # The record covers all the pod's containers, and the answer only this one.
                 record.device_plugin.answered = edits_for(record, record.devices)
                 edits = edits_for(record, (device for device in record.devices if device.id in slots.values()))
                 await written(self._ledger.save(record))
@@ -90,31 +76,47 @@ class Allocator:
                     self._lifecycle.begin_release(taken)
                 raise
         self._pods_at_answer = {
-            r: p for r, p in self._pods_at_answer.items() if not (r.device_plugin.started or r.releasing)
+            other: listed
+            for other, listed in self._pods_at_answer.items()
+            if not (other.device_plugin.started or other.releasing)
         }
         if pods is not None:
             self._pods_at_answer[record] = pods
         return answer
 
+    def _is_same_pod(self, record: Record, pods: frozenset[str] | None) -> bool:
+        """Whether this Allocate is for a later container of the record's own pod.
+
+        The kubelet gives an init container's devices to the pod's later containers again (devicesToReuse in
+        pkg/kubelet/cm/devicemanager/manager.go). It admits one pod at a time, and lists each by the time it admits it.
+        So if no new pod is listed since the record's Allocate, the same pod is still being admitted.
+        """
+        if record.releasing or record.device_plugin.started or record.device_plugin.answered is None:
+            return False
+        self._holders.identify([record])
+        if most_alive(self._holders.pods.states(record.pod_uids).values()) in (PodState.RUNNING, PodState.IDLE):
+            return False  # A pod gets its cgroup only after its admission.
+        return pods is None or pods <= self._pods_at_answer.get(record, pods)
+
     async def pre_start(self, resource: str, slots: dict[str, str], deadline: float) -> None:
-        """Make true what the kubelet is about to replay. No container starts with a device but through here."""
+        """Make the kubelet's stored answer true, or raise `Failure`. No container starts with a device without this."""
         await self._inventory.before_use(deadline)
         earlier = self._holders.holding(resource, slots)
-        own = next((r for r in earlier if not r.releasing and slots.keys() <= r.slots.keys()), None)
-        if own is not None:
-            wanted = replace(own)
-        elif staying := [record for record in earlier if not record.releasing]:
+        staying = not_releasing(earlier)
+        own = next((record for record in staying if slots.keys() <= record.slots.keys()), None)
+        if staying and own is None:
             raise Failure(f"some of these devices are held by {staying[0].holder}; delete this pod")
-        else:  # released while its pod was slow to begin
-            wanted = new_record(resource, slots, self._params.merge([], []))
-        with self._in_call(wanted.id):
+        # A pod has no record if it was so slow to start that the agent took it for ended, and released its devices.
+        wanted = replace(own) if own else new_record(resource, slots, self._params.merge([], []))
+        with self._holders.answering(wanted.id):
             if own is None:
                 await self._lifecycle.release(earlier, deadline)
             [record] = await self._lifecycle.prepare([wanted], deadline, wait_if_held=True)
             await check_namespace(record, self._usage, self._inventory, self._holders)
-            await self._wait_until_safe(record, deadline)
-            self._refresh(record, slots)
-            self._refuse_if_given_twice(record, slots)
+            await self._wait_until_safe_to_open(record, deadline)
+            # There must be no await from here until `started` is set, or these checks could be out of date.
+            self._update_links(record, slots)
+            check_single_pod(record, slots, self._holders)
             if not record.device_plugin.started:
                 record.device_plugin.started = True
                 try:
@@ -123,37 +125,27 @@ class Allocator:
                     record.device_plugin.started = False
                     raise
 
-    def _refuse_if_given_twice(self, record: Record, slots: Mapping[str, str]) -> None:
-        """The call does not say which of the two pods it is for, so neither may start."""
-        entries = self._holders.identify([record])[record]
-        uids = {entry.pod_uid for entry in entries if not entry.slots.isdisjoint(slots)}
-        states = self._holders.pods.states(uids)
-        live = sorted(uid for uid, state in states.items() if state is not PodState.ABSENT)
-        if len(live) > 1:
-            raise Failure(f"the kubelet has given these devices to the pods with UIDs {', '.join(live)}; keep only one")
-
-    async def _wait_until_safe(self, record: Record, deadline: float) -> None:
-        def unsafe() -> list[str]:
+    async def _wait_until_safe_to_open(self, record: Record, deadline: float) -> None:
+        def problems() -> list[str]:
             devices = self._usage.current(record)
             return [f"device {device.id} is unusable: {device.fault}" for device in devices if unsafe_to_open(device)]
 
-        if not await self._usage.changed.until(lambda: not unsafe(), deadline - time.monotonic()):
-            raise Failure(unsafe()[0])
+        if not await self._usage.changed.until(lambda: not problems(), deadline - time.monotonic()):
+            raise Failure(problems()[0])
 
-    def _refresh(self, record: Record, slots: Mapping[str, str]) -> None:
-        now = edits_for(record, self._usage.current(record))
-        if record.device_plugin.answered is None:
-            changed = self._unrecorded_difference(record, slots)
+    def _update_links(self, record: Record, slots: Mapping[str, str]) -> None:
+        """Point the links in the stored answer at the devices' current paths. Fail if anything else has changed."""
+        answered, current = record.device_plugin.answered, edits_for(record, self._usage.current(record))
+        if answered is None:
+            changed = self._changed_variable(record, slots)
         else:
-            changed = difference(record.device_plugin.answered, now) or moved_by_prepare(
-                record.device_plugin.answered, record.edits or NO_EDITS
-            )
+            changed = difference(answered, current) or moved_by_prepare(answered, record.edits or NO_EDITS)
         if changed:
             raise Failure(f"{changed} would differ from what the kubelet keeps for this container; replace the pod")
-        self._links.point(record.device_plugin.resource, slots, record.device_plugin.answered or now, now)
+        self._links.update(record.device_plugin.resource, slots, answered or current, current)
 
-    def _unrecorded_difference(self, record: Record, slots: Mapping[str, str]) -> str | None:
-        """For an answer that only the kubelet remembers: has a variable that `prepare` sets changed?"""
+    def _changed_variable(self, record: Record, slots: Mapping[str, str]) -> str | None:
+        """For an answer that only the kubelet's checkpoint has: a variable that `prepare` has set to another value."""
         for entry in self._holders.identify([record])[record]:
             if entry.slots == slots.keys() and record.edits:
                 replayed = wire.ContainerAllocateResponse.FromString(entry.answer).envs

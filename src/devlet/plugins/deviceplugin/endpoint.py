@@ -1,4 +1,12 @@
-"""One resource's socket: serving it, and keeping it registered."""
+"""Serves one resource's socket, keeps it registered with the kubelet, and streams the resource's slots.
+
+No request of the Device Plugin API names its resource, so each resource needs a socket of its own. A slot is an ID in
+the list that ListAndWatch sends, and stands for one share of a device.
+
+The kubelet never dials a plugin a second time. When it restarts it deletes the plugins' sockets, and when a stream ends
+it drops the plugin (pkg/kubelet/cm/devicemanager/plugin/v1beta1/handler.go). In both cases the endpoint closes its
+socket, opens a new one, and registers again.
+"""
 
 import logging
 import secrets
@@ -22,9 +30,10 @@ from devlet.plugins.deviceplugin.offers import Slot
 log = logging.getLogger(__name__)
 
 KUBELET_SOCKET = "kubelet.sock"
-# The kubelet dials back before it answers Register, and allows itself 10 s for that.
+# The kubelet dials back before it answers Register, and allows itself 10 s for that
+# (dial in pkg/kubelet/cm/devicemanager/plugin/v1beta1/client.go).
 _REGISTER_SECONDS = 15
-# Its socket appears a moment before it listens.
+# The kubelet's socket appears a moment before the kubelet listens on it, so the first retry comes soon.
 _FIRST_RETRY_SECONDS = 0.01
 _FLUSH_SECONDS = 1
 
@@ -32,10 +41,11 @@ _OPTIONS = wire.DevicePluginOptions(pre_start_required=True, get_preferred_alloc
 
 
 def socket_prefix(driver: str) -> str:
+    """How the names of a driver's sockets begin. The name is hashed, as a socket's path has at most 107 bytes."""
     return f"devlet-{digest(driver, 8)}-"
 
 
-def _message(slots: dict[str, Slot]) -> wire.ListAndWatchResponse:
+def _list_response(slots: dict[str, Slot]) -> wire.ListAndWatchResponse:
     message = wire.ListAndWatchResponse()
     for id, slot in slots.items():
         device = message.devices.add(ID=id, health="Healthy" if slot.healthy else "Unhealthy")
@@ -50,10 +60,8 @@ class Endpoint:
     ) -> None:
         self.resource = resource
         self.slots: dict[str, Slot] = {}
-        """What the kubelet is to know."""
-        self.problem: str | None = "it has not registered yet"
-        self.wake = Signal()
-        """Notify this when the kubelet's socket may have changed, or ours."""
+        self._problem: str | None = "it has not registered yet"
+        self.wake = Signal()  # Notify this when the kubelet's socket or ours may have changed.
         self.server: Server | None = None
         self._prefix = socket_prefix(driver)
         self._folder = folder
@@ -63,41 +71,41 @@ class Endpoint:
             streaming(methods.LIST_AND_WATCH, self._list_and_watch),
             *routes(self),
         ]
-        self._offered = Signal()
+        self._slots_changed = Signal()
         self._sent: dict[str, Slot] | None = None
-        self._streams = 0
-        self._streams_opened = 0
+        self._open_streams = 0
+        self._streams_ever_opened = 0
 
     def offer(self, slots: dict[str, Slot]) -> None:
-        if slots != self.slots:  # the kubelet rewrites its checkpoint at every message
+        """Send `slots` only if they have changed, because the kubelet rewrites its checkpoint at every message."""
+        if slots != self.slots:
             self.slots = slots
-            self._offered.notify()
+            self._slots_changed.notify()
 
     async def flush(self) -> None:
-        await self.wake.until(lambda: not self._streams or self._sent is self.slots, _FLUSH_SECONDS)
+        """Wait briefly until the current slots have been sent, if the kubelet is listening."""
+        await self.wake.until(lambda: not self._open_streams or self._sent is self.slots, _FLUSH_SECONDS)
 
     def unready(self) -> str | None:
-        if self.problem is None and not (
-            self.server and self.server.reachable and self._streams and self._sent is not None
-        ):
-            return "the kubelet is not watching its devices"
-        return self.problem
+        """The reason why the kubelet cannot use this endpoint, if any."""
+        watched = self.server and self.server.reachable and self._open_streams and self._sent is not None
+        return self._problem or (None if watched else "the kubelet is not watching its devices")
 
     async def _options(self, _: wire.Empty, __: float | None) -> wire.DevicePluginOptions:
         return _OPTIONS
 
     async def _list_and_watch(self, _: wire.Empty) -> AsyncGenerator[wire.ListAndWatchResponse, None]:
-        self._streams += 1
-        self._streams_opened += 1
+        self._open_streams += 1
+        self._streams_ever_opened += 1
         try:
             while True:
-                seen, slots = self._offered.count, self.slots
-                yield _message(slots)
+                seen, slots = self._slots_changed.count, self.slots
+                yield _list_response(slots)
                 self._sent = slots
                 self.wake.notify()
-                await self._offered.wait(seen)
+                await self._slots_changed.wait(seen)
         finally:
-            self._streams -= 1
+            self._open_streams -= 1
             self.wake.notify()
 
     async def run(self) -> None:
@@ -107,13 +115,14 @@ class Endpoint:
             identity, began = sockets.identity(kubelet), time.monotonic()
             try:
                 if identity is None:
-                    raise RpcError("UNAVAILABLE", f"{kubelet} is missing; is the kubelet up, and that its folder?")
-                await self._serve_once(identity)
-                self.problem = "the kubelet has dropped its registration"
+                    fix = "check that the kubelet is running, and that this is its device plugin folder"
+                    raise RpcError("UNAVAILABLE", f"{kubelet} is missing; {fix}")
+                await self._register_and_serve(identity)
+                self._problem = "the kubelet has dropped its registration"
             except (RpcError, OSError) as error:
-                if self.problem != str(error):
+                if self._problem != str(error):
                     log.warning("%s is not registered: %s", self.resource, error)
-                self.problem = str(error)
+                self._problem = str(error)
             if time.monotonic() - began > self._timing.registration_wait:
                 backoff.reset()
             if await self.wake.until(partial(self._is_new_kubelet, identity), backoff.next()):
@@ -122,12 +131,12 @@ class Endpoint:
     def _is_new_kubelet(self, known: sockets.Identity | None) -> bool:
         return sockets.identity(self._folder / KUBELET_SOCKET) != known
 
-    async def _serve_once(self, kubelet: sockets.Identity) -> None:
-        """Register, and serve until that kubelet has gone or has hung up: it never dials again by itself."""
-        # A fresh name each time, as newer kubelets refuse a path that they still take for connected.
+    async def _register_and_serve(self, kubelet: sockets.Identity) -> None:
+        """Returns when that kubelet has gone or has closed its stream."""
+        # The name is new each time, because from 1.37 the kubelet refuses a path that it still takes for connected.
         name = f"{self._prefix}{secrets.token_hex(4)}.sock"
         request = wire.RegisterRequest(version="v1beta1", endpoint=name, resource_name=self.resource, options=_OPTIONS)
-        opened, self._sent = self._streams_opened, None
+        opened, self._sent = self._streams_ever_opened, None
         async with Server(self._folder / name, self._routes) as server:
             self.server = server
 
@@ -136,9 +145,12 @@ class Endpoint:
 
             with Client(self._folder / KUBELET_SOCKET) as client:
                 await client.call(methods.REGISTER, request, _REGISTER_SECONDS)
-            self.problem = None
+            self._problem = None
             meters.get().registration(DEVICE_PLUGIN)
             log.info("registered %s with the kubelet", self.resource)
-            await self.wake.until(lambda: replaced() or self._streams_opened > opened, self._timing.registration_wait)
-            while self._streams and not replaced():
+            # The kubelet opens its stream a moment after it has answered.
+            await self.wake.until(
+                lambda: replaced() or self._streams_ever_opened > opened, self._timing.registration_wait
+            )
+            while self._open_streams and not replaced():
                 await self.wake.wait(self.wake.count, self._timing.sweep)

@@ -1,10 +1,20 @@
-"""What the kubelet is offered, and which of it we would have it pick."""
+"""Works out the slots that the kubelet is offered, and which of them it should pick.
 
-from collections import Counter
+A slot is an ID in the list that a device plugin sends to the kubelet. A device has one slot for each of its shares. The
+Device Plugin API can say only that a slot is healthy or unhealthy. So a slot is listed as unhealthy whenever the
+kubelet must not give it out: if its device has a fault or is out of service, or if the share is withheld, as when a
+ResourceClaim holds it. A slot that a pod holds stays listed, so that the pod's containers can start again.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from devlet.core.inventory import Inventory
+from devlet.core.record import Record
+from devlet.core.usage import DeviceUsage
 from devlet.model.device import Device, slot_ids
+from devlet.plugins.deviceplugin.holders import HolderTracker, not_releasing, slots_of
 
 
 class Slot(NamedTuple):
@@ -13,23 +23,97 @@ class Slot(NamedTuple):
     numa_node: int | None
 
 
-def offer(
-    devices: Iterable[Device], held: Collection[str], withheld: Mapping[str, int], unusable: Collection[str]
-) -> dict[str, Slot]:
-    """One resource's slots. `held` are the slots that DP pods have, and `unusable` the ids of devices out of service.
+# By the resource's full name, and then by the slot's ID.
+Offers = dict[str, dict[str, Slot]]
 
-    A share that DRA has makes a free slot unhealthy, never a held one: the scheduler counts a DP pod against the
-    healthy slots whichever it holds, so that would take the share away twice.
+
+def offer(
+    devices: Iterable[Device], held: Collection[str], withheld: Mapping[str, int], out_of_service: Collection[str]
+) -> dict[str, Slot]:
+    """One resource's slots. `held` are the slots that pods have, and `withheld` counts shares by device id.
+
+    A withheld share makes a free slot unhealthy, and never a held one. The kubelet would still give out every
+    free slot, and the scheduler counts a pod against the healthy slots whichever slot the pod holds.
     """
     slots = {}
     for device in devices:
-        ids = slot_ids(device)
-        taken = withheld.get(device.id, 0)
-        lent = set([id for id in ids if id not in held][:taken]) if taken else ()
-        sound = not device.fault and device.id not in unusable
-        healthy, unhealthy = Slot(device.id, sound, device.numa_node), Slot(device.id, False, device.numa_node)
-        slots.update({id: unhealthy if id in lent else healthy for id in ids})
+        ids, count = slot_ids(device), withheld.get(device.id, 0)
+        blocked = set([id for id in ids if id not in held][:count]) if count else ()
+        usable = not device.fault and device.id not in out_of_service
+        # All of a device's slots share these two values, as a device can have thousands of slots.
+        normal, unhealthy = Slot(device.id, usable, device.numa_node), Slot(device.id, False, device.numa_node)
+        slots.update({id: unhealthy if id in blocked else normal for id in ids})
     return slots
+
+
+class OfferPlanner:
+    """Works out every resource's slots. That is costly with many devices, so it redoes only what may have changed."""
+
+    def __init__(self, domain: str, usage: DeviceUsage, inventory: Inventory, holders: HolderTracker) -> None:
+        self._domain = domain
+        self._usage = usage
+        self._inventory = inventory
+        self._holders = holders
+        # The last result, and what it was made from.
+        self._offers: Offers = {}
+        self._inputs: object = None
+        self._withheld: dict[str, int] = {}
+
+    def plan(self) -> Offers:
+        """If no input has changed, this returns the very same dicts as before, so that callers can compare by `is`."""
+        usage = self._usage
+        withheld, out_of_service, missing = usage.withheld(), usage.out_of_service_ids(), usage.missing()
+        records = self._holders.records()
+        outdated = self._outdated_slots(records)
+        withheld = dict(Counter(outdated.values()) + Counter(withheld))
+        held = {
+            (record.device_plugin.resource, slot)
+            for record in records
+            for slot, id in record.slots.items()
+            if id in withheld
+        }
+        # The kubelet takes these for free, but their pods still run. It would give them to one pod after another.
+        lingering = slots_of(not_releasing(self._holders.lingering))
+        inputs = (self._inventory.changed.count, out_of_service, missing, held, lingering, outdated)
+        offers: Offers
+        if inputs != self._inputs:
+            fixed = self._inventory.snapshot.fixed_resources
+            offers, devices = {f"{self._domain}/{resource}": {} for resource in fixed}, usage.devices()
+        elif changed := {id for id, _ in self._withheld.items() ^ withheld.items()}:
+            # Only claims have come or gone, so the other devices' slots stay as they are.
+            offers, devices = dict(self._offers), list(filter(None, map(usage.device, changed)))
+        else:
+            return self._offers
+        by_resource: dict[str, list[Device]] = defaultdict(list)
+        for device in devices:
+            by_resource[f"{self._domain}/{device.resource}"].append(device)
+        for resource, own in by_resource.items():
+            slots = offer(own, {slot for name, slot in held if name == resource}, withheld, out_of_service)
+            offers[resource] = offers.get(resource, {}) | slots
+        for (resource, slot), id in outdated.items():
+            offers.setdefault(resource, {}).setdefault(slot, Slot(id, False, None))
+        for resource, slot in lingering:
+            if slot in offers.get(resource, ()):
+                offers[resource][slot] = offers[resource][slot]._replace(healthy=False)
+        self._inputs, self._withheld, self._offers = inputs, withheld, offers
+        return offers
+
+    def _outdated_slots(self, records: Sequence[Record]) -> dict[tuple[str, str], str]:
+        """The held slots that their device has lost, as (resource, slot), each with the device's id.
+
+        That happens when a device's shares or resource change under a running pod. Such a slot still takes a share.
+        """
+        outdated = {}
+        for record in records:
+            resource = record.device_plugin.resource
+            for old in record.devices:
+                new = self._usage.device(old.id) or old
+                changed = (old.resource, old.shares, old.slot_ids) != (new.resource, new.shares, new.slot_ids)
+                # A pod that has no answer of ours may have another plugin's IDs.
+                if changed or record.device_plugin.answered is None:
+                    kept = set(slot_ids(new)) if f"{self._domain}/{new.resource}" == resource else set()
+                    outdated |= {(resource, s): id for s, id in record.slots.items() if id == old.id and s not in kept}
+        return outdated
 
 
 def choose(
@@ -43,16 +127,18 @@ def choose(
     pack: bool = False,
     fit_together: Callable[[Collection[str]], bool] = lambda _: True,
 ) -> list[str]:
-    """`count` slots: the required, then the driver's `advice` (device ids), then the least used devices' in turn.
+    """The answer to GetPreferredAllocation: up to `count` slots, beginning with the `required` ones.
 
-    To `pack` is to fill the most used instead. Slots that need no waiting come first.
-    Ties go to the last device, as the scheduler starts from the first.
+    By default each round takes one slot from each device, the least used first. With `pack`, the most used device is
+    filled first. In both cases the devices in the driver's `advice` come before the others, and a free slot comes
+    before a `held` one, which would have to wait for a release. Ties go to the last device, because the scheduler gives
+    ResourceClaims the first, and so the two APIs seldom pick the same device at once.
     """
     chosen = list(required)
     used = Counter(slots[id].device for id in {*held, *required} if id in slots)
     picked = Counter(slots[id].device for id in required if id in slots)
     rank = {device: index for index, device in reversed(list(enumerate(advice)))}
-    free: dict[str, list[str]] = {}
+    free: dict[str, list[str]] = {}  # Each device's candidates, with the best last.
     for id in sorted((id for id in slots if id in available and id not in required), key=lambda id: id not in held):
         if slots[id].healthy:
             free.setdefault(slots[id].device, []).append(id)

@@ -1,4 +1,12 @@
-"""The calls that the kubelet makes for a container: preferred allocation, Allocate and pre-start."""
+"""Handles the calls that the kubelet makes for a container: GetPreferredAllocation, Allocate and PreStartContainer.
+
+The calls name slots, which are the IDs in our list, one for each share of a device. This module checks them, sets each
+call's deadline, and logs refusals. `Allocator` does the work of the last two calls.
+
+The kubelet sets no deadline for the first two, admits no other pod while it waits, and fails the pod for good on any
+error (pkg/kubelet/cm/devicemanager/manager.go). So both have time limits of ours, and a driver's failure to give a
+preference is never passed on.
+"""
 
 import asyncio
 import logging
@@ -22,14 +30,15 @@ from devlet.platform.root import HostRoot
 from devlet.platform.telemetry import about
 from devlet.plugins.deviceplugin.allocator import Allocator
 from devlet.plugins.deviceplugin.endpoint import Endpoint
-from devlet.plugins.deviceplugin.holders import HolderTracker
+from devlet.plugins.deviceplugin.holders import HolderTracker, slots_of
 from devlet.plugins.deviceplugin.offers import choose
-from devlet.plugins.deviceplugin.start_checks import refuse_clash
+from devlet.plugins.deviceplugin.start_checks import check_other_resources
 
 log = logging.getLogger(__name__)
 
+# The kubelet's limit for PreStartContainer, for a caller that sends no deadline.
 _PRE_START_SECONDS = 30
-# Advice is not worth holding up the node's admissions for.
+# How long the driver's `prefer` hook may take. Its advice is not worth holding up the node's admissions for longer.
 _ADVICE_SECONDS = 2
 
 
@@ -56,8 +65,7 @@ class AllocationService:
         self._root = root
         self._timing = timing
         self._advising: asyncio.Task[Any] | None = None
-        self.allocating: Counter[str] = Counter()
-        """Allocate calls in flight, by resource."""
+        self.allocating: Counter[str] = Counter()  # The Allocate calls in flight, by resource.
 
     def routes(self, endpoint: Endpoint) -> list[Route]:
         return [
@@ -67,9 +75,11 @@ class AllocationService:
         ]
 
     def tasks(self) -> list[asyncio.Task[Any]]:
+        """The tasks that may outlive their call, which the owner must cancel."""
         return [self._advising] if self._advising else []
 
     def _slots(self, endpoint: Endpoint, ids: Sequence[str]) -> dict[str, str]:
+        """Map each of the request's slots to its device's id."""
         for id in ids:
             if id not in endpoint.slots:
                 raise RpcError("NOT_FOUND", f"{endpoint.resource} has no device {id!r:.100}")
@@ -100,7 +110,7 @@ class AllocationService:
         slots = self._slots(endpoint, request.devices_ids)
         with about(device=",".join(dict.fromkeys(slots.values()))):
             try:
-                refuse_clash(self._holders, self._root, endpoint.resource, slots)
+                check_other_resources(endpoint.resource, slots, self._holders, self._root)
                 await self._allocator.pre_start(endpoint.resource, slots, answer_by(seconds or _PRE_START_SECONDS))
             except Exception as error:
                 log.warning("kept a container from starting: %s", explain(error))
@@ -114,15 +124,13 @@ class AllocationService:
         for each in request.container_requests:
             available, required = set(each.available_deviceIDs), list(each.must_include_deviceIDs)
             advice = await self._advice(endpoint, available, required, each.allocation_size)
-            held = {
-                slot
-                for r in self._holders.records()
-                if r.device_plugin.resource == endpoint.resource
-                for slot in r.slots
-            }
+            held = {slot for resource, slot in slots_of(self._holders.records()) if resource == endpoint.resource}
             chosen = required
-            doubtful = self._holders.perhaps_live(endpoint.resource) | self._just_taken(endpoint)
-            for candidates in (available - doubtful, available):
+            # The kubelet takes these slots for free, but Allocate would probably have to refuse them.
+            last_resort = self._holders.slots_perhaps_in_use(endpoint.resource) | self._slots_blocked_by_other_drivers(
+                endpoint
+            )
+            for candidates in (available - last_resort, available):
                 chosen = choose(
                     endpoint.slots,
                     candidates,
@@ -138,13 +146,13 @@ class AllocationService:
             reply.container_responses.add(deviceIDs=chosen)
         return reply
 
-    def _just_taken(self, endpoint: Endpoint) -> set[str]:
-        """Slots whose hardware another entry holds. The pod before may have got it too lately for our list to show."""
-        rivals = self._admission.blocked_devices()
-        return {id for id, slot in endpoint.slots.items() if slot.device in rivals} if rivals else set()
+    def _slots_blocked_by_other_drivers(self, endpoint: Endpoint) -> set[str]:
+        """Another driver may have given the same hardware to the previous pod, too recently for our list to show."""
+        blocked = self._admission.blocked_devices()
+        return {id for id, slot in endpoint.slots.items() if slot.device in blocked} if blocked else set()
 
     async def _advice(self, endpoint: Endpoint, available: set[str], required: list[str], count: int) -> list[str]:
-        """The ids that the driver prefers. An error here would fail the pod, so any trouble means no advice."""
+        """The ids of the devices that the driver's `prefer` hook picks. Empty if the hook fails or is still busy."""
         if "prefer" not in self._traits.hooks or (self._advising and not self._advising.done()):
             return []
 
@@ -152,7 +160,8 @@ class AllocationService:
             found = dict.fromkeys(endpoint.slots[id].device for id in ids if id in endpoint.slots)
             return list(filter(None, map(self._usage.device, found)))
 
-        # Last first, so that a driver with no opinion between two keeps away from the scheduler's first choice.
+        # The scheduler gives ResourceClaims the first free device. The order is reversed here, so that a driver with
+        # no opinion between two devices picks the other one.
         offered = [id for id in reversed(endpoint.slots) if id in available and endpoint.slots[id].healthy]
         call = self._hooks.call(self._driver.prefer, devices([*offered, *required]), devices(required), count)
         self._advising = asyncio.create_task(call)
@@ -160,5 +169,5 @@ class AllocationService:
             advice = await asyncio.wait_for(asyncio.shield(self._advising), _ADVICE_SECONDS)
             return [item.id if isinstance(item, Device) else str(item) for item in advice or ()]
         except Exception as error:
-            log.warning("prefer gave no advice: %s", explain(error))
+            log.warning("the prefer hook failed, so the default order is used: %s", explain(error))
             return []
