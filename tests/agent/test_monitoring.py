@@ -10,8 +10,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import devlet
-from devlet.agent import health
-from devlet.agent.monitoring import events, metrics
+from devlet.agent.monitoring import events, metrics, probes
 from devlet.drivers.computedomain.status import export_metrics
 from devlet.kubelet.proto.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from devlet.platform.tasks import cancel
@@ -23,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(autouse=True)
 def _every_probe_checks(monkeypatch):
-    monkeypatch.setattr(health, "_FRESH_SECONDS", 0)
+    monkeypatch.setattr(probes, "_CACHE_SECONDS", 0)
 
 
 def free_address():

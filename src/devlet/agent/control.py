@@ -1,6 +1,7 @@
-"""The socket through which commands reach a running agent. Only the agent's own user can open it.
+"""Both ends of the Unix socket through which commands such as `devlet status` reach a running agent.
 
-One line of JSON goes each way: a request with a `command`, and an answer with a `result` or an `error`.
+Each driver has one such socket in its folder, and only the agent's own user can open it. One line of JSON goes each
+way: a request with a `command`, and a reply with a `result` or an `error`. The two ends may be of different releases.
 """
 
 import asyncio
@@ -15,7 +16,7 @@ from devlet.model.errors import Failure, explain
 from devlet.platform.tasks import cancel
 
 SOCKET_NAME = "devlet.sock"
-_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 @contextlib.asynccontextmanager
@@ -24,7 +25,7 @@ async def serve_control(path: Path, handle: Callable[[dict[str, Any]], Awaitable
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
-            async with asyncio.timeout(_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 try:
                     reply = {"result": await handle(json.loads(await reader.readline()))}
                 except Exception as error:
@@ -47,14 +48,14 @@ async def serve_control(path: Path, handle: Callable[[dict[str, Any]], Awaitable
 
 
 def ask(path: Path, **request: object) -> Any:
-    """Raises OSError if no agent answers there."""
+    """Send one request and return its result. Raises OSError if no agent answers, and Failure if it refuses."""
     with sockets.connect(path) as connection:
-        connection.settimeout(_SECONDS)
+        connection.settimeout(_TIMEOUT_SECONDS)
         connection.sendall(json.dumps(request).encode() + b"\n")
         with connection.makefile("rb") as replies:
             line = replies.readline()
     if not line.endswith(b"\n"):
-        raise ConnectionResetError("the agent hung up")
+        raise ConnectionResetError("the agent closed the connection without an answer")
     reply = json.loads(line)
     if "error" in reply:
         raise Failure(reply["error"])

@@ -1,8 +1,11 @@
-"""The checks that every disk passes before a pod may have it, whichever driver offers it.
+"""Keeps pods from getting a disk that the host uses or that Kubernetes has attached, whichever driver offers it.
 
-They run on the result of each `discover`, for the devices whose nodes lead to a disk. A free device that fails one is
-not offered. A held device keeps the disk that it was given, since whatever uses that disk may be its own pod. If it
-comes to lead to another disk, that one must pass the checks first, and until then the device has a fault.
+A pod with such a disk could destroy the node's or another pod's data. So the result of each `discover` is checked, for
+the devices whose nodes lead to a disk. Where the evidence cannot be read, the disk fails.
+
+A free device that fails is not offered. A held device, which is one that a pod or a claim has, keeps the disk that it
+was given: whatever uses that disk may be its own pod. If its path comes to lead to another disk, that disk must pass
+the checks first, and until then the device has a fault.
 """
 
 import asyncio
@@ -15,17 +18,16 @@ from functools import cache, partial
 from pathlib import Path
 
 from devlet.agent import disk_history
-from devlet.agent.disk_history import History, Passed
+from devlet.agent.disk_history import CheckedDisks, DiskHistory
+from devlet.agent.per_driver.core_objects import Core
 from devlet.core.inventory import Inventory
-from devlet.core.ledger import Ledger
-from devlet.core.preparing import PrepareRunner
 from devlet.core.start_gate import SHELL
 from devlet.hardware import udev
 from devlet.hardware.attached import AttachedDisks
-from devlet.hardware.disks import BLOCK_CLASS, Disk, disks_behind
+from devlet.hardware.disks import Disk, disks_behind
 from devlet.hardware.processes import ProcessUses, process_uses
 from devlet.hardware.serials import serials_of
-from devlet.hardware.sysfs import HostFiles
+from devlet.hardware.sysfs import BLOCK_CLASS, HostFiles
 from devlet.hardware.usage import DiskUsage
 from devlet.kube.access import Access
 from devlet.kube.attachments import Attachments
@@ -47,32 +49,39 @@ _START_CHECK = 'read -r now <"$1" && [ "$now" = "$2" ] || { echo "$3" >&2; exit 
 
 
 @dataclass
-class _Case:
+class _Candidate:
     """One device that leads to disks, during one check."""
 
     device: Device
     disks: list[Disk]
     serials: list[str]
     reason: str | None = None
-    """Why no pod may have it."""
+    """Why no pod may have the device. None while it has failed no check."""
 
 
-def _case_for(host: HostFiles, device: Device, behind: Callable[[DeviceNode], list[Disk]]) -> _Case | None:
+def _candidate_for(host: HostFiles, device: Device, behind: Callable[[DeviceNode], list[Disk]]) -> _Candidate | None:
+    """None if the device leads to no disk. `behind` finds the disks that a device node leads to."""
     try:
         found = {node: behind(replace(node, container_path=None)) for node in device.edits.device_nodes}
         disks = list(dict.fromkeys(disk for each in found.values() for disk in each))
         if not disks:
             return None
         stale = (udev.stale_link(host, node.host_path) for node, each in found.items() if each and node.major is None)
-        return _Case(device, disks, serials_of(disks[0]) if len(disks) == 1 else [], next(filter(None, stale), None))
+        return _Candidate(
+            device, disks, serials_of(disks[0]) if len(disks) == 1 else [], next(filter(None, stale), None)
+        )
     except (OSError, ValueError, TypeError, AttributeError) as error:
-        if any(device_problems(device)):  # the inventory refuses it, with a better message
+        if any(device_problems(device)):  # the device is malformed, and the inventory refuses it with a better message
             return None
-        return _Case(device, [], [], f"{_UNKNOWN} which disk it is: {error}")
+        return _Candidate(device, [], [], f"{_UNKNOWN} which disk it is: {error}")
 
 
 def _start_check(device: Device, disk: Disk) -> OciHook:
-    """Under DRA the agent is not asked when a container restarts, so the runtime checks that the disk is the same."""
+    """A hook with which the runtime checks, at each container start, that the name still leads to the same disk.
+
+    The kubelet does not call a DRA plugin when a container restarts. The kernel gives each disk that appears a new
+    `diskseq`, so the hook compares that.
+    """
     refusal = f"device {device.id} is unusable: {disk.name} is no longer the disk that was checked"
     arguments = [f"{BLOCK_CLASS}/{disk.whole_folder.name}/diskseq", str(disk.diskseq), refusal]
     return OciHook("createRuntime", [SHELL, "-c", _START_CHECK, "devlet-check-disk", *arguments])
@@ -89,206 +98,220 @@ class DiskGuard:
         history_file: Path | None = None,
         boot: str = "",
     ) -> None:
-        """A dry run has no `rescan` and no `history_file`, and without `attachments` it leaves out that check."""
+        """`held` returns the IDs of the held devices, and `rescan` has `discover` run again.
+
+        A dry run has no `rescan` and no `history_file`. Without `attachments`, Kubernetes' volumes are not checked.
+        """
         self._host = host
         self._attachments = attachments
         self._held = held
         self._rescan = rescan
         self._history_file = history_file
         self._boot = boot
-        self._history: History | None = None
+        self._history: DiskHistory | None = None
         self.devices: frozenset[str] = frozenset()
         """The ids of the devices that led to a disk at the last check."""
         self.afresh = False
-        """Set before a grant, so that the next check asks the API server and does not rely on the watch."""
+        """Set before an allocation, so that the next check asks the API server. The watch may lag behind it."""
         self._is_adopting = True
-        self._lasting_opens: set[str] = set()
+        self._confirmed_opens: set[str] = set()
         self._logged: set[tuple[str, str]] = set()
         self._backoff = Backoff(0.5, 30)
         self._retry: asyncio.TimerHandle | None = None
-        self._listening = contextlib.ExitStack()
+        self._block_events = contextlib.ExitStack()
 
     async def close(self) -> None:
-        self._listening.close()
+        self._block_events.close()
         if self._retry:
             self._retry.cancel()
         if self._attachments:
             await self._attachments.close()
 
     async def start(self, inventory: Inventory) -> None:
-        """Call this after the holders are adopted and before anything is offered. It waits for the first check."""
+        """Begin checking, and wait for the first check. Call this once `held` is complete and before any offer."""
         inventory.guard, begun = self, inventory.begun
         await inventory.ran.until(lambda: inventory.ran.count >= begun)  # a run without the guard may be under way
-        if await self._cases(inventory.all_found()):
+        if await self._candidates(inventory.all_found()):
             inventory.stale.notify()
             await inventory.ran.until(lambda: inventory.ran.count > begun and not inventory.error)
         self._is_adopting = False
 
-    async def _cases(self, found: Collection[object]) -> list[_Case]:
-        # A driver's own fault keeps a device from every container already.
+    async def _candidates(self, found: Collection[object]) -> list[_Candidate]:
+        # A device that its driver reports as faulty needs no check, since no container can get it.
         devices = [item for item in found if isinstance(item, Device) and isinstance(item.id, str) and not item.fault]
         devices = [device for device in devices if getattr(device.edits, "device_nodes", None)]
         if not devices:
             return []
         behind = cache(partial(disks_behind, self._host))  # Many devices may share one host file.
-        return await in_thread(lambda: [case for device in devices if (case := _case_for(self._host, device, behind))])
+        return await in_thread(lambda: list(filter(None, (_candidate_for(self._host, d, behind) for d in devices))))
 
     async def check(
         self, found: Sequence[object], *, for_holders: bool = False
     ) -> tuple[Sequence[object], dict[str, tuple[OciHook, ...]]]:
-        """`found` with the verdicts applied, and by id the hooks that a claim's containers must pass.
+        """Check what `discover` has found.
 
-        With `for_holders`, `found` is from a config that has been replaced, and only its held devices matter.
+        Returns `found` with each failed device skipped or marked faulty, and by device ID the hooks that must pass
+        before a claim's container starts. With `for_holders`, `found` comes from a config that has been replaced,
+        and only its held devices matter.
         """
-        cases = await self._cases(found)
+        candidates = await self._candidates(found)
         held = self._held()
         if for_holders:
-            cases = [case for case in cases if case.device.id in held]
+            candidates = [candidate for candidate in candidates if candidate.device.id in held]
         history = self._history = self._history or disk_history.load(self._history_file, self._boot)
-        for case in cases if self._is_adopting else ():
-            if case.device.id in held and case.device.id not in history.devices and not case.reason:
-                # An earlier release, or another plugin, gave it out. Its running holder is left alone.
-                history.note(case.device.id, case.disks, case.serials)
+        for candidate in candidates if self._is_adopting else ():
+            if candidate.device.id in held and candidate.device.id not in history.devices and not candidate.reason:
+                # An earlier release or another plugin gave this disk out. Its pod is running, so it counts as checked.
+                history.remember(candidate.device.id, candidate.disks, candidate.serials)
 
-        new = [(case, self._new_disks(case, history) if case.device.id in held else case.disks) for case in cases]
+        new = [
+            (candidate, self._new_disks(candidate, history) if candidate.device.id in held else candidate.disks)
+            for candidate in candidates
+        ]
         # An empty drive or an unbound loop device has no data to protect.
-        pending = [(case, filled) for case, disks in new if (filled := [disk for disk in disks if disk.size])]
-        is_unsure = await self._judge(pending, history, for_holders)
+        pending = [(candidate, filled) for candidate, disks in new if (filled := [disk for disk in disks if disk.size])]
+        cannot_read_proc = await self._check_disks(pending, history, for_holders)
 
-        sound = [case for case in cases if not case.reason]
+        usable = [candidate for candidate in candidates if not candidate.reason]
         if not for_holders:
             held = self._held()
             history.keep_only(held)
-            self._follow(cases, is_unsure)
-        for case in reversed(sound):  # of two devices with one id, the inventory keeps the first
-            history.note(case.device.id, case.disks, case.serials)
+            self._schedule_next_check(candidates, cannot_read_proc)
+        for candidate in reversed(usable):  # of two devices with one id, the inventory keeps the first
+            history.remember(candidate.device.id, candidate.disks, candidate.serials)
         disk_history.save(self._history_file, history)
         hooks = {
-            case.device.id: tuple(_start_check(case.device, disk) for disk in case.disks if disk.diskseq)
-            for case in reversed(sound)
+            candidate.device.id: tuple(_start_check(candidate.device, disk) for disk in candidate.disks if disk.diskseq)
+            for candidate in reversed(usable)
             if history.has_shell
         }
-        verdicts = {id(case.device): _withheld(case.device, case.reason, held) for case in cases if case.reason}
-        return [verdicts.get(id(item), item) for item in found] if verdicts else found, hooks
+        replacements = {
+            id(candidate.device): _withheld(candidate.device, candidate.reason, held)
+            for candidate in candidates
+            if candidate.reason
+        }
+        return [replacements.get(id(item), item) for item in found] if replacements else found, hooks
 
-    def _new_disks(self, case: _Case, history: History) -> list[Disk]:
+    def _new_disks(self, candidate: _Candidate, history: DiskHistory) -> list[Disk]:
         """The disks of a held device that its holder did not have before."""
-        passed = history.devices.get(case.device.id, Passed())
-        new = [disk for disk in case.disks if disk.drive not in passed.drives]
-        if new and passed.serials and case.serials and set(passed.serials).isdisjoint(case.serials):
-            case.reason = (
-                f"its holder was given the disk with the serial {passed.serials[0]!r:.80}, and {new[0].name} has "
-                f"{case.serials[0]!r:.80}; attach that disk again, or replace the pod"
+        checked = history.devices.get(candidate.device.id, CheckedDisks())
+        new = [disk for disk in candidate.disks if disk.drive not in checked.drives]
+        if new and checked.serials and candidate.serials and set(checked.serials).isdisjoint(candidate.serials):
+            candidate.reason = (
+                f"its holder was given the disk with the serial {checked.serials[0]!r:.80}, and {new[0].name} has "
+                f"{candidate.serials[0]!r:.80}; attach that disk again, or replace the pod"
             )
         return new
 
-    async def _judge(self, pending: list[tuple[_Case, list[Disk]]], history: History, for_holders: bool) -> bool:
-        """Give each case its reason, if it has one. True if /proc could not be read."""
+    async def _check_disks(
+        self, pending: list[tuple[_Candidate, list[Disk]]], history: DiskHistory, for_holders: bool
+    ) -> bool:
+        """Set `reason` on each candidate that fails. Returns True if the host's /proc could not be read."""
         processes = ProcessUses()
         if pending or (history.has_shell is None and history.devices):
-            processes = await in_thread(partial(self._judge_uses, pending))
+            processes = await in_thread(partial(self._check_host_use, pending))
             history.has_shell = history.has_shell if processes.problem else processes.has_shell
         attachable = [
-            (case, disk) for case, disks in pending for disk in disks if not (case.reason or disk.is_plugged_by_hand)
+            (candidate, disk)
+            for candidate, disks in pending
+            for disk in disks
+            if not (candidate.reason or disk.is_plugged_by_hand)
         ]
         if self._attachments and attachable:
-            await self._judge_attachments(self._attachments, attachable, processes)
+            await self._check_attachments(self._attachments, attachable, processes)
         elif self._attachments and not for_holders:
             await self._attachments.close()
         return bool(processes.problem)
 
-    def _judge_uses(self, pending: list[tuple[_Case, list[Disk]]]) -> ProcessUses:
+    def _check_host_use(self, pending: list[tuple[_Candidate, list[Disk]]]) -> ProcessUses:
         def first_use(find: Callable[[Disk], str | None], disks: list[Disk]) -> str | None:
             try:
                 return next((f"the host uses it: {use}" for disk in disks if (use := find(disk))), None)
             except (OSError, ValueError) as error:
                 return f"{_UNKNOWN} whether the host uses it: {error}"
 
-        def look() -> tuple[ProcessUses, list[tuple[_Case, str]]]:
+        def scan() -> tuple[ProcessUses, list[tuple[_Candidate, str]]]:
             usage = DiskUsage(self._host, processes := process_uses(self._host))
-            for case, disks in pending:
-                case.reason = case.reason or first_use(usage.lasting_use, disks)
-            opens = ((case, first_use(usage.opener, disks)) for case, disks in pending if not case.reason)
-            return processes, [(case, use) for case, use in opens if use]
+            for candidate, disks in pending:
+                candidate.reason = candidate.reason or first_use(usage.lasting_use, disks)
+            opens = (
+                (candidate, first_use(usage.opener, disks)) for candidate, disks in pending if not candidate.reason
+            )
+            return processes, [(candidate, use) for candidate, use in opens if use]
 
-        processes, opens = look()
-        if any(use not in self._lasting_opens for _, use in opens):
+        processes, opens = scan()
+        if any(use not in self._confirmed_opens for _, use in opens):
             time.sleep(_BRIEF_OPEN_SECONDS)
-            before = {id(case) for case, _ in opens}
-            processes, opens = look()
-            opens = [(case, use) for case, use in opens if id(case) in before]
-        for case, use in opens:
-            case.reason = use
-        self._lasting_opens = {use for _, use in opens}
+            before = {id(candidate) for candidate, _ in opens}
+            processes, opens = scan()
+            opens = [(candidate, use) for candidate, use in opens if id(candidate) in before]
+        for candidate, use in opens:
+            candidate.reason = use
+        self._confirmed_opens = {use for _, use in opens}
         return processes
 
-    async def _judge_attachments(
-        self, attachments: Attachments, pending: list[tuple[_Case, Disk]], processes: ProcessUses
+    async def _check_attachments(
+        self, attachments: Attachments, pending: list[tuple[_Candidate, Disk]], processes: ProcessUses
     ) -> None:
         afresh, self.afresh = self.afresh, False
-        nodes = (node for case, _ in pending for node in case.device.edits.device_nodes)
+        nodes = (node for candidate, _ in pending for node in candidate.device.edits.device_nodes)
         links = {path for node in nodes for path in (node.host_path, path_inside(node)) if path}
         try:
             current = await attachments.current({disk.instance for _, disk in pending}, afresh=afresh)
             attached = await in_thread(partial(AttachedDisks, self._host, current, processes.csi_volumes, links))
         except (Failure, OSError, ValueError) as error:
-            for case, _ in pending:
-                case.reason = f"{_UNKNOWN} whether Kubernetes has attached it: {error}"
+            for candidate, _ in pending:
+                candidate.reason = f"{_UNKNOWN} whether Kubernetes has attached it: {error}"
         else:
-            for case, disk in pending:
-                case.reason = case.reason or attached.reason(disk)
+            for candidate, disk in pending:
+                candidate.reason = candidate.reason or attached.reason(disk)
 
-    def _follow(self, cases: Sequence[_Case], is_unsure: bool) -> None:
-        """Arrange for the next check, and log each new reason once."""
-        had_disks, self.devices = bool(self.devices), frozenset(case.device.id for case in cases)
+    def _schedule_next_check(self, candidates: Sequence[_Candidate], cannot_read_proc: bool) -> None:
+        """Have `discover` run again when a result may have changed, and log each new reason once."""
+        had_disks, self.devices = bool(self.devices), frozenset(candidate.device.id for candidate in candidates)
         if self._rescan is None:
             return
-        if cases and not had_disks:
-            self._listening.close()
-            self._listening.enter_context(uevents(["block"], self._rescan))
-        reasons = {(case.device.id, case.reason) for case in cases if case.reason}
+        if candidates and not had_disks:
+            self._block_events.close()
+            self._block_events.enter_context(uevents(["block"], self._rescan))
+        reasons = {(candidate.device.id, candidate.reason) for candidate in candidates if candidate.reason}
         for device_id, reason in sorted(reasons - self._logged):
             level = logging.WARNING if reason.startswith(_UNKNOWN) else logging.INFO
             log.log(level, "device %s is withheld: %s", device_id, reason)
         self._logged = reasons
         if self._retry:
             self._retry.cancel()
-        # No event tells of evidence that can be read again, or of udev having caught up.
-        if is_unsure or any(reason.startswith(_UNKNOWN) or "udev" in reason for _, reason in reasons):
+        # No event says that evidence has become readable or that udev has caught up, so those cases are polled.
+        if cannot_read_proc or any(reason.startswith(_UNKNOWN) or "udev" in reason for _, reason in reasons):
             self._retry = asyncio.get_running_loop().call_later(self._backoff.next(), self._rescan)
         else:
             self._backoff.reset()
 
 
 def _withheld(device: Device, reason: str, held: Collection[str]) -> Device | Skipped:
-    # It names no hardware, so that it does not keep the disk's rightful device off offer.
+    # The faulty device gives up its `occupies`. Otherwise it would block the device to which the new disk belongs.
     return replace(device, fault=reason, occupies=()) if device.id in held else Skipped(device.id, reason)
 
 
-def make_guard(
-    ledger: Ledger, inventory: Inventory, runner: PrepareRunner, root: HostRoot, access: Access, directory: str
-) -> DiskGuard:
+def make_guard(core: Core, root: HostRoot, access: Access, directory: str) -> DiskGuard:
+    """The guard for a running driver. This also makes the driver's `prepare` results pass the checks."""
+
     def held() -> set[str]:
-        records = ledger.records.values()
+        records = core.ledger.records.values()
         return {id for record in records if not (record.releasing or record.dra.admin) for id in record.shares}
 
     async def check_prepared(edits: Edits) -> None:
-        """For the nodes that a driver's `prepare` returns, which no scan sees."""
+        """Check the device nodes that a `prepare` hook returns, since they are in no result of `discover`."""
         guard = DiskGuard(root, Attachments(access, lambda: None))
         try:
-            [verdict], _ = await guard.check([Device("prepared", "prepared", edits=edits)])
+            [result], _ = await guard.check([Device("prepared", "prepared", edits=edits)])
         finally:
             await guard.close()
-        if isinstance(verdict, Skipped):
-            raise Rejected(f"the driver's prepare returned a disk that cannot be given out: {verdict.reason}")
+        if isinstance(result, Skipped):
+            raise Rejected(f"the driver's prepare returned a disk that cannot be given out: {result.reason}")
 
-    runner.check_prepared = check_prepared
-    rescan, history_file = inventory.stale.notify, root.path(directory) / _HISTORY_FILE
+    core.runner.check_prepared = check_prepared
+    rescan, history_file = core.inventory.stale.notify, root.path(directory) / _HISTORY_FILE
     return DiskGuard(
-        root,
-        Attachments(access, rescan),
-        held=held,
-        rescan=rescan,
-        history_file=history_file,
-        boot=ledger.boot,
+        root, Attachments(access, rescan), held=held, rescan=rescan, history_file=history_file, boot=core.ledger.boot
     )

@@ -1,4 +1,9 @@
-"""What a driver finds on this machine, with nothing served and nothing changed."""
+"""Shows which devices a driver would offer on this machine, for `devlet devices` and `devlet doctor`.
+
+A dry run calls the driver's `start`, `discover` and `stop` hooks, and applies the same checks to the devices as the
+agent does. It opens no socket and writes none of the agent's files, so it can run beside an agent. Its result is what
+`devlet devices` prints as JSON, so the field names are public.
+"""
 
 import asyncio
 import logging
@@ -27,12 +32,14 @@ _HOOK_SECONDS = 30
 
 
 class DryHost(NodeHost):
+    """A `self.host` that does not create the driver's data folder."""
+
     @property
     def directory(self) -> str:
         return self._directory
 
 
-class _Collected(logging.Handler):
+class _WarningCollector(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self.messages: list[str] = []
@@ -42,7 +49,11 @@ class _Collected(logging.Handler):
 
 
 def _access_notes(device: Device, host: NodeHost) -> Iterator[str]:
-    """Under DP the runtime copies a node's owner and mode from the host, where DRA gives it to the container's user."""
+    """Warn of device nodes that a non-root container could not open.
+
+    With the Device Plugin API, the runtime copies a node's owner and mode from the host. With DRA, the container's
+    user owns the node.
+    """
     for node in device.edits.device_nodes:
         try:
             status = host.path(host.resolve(node.host_path)).stat()
@@ -51,8 +62,8 @@ def _access_notes(device: Device, host: NodeHost) -> Iterator[str]:
         if node.major is None and not stat.S_ISDIR(status.st_mode) and not status.st_mode & stat.S_IWOTH:
             group = f"supplementalGroups: [{status.st_gid}], or " if status.st_mode & stat.S_IWGRP else ""
             yield (
-                f"under DP, a non-root container needs {group}the runtime's device_ownership_from_security_context, "
-                f"to open {path_inside(node)}"
+                f"with the Device Plugin API, a non-root container needs {group}the runtime's "
+                f"device_ownership_from_security_context, to open {path_inside(node)}"
             )
 
 
@@ -79,7 +90,7 @@ def _describe(device: Device, host: NodeHost, device_plugin: bool) -> dict[str, 
     }
 
 
-async def _look(entry: Entry, host: NodeHost) -> tuple[Snapshot, bool]:
+async def _run_hooks(entry: Entry, host: NodeHost) -> Snapshot:
     driver, hooks = make_driver(entry, host), Hooks()
     await asyncio.wait_for(hooks.call(driver.start), _HOOK_SECONDS)
     access = Access(None, host.name)
@@ -88,7 +99,7 @@ async def _look(entry: Entry, host: NodeHost) -> tuple[Snapshot, bool]:
         snapshot = await asyncio.wait_for(discover(driver, hooks, guard=guard), _HOOK_SECONDS)
         if not access.has_credentials and not guard.devices.isdisjoint(snapshot.devices):
             log.warning("the agent also withholds disks that Kubernetes has attached; only its pod can check that")
-        return snapshot, "prepare" in entry.traits.hooks
+        return snapshot
     finally:
         await guard.close()
         await access.aclose()
@@ -96,11 +107,11 @@ async def _look(entry: Entry, host: NodeHost) -> tuple[Snapshot, bool]:
 
 
 async def dry_run(entry: Entry, host: NodeHost) -> dict[str, Any]:
-    """Runs `start`, `discover` and `stop`. The fields of the result are public."""
-    logged, snapshot, prepares, error = _Collected(), Snapshot(), False, None
+    """A hook's failure is not raised. It is returned in the `error` field."""
+    logged, snapshot, error = _WarningCollector(), Snapshot(), None
     logging.getLogger().addHandler(logged)
     try:
-        snapshot, prepares = await _look(entry, host)
+        snapshot = await _run_hooks(entry, host)
     except TimeoutError as timeout:
         error = str(timeout) or f"a hook did not finish within {_HOOK_SECONDS} s"
     except Exception as failure:
@@ -119,7 +130,7 @@ async def dry_run(entry: Entry, host: NodeHost) -> dict[str, Any]:
         "name": entry.name,
         "domain": entry.domain,
         "error": error,
-        "prepares": prepares,
+        "prepares": error is None and "prepare" in entry.traits.hooks,
         "resources": counts,
         "devices": [
             _describe(device, host, DEVICE_PLUGIN in entry.traits.apis_for(entry.api))

@@ -1,4 +1,9 @@
-"""`self.host`: the node, as a driver sees it."""
+"""Implements `self.host`, through which a driver reads the node's files and runs the node's programs.
+
+A driver names files by their host paths. An agent in a pod has the host's folders mounted under a host root, and this
+module translates, so the same driver works in a pod and directly on the node. A program gets its arguments with no
+shell in between, and none of the agent's environment.
+"""
 
 import contextlib
 import os
@@ -13,7 +18,8 @@ from devlet.model.edits import HostPath
 from devlet.platform.root import HostRoot
 
 _SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# The agent's pod does not have the host's /proc. Its own shows the same, but for processes and the network.
+# The agent's pod may not mount the host's /proc. Its own /proc has the same content, except for the paths about
+# processes, mounts and the network.
 _SAME_IN_EVERY_PROC = re.compile(r"/proc/(?!(\d+|self|thread-self|mounts|net|sys/net)(/|$)).+")
 # subprocess cannot chroot safely in a process with threads, so a second interpreter does it.
 _ENTER_ROOT = """
@@ -30,13 +36,15 @@ except OSError as error:
 
 
 class ProgramFailed(subprocess.CalledProcessError):
-    """Its text goes to the pod, so it has the program's own words and none of its arguments."""
+    """The message may reach a pod's events. It quotes the program's output, but no argument, which may be secret."""
 
     def __str__(self) -> str:
         return f"{self.cmd[0]} exited with status {self.returncode}: {(self.stderr or self.output).strip()[-400:]}"
 
 
 class NodeHost:
+    """`devlet.model.driver.Host` documents these methods."""
+
     def __init__(self, name: str, root: HostRoot, directory: str) -> None:
         self.name = name
         self._root = root
@@ -48,9 +56,9 @@ class NodeHost:
         return self._directory
 
     def path(self, host_path: HostPath) -> Path:
-        plain = os.path.normpath(host_path)
-        if _SAME_IN_EVERY_PROC.fullmatch(plain) and not self._root.path("/proc").is_dir():
-            return Path(plain)
+        normalized = os.path.normpath(host_path)
+        if _SAME_IN_EVERY_PROC.fullmatch(normalized) and not self._root.path("/proc").is_dir():
+            return Path(normalized)
         return self._root.path(host_path)
 
     def resolve(self, host_path: HostPath) -> str:
@@ -67,9 +75,9 @@ class NodeHost:
         if isinstance(argv, str) or not argv:
             raise TypeError("host.run takes a list of arguments, such as ['modprobe', 'vfio-pci']")
         arguments = [os.fspath(argument) for argument in argv]
-        enter = [sys.executable, "-I", "-S", "-c", _ENTER_ROOT, str(self._root.mount)]
+        chroot = [sys.executable, "-I", "-S", "-c", _ENTER_ROOT, str(self._root.mount)]
         with subprocess.Popen(
-            arguments if self._root.mount == Path("/") else enter + arguments,
+            arguments if self._root.mount == Path("/") else chroot + arguments,
             stdin=subprocess.DEVNULL if input is None else subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -90,7 +98,7 @@ class NodeHost:
 
 
 def boot_id(root: HostRoot) -> str:
-    """Every container on a node sees the same one, so the host's /proc need not be mounted."""
+    """The kernel's ID for this boot. Every container sees the same one, so the host's /proc need not be mounted."""
     name = "/proc/sys/kernel/random/boot_id"
     try:
         return root.path(name).read_text().strip()

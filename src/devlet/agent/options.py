@@ -1,4 +1,8 @@
-"""How the agent is placed on its node."""
+"""The options of `devlet run`, and where the agent keeps its files on the node.
+
+A host path is a path as the kubelet and the container runtime see it. An agent in a pod finds the same file under its
+host root. The commands that deploy or examine an agent use these paths too, so they are defined only here.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,30 +12,33 @@ from devlet.core.device_nodes import NodeTest, is_device_node
 from devlet.core.timing import Timing
 
 KUBELET_DIR = "/var/lib/kubelet"
-# The kubelet's --root-dir does not move this one.
+# The kubelet hard-codes this path: its --root-dir does not move it.
 DEVICE_PLUGIN_DIR = "/var/lib/kubelet/device-plugins"
 CDI_DIR = "/var/run/cdi"
 NRI_SOCKET = "/var/run/nri/nri.sock"
 
 
 def driver_dir(kubelet_dir: str, driver: str) -> str:
-    """The host path of all that devlet keeps for a driver."""
+    """The host path of the folder with a driver's lock, sockets and record of allocations."""
     return f"{kubelet_dir}/plugins/{driver}"
 
 
 def holds_dir(kubelet_dir: str) -> str:
-    """The host path of the folder that all agents on a node share. No driver's name has an underscore."""
+    """The host path of the folder where all drivers on a node list the hardware that their pods hold.
+
+    It cannot clash with a driver's folder, since a driver's name has no underscore.
+    """
     return f"{kubelet_dir}/plugins/_devlet"
 
 
 def data_dir(kubelet_dir: str, driver: str) -> str:
-    """The part of that which is the driver's own."""
+    """The host path of the folder that a driver's own code may write to, as `self.host.directory`."""
     return f"{driver_dir(kubelet_dir, driver)}/data"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The folders and the socket are host paths, as the kubelet knows them, found under `host_root`."""
+    """The folders and the NRI socket are host paths, which the agent finds under `host_root`."""
 
     node_name: str
     api: ApiChoice | None = None
@@ -45,4 +52,4 @@ class Options:
     listen_grpc: tuple[str, int] | None = None
     timing: Timing = field(default_factory=Timing)
     is_device_node: NodeTest = is_device_node
-    """Which files the node's container runtime takes as device nodes."""
+    """Tells whether the container runtime accepts a file as a device node. The simulator replaces it."""

@@ -1,4 +1,9 @@
-"""Which entries run on this node, and through which APIs."""
+"""Decides which of the config's drivers run on this node, and through which APIs.
+
+One config serves a whole cluster. Each entry of its `drivers` list may have a `when` that limits it to nodes with
+certain names or labels. Several entries may share a name, and a node then runs the first that fits. The API server is
+asked for the node's labels only if an entry needs them.
+"""
 
 import asyncio
 import logging
@@ -20,6 +25,7 @@ def _place(entry: Entry) -> str:
 
 
 def apis_for(entry: Entry, override: ApiChoice | None) -> tuple[Api, ...]:
+    """The APIs to serve the entry through. `override` is the --api flag, which wins over the config."""
     choice = override or entry.api
     apis = entry.traits.apis_for(choice)
     if not apis:
@@ -34,7 +40,10 @@ def apis_for(entry: Entry, override: ApiChoice | None) -> tuple[Api, ...]:
 
 
 def served_twice(entry: Entry, name: str, server: Entry) -> ConfigError:
-    """Which API met a pod's limit would depend on the release, and on whether the agent was up."""
+    """The error for an extended resource that `entry` gives to DRA, in a domain that `server` has as a device plugin.
+
+    Which API met a pod's request would depend on the Kubernetes release, and on whether the agent was up.
+    """
     return ConfigError(
         f"{_place(entry)}extendedResources gives {name} to DRA, but {server.name} serves {server.domain} through the "
         "Device Plugin API; set 'api: dra' there, or choose a name in another domain"
@@ -46,7 +55,7 @@ def fits_name(entry: Entry, node: str) -> bool:
 
 
 def choose(entries: Sequence[Entry], node: str, labels: Mapping[str, str]) -> list[Entry]:
-    """For each name, the first entry that fits."""
+    """For each driver name, the first entry whose `when` fits the node."""
     chosen: dict[str, Entry] = {}
     for entry in entries:
         if fits_name(entry, node) and entry.when.labels.items() <= labels.items():
@@ -54,14 +63,15 @@ def choose(entries: Sequence[Entry], node: str, labels: Mapping[str, str]) -> li
     return list(chosen.values())
 
 
-def needs_labels(entries: Sequence[Entry], access: Access) -> bool:
+async def entries_for_node(entries: Sequence[Entry], access: Access) -> list[Entry]:
+    """Like `choose`, for the agent's own node. If its labels matter, this waits until the API server gives them."""
     asking = next((entry for entry in entries if entry.when.labels and fits_name(entry, access.node_name)), None)
     if asking and not access.has_credentials:
         raise ConfigError(f"{_place(asking)}'when.labels' needs the node's labels, and {NO_CREDENTIALS}")
-    return asking is not None
+    return choose(entries, access.node_name, await _node_labels(access) if asking else {})
 
 
-async def node_labels(access: Access) -> Mapping[str, str]:
+async def _node_labels(access: Access) -> Mapping[str, str]:
     backoff, reported = Backoff(0.1, SLOWEST_RETRY_SECONDS), None
     while True:
         try:

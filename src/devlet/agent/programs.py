@@ -1,4 +1,8 @@
-"""`devlet run --program`: a driver's other programs, such as a controller. They serve no kubelet."""
+"""Runs a driver's other programs, such as a cluster-wide controller, for `devlet run --program NAME`.
+
+A driver lists such functions in its `programs`. They run in their own pods with the same config as the agent, and never
+talk to a kubelet. If one fails, the process ends, and Kubernetes restarts it.
+"""
 
 import asyncio
 import contextlib
@@ -6,7 +10,7 @@ import logging
 from collections.abc import Sequence
 
 from devlet.agent.host import NodeHost
-from devlet.agent.monitoring.probes import serve_programs_probes
+from devlet.agent.monitoring.probes import serve_program_probes
 from devlet.agent.options import Options, data_dir
 from devlet.agent.per_driver.instance import make_driver
 from devlet.config.entry import Entry
@@ -22,7 +26,10 @@ log = logging.getLogger(__name__)
 
 
 class Programs:
-    """Runs the program for each driver that has it. `when` is about agents, so a name's first entry counts."""
+    """Runs the named program once for each driver that has it.
+
+    An entry's `when` selects nodes for the agent, and means nothing here. Of entries with one name, the first is used.
+    """
 
     def __init__(self, name: str, entries: Sequence[Entry], options: Options) -> None:
         self._name = name
@@ -45,10 +52,10 @@ class Programs:
                 raise Failure(f"the program {self._name} of {entry.name} failed: {explain(error)}") from None
 
     async def run(self, stopping: asyncio.Event) -> None:
-        """Until `stopping` is set, all have returned, or one fails."""
+        """Run until `stopping` is set, every program has returned, or one of them fails."""
         options = self._options
         async with (
-            serve_programs_probes(options),
+            serve_program_probes(options),
             contextlib.aclosing(Access(options.kubeconfig, options.node_name)) as access,
         ):
             tasks = [asyncio.create_task(self._run_one(entry, access)) for entry in self._entries.values()]

@@ -1,4 +1,11 @@
-"""Events for a device that fails, recovers or cannot be released, and a pod that started before its attach."""
+"""Creates Kubernetes Events about one driver's devices.
+
+An event is sent when a device fails, is quarantined, cannot be released or recovers, and when a pod's container started
+before the driver's `attach` hook had run. The reasons, such as DeviceFailed, are public.
+
+Events are rate-limited, so that a flapping device cannot flood etcd. The reporter compares each device's present state
+with the last one that it reported. Changes during a wait therefore collapse into one event, or none.
+"""
 
 import asyncio
 import logging
@@ -22,28 +29,34 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# For each driver: this many at once, then one for each interval. A flapping device cannot flood etcd.
+# A driver may send this many events at once, and then one in each interval.
 BURST = 10
 INTERVAL_SECONDS = 30
 _MESSAGE_LIMIT = 1000
 _QUEUE_LIMIT = 100
 _RETRY_SECONDS = 10
-_ASK_AGAIN_SECONDS = 600
+_REFUSED_RETRY_SECONDS = 600
 
 
 @dataclass(frozen=True)
 class Notice:
+    """What an event says. The message continues a sentence that starts with the device's name."""
+
     reason: str
     message: str
     about: Object | None = None
-    """An object in a namespace. Else the event is on the node."""
+    """A reference to the pod or claim that the event is about. None for the node."""
+
+
+_RECOVERED = Notice("DeviceRecovered", "is back in service")
 
 
 def _reference(api_version: str, kind: str, to: "Claim | PodSandbox") -> Object:
     return {"apiVersion": api_version, "kind": kind, "namespace": to.namespace, "name": to.name, "uid": to.uid}
 
 
-def troubles(usage: DeviceUsage, ledger: Ledger, faults: Mapping[str, str]) -> dict[str, Notice]:
+def _device_problems(usage: DeviceUsage, ledger: Ledger, faults: Mapping[str, str]) -> dict[str, Notice]:
+    """A notice for each device that cannot be used at present, by device ID."""
     missing = {device.id: device.fault for device in usage.missing()}
     found = {id: Notice("DeviceFailed", f"is unusable: {why}") for id, why in {**faults, **missing}.items()}
     for id in usage.out_of_service_ids():
@@ -58,40 +71,36 @@ def troubles(usage: DeviceUsage, ledger: Ledger, faults: Mapping[str, str]) -> d
     return found
 
 
-def news(
-    told: Mapping[str, str], now: Mapping[str, Notice], present: Mapping[str, object]
+def _unreported(
+    reported: Mapping[str, str], problems: Mapping[str, Notice], present: Mapping[str, object]
 ) -> Iterator[tuple[str, Notice]]:
-    """Only the latest state counts, so changes that come while the limit holds collapse into one event or none."""
-    for id, notice in now.items():
-        if told.get(id) != notice.reason:
-            yield id, notice
-    for id in told:
-        if id not in now and id in present:
-            yield id, Notice("DeviceRecovered", "is back in service")
+    """The devices whose state differs from `reported`, which has the reason of each one's last event."""
+    yield from ((id, notice) for id, notice in problems.items() if reported.get(id) != notice.reason)
+    yield from ((id, _RECOVERED) for id in reported if id not in problems and id in present)
 
 
-class Events:
+class EventReporter:
     def __init__(self, driver: str, access: Access, usage: DeviceUsage, ledger: Ledger, inventory: Inventory) -> None:
         self._driver = driver
         self._access = access
         self._usage = usage
         self._ledger = ledger
         self._inventory = inventory
-        self._told: dict[str, str] = {}
-        self._full_at = 0.0
-        self._queued: deque[tuple[str, Notice]] = deque(maxlen=_QUEUE_LIMIT)
+        self._reported: dict[str, str] = {}
+        self._burst_restored_at = 0.0
+        self._late_attaches: deque[tuple[str, Notice]] = deque(maxlen=_QUEUE_LIMIT)
 
-    def started_unattached(self, pod: "PodSandbox", record: Record) -> None:
+    def report_late_attach(self, pod: "PodSandbox", record: Record) -> None:
         message = f"is attached late: a container of this pod started before claim {record.dra.claim} was attached"
         log.warning("pod %s/%s has a container that started before its attach", pod.namespace, pod.name)
         item = ",".join(record.shares), Notice("AttachedLate", message, _reference("v1", "Pod", pod))
-        if item not in self._queued:
-            self._queued.append(item)
+        if item not in self._late_attaches:
+            self._late_attaches.append(item)
             self._usage.changed.notify()
 
     def _event(self, id: str, notice: Notice) -> Object:
         node = self._access.node_name
-        # kubectl finds a node's events by its name in the place of its UID, as the kubelet writes them.
+        # The kubelet puts the node's name in the uid field of its events, and `kubectl describe node` looks for that.
         about = notice.about or {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node}
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         return {
@@ -99,7 +108,7 @@ class Events:
             "kind": "Event",
             "metadata": {"generateName": "devlet-", "namespace": about.get("namespace", "default")},
             "involvedObject": about,
-            "type": "Normal" if notice.reason == "DeviceRecovered" else "Warning",
+            "type": "Normal" if notice is _RECOVERED else "Warning",
             "reason": notice.reason,
             "message": printable(f"device {id} of {self._driver} on {node} {notice.message}")[:_MESSAGE_LIMIT],
             "source": {"component": "devlet", "host": node},
@@ -109,7 +118,8 @@ class Events:
         }
 
     async def _send(self, id: str, notice: Notice) -> bool:
-        self._full_at = max(self._full_at, time.monotonic()) + INTERVAL_SECONDS
+        """Create the event. After a failure, wait until it is worth another try and return False."""
+        self._burst_restored_at = max(self._burst_restored_at, time.monotonic()) + INTERVAL_SECONDS
         event = self._event(id, notice)
         path = f"/api/v1/namespaces/{segment(event['metadata']['namespace'])}/events"
         try:
@@ -118,30 +128,30 @@ class Events:
             if error.transient:
                 await asyncio.sleep(max(_RETRY_SECONDS, error.retry_after))
                 return False
-            if notice.about:  # its namespace may be gone, or being deleted
+            if notice.about:  # the object's namespace may be gone or terminating, so report it on the node
                 return await self._send(id, Notice(notice.reason, notice.message))
             log.warning("events are not reported; allow 'create' on events: %s", error)
-            await asyncio.sleep(_ASK_AGAIN_SECONDS)
+            await asyncio.sleep(_REFUSED_RETRY_SECONDS)
             return False
         return True
 
     async def run(self) -> None:
-        inventory, looked_at, faults = self._inventory, None, {}
+        inventory, scanned_devices, faults = self._inventory, None, {}
         while True:
-            await asyncio.sleep(self._full_at - (BURST - 1) * INTERVAL_SECONDS - time.monotonic())
+            await asyncio.sleep(self._burst_restored_at - (BURST - 1) * INTERVAL_SECONDS - time.monotonic())
             seen, devices = self._usage.changed.count, inventory.snapshot.devices
-            if devices is not looked_at:
-                looked_at, faults = devices, {id: device.fault for id, device in devices.items() if device.fault}
-            now = troubles(self._usage, self._ledger, faults)
-            self._told = {id: reason for id, reason in self._told.items() if id in now or id in devices}
-            if item := next(news(self._told, now, devices), None):
+            if devices is not scanned_devices:  # a driver may have thousands, so scan them only when they change
+                scanned_devices, faults = devices, {id: device.fault for id, device in devices.items() if device.fault}
+            problems = _device_problems(self._usage, self._ledger, faults)
+            self._reported = {id: reason for id, reason in self._reported.items() if id in problems or id in devices}
+            if item := next(_unreported(self._reported, problems, devices), None):
                 id, notice = item
                 if await self._send(id, notice):
-                    self._told[id] = notice.reason
-                    if notice.reason == "DeviceRecovered":
-                        del self._told[id]
-            elif self._queued:
-                if not await self._send(*(item := self._queued.popleft())):
-                    self._queued.appendleft(item)
+                    self._reported[id] = notice.reason
+                    if notice is _RECOVERED:
+                        del self._reported[id]
+            elif self._late_attaches:
+                if not await self._send(*(item := self._late_attaches.popleft())):
+                    self._late_attaches.appendleft(item)
             else:
                 await self._usage.changed.wait(seen)

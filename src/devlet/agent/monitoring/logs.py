@@ -1,4 +1,9 @@
-"""One line for each log record, as text or JSON."""
+"""Formats the agent's log as text or as JSON.
+
+Each record is exactly one line, with control characters escaped. Messages quote text from claims and devices, which
+must not be able to forge a line or drive a terminal. A line also names the driver, device or claim that the task which
+logged it was working on, and an exception is reduced to its last few frames.
+"""
 
 import json
 import logging
@@ -8,13 +13,13 @@ import traceback
 from devlet.model.names import printable
 from devlet.platform.telemetry import subject
 
-_FRAMES = 4
+_TRACEBACK_FRAMES = 4
 
 
 def _fields(record: logging.LogRecord) -> dict[str, str]:
     fields = dict(subject.get())
     if record.exc_info and record.exc_info[1]:
-        frames = traceback.extract_tb(record.exc_info[2])[-_FRAMES:]
+        frames = traceback.extract_tb(record.exc_info[2])[-_TRACEBACK_FRAMES:]
         fields["error"] = repr(record.exc_info[1])
         fields["at"] = " < ".join(f"{frame.filename}:{frame.lineno}" for frame in reversed(frames))
     return fields
@@ -44,6 +49,6 @@ def configure(level: str, as_json: bool) -> None:
     handler.setFormatter(JsonFormatter() if as_json else TextFormatter())
     logging.basicConfig(level=level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
-    # These log every request, and at debug level its headers.
+    # These libraries log every request, and at debug level its headers.
     for library in ("asyncio", "grpclib", "h2", "hpack"):
         logging.getLogger(library).setLevel(max(logging.WARNING, logging.getLogger().level))

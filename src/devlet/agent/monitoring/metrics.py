@@ -1,40 +1,48 @@
-"""The Prometheus metrics. Their names and labels are public, and no label takes its value from a pod or a claim."""
+"""The Prometheus metrics that `--listen` serves.
+
+Gauges are read from the drivers at each scrape. Counters and histograms are fed through the `Meters` interface, so the
+rest of devlet never imports prometheus-client, and an agent without `--listen` does not load it.
+
+The names and labels are public. No label takes its value from a pod or a claim, so users cannot create series.
+"""
 
 import contextlib
 import logging
 import time
 from collections import Counter as Tally
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from devlet.agent.per_driver.commands import STATES
+from devlet.agent.per_driver.commands import DEVICE_STATES
+from devlet.agent.per_driver.supervisor import DriverSupervisor
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
 from devlet.model.errors import NotYet, Rejected, explain
 from devlet.platform.telemetry import Meters, Outcome, subject
 
-if TYPE_CHECKING:
-    from devlet.agent.agent import Agent
-
 log = logging.getLogger(__name__)
 
-# Each volume is a resource, and each name that is ever used is a series for Prometheus to keep.
+# A driver may make a resource for each volume, and Prometheus keeps a series for every label value that it has seen.
+# So only a driver's first resources get a label of their own.
 RESOURCE_LABELS_LIMIT = 64
 OTHER_RESOURCES = "(other)"
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2, 10, 30, 45)
 
 
 def _driver() -> str:
+    """The name of the driver that the current task works for."""
     return subject.get().get("driver", "")
 
 
-class _State(Collector):
-    def __init__(self, agent: "Agent") -> None:
-        self._agent = agent
+class _StateGauges(Collector):
+    def __init__(
+        self, supervisors: Callable[[], list[DriverSupervisor]], config_problem: Callable[[], str | None]
+    ) -> None:
+        self._supervisors = supervisors
+        self._config_problem = config_problem
         self._labelled: dict[str, set[str]] = defaultdict(set)
 
     def _label(self, driver: str, resource: str) -> str:
@@ -46,27 +54,27 @@ class _State(Collector):
         devices = GaugeMetricFamily("devlet_devices", "Devices by state.", labels=["driver", "resource", "state"])
         holders = GaugeMetricFamily("devlet_holders", "Allocations that exist now.", labels=["driver", "api"])
         ready = GaugeMetricFamily("devlet_ready", "1 if the driver is registered and published.", labels=["driver"])
-        for runner in self._agent.supervisors:
-            name = runner.entry.name
-            ready.add_metric([name], not runner.unready())
-            if (owner := runner.runtime) and (core := owner.core):
-                counts = Tally((self._label(name, d["resource"]), d["state"]) for d in owner.devices_status())
+        for supervisor in self._supervisors():
+            name = supervisor.entry.name
+            ready.add_metric([name], not supervisor.unready())
+            if (runtime := supervisor.runtime) and (core := runtime.core):
+                counts = Tally((self._label(name, d["resource"]), d["state"]) for d in runtime.devices_status())
                 fixed = (self._label(name, resource) for resource in core.inventory.snapshot.fixed_resources)
                 for resource in sorted({*fixed, *(resource for resource, _ in counts)}):
-                    for state in STATES:
+                    for state in DEVICE_STATES:
                         devices.add_metric([name, resource, state], counts[resource, state])
                 apis = Tally(record.api for record in core.ledger.records.values())
                 for api in (DEVICE_PLUGIN, DRA):
                     holders.add_metric([name, api], apis[api])
         yield from (devices, holders, ready)
-        applied = not self._agent.config_problem()
+        applied = not self._config_problem()
         yield GaugeMetricFamily(
-            "devlet_config_applied", "0 while the last good config stands in for the file.", applied
+            "devlet_config_applied", "0 while an edit of the config file has not been applied.", applied
         )
 
 
-class _WithDrivers(Collector):
-    """devlet's own, and what drivers have put in the library's default registry. A name counts once."""
+class _WithDriverMetrics(Collector):
+    """Adds the metrics that drivers have put in the library's default registry. On a clash of names, devlet's wins."""
 
     def __init__(self, own: Collector) -> None:
         self._own = own
@@ -75,27 +83,31 @@ class _WithDrivers(Collector):
         families = {family.name: family for family in self._own.collect()}
         try:
             for family in REGISTRY.collect():
-                if family.samples and not family.name.startswith(("python_gc_", "python_info")):  # the library's
+                # The library itself registers metrics about Python there.
+                if family.samples and not family.name.startswith(("python_gc_", "python_info")):
                     families.setdefault(family.name, family)
-        except Exception as error:  # a driver's own code
+        except Exception as error:  # a driver's collector may raise anything
             log.warning("a driver's metrics cannot be collected: %s", explain(error))
         return list(families.values())
 
 
-def page_of(own: Collector) -> bytes:
+def _render(own: Collector) -> bytes:
     # The library adds a series with the time of creation beside each counter, which nothing here needs.
-    lines = generate_latest(_WithDrivers(own)).splitlines(keepends=True)
+    lines = generate_latest(_WithDriverMetrics(own)).splitlines(keepends=True)
     return b"".join(line for line in lines if b"_created{" not in line and b"_created " not in line)
 
 
 def programs_page() -> bytes:
-    return page_of(ProcessCollector(registry=None))
+    """The page of `devlet run --program`, which serves no devices: the process's metrics and the drivers' own."""
+    return _render(ProcessCollector(registry=None))
 
 
 class Metrics(Meters):
-    def __init__(self, agent: "Agent") -> None:
+    def __init__(
+        self, supervisors: Callable[[], list[DriverSupervisor]], config_problem: Callable[[], str | None]
+    ) -> None:
         registry = self._registry = CollectorRegistry()
-        registry.register(_State(agent))
+        registry.register(_StateGauges(supervisors, config_problem))
         ProcessCollector(registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -113,7 +125,7 @@ class Metrics(Meters):
         self._slice_writes = counter("slice_writes_total", "Writes of ResourceSlices.", "verb", "result")
 
     def page(self) -> bytes:
-        return page_of(self._registry)
+        return _render(self._registry)
 
     @contextlib.contextmanager
     def call(self, method: str, outcome: Outcome) -> Iterator[None]:
@@ -123,7 +135,7 @@ class Metrics(Meters):
                 yield
             result = "error" if outcome.failed else "ok"
         finally:
-            # A series that first appears at 1 shows no increase.
+            # Both series are created at the first call, because rate() sees no increase in one that starts at 1.
             for each in ("ok", "error"):
                 self._calls.labels(driver, method, each).inc(each == result)
             self._call_seconds.labels(driver, method).observe(time.monotonic() - began)

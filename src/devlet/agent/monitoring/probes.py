@@ -1,26 +1,101 @@
-"""`--listen` and `--listen-grpc`: probes and metrics. Nothing here can change anything."""
+"""Serves the liveness and readiness probes, and the metrics page.
+
+`--listen` serves /healthz, /readyz and /metrics over HTTP. `--listen-grpc` serves the standard gRPC health service.
+The agent is alive if its own gRPC sockets answer, so an outage of the kubelet or the API server never gets it
+restarted. It is ready if it is alive, and every driver has registered and published its devices.
+
+Anyone who can reach these ports can call them. So no request changes anything, and the work that requests cause is
+limited. The HTTP server is a few lines of asyncio, since a web framework would not fit the agent's memory budget.
+"""
 
 import asyncio
 import contextlib
+import random
 import socket
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import Any
 
-from devlet.agent.health import Health
 from devlet.agent.options import Options
-from devlet.kubelet.server import serve_tcp
+from devlet.agent.per_driver.supervisor import DriverSupervisor
+from devlet.kubelet import methods
+from devlet.kubelet.client import Client
+from devlet.kubelet.proto.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from devlet.kubelet.server import Route, RpcError, Server, serve_tcp, streaming, unary
 from devlet.model.errors import Failure
 from devlet.model.names import printable
 from devlet.platform.tasks import cancel
 from devlet.platform.telemetry import meters
 
-if TYPE_CHECKING:
-    from devlet.agent.agent import Agent
+# The liveness check calls one of these on each socket. With an empty request, none of them changes anything.
+_HARMLESS: tuple[methods.Method[Any, Any], ...] = (methods.GET_OPTIONS, methods.GET_INFO, *methods.PREPARE.values())
+_CALL_SECONDS = 3
+# A driver may have hundreds of sockets, so each check calls a random sample of them.
+_SOCKETS_PER_CHECK = 16
+# A liveness result is reused for this long, so that a flood of probes cannot keep the agent busy.
+_CACHE_SECONDS = 0.5
+_WATCH_SECONDS = 5
 
 _REQUEST_SECONDS = 10
-_HEAD_BYTES_LIMIT = 8192
+_HEADER_BYTES_LIMIT = 8192
 _CONNECTIONS_LIMIT = 64
+
+
+async def _socket_problem(server: Server) -> str | None:
+    method = next(method for method in _HARMLESS if server.serves(method))
+    try:
+        with Client(server.path, probing=True) as client:
+            await client.call(method, method.request(), _CALL_SECONDS)
+    except RpcError as error:
+        # A missing socket is not the agent's fault. A kubelet that starts deletes the device plugins' sockets, and the
+        # agent then makes them again.
+        return str(error) if server.reachable else None
+    return None
+
+
+class HealthChecks:
+    """Each check returns the problems that it finds, so an empty list is a pass."""
+
+    def __init__(self, supervisors: Callable[[], list[DriverSupervisor]], unready: Callable[[], list[str]]) -> None:
+        self._supervisors = supervisors
+        self._unready = unready
+        self._lock = asyncio.Lock()
+        self._cached: tuple[float, list[str]] | None = None
+
+    async def liveness(self) -> list[str]:
+        async with self._lock:
+            if self._cached is None or time.monotonic() - self._cached[0] > _CACHE_SECONDS:
+                servers = [server for each in self._supervisors() for server in each.servers() if server.reachable]
+                sample = random.sample(servers, min(len(servers), _SOCKETS_PER_CHECK))
+                problems = await asyncio.gather(*map(_socket_problem, sample))
+                self._cached = time.monotonic(), list(filter(None, problems))
+            return self._cached[1]
+
+    async def readiness(self) -> list[str]:
+        return [*await self.liveness(), *self._unready()]
+
+    def grpc_routes(self) -> list[Route]:
+        return [unary(methods.CHECK_HEALTH, self._grpc_check), streaming(methods.WATCH_HEALTH, self._grpc_watch)]
+
+    async def _grpc_response(self, service: str) -> HealthCheckResponse:
+        check = {"": self.liveness, "liveness": self.liveness, "readiness": self.readiness}.get(service)
+        if check is None:
+            return HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return HealthCheckResponse(status="NOT_SERVING" if await check() else "SERVING")
+
+    async def _grpc_check(self, request: HealthCheckRequest, _: float | None) -> HealthCheckResponse:
+        response = await self._grpc_response(request.service)
+        if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
+            raise RpcError("NOT_FOUND", "the services are '', 'liveness' and 'readiness'")
+        return response
+
+    async def _grpc_watch(self, request: HealthCheckRequest) -> AsyncGenerator[HealthCheckResponse, None]:
+        sent = None
+        while True:
+            if (response := await self._grpc_response(request.service)) != sent:
+                yield (sent := response)
+            await asyncio.sleep(_WATCH_SECONDS)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -33,44 +108,50 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 @contextlib.asynccontextmanager
-async def serve_probes(options: Options, agent: "Agent") -> AsyncIterator[None]:
-    health = Health(agent)
+async def serve_probes(
+    options: Options,
+    supervisors: Callable[[], list[DriverSupervisor]],
+    unready: Callable[[], list[str]],
+    config_problem: Callable[[], str | None],
+) -> AsyncIterator[None]:
+    """Serve the agent's probes and metrics. Enter this before the drivers start: their tasks inherit the meters."""
+    checks = HealthChecks(supervisors, unready)
     async with contextlib.AsyncExitStack() as stack:
         if options.listen:
             from devlet.agent.monitoring.metrics import Metrics
 
-            meters.set(metrics := Metrics(agent))  # the drivers' tasks inherit it
-            await stack.enter_async_context(_serve_http(_listen(*options.listen), metrics.page, health))
+            meters.set(metrics := Metrics(supervisors, config_problem))
+            await stack.enter_async_context(_serve_http(_listen(*options.listen), metrics.page, checks))
         if options.listen_grpc:
-            await stack.enter_async_context(serve_tcp(_listen(*options.listen_grpc), health.routes()))
+            await stack.enter_async_context(serve_tcp(_listen(*options.listen_grpc), checks.grpc_routes()))
         yield
 
 
-def serve_programs_probes(options: Options) -> contextlib.AbstractAsyncContextManager[None]:
-    """A program that fails ends the process, so an answer from its event loop is all that shows it to be alive."""
+def serve_program_probes(options: Options) -> contextlib.AbstractAsyncContextManager[None]:
+    """The probes of `devlet run --program`. A program that fails ends the process, so any answer at all is a pass."""
     if not options.listen:
         return contextlib.nullcontext()
     from devlet.agent.monitoring.metrics import programs_page
 
-    return _serve_http(_listen(*options.listen), programs_page, None)
+    return _serve_http(_listen(*options.listen), programs_page, HealthChecks(supervisors=list, unready=list))
 
 
 @contextlib.asynccontextmanager
 async def _serve_http(
-    listener: socket.socket, metrics: Callable[[], bytes], health: Health | None
+    listener: socket.socket, metrics_page: Callable[[], bytes], checks: HealthChecks
 ) -> AsyncIterator[None]:
-    calls: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
+    connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
+    # /health is the path that the probes of a plugin which devlet replaces may still ask for.
+    check_by_path = {b"/healthz": checks.liveness, b"/health": checks.liveness, b"/readyz": checks.readiness}
 
-    async def page(path: bytes) -> tuple[HTTPStatus, bytes]:
+    async def response(method: bytes, path: bytes) -> tuple[HTTPStatus, bytes]:
+        if method not in (b"GET", b"HEAD"):
+            return HTTPStatus.METHOD_NOT_ALLOWED, b""
         if path == b"/metrics":
-            return HTTPStatus.OK, metrics()
-        if path not in (
-            b"/healthz",
-            b"/readyz",
-            b"/health",
-        ):  # the last is for the probes of a plugin that devlet replaces
+            return HTTPStatus.OK, metrics_page()
+        if path not in check_by_path:
             return HTTPStatus.NOT_FOUND, b"try /healthz, /readyz or /metrics\n"
-        if health and (problems := await (health.unready() if path == b"/readyz" else health.dead())):
+        if problems := await check_by_path[path]():
             return HTTPStatus.SERVICE_UNAVAILABLE, "".join(f"{printable(line)}\n" for line in problems).encode()
         return HTTPStatus.OK, b"ok\n"
 
@@ -78,10 +159,7 @@ async def _serve_http(
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, EOFError, asyncio.LimitOverrunError):
             async with asyncio.timeout(_REQUEST_SECONDS):
                 method, target, _ = (await reader.readuntil(b"\r\n\r\n")).split(b" ", 2)
-                allowed = method in (b"GET", b"HEAD")
-                status, body = (
-                    await page(target.partition(b"?")[0]) if allowed else (HTTPStatus.METHOD_NOT_ALLOWED, b"")
-                )
+                status, body = await response(method, target.partition(b"?")[0])
                 head = (
                     f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Length: {len(body)}\r\n"
                     "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close\r\n\r\n"
@@ -90,18 +168,19 @@ async def _serve_http(
                 await writer.drain()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # The oldest makes way: idle connections must neither use up descriptors nor shut out the kubelet's probe.
-        if len(calls) >= _CONNECTIONS_LIMIT:
-            calls.pop(next(iter(calls))).close()
+        # At the limit the oldest connection is closed. Idle clients can then neither use up the file descriptors nor
+        # shut out the kubelet's probe.
+        if len(connections) >= _CONNECTIONS_LIMIT:
+            connections.pop(next(iter(connections))).close()
         task = asyncio.create_task(answer(reader, writer))
-        calls[task] = writer
-        task.add_done_callback(lambda _: calls.pop(task, None))
+        connections[task] = writer
+        task.add_done_callback(lambda _: connections.pop(task, None))
 
-    server = await asyncio.start_server(accept, sock=listener, limit=_HEAD_BYTES_LIMIT)
+    server = await asyncio.start_server(accept, sock=listener, limit=_HEADER_BYTES_LIMIT)
     try:
         yield
     finally:
         server.close()
-        for writer in calls.values():
+        for writer in connections.values():
             writer.close()
-        await cancel(calls)
+        await cancel(connections)

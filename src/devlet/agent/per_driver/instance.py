@@ -1,29 +1,35 @@
-"""Making a driver's object, and its way back to the agent."""
+"""Creates the instance of a driver's class, and connects it to the agent.
+
+A driver's author writes a subclass of `Driver`. This module gives the instance what its entry in the config says, and
+carries out what the instance asks of the agent: its calls such as `changed()`, and the paths that it wants watched.
+"""
 
 import asyncio
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from devlet.agent.host import NodeHost
+from devlet.agent.per_driver.core_objects import Core
 from devlet.config.entry import Entry
 from devlet.core.inventory import Inventory
-from devlet.core.ledger import Ledger
-from devlet.core.lifecycle import Lifecycle
-from devlet.core.preparing import PrepareRunner
-from devlet.core.usage import DeviceUsage
 from devlet.kube.access import Access
 from devlet.kube.objects import DriverKube
 from devlet.model.allocation import Allocation
 from devlet.model.driver import HOOKS, Driver
 from devlet.model.errors import ConfigError
-from devlet.platform.tasks import from_any_thread
+from devlet.platform.folders import FolderEvents
+from devlet.platform.root import HostRoot
+from devlet.platform.tasks import from_any_thread, in_thread
+from devlet.platform.uevents import uevents
 
 log = logging.getLogger(__name__)
 
 
 def make_driver(entry: Entry, host: NodeHost, access: Access | None = None) -> Driver[Any]:
     driver = entry.driver()
+    # A driver's hooks are read from its class, so the agent would never call one that only the instance has.
     for name in HOOKS:
         if name not in entry.traits.hooks and callable(vars(driver).get(name)):
             raise ConfigError(
@@ -37,27 +43,50 @@ def make_driver(entry: Entry, host: NodeHost, access: Access | None = None) -> D
     return driver
 
 
-class Link:
-    def __init__(
-        self, lifecycle: Lifecycle, usage: DeviceUsage, ledger: Ledger, inventory: Inventory, runner: PrepareRunner
-    ) -> None:
-        self._lifecycle = lifecycle
-        self._usage = usage
-        self._ledger = ledger
-        self._inventory = inventory
-        self._runner = runner
+class AgentLink:
+    """Implements `Driver.changed`, `Driver.allocations` and `Driver.quarantine`. Any thread may call these."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
         self._loop = asyncio.get_running_loop()
 
     def changed(self) -> None:
-        from_any_thread(self._loop, self._inventory.stale.notify)
-        from_any_thread(self._loop, self._lifecycle.retry_now)
+        from_any_thread(self._loop, self._core.inventory.stale.notify)
+        from_any_thread(self._loop, self._core.lifecycle.retry_now)
 
     def allocations(self) -> Sequence[Allocation[Any]]:
-        records = list(self._ledger.records.values())
-        return [self._runner.allocation(r) for r in records if not (r.releasing or r.dra.admin)]
+        records = list(self._core.ledger.records.values())  # a copy, since the event loop may change the dict
+        return [self._core.runner.allocation(r) for r in records if not (r.releasing or r.dra.admin)]
 
     def quarantine(self, device_id: str, reason: str) -> None:
         log.warning("device %s is quarantined: %s", device_id, reason)
-        written = self._ledger.quarantine(device_id, str(reason))
-        from_any_thread(self._loop, self._usage.changed.notify)
+        written = self._core.ledger.quarantine(device_id, str(reason))
+        from_any_thread(self._loop, self._core.usage.changed.notify)
         written.result()
+
+
+async def watch_hardware(driver: Driver[Any], inventory: Inventory, root: HostRoot, folders: FolderEvents) -> None:
+    """Have `discover` run again after each change in the driver's `watch_paths` or `watch_subsystems`.
+
+    Both may be properties that depend on the settings or on what is plugged in, so they are read after each run.
+    """
+
+    def wanted() -> tuple[frozenset[Path], frozenset[str]]:
+        return frozenset(map(root.path, driver.watch_paths)), frozenset(driver.watch_subsystems)
+
+    with folders.subscribe((), lambda _: inventory.stale.notify()) as watch:
+        paths, subsystems = await in_thread(wanted)
+        while True:
+            listening_to = subsystems
+            with uevents(listening_to, inventory.stale.notify):
+                has_new_watch = bool(listening_to)
+                while subsystems == listening_to:
+                    runs = inventory.ran.count
+                    has_new_watch = has_new_watch or not paths <= watch.folders
+                    watch.follow(paths)
+                    # Hardware may have changed between the last `discover` and the start of the new watch.
+                    if has_new_watch and inventory.begun:
+                        inventory.stale.notify()
+                    has_new_watch = False
+                    await inventory.ran.wait(runs)
+                    paths, subsystems = await in_thread(wanted)

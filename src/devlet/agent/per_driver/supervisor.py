@@ -1,4 +1,12 @@
-"""One driver in the agent: taking it over, and starting it again if it fails, whatever the others do."""
+"""Keeps one driver running: takes its lock, restarts it after a failure, and applies edits of its config.
+
+During a rolling update two agents run on one node. A file lock in the driver's folder lets only one of them serve the
+driver, and the other waits to take over. The lock's holder runs a `DriverRuntime`, which has all the parts that read
+or change allocations. One driver's failure never affects the agent's other drivers.
+
+The DRA plugin belongs to the supervisor and not to the runtime. It can therefore register with the kubelet while this
+agent still waits for the lock, and keep the kubelet's calls waiting until there is a runtime to answer them.
+"""
 
 import asyncio
 import contextlib
@@ -10,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from devlet.agent.options import driver_dir, holds_dir
 from devlet.agent.per_driver.runtime import AgentContext, DriverRuntime
-from devlet.agent.reload import HeldUp
+from devlet.agent.reload import EditDeferred
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
 from devlet.core.record import Record
@@ -32,29 +40,125 @@ _WAITING = "another agent still serves this driver, and this one is waiting to t
 
 
 class DriverSupervisor:
-    def __init__(self, entry: Entry, apis: Sequence[Api], around: AgentContext) -> None:
+    def __init__(self, entry: Entry, apis: Sequence[Api], context: AgentContext) -> None:
+        """Nothing starts before `run`, so the agent also makes one of these to compare a new config with the old."""
         self.entry = entry
         self.apis = apis
-        self._around = around
-        self._timing = around.options.timing
-        self._dra: DraPlugin | None = None
-        self._waiting = False
-        self._problem = "it is starting"
-        self._retired = False
-        self._changed = Signal()
         self.runtime: DriverRuntime | None = None
+        self._context = context
+        self._timing = context.options.timing
+        self._dra: DraPlugin | None = None
+        self._is_waiting_for_lock = False
+        self._why_not_serving = "it is starting"
+        self._is_retired = False
+        self._retirement = Signal()
+
+    async def run(self) -> None:
+        """Serve until cancelled, or until the driver has been retired and nothing holds its devices."""
+        retries = self._timing.first_retry, self._timing.slowest_retry
+        with about(driver=self.entry.name):
+            self._log_config_warnings()
+            async with contextlib.AsyncExitStack() as stack:
+                self._dra = self._make_dra_plugin()
+                if self._dra:
+                    serve = partial(self._dra.run, self._context.folders, lambda: self._is_waiting_for_lock)
+                    await stack.enter_async_context(supervised("DRA", serve, *retries))
+                await stack.enter_async_context(supervised("the driver", self._run_under_lock, *retries))
+                await self._until_retired_and_unused()
+
+    async def _until_retired_and_unused(self) -> None:
+        while True:
+            await self._retirement.until(lambda: self._is_retired)
+            # The pause also gives the empty device lists and ResourceSlices time to be published.
+            await asyncio.sleep(self._timing.holder_poll)
+            if self._is_retired and not self._records():
+                return
+
+    def _log_config_warnings(self) -> None:
+        for warning in self.entry.warnings:
+            log.warning("%s", warning)
+
+    def _make_dra_plugin(self) -> "DraPlugin | None":
+        if DRA not in self.apis:
+            return None
+        if not self._context.access.has_credentials:
+            log.warning("DRA is not served: %s", NO_CREDENTIALS)
+            return None
+        from devlet.plugins.dra.plugin import DraPlugin
+        from devlet.plugins.dra.registration import Registrar
+
+        registrar = Registrar(self.entry.name, self._context.root, self._context.options.kubelet_dir, self._timing)
+        return DraPlugin(self.entry.name, self._context.access, registrar, self._timing)
+
+    async def _run_under_lock(self) -> None:
+        hooks = Hooks()
+        try:
+            lock = self._open_lock_file()
+            try:
+                await self._acquire(lock)
+                self.runtime = DriverRuntime(self.entry, self.apis, self._context, hooks, self._dra)
+                await self.runtime.run()
+            finally:
+                self.runtime = None
+                self._context.starting.discard(self.entry.name)
+                # A hook that runs in a thread cannot be cancelled. The lock is kept until it returns, so that the
+                # next agent does not run another hook on the same device.
+                hooks.when_idle(lock.close)
+        except Exception as error:
+            self._set_why_not_serving(f"the driver cannot start: {explain(error)}")
+            raise
+
+    def _open_lock_file(self) -> FileLock:
+        root, kubelet_dir = self._context.root, self._context.options.kubelet_dir
+        folder, shared = root.path(driver_dir(kubelet_dir, self.entry.name)), root.path(holds_dir(kubelet_dir))
+        # The agent's pod mounts the shared folder and each driver's folder separately. In such a pod, a folder that
+        # the agent made for a newly added driver would not be on the host.
+        if not folder.exists() and f" {shared} " in Path("/proc/self/mountinfo").read_text(errors="replace"):
+            raise Failure(f"{folder} is not mounted; apply the manifests or the chart again, with the new config")
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            folder.chmod(0o700)  # the kubelet makes a hostPath volume's folder readable by all
+            return FileLock(folder / "owner.lock")
+        except OSError as error:
+            raise Failure(f"cannot use {folder}: {error.strerror}; run as root, or set --kubelet-dir") from None
+
+    async def _acquire(self, lock: FileLock) -> None:
+        if not lock.try_acquire():
+            log.info("%s", _WAITING)
+            self._set_why_not_serving(_WAITING)
+            self._is_waiting_for_lock = True
+            try:
+                await lock.acquire()
+            finally:
+                self._is_waiting_for_lock = False
+            log.info("taking over")
+        self._set_why_not_serving("the driver is starting")
+
+    def _set_why_not_serving(self, reason: str) -> None:
+        """The reason shows in the readiness probe, and in the error of a DRA call that has waited for too long."""
+        self._why_not_serving = reason
+        if self._dra:
+            self._dra.service.waiting_for = reason
 
     def unready(self) -> list[str]:
-        """An agent that waits for its forerunner is ready, or a surge update would never end that one."""
-        problems = self.runtime.unready() if self.runtime else [] if self._waiting else [self._problem]
-        optional = DEVICE_PLUGIN in self.apis and (self._dra is None or self._dra.absent)
-        if DRA in self.apis and not optional:
-            problem = self._dra.unready(owner=not self._waiting) if self._dra else NO_CREDENTIALS
+        """Why the driver is not ready. Empty if it is.
+
+        An agent that waits for the lock counts as ready. A DaemonSet with maxSurge stops the old pod only once the new
+        one is ready, so otherwise each would wait for the other.
+        """
+        if self.runtime:
+            problems = self.runtime.unready()
+        else:
+            problems = [] if self._is_waiting_for_lock else [self._why_not_serving]
+        # A driver that is served through both APIs is ready without DRA where DRA cannot be had.
+        can_do_without_dra = DEVICE_PLUGIN in self.apis and (self._dra is None or self._dra.absent)
+        if DRA in self.apis and not can_do_without_dra:
+            problem = self._dra.unready(owner=not self._is_waiting_for_lock) if self._dra else NO_CREDENTIALS
             problems += [f"DRA: {problem}"] if problem else []
         return [f"{self.entry.name}: {problem}" for problem in problems]
 
     def servers(self) -> list[Server]:
-        """Those that the kubelet calls."""
+        """The driver's gRPC servers that the kubelet calls."""
         device_plugin = self.runtime and self.runtime.device_plugin
         return [
             *(self._dra.registrar.servers if self._dra else ()),
@@ -62,141 +166,65 @@ class DriverSupervisor:
         ]
 
     async def drain(self) -> None:
-        """DRA first, as its calls can go to a successor meanwhile. DP is served to the last moment."""
+        """Stop taking the kubelet's calls, before a stop.
+
+        DRA goes first, since the kubelet can send those calls to the next agent. The Device Plugin API has no such
+        handover, so it is served for as long as possible.
+        """
         if self._dra:
             await self._dra.registrar.leave()
         if self.runtime and self.runtime.device_plugin:
             await self.runtime.device_plugin.drain()
 
-    def _holders(self) -> list[Record]:
+    def _records(self) -> list[Record]:
+        """The driver's allocations: one record for each pod or claim that holds its devices."""
         return list(self.runtime.core.ledger.records.values()) if self.runtime and self.runtime.core else []
 
     def check_change(self, new: "DriverSupervisor") -> None:
-        """Refuse what would leave a holder with nobody to answer for it."""
-        key_by_api = {api: "api" for api in self.apis if api not in new.apis}
+        """Raise `EditDeferred` if the new config drops an API or a domain through which a device is still held."""
+        changed_key_by_api = {api: "api" for api in self.apis if api not in new.apis}
         if DEVICE_PLUGIN in self.apis and new.entry.domain != self.entry.domain:
-            key_by_api[DEVICE_PLUGIN] = "domain"
+            changed_key_by_api[DEVICE_PLUGIN] = "domain"
 
-        def stranded() -> Record | None:
-            return next((record for record in self._holders() if record.api in key_by_api), None)
+        def blocking_record() -> Record | None:
+            return next((record for record in self._records() if record.api in changed_key_by_api), None)
 
-        if (record := stranded()) and self.runtime and self.runtime.core:
-            raise HeldUp(
-                f"{new.entry.place}: {key_by_api[record.api]} cannot change while {record.holder} has a device of "
-                f"{self.entry.name}; the edit applies once such holders are gone",
+        if (record := blocking_record()) and self.runtime and self.runtime.core:
+            raise EditDeferred(
+                f"{new.entry.place}: {changed_key_by_api[record.api]} cannot change while {record.holder} has a "
+                f"device of {self.entry.name}; the edit applies once such holders are gone",
                 self.runtime.core.usage.changed,
-                has_passed=lambda: not stranded(),
+                can_apply=lambda: not blocking_record(),
             )
 
     def change_in_place(self, new: "DriverSupervisor") -> bool:
-        """Take on the new config with no gap in service, if the driver can."""
+        """Apply the new config with no gap in service. If that needs a restart, change nothing and return False."""
         old, entry = self.entry, new.entry
-        stateful = old.traits.needs_restart_for_settings
-        changed = entry.settings != old.settings
-        fixed = (entry.driver, entry.domain, entry.attributes, new.apis)
-        if fixed != (old.driver, old.domain, old.attributes, self.apis) or (changed and stateful):
+        has_new_settings = entry.settings != old.settings
+        if (
+            (entry.driver, entry.domain, entry.attributes) != (old.driver, old.domain, old.attributes)
+            or new.apis != self.apis
+            or (has_new_settings and old.traits.needs_restart_for_settings)
+        ):
             return False
         self.entry = entry
-        if entry.allowed_namespaces != old.allowed_namespaces and self.runtime:
-            with about(driver=entry.name):
+        with about(driver=entry.name):
+            if entry.allowed_namespaces != old.allowed_namespaces and self.runtime:
                 log.info("its allowedNamespaces have changed")
                 self.runtime.inventory.restrict(entry.allowed_namespaces)
-        if changed or self._retired:
-            with about(driver=entry.name):
+            if has_new_settings or self._is_retired:
                 log.info("its config has changed")
-                self._warn()
-            self._retired = False
-            if self.runtime:
-                self.runtime.inventory.reconfigure(entry.settings)
+                self._log_config_warnings()
+                self._is_retired = False
+                if self.runtime:
+                    self.runtime.inventory.reconfigure(entry.settings)
         return True
 
     def retire(self) -> None:
-        """Offer nothing more, and end once the last holder has gone."""
-        if not self._retired:
+        """For a driver that has left the config: offer no more devices, and stop once none of them is held."""
+        if not self._is_retired:
             log.info("%s is no longer in the config; it stops once nothing holds its devices", self.entry.name)
-            self._retired = True
+            self._is_retired = True
             if self.runtime:
                 self.runtime.inventory.reconfigure(self.entry.settings, retired=True)
-            self._changed.notify()
-
-    async def _until_retired(self) -> None:
-        while True:
-            await self._changed.until(lambda: self._retired)
-            await asyncio.sleep(self._timing.holder_poll)  # also lets the empty lists and slices go out
-            if self._retired and not self._holders():
-                return
-
-    def _warn(self) -> None:
-        for warning in self.entry.warnings:
-            log.warning("%s", warning)
-
-    def _dra_front(self) -> "DraPlugin | None":
-        if DRA not in self.apis:
-            return None
-        if not self._around.access.has_credentials:
-            log.warning("DRA is not served: %s", NO_CREDENTIALS)
-            return None
-        from devlet.plugins.dra.plugin import DraPlugin
-        from devlet.plugins.dra.registration import Registrar
-
-        registrar = Registrar(self.entry.name, self._around.root, self._around.options.kubelet_dir, self._timing)
-        return DraPlugin(self.entry.name, self._around.access, registrar, self._timing)
-
-    async def run(self) -> None:
-        first, longest = self._timing.first_retry, self._timing.slowest_retry
-        with about(driver=self.entry.name):
-            self._warn()
-            async with contextlib.AsyncExitStack() as stack:
-                if dra := self._dra_front():
-                    self._dra = dra
-                    serve = partial(dra.run, self._around.folders, lambda: self._waiting)
-                    await stack.enter_async_context(supervised("DRA", serve, first, longest))
-                await stack.enter_async_context(supervised("the driver", self._own, first, longest))
-                await self._until_retired()
-
-    def _hold_calls(self, reason: str) -> None:
-        self._problem = reason
-        if self._dra:
-            self._dra.service.waiting_for = reason
-
-    def _require_mounted(self, folder: Path) -> None:
-        """The agent's pod mounts each driver's folder by itself. A folder made in the pod is not the host's."""
-        shared = self._around.root.path(holds_dir(self._around.options.kubelet_dir))
-        if not folder.exists() and f" {shared} " in Path("/proc/self/mountinfo").read_text(errors="replace"):
-            raise Failure(f"{folder} is not mounted; apply the manifests or the chart again, with the new config")
-
-    async def _own(self) -> None:
-        folder = self._around.root.path(driver_dir(self._around.options.kubelet_dir, self.entry.name))
-        hooks = Hooks()
-        try:
-            self._require_mounted(folder)
-            try:
-                folder.mkdir(0o700, parents=True, exist_ok=True)
-                folder.chmod(0o700)  # the kubelet makes a hostPath volume's folder readable by all
-                lock = FileLock(folder / "owner.lock")
-            except OSError as error:
-                raise Failure(f"cannot use {folder}: {error.strerror}; run as root, or set --kubelet-dir") from None
-            try:
-                await self._take(lock)
-                self.runtime = DriverRuntime(self.entry, self.apis, self._around, hooks, self._dra)
-                await self.runtime.run()
-            finally:
-                self.runtime = None
-                self._around.starting.discard(self.entry.name)
-                # A plain hook cannot be stopped, and a successor must not run another on the same device.
-                hooks.when_idle(lock.close)
-        except Exception as error:
-            self._hold_calls(f"the driver cannot start: {explain(error)}")
-            raise
-
-    async def _take(self, lock: FileLock) -> None:
-        if not lock.try_acquire():
-            log.info("%s", _WAITING)
-            self._hold_calls(_WAITING)
-            self._waiting = True
-            try:
-                await lock.acquire()
-            finally:
-                self._waiting = False
-            log.info("taking over")
-        self._hold_calls("the driver is starting")
+            self._retirement.notify()
