@@ -1,9 +1,9 @@
 """An admission policy that refuses a pod whose containers could start before a shared claim is attached.
 
-A driver's `attach` hook puts a device, such as a network interface, into the pod's sandbox. Only a container that lists
-the claim is held back until that has happened, so the containers that start first must list it. The agent checks this
-when it prepares a claim (`devlet.plugins.dra.sandboxes.start_order`). But the kubelet does not prepare a shared claim again for
-later pods, so while the agent is down only the API server can check those.
+A driver's `attach` hook puts a device, such as a network interface, into the pod's sandbox. Only a container that
+lists the claim is held back until that has happened, so the containers that start first must list it. The agent checks
+this when it prepares a claim (`devlet.plugins.dra.sandboxes.start_order`). But the kubelet does not prepare a shared
+claim again for later pods, so while the agent is down only the API server can check those.
 
 A pod has only the name of its claim, so the policy's `params` is each ResourceClaim of the pod's namespace in turn.
 """
