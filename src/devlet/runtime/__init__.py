@@ -1,1 +1,1 @@
-"""The container runtime: the CDI files that it reads, and its NRI protocol."""
+"""What the container runtime understands: CDI spec files (`cdi`) and the NRI protocol (`nri`, `frames`)."""

@@ -1,4 +1,10 @@
-"""CDI spec files. A runtime rejects a whole file for one unknown field, or a version newer than it knows."""
+"""Turns devlet's `Edits` into the JSON of a Container Device Interface (CDI) spec file.
+
+A spec file tells the container runtime which device nodes, mounts, variables, hooks and groups a named device adds to
+a container. The runtime rejects the whole file if it has one unknown field, one device with no edits, or a `cdiVersion`
+newer than the runtime knows (pkg/cdi in cncf-tags/container-device-interface). So empty fields are left out, and a file
+declares the lowest version that it needs.
+"""
 
 import os
 import posixpath
@@ -12,13 +18,16 @@ from devlet.model.edits import DeviceNode, Edits, OciHook, is_stand_in, path_ins
 from devlet.platform.root import HostRoot
 
 
-def _assignments(env: Mapping[str, str]) -> list[str]:
+def _env_list(env: Mapping[str, str]) -> list[str]:
     return [f"{name}={value}" for name, value in env.items()]
 
 
-def _nodes(node: DeviceNode, root: HostRoot) -> Iterator[dict[str, Any]]:
-    """CDI neither follows links nor walks folders. Device numbers are left to the runtime, so they are never stale."""
-    if is_stand_in(node):  # only the kubelet's replayed answer needs one
+def _device_nodes(node: DeviceNode, root: HostRoot) -> Iterator[dict[str, Any]]:
+    """The CDI entries for a device node, or for every node in a folder. CDI itself resolves neither links nor folders.
+
+    Unless the driver gave device numbers, the runtime reads them as it creates the container, so they are never stale.
+    """
+    if is_stand_in(node):  # Only the Device Plugin API needs a placeholder, as the kubelet replays its answer.
         return
     inside = path_inside(node)
     if node.major is not None:
@@ -43,16 +52,18 @@ def _nodes(node: DeviceNode, root: HostRoot) -> Iterator[dict[str, Any]]:
 
 
 def _hook(hook: OciHook) -> dict[str, Any]:
-    fields = {"env": _assignments(hook.env or {}), "timeout": hook.timeout_seconds}
+    fields = {"env": _env_list(hook.env or {}), "timeout": hook.timeout_seconds}
     return {"hookName": hook.stage, "path": hook.argv[0], "args": hook.argv, **{k: v for k, v in fields.items() if v}}
 
 
 def container_edits(edits: Edits, root: HostRoot) -> dict[str, Any]:
-    """Empty if CDI has nothing to say about `edits`, and a CDI device must not be empty."""
+    """A CDI device's `containerEdits`. If the result is empty, the caller must leave the device out of the file."""
     fields = {
-        "env": _assignments(edits.env),
+        "env": _env_list(edits.env),
         "deviceNodes": [
-            {**entry, "permissions": node.permissions} for node in edits.device_nodes for entry in _nodes(node, root)
+            {**entry, "permissions": node.permissions}
+            for node in edits.device_nodes
+            for entry in _device_nodes(node, root)
         ],
         "mounts": [
             {
@@ -79,7 +90,7 @@ def refusal(reason: str) -> dict[str, Any]:
 
 
 def spec(kind: str, devices: Mapping[str, dict[str, Any]]) -> bytes:
-    # 0.5.0 brought hostPath, and names that start with a digit; 0.7.0 brought groups.
+    # `hostPath` and names that start with a digit need 0.5.0. `additionalGids` needs 0.7.0.
     version = "0.7.0" if any("additionalGids" in edits for edits in devices.values()) else "0.5.0"
     listed = [{"name": name, "containerEdits": edits} for name, edits in devices.items()]
     return msgspec.json.encode({"cdiVersion": version, "kind": kind, "devices": listed})

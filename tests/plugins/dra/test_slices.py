@@ -4,15 +4,15 @@ from hypothesis import strategies as st
 
 import devlet
 from devlet.plugins.dra.slices.inputs import Features, ShareUsage, SliceInputs
-from devlet.plugins.dra.slices.offers import offer
+from devlet.plugins.dra.slices.offers import OfferBuilder
 from devlet.plugins.dra.slices.plan import DEVICES_PER_SLICE, Bundle, Pool, plan_slices
 
 POOL = Pool("gpu.example.com", "node-1", "uid")
 
 
 def bundles(devices, withheld=(), counters=None):
-    stock = SliceInputs(uses={device.id: ShareUsage(unseen=1) for device in withheld})
-    return offer(POOL.driver, devices, stock, Features(counters=counters)).bundles
+    inputs = SliceInputs(usage={device.id: ShareUsage(uncounted=1) for device in withheld})
+    return OfferBuilder(POOL.driver, inputs, Features(counters=counters)).build(devices).bundles
 
 
 def apply(published, wanted):

@@ -3,7 +3,7 @@
 import pytest
 
 import devlet
-from devlet.plugins.dra.sandboxes.start_order import unguarded, waiver_annotation
+from devlet.plugins.dra.sandboxes.start_order import start_order_problem, waiver_annotation
 from devlet.sim import PodFailure, Request
 
 NAME = "marks.example.com"
@@ -48,7 +48,7 @@ def pod_object(containers, init=(), annotations=None, status=None):
     ],
 )
 def test_pod_must_list_the_claim_wherever_a_container_can_start_first(pod, blamed):
-    problem = unguarded(pod, NAME, "lan", {"device"})
+    problem = start_order_problem(pod, NAME, "lan", {"device"})
     assert (problem and problem.split()[1]) == blamed
 
 
@@ -56,9 +56,9 @@ def test_claim_from_a_template_or_for_a_limit_is_found_by_the_pods_status():
     templated = pod_object([LISTING], status={"resourceClaimStatuses": [{**WHOLE, "resourceClaimName": "made"}]})
     mappings = [{"containerName": "other", "requestName": "device"}]
     extended = {"extendedResourceClaimStatus": {"resourceClaimName": "made", "requestMappings": mappings}}
-    assert unguarded(templated, NAME, "made", {"device"}) is None
-    assert unguarded(pod_object([OTHER], status=extended), NAME, "made", {"device"}) is None
-    assert unguarded(pod_object([OTHER, LISTING], status=extended), NAME, "made", {"device"})
+    assert start_order_problem(templated, NAME, "made", {"device"}) is None
+    assert start_order_problem(pod_object([OTHER], status=extended), NAME, "made", {"device"}) is None
+    assert start_order_problem(pod_object([OTHER, LISTING], status=extended), NAME, "made", {"device"})
 
 
 async def test_prepare_refuses_the_pod_before_any_container_starts(make_node):

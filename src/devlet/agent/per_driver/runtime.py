@@ -180,7 +180,9 @@ class DriverRuntime:
         links = DevicePathLinks(root, self._directory)
 
         claim_checkpoint = Checkpoint(pods.kubelet_folder / CLAIM_CHECKPOINT, parse_claims)
-        claims = ClaimGarbageCollector(name, *allocating, core.inventory, pods, claim_checkpoint, self._timing)
+        claims = ClaimGarbageCollector(
+            name, core.lifecycle, core.admission, core.ledger, core.inventory, pods, claim_checkpoint, self._timing
+        )
         metadata = MetadataFiles(name, options.node_name, root, self._directory)
         gate = ContainerStartGate(root, self._directory)
         clashes = CrossDriverClashes(name, root, holds_dir(options.kubelet_dir), device_checkpoint)
@@ -207,7 +209,7 @@ class DriverRuntime:
                 core.lifecycle.retried,
                 self._attach_errors,
                 holders.attaching,
-                holders.claims,
+                holders.claims.claim_pods,
                 self._timing,
                 events.report_late_attach,
             )

@@ -1,4 +1,10 @@
-"""Serves DRA for one driver, if the cluster has it."""
+"""Starts and stops the parts that serve DRA for one driver.
+
+During a rolling update a node has two agents. Only the one that holds the driver's file lock, its owner, may run the
+driver and write its records. So the plugin has two phases. It connects to the API server and registers with the
+kubelet without owning the driver, which leaves the kubelet no moment without a plugin. It prepares claims and
+publishes ResourceSlices only between `own` and `disown`. Kubelet calls that arrive before `own` wait for it.
+"""
 
 import asyncio
 import logging
@@ -24,28 +30,30 @@ from devlet.model.driver import Driver
 from devlet.platform.folders import FolderEvents
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff, background, supervised
+from devlet.plugins.dra.claims.allocation import allocation_of
 from devlet.plugins.dra.claims.cdi_files import CdiSpecFiles
 from devlet.plugins.dra.claims.garbage_collector import ClaimGarbageCollector, ClaimState
-from devlet.plugins.dra.claims.pods import Reservations
-from devlet.plugins.dra.claims.preparer import Preparer
-from devlet.plugins.dra.claims.service import Service
-from devlet.plugins.dra.claims.status import Reporter
-from devlet.plugins.dra.health import Health
+from devlet.plugins.dra.claims.pods import ClaimReservations
+from devlet.plugins.dra.claims.preparer import ClaimPreparer
+from devlet.plugins.dra.claims.service import DraService
+from devlet.plugins.dra.claims.status import ClaimStatusWriter
+from devlet.plugins.dra.health import HealthService
 from devlet.plugins.dra.registration import INSTANCE_LENGTH, Registrar
-from devlet.plugins.dra.sandboxes.nri_connection import NriConnection, check_attachable
-from devlet.plugins.dra.slices.publisher import Publisher
+from devlet.plugins.dra.sandboxes.nri_connection import NriConnection
+from devlet.plugins.dra.slices.publisher import NOT_PUBLISHED, SlicePublisher
 
 log = logging.getLogger(__name__)
 
 NO_DRA = f"the cluster does not serve {GROUP}; it needs Kubernetes 1.34, or the DynamicResourceAllocation gate"
-_LOOK_AGAIN_SECONDS = 300
-# Earlier kubelets drop a driver's registration when either of two instances leaves.
-_FIRST_WITH_TWO_INSTANCES = (1, 33)
+_NO_DRA_RECHECK_SECONDS = 300
+# Earlier kubelets keep one registration for each driver, and drop it when either of two instances leaves
+# (pkg/kubelet/cm/dra/plugin).
+_FIRST_KUBELET_WITH_ROLLING_UPDATE = (1, 33)
 
 
 @dataclass(frozen=True)
 class OwnedDriver:
-    """What exists only once this agent owns the driver on the node."""
+    """The objects that exist only while this agent owns the driver."""
 
     driver: Driver[Any]
     params: ParamsSchema
@@ -54,48 +62,52 @@ class OwnedDriver:
     usage: DeviceUsage
     ledger: Ledger
     inventory: Inventory
-    specs: CdiSpecFiles
-    users: ClaimGarbageCollector
-    runtime: NriConnection | None
+    cdi_files: CdiSpecFiles
+    garbage_collector: ClaimGarbageCollector
+    nri: NriConnection | None
+    """None unless the driver has an `attach` hook."""
 
 
 class DraPlugin:
-    """Runs from before the agent owns the driver, so that a successor is registered by the time its forerunner goes."""
-
     def __init__(self, driver: str, access: Access, registrar: Registrar, timing: Timing) -> None:
         self._driver = driver
         self._access = access
         self._timing = timing
         self.registrar = registrar
-        self.service = Service()
-        self._health = Health(access.node_name, timing)
+        self.service = DraService()
+        self._health = HealthService(access.node_name, timing)
         self._owned: OwnedDriver | None = None
         self._api: ResourceApi | None = None
-        self._changed = Signal()
-        self._publisher: Publisher | None = None
-        self._problem: str | None = "it has not reached the API server yet"
+        self._ownership_changed = Signal()
+        self._publisher: SlicePublisher | None = None
+        self._api_problem: str | None = "it has not reached the API server yet"
         self.absent = False
-        """Whether the cluster has no DRA."""
-        self.may_overlap = True
-        """Whether it registers while another agent owns the driver."""
+        """True if the cluster does not serve DRA."""
+        self._may_overlap = True
+        """True if the kubelet lets this agent register while another agent is still registered for the driver."""
 
     def own(self, owned: OwnedDriver) -> None:
-        users = owned.users
-        users.standing = self._standing
-        users.reservations = Reservations(owned.ledger, users.pods, self._access.node_name, self._claims_api)
+        """Begin to serve claims and publish slices, now that this agent holds the driver's lock."""
+        collector = owned.garbage_collector
+        collector.claim_state = self._claim_state
+        claim_pods = collector.claim_pods
+        claim_pods.reservations = ClaimReservations(
+            owned.ledger, claim_pods.pods, self._access.node_name, self._claims_api
+        )
         self._owned = owned
-        self._changed.notify()
+        self._ownership_changed.notify()
 
     def disown(self) -> None:
         self._owned = None
-        self.service.open(None)
-        self._changed.notify()
+        self.service.use(None)
+        self._ownership_changed.notify()
 
     def unready(self, owner: bool) -> str | None:
+        """Why DRA is not ready, or None. An agent that waits for the driver's lock need not have published slices."""
         if not owner:
-            return self._problem or (self.registrar.problem if self.may_overlap else None)
-        published = self._publisher.problem if self._publisher else "its devices are not published yet"
-        return self._problem or self.registrar.problem or published
+            return self._api_problem or (self.registrar.problem if self._may_overlap else None)
+        publishing_problem = self._publisher.problem if self._publisher else NOT_PUBLISHED
+        return self._api_problem or self.registrar.problem or publishing_problem
 
     async def caught_up(self) -> None:
         """Wait until the slices show the devices as they are now. Raises `Failure` if that takes long."""
@@ -103,24 +115,26 @@ class DraPlugin:
             await self._publisher.caught_up(SLOWEST_RETRY_SECONDS)
 
     async def _connect(self) -> ResourceApi:
+        """Wait until the API server answers and serves DRA."""
         backoff = Backoff(self._timing.first_retry, SLOWEST_RETRY_SECONDS)
         while True:
             try:
                 api = await ResourceApi.discover(await self._access.client())
                 self.absent = api is None
                 if api is not None:
-                    self.may_overlap = await self._kubelet_release() >= _FIRST_WITH_TWO_INSTANCES
-                    self._problem = None
+                    self._may_overlap = await self._kubelet_release() >= _FIRST_KUBELET_WITH_ROLLING_UPDATE
+                    self._api_problem = None
                     return api
-                problem, pause = NO_DRA, float(_LOOK_AGAIN_SECONDS)
+                problem, pause = NO_DRA, float(_NO_DRA_RECHECK_SECONDS)
             except ApiError as error:
                 problem, pause = str(error), backoff.next() + error.retry_after
-            if problem != self._problem:
-                self._problem = problem
+            if problem != self._api_problem:
+                self._api_problem = problem
                 log.warning("DRA is not served: %s", problem)
             await asyncio.sleep(pause)
 
     async def _kubelet_release(self) -> tuple[int, ...]:
+        """The kubelet's major and minor version. If the Node cannot be read it is empty, which compares as oldest."""
         try:
             node = await self._access.node()
         except ApiError as error:
@@ -130,27 +144,26 @@ class DraPlugin:
         version = node.get("status", {}).get("nodeInfo", {}).get("kubeletVersion", "")
         return tuple(map(int, re.findall("[0-9]+", version)[:2]))
 
-    async def run(self, folders: FolderEvents, has_forerunner: Callable[[], bool]) -> None:
+    async def run(self, folders: FolderEvents, has_other_owner: Callable[[], bool]) -> None:
         api = self._api = await self._connect()
-        if self.may_overlap and has_forerunner():
-            instance = secrets.token_hex(INSTANCE_LENGTH // 2)
-        else:
-            await self._changed.until(lambda: self._owned)
-            # At one path, an old kubelet deregisters the dead socket before it registers ours.
-            instance = secrets.token_hex(INSTANCE_LENGTH // 2) if self.may_overlap else "0" * INSTANCE_LENGTH
+        if not (self._may_overlap and has_other_owner()):
+            await self._ownership_changed.until(lambda: self._owned)
+        # For an old kubelet every agent uses one socket path. The kubelet then deregisters a crashed agent's socket
+        # before it registers ours. With two paths it might do so afterwards, and drop our registration too.
+        instance = secrets.token_hex(INSTANCE_LENGTH // 2) if self._may_overlap else "0" * INSTANCE_LENGTH
         serve = partial(self.registrar.run, instance, [*self.service.routes(), *self._health.routes()], folders)
         async with supervised("serving DRA", serve, self._timing.first_retry):
             while True:
-                await self._changed.until(lambda: self._owned)
+                await self._ownership_changed.until(lambda: self._owned)
                 assert self._owned is not None
-                await self._serve(api, self._owned)
+                await self._serve_while_owned(api, self._owned)
 
-    async def _serve(self, api: ResourceApi, owned: OwnedDriver) -> None:
-        node = self._access.node_name
-        self.registrar.remove_dead_sockets()
+    async def _serve_while_owned(self, api: ResourceApi, owned: OwnedDriver) -> None:
+        node, timing = self._access.node_name, self._timing
         usage, ledger, inventory = owned.usage, owned.ledger, owned.inventory
-        owned.admission.contended.notify()
-        preparer = Preparer(
+        self.registrar.remove_dead_sockets()
+        owned.admission.contended.notify()  # Wakes the garbage collector, which can now ask the API server.
+        preparer = ClaimPreparer(
             owned.driver,
             node,
             api,
@@ -160,18 +173,17 @@ class DraPlugin:
             ledger,
             inventory,
             owned.params,
-            owned.specs,
-            owned.users,
-            self._timing,
+            owned.cdi_files,
+            owned.garbage_collector,
+            timing,
+            check_attachable=partial(owned.nri.check_attachable, self._access) if owned.nri else None,
         )
-        if owned.runtime:
-            preparer.check = partial(check_attachable, self._access, owned.runtime)
-        self.service.open(preparer)
-        publisher = Publisher(owned.driver, self._access, api, usage, ledger, inventory, self._timing)
-        reporter = Reporter(self._driver, node, api, usage, ledger, owned.specs, self._timing)
-        self._publisher = publisher
+        self.service.use(preparer)
+        publisher = self._publisher = SlicePublisher(owned.driver, self._access, api, usage, ledger, inventory, timing)
+        status_writer = ClaimStatusWriter(self._driver, node, api, usage, ledger, owned.cdi_files, timing)
 
         async def publish() -> None:
+            # Admission opens once the holders that were already running are known, so their devices are not offered.
             await usage.changed.until(lambda: owned.admission.is_open)
             # A pod that is scheduled before the kubelet knows the driver fails, and waits a minute for its retry.
             await self.registrar.registered.until(lambda: self.registrar.problem is None)
@@ -182,22 +194,22 @@ class DraPlugin:
         try:
             with self._health.following(usage, ledger, inventory):
                 async with (
-                    background(preparer.complete_adopted()),
-                    supervised("publishing slices", publish, self._timing.first_retry),
-                    supervised("writing the status of claims", reporter.run, self._timing.first_retry),
+                    background(preparer.complete_adopted_claims()),
+                    supervised("publishing slices", publish, timing.first_retry),
+                    supervised("writing the status of claims", status_writer.run, timing.first_retry),
                 ):
-                    await self._changed.until(lambda: self._owned is not owned)
+                    await self._ownership_changed.until(lambda: self._owned is not owned)
         finally:
-            self.service.open(None)
+            self.service.use(None)
             self._publisher = None
 
     async def _claims_api(self) -> ResourceApi | None:
-        """None if the cluster has no DRA. The agent may need claims before `run` has connected."""
+        """None if the cluster has no DRA. The agent may need to read claims before `run` has connected."""
         if self._api or self.absent:
             return self._api
         return await ResourceApi.discover(await self._access.client())
 
-    async def _standing(self, claim: Claim) -> ClaimState:
+    async def _claim_state(self, claim: Claim) -> ClaimState:
         if self._api is None:
             return ClaimState.NO_API if self.absent else ClaimState.MAYBE_IN_USE
         try:
@@ -206,4 +218,4 @@ class DraPlugin:
             return ClaimState.MAYBE_IN_USE
         if found is None or found["metadata"]["uid"] != claim.uid:
             return ClaimState.GONE
-        return ClaimState.MAYBE_IN_USE if (found.get("status") or {}).get("allocation") else ClaimState.UNALLOCATED
+        return ClaimState.MAYBE_IN_USE if allocation_of(found) else ClaimState.UNALLOCATED

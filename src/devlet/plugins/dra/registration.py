@@ -1,4 +1,12 @@
-"""The DRA endpoint's socket, and its registration through the kubelet's plugin watcher."""
+"""Opens the DRA plugin's two sockets, and keeps the plugin registered with the kubelet.
+
+The kubelet's plugin watcher looks for sockets in `<kubelet-dir>/plugins_registry`. It calls GetInfo on each new one to
+learn the plugin's endpoint, and deregisters the plugin only when that socket's file is removed
+(pkg/kubelet/pluginmanager/pluginwatcher/plugin_watcher.go). So the endpoint always opens before the registration
+socket and closes after it. The registration socket is created anew if the kubelet misses or refuses it.
+
+Socket names include an instance ID, so that two agents can be registered at once during a rolling update.
+"""
 
 import asyncio
 import logging
@@ -24,8 +32,8 @@ INSTANCE_LENGTH = 6
 _ANY_INSTANCE = "?" * INSTANCE_LENGTH
 
 
-class _Names(NamedTuple):
-    """Templates for paths below the kubelet's folder. `both` is a digest of the driver and the instance."""
+class _SocketTemplates(NamedTuple):
+    """Paths below the kubelet's folder. `{digest}` stands for a digest of the driver's name and the instance ID."""
 
     endpoint: str
     registration: str
@@ -37,24 +45,25 @@ class Registrar:
         self._root = root
         self._timing = timing
         self._kubelet_dir = kubelet_dir
-        self._names = _fitting_names(driver, kubelet_dir)
+        self._templates = _fitting_templates(driver, kubelet_dir)
         self.servers: list[Server] = []
+        """The endpoint's server and then the registration socket's, while both are open."""
         self._leaving = False
         self._refused = False
         self._wake = Signal()
         self.problem: str | None = "it has not registered with the kubelet yet"
-        if self._names is None:
+        if self._templates is None:
             self.problem = (
                 f"a socket's path has at most {sockets.PATH_LIMIT} bytes, and none fits in "
                 f"{kubelet_dir}/plugins_registry; give the kubelet a shorter --root-dir"
             )
         self.registered = Signal()
-        """Notified at each registration, which is also at each start of the kubelet."""
+        """Notified at each registration. The kubelet registers the plugin again whenever it starts."""
 
     def remove_dead_sockets(self) -> None:
-        """The kubelet keeps a crashed agent registered for as long as its socket is there."""
-        for template in reversed(self._names or ()):
-            folder, _, name = template.format(instance=_ANY_INSTANCE, both=_ANY_INSTANCE).rpartition("/")
+        """Remove the sockets of crashed agents, which the kubelet keeps registered for as long as the files exist."""
+        for template in reversed(self._templates or ()):
+            folder, _, name = template.format(instance=_ANY_INSTANCE, digest=_ANY_INSTANCE).rpartition("/")
             sockets.remove_dead(self._root.path(f"{self._kubelet_dir}/{folder}"), name)
 
     async def leave(self) -> None:
@@ -66,7 +75,7 @@ class Registrar:
         if servers:
             await servers[0].drain(self._timing.drain)
 
-    async def _info(self, endpoint: str, _: wire.InfoRequest, __: float | None) -> wire.PluginInfo:
+    async def _get_info(self, endpoint: str, _: wire.InfoRequest, __: float | None) -> wire.PluginInfo:
         return wire.PluginInfo(
             type="DRAPlugin",
             name=self._driver,
@@ -74,7 +83,9 @@ class Registrar:
             supported_versions=[*methods.PREPARE, *methods.WATCH_RESOURCES],
         )
 
-    async def _notify(self, status: wire.RegistrationStatus, _: float | None) -> wire.RegistrationStatusResponse:
+    async def _notify_registration_status(
+        self, status: wire.RegistrationStatus, _: float | None
+    ) -> wire.RegistrationStatusResponse:
         self._refused = not status.plugin_registered
         if status.plugin_registered:
             self.problem = None
@@ -89,37 +100,40 @@ class Registrar:
 
     async def run(self, instance: str, routes: Sequence[Route], folders: FolderEvents) -> None:
         """Serve until the endpoint's socket is deleted."""
-        if self._names is None:
+        if self._templates is None:
             log.error("DRA is not served: %s", self.problem)
-            await asyncio.Future()  # the problem stays, and keeps the agent from being ready
+            await asyncio.Future()  # No retry can help. The problem keeps the agent from being ready.
             return
-        both = digest(f"{self._driver} {instance}", INSTANCE_LENGTH)
+        short_id = digest(f"{self._driver} {instance}", INSTANCE_LENGTH)
         endpoint_path, registration_path = (
-            f"{self._kubelet_dir}/{template.format(instance=instance, both=both)}" for template in self._names
+            f"{self._kubelet_dir}/{template.format(instance=instance, digest=short_id)}" for template in self._templates
         )
         paths = [self._root.path(endpoint_path), self._root.path(registration_path)]
-        registering = [
-            unary(methods.GET_INFO, partial(self._info, endpoint_path)),
-            unary(methods.NOTIFY_REGISTRATION, self._notify),
+        registration_routes = [
+            unary(methods.GET_INFO, partial(self._get_info, endpoint_path)),
+            unary(methods.NOTIFY_REGISTRATION, self._notify_registration_status),
         ]
         backoff = Backoff(self._timing.registration_wait, self._timing.slowest_retry)
         for path in paths:
             path.parent.mkdir(0o750, parents=True, exist_ok=True)
         try:
-            # The kubelet calls as soon as it sees the registration socket, so that opens last and closes first.
+            # The kubelet calls as soon as it sees the registration socket, so it opens last and closes first.
             with folders.subscribe([path.parent for path in paths], lambda _: self._wake.notify()):
                 async with Server(paths[0], routes) as endpoint:
                     while endpoint.reachable:
-                        async with Server(paths[1], registering) as registration:
+                        async with Server(paths[1], registration_routes) as registration:
                             self.servers = [endpoint, registration]
-                            await self._stay(backoff)
+                            await self._wait_until_new_socket_is_needed(backoff)
                         self.problem = self.problem or "its registration socket was deleted"
         finally:
             self.servers = []
             self.problem = self.problem or "it is not registered with the kubelet"
 
-    async def _stay(self, backoff: Backoff) -> None:
-        """Return when a new socket is due: the kubelet does not look twice at one that it missed or refused."""
+    async def _wait_until_new_socket_is_needed(self, backoff: Backoff) -> None:
+        """Return when a socket was deleted, or registration did not succeed in time.
+
+        The caller then creates a new socket, because before 1.36 the kubelet does not retry a refused registration.
+        """
 
         def intact() -> bool:
             return all(server.reachable for server in self.servers)
@@ -132,25 +146,25 @@ class Registrar:
             await self._wake.wait(self._wake.count, self._timing.sweep)
 
 
-def _fitting_names(driver: str, kubelet_dir: str) -> _Names | None:
-    """The most telling names that fit. The kubelet dials these paths, so they must fit as it spells them."""
+def _fitting_templates(driver: str, kubelet_dir: str) -> _SocketTemplates | None:
+    """The most descriptive names that keep each socket's path, as the kubelet sees it, within Linux's limit."""
     short = f"devlet-{digest(driver, 8)}"
     registry = "plugins_registry"
-    # The watcher takes any name, and passes over one that starts with a dot. The last of each list has 7 characters,
-    # which fits wherever the kubelet's own pod-resources socket does.
+    # The plugin watcher accepts any name, and ignores one that starts with a dot. The last name of each list has 7
+    # characters, so it fits wherever the kubelet's own pod-resources socket does.
     endpoints = [
         f"plugins/{driver}/dra-{{instance}}.sock",
         f"{registry}/.{short}-{{instance}}",
-        f"{registry}/.{{both}}",
+        f"{registry}/.{{digest}}",
     ]
     registrations = [
         f"{registry}/{driver}_{{instance}}-reg.sock",
         f"{registry}/{short}-{{instance}}.sock",
-        f"{registry}/_{{both}}",
+        f"{registry}/_{{digest}}",
     ]
 
     def fits(template: str) -> bool:
-        return sockets.fits(f"{kubelet_dir}/{template.format(instance=_ANY_INSTANCE, both=_ANY_INSTANCE)}")
+        return sockets.fits(f"{kubelet_dir}/{template.format(instance=_ANY_INSTANCE, digest=_ANY_INSTANCE)}")
 
     endpoint, registration = (next(filter(fits, templates), None) for templates in (endpoints, registrations))
-    return _Names(endpoint, registration) if endpoint and registration else None
+    return _SocketTemplates(endpoint, registration) if endpoint and registration else None

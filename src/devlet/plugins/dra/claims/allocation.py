@@ -1,6 +1,12 @@
-"""From a ResourceClaim to what this driver is asked for. All of it but the results is the pod's author's word."""
+"""Reads a ResourceClaim, and turns its allocation into the records that the agent should prepare.
 
-from collections.abc import Callable, Iterator
+A record is the agent's stored account of one request of one claim: its devices, its parameters and its pods. The
+scheduler writes a claim's allocated devices and `status.reservedFor`. Everything else in a claim, including the
+parameters that the allocation copies from it, is written by the pod's author and is untrusted. Nothing here does I/O.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 
 from devlet.core.params import ParamsSchema
 from devlet.core.record import DraDetails, Record
@@ -9,87 +15,110 @@ from devlet.model.allocation import DRA, Claim
 from devlet.model.errors import Failure
 from devlet.model.names import dns_label, is_dns_label
 from devlet.model.quantity import QUANTITY
-from devlet.plugins.dra.devices import SHARES, slot_key
+from devlet.plugins.dra.devices import SHARES_CAPACITY, slot_key
 
 
 def record_id(claim: Claim, request: str) -> str:
     return dns_label(f"{claim.uid}-{request}")
 
 
-def allocated(claim: Claim, found: Object | None) -> Object:
-    """The `devices` part of the claim's allocation."""
-    if found is None:
-        raise Failure(f"claim {claim} does not exist")
-    if (uid := found["metadata"]["uid"]) != claim.uid:
-        raise Failure(f"claim {claim} has been replaced: its UID is {uid}, not {claim.uid}")
-    allocation = (found.get("status") or {}).get("allocation")
-    if not allocation:
-        raise Failure(f"claim {claim} is not allocated")
-    return allocation.get("devices") or {}
+def by_claim(records: Iterable[Record]) -> dict[Claim, list[Record]]:
+    """Group records by their claim, leaving out those of the Device Plugin API."""
+    claims: dict[Claim, list[Record]] = defaultdict(list)
+    for record in records:
+        if record.dra.claim:
+            claims[record.dra.claim].append(record)
+    return claims
 
 
-def _pods(found: Object) -> list[Object]:
-    """From 1.36 a claim may be reserved for a PodGroup instead."""
-    return [user for user in found["status"].get("reservedFor") or () if user.get("resource") == "pods"]
+def allocation_of(claim: Object) -> Object:
+    """The claim's `status.allocation`, which is empty if the claim is not allocated."""
+    return (claim.get("status") or {}).get("allocation") or {}
 
 
-def _parameters(devices: Object, driver: str, source: str, request: str) -> Iterator[object]:
-    for config in devices.get("config") or ():
+def results_for(driver: str, claim: Object) -> list[Object]:
+    """The allocation's results, one for each device, that belong to this driver."""
+    results = (allocation_of(claim).get("devices") or {}).get("results") or ()
+    return [result for result in results if result["driver"] == driver]
+
+
+def request_name(result: Object) -> str:
+    """The request's name as the kubelet knows it.
+
+    The result of a prioritized list is named `<request>/<subrequest>`. The kubelet matches only `<request>`, and would
+    silently give the container no device for the longer name (GetResources in pkg/kubelet/cm/dra/manager.go).
+    """
+    return str(result["request"]).partition("/")[0]
+
+
+def reserved_pods(claim: Object) -> list[Object]:
+    """The pods in `status.reservedFor`. From Kubernetes 1.36 that list may name a PodGroup instead."""
+    consumers = (claim.get("status") or {}).get("reservedFor") or ()
+    return [consumer for consumer in consumers if consumer.get("resource") == "pods"]
+
+
+def _parameters(claim: Object, driver: str, source: str, result: Object) -> Iterator[object]:
+    """The opaque parameters from `source` that apply to the result, in the order in which they are merged."""
+    for config in allocation_of(claim)["devices"].get("config") or ():
         opaque, requests = config.get("opaque") or {}, config.get("requests")
-        applies = not requests or request in requests or request.partition("/")[0] in requests
+        applies = not requests or result["request"] in requests or request_name(result) in requests
         if applies and config.get("source") == source and opaque.get("driver") == driver:
             yield opaque.get("parameters")
 
 
-def _pod_claim(found: Object) -> str:
-    name = (found["metadata"].get("annotations") or {}).get("resource.kubernetes.io/pod-claim-name", "")
+def _pod_claim_name(claim: Object) -> str:
+    """The pod's own name for a claim made from a template. It becomes part of a path, so any odd name is ignored."""
+    name = (claim["metadata"].get("annotations") or {}).get("resource.kubernetes.io/pod-claim-name", "")
     return name if is_dns_label(name) else ""
 
 
-def _granted(result: Object) -> dict[str, str]:
-    amounts = {name: str(amount) for name, amount in (result.get("consumedCapacity") or {}).items() if name != SHARES}
+def _consumed_capacity(result: Object) -> dict[str, str]:
+    consumed = result.get("consumedCapacity") or {}
+    amounts = {name: str(amount) for name, amount in consumed.items() if name != SHARES_CAPACITY}
     for name, amount in amounts.items():
         if not QUANTITY.fullmatch(amount):
             raise Failure(f"device {result['device']} is granted {amount!r:.60} of {name}, which is not a quantity")
     return amounts
 
 
-def wanted_by(
-    claim: Claim, found: Object | None, *, driver: str, node: str, params: ParamsSchema, device_id: Callable[[str], str]
+def wanted_records(
+    claim: Claim, found: Object, *, driver: str, node: str, params: ParamsSchema, device_id: Callable[[str], str]
 ) -> list[Record]:
-    """One record for each request that has devices of ours."""
-    devices = allocated(claim, found)
-    assert found is not None
-    pods = _pods(found)
+    """One new record for each request that has devices of this driver.
+
+    `claim` is what the kubelet asked for, and `found` is the API server's object of that name. `device_id` maps a
+    device's name in the ResourceSlices to the driver's id for it.
+    """
+    if (uid := found["metadata"]["uid"]) != claim.uid:
+        raise Failure(f"claim {claim} has been replaced: its UID is {uid}, not {claim.uid}")
+    if not allocation_of(found):
+        raise Failure(f"claim {claim} is not allocated")
+    pods = reserved_pods(found)
     records: dict[str, Record] = {}
-    for result in devices.get("results") or ():
-        if result["driver"] != driver:
-            continue
+    for result in results_for(driver, found):
         if result["pool"] != node:
             raise Failure(f"device {result['device']} is in pool {result['pool']}, and this is node {node}")
-        # The kubelet knows a prioritized list by its own name, without the chosen entry's.
-        request = result["request"].partition("/")[0]
+        request = request_name(result)
         if request not in records:
-            from_class, from_claim = (
-                list(_parameters(devices, driver, s, result["request"])) for s in ("FromClass", "FromClaim")
-            )
+            from_class = list(_parameters(found, driver, "FromClass", result))
+            from_claim = list(_parameters(found, driver, "FromClaim", result))
             records[request] = Record(
                 id=record_id(claim, request),
                 api=DRA,
                 slots={},
+                params=params.merge(from_class, from_claim),
+                pod=f"{claim.namespace}/{pods[0]['name']}" if pods else "",
+                pod_uids=tuple(pod["uid"] for pod in pods),
                 dra=DraDetails(
                     claim=claim,
                     request=request,
                     admin=result.get("adminAccess") is True,
-                    pod_claim=_pod_claim(found),
+                    pod_claim=_pod_claim_name(found),
+                    set_by_claim=params.names_in(from_claim),
                 ),
-                params=params.merge(from_class, from_claim),
-                pod=f"{claim.namespace}/{pods[0]['name']}" if pods else "",
-                pod_uids=tuple(pod["uid"] for pod in pods),
             )
-            records[request].dra.set_by_claim = params.names_in(from_claim)
         slot = slot_key(result["device"], result.get("shareID"))
         records[request].slots[slot] = device_id(result["device"])
-        if granted := _granted(result):
-            records[request].dra.consumed[slot] = granted
+        if consumed := _consumed_capacity(result):
+            records[request].dra.consumed[slot] = consumed
     return list(records.values())

@@ -1,13 +1,17 @@
-"""Each prepared claim's CDI file.
+"""Writes the CDI spec file of each prepared claim, which tells the container runtime what to add to a container.
 
-The kubelet asks for a claim's CDI IDs once, and the runtime looks them up each time that it creates a container. The
-agent is not asked then. So the file follows the devices, and it alone can stop a container whose device is unusable.
+The kubelet asks for a claim's CDI IDs once. The runtime looks them up in this file each time that it creates a
+container, and the agent is not asked then. So the file is rewritten whenever the devices change, and it is the only way
+to stop a container whose device has become unusable. An ID that the kubelet has must keep resolving until unprepare.
+
+A claim has one `Record` for each request. A record's slots are the device shares that it holds, and its `edits` are
+what the driver's `prepare` returned: device nodes, mounts, variables and hooks. Each slot becomes one CDI device, and
+what belongs to the whole request becomes further ones.
 """
 
 import contextlib
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,27 +29,23 @@ from devlet.model.errors import Failure, explain
 from devlet.model.names import dns_label
 from devlet.platform import files
 from devlet.platform.root import HostRoot
-from devlet.plugins.dra.claims.clashes import ClaimPlaces, CrossDriverClashes, Markers
+from devlet.plugins.dra.claims.allocation import by_claim
+from devlet.plugins.dra.claims.clashes import ClaimPlaces, ClashMarkers, CrossDriverClashes
 from devlet.plugins.dra.claims.metadata import MetadataFiles
 from devlet.runtime import cdi
 
 log = logging.getLogger(__name__)
 
-
-def by_claim(records: Iterable[Record]) -> dict[Claim, list[Record]]:
-    claims: dict[Claim, list[Record]] = defaultdict(list)
-    for record in records:
-        if record.dra.claim:
-            claims[record.dra.claim].append(record)
-    return claims
+_CdiIds = dict[tuple[str, str], list[str]]
+"""By request and slot."""
 
 
-def _needs_cdi(device: Device) -> bool:
+def _has_cdi_edits(device: Device) -> bool:
     edits = device.edits
     return any((edits.env, edits.device_nodes, edits.mounts, edits.oci_hooks, edits.groups))
 
 
-def _refusal(claim: Claim, device: Device) -> dict[str, Any]:
+def _unusable_device_edits(claim: Claim, device: Device) -> dict[str, Any]:
     reason = device.fault or "its device nodes or other edits have gone"
     return cdi.refusal(f"claim {claim}: device {device.id} is unusable: {reason}")
 
@@ -55,16 +55,17 @@ def _cdi_name(record: Record, slot: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Layout:
-    """One request's devices as they are now, and what each gives a container that has them all. Both are by id."""
+class _RequestLayout:
+    """One request's devices as they are now, and each one's edits in a container that has them all, by device id."""
 
     record: Record
     devices: Mapping[str, Device]
     edits: Mapping[str, Edits]
     clash: str | None = None
+    """Why the devices cannot be in one container, if two need the same path or variable."""
 
     @classmethod
-    def of(cls, record: Record, devices: Sequence[Device]) -> "_Layout":
+    def of(cls, record: Record, devices: Sequence[Device]) -> "_RequestLayout":
         by_id = {device.id: device for device in devices}
         try:
             return cls(record, by_id, resolve_clashes(devices, record.edits or NO_EDITS))
@@ -72,7 +73,10 @@ class _Layout:
             return cls(record, by_id, {device.id: device.edits for device in devices}, str(error))
 
     def places(self) -> Iterator[tuple[str, Places]]:
-        """By CDI name. What `prepare` returned replaces what the devices say, and its variables are its own affair."""
+        """By CDI name, the paths and variables that could clash with another request's.
+
+        What `prepare` returned overrides the devices' own edits. The variables that it set are not checked.
+        """
         prepared = self.record.edits or NO_EDITS
         replaced = places(prepared)
         yield self.record.id, places(prepared, with_variables=False)
@@ -81,7 +85,7 @@ class _Layout:
             yield _cdi_name(self.record, slot), {place: own[place] for place in own.keys() - replaced.keys()}
 
 
-def _claim_places(records: Sequence[Record], layouts: Sequence[_Layout]) -> ClaimPlaces:
+def _claim_places(records: Sequence[Record], layouts: Sequence[_RequestLayout]) -> ClaimPlaces:
     return ClaimPlaces(
         by_cdi_name={name: found for layout in layouts for name, found in layout.places()},
         pod_uids=frozenset(uid for record in records for uid in record.pod_uids),
@@ -100,9 +104,9 @@ class CdiSpecFiles:
         traits: DriverTraits,
         metadata: MetadataFiles,
         gate: ContainerStartGate,
-        others: CrossDriverClashes,
+        cross_driver: CrossDriverClashes,
     ) -> None:
-        # A vendor must start with a letter, and a driver's name need not.
+        # A CDI vendor must start with a letter and a driver's name need not, hence the "k8s.".
         self._kind = f"k8s.{driver}/claim"
         self._prefix = f"k8s.{driver}-claim_"
         self._root = root
@@ -113,14 +117,18 @@ class CdiSpecFiles:
         self._traits = traits
         self._metadata = metadata
         self._gate = gate
-        self._others = others
-        self._markers = Markers()
+        self._cross_driver = cross_driver
+        self._markers = ClashMarkers()
 
     def _path(self, claim: Claim) -> Path:
         return self._folder / f"{self._prefix}{dns_label(claim.uid)}.json"
 
-    def _request_parts(self, record: Record) -> dict[str, Edits]:
-        """What comes once with a request. The kubelet keeps these names for as long as the claim is prepared."""
+    def _request_edits(self, record: Record) -> dict[str, Edits]:
+        """By CDI name, the edits that a request has once, however many devices it has.
+
+        The gate is the OCI hook that holds a container back until the claim is attached to its sandbox. If the driver
+        has stopped attaching, the kubelet still has the gate's ID, so the ID gets a hook that does nothing.
+        """
         parts = {record.id: record.edits or NO_EDITS}
         gated = self._traits.attaches and not record.dra.admin
         if hook := self._gate.hook(record) if gated else self._gate.stand_in(record):
@@ -129,48 +137,49 @@ class CdiSpecFiles:
             parts[f"{record.id}.metadata"] = Edits(mounts=[self._metadata.mount(record)])
         return parts
 
-    def write(self, claim: Claim, records: Sequence[Record]) -> dict[tuple[str, str], list[str]]:
+    def write(self, claim: Claim, records: Sequence[Record]) -> _CdiIds:
         """Bring the file up to date for a prepare, and return the CDI IDs for each request and slot.
 
         Raises `Clash` if the claim's devices would hide what its pod has from elsewhere.
         """
+        return self._write(claim, records, refuse_clashes=True)
+
+    def _layouts(self, records: Sequence[Record]) -> list[_RequestLayout]:
+        ordered = sorted(records, key=lambda record: record.id)
+        return [_RequestLayout.of(record, self._usage.current(record)) for record in ordered]
+
+    def _write(self, claim: Claim, records: Sequence[Record], *, refuse_clashes: bool) -> _CdiIds:
         layouts = self._layouts(records)
         own = _claim_places(records, layouts)
-        self._others.refuse_clash(claim, own.pod_uids, dict(sorted(own.uses())))
-        return self._write(claim, records, layouts)
-
-    def _layouts(self, records: Sequence[Record]) -> list[_Layout]:
-        ordered = sorted(records, key=lambda record: record.id)
-        return [_Layout.of(record, self._usage.current(record)) for record in ordered]
-
-    def _write(
-        self, claim: Claim, records: Sequence[Record], layouts: Sequence[_Layout]
-    ) -> dict[tuple[str, str], list[str]]:
+        used_places = dict(sorted(own.uses()))
+        if refuse_clashes:
+            self._cross_driver.refuse_clash(claim, own.pod_uids, used_places)
         self.write_metadata(records)
-        own = _claim_places(records, layouts)
-        self._others.note(claim, own.pod_uids, dict(sorted(own.uses())))
-        for rival in self._markers.update(claim, own):
-            theirs = self._ledger.of_claim(rival.uid)
+        self._cross_driver.record(claim, own.pod_uids, used_places)
+        for other in self._markers.update(claim, own):
+            theirs = self._ledger.of_claim(other.uid)
             if theirs and all(map(self._ledger.is_ready, theirs)):
-                self._write_file(rival, self._layouts(theirs))
+                self._write_file(other, self._layouts(theirs))
         return self._write_file(claim, layouts)
 
-    def _write_file(self, claim: Claim, layouts: Sequence[_Layout]) -> dict[tuple[str, str], list[str]]:
-        """The IDs of a device that is unsafe to open lead to a refusal, so a container's creation fails with the
-        device's name and fault until it is back."""
+    def _write_file(self, claim: Claim, layouts: Sequence[_RequestLayout]) -> _CdiIds:
+        """A device that is unsafe to open keeps its IDs, but they get edits that no container can be created with.
+
+        Until the device recovers, the pod's status then shows its name and its fault.
+        """
         devices: dict[str, dict[str, Any]] = {}
         ids = {}
         for layout in layouts:
             record = layout.record
-            needed_cdi = {device.id for device in record.devices if _needs_cdi(device)}
+            had_edits = {device.id for device in record.devices if _has_cdi_edits(device)}
             for slot, id in record.slots.items():
-                # The device's own ID comes first, as pod status names a device by it.
+                # The device's own ID comes first, because the kubelet names a device in pod status by its first ID.
                 device, own_name = layout.devices[id], _cdi_name(record, slot)
                 parts = {own_name: layout.edits[id]}
                 if slot == next(iter(record.slots)):
-                    parts |= self._request_parts(record)
+                    parts |= self._request_edits(record)
                 if unsafe_to_open(device):
-                    rendered = dict.fromkeys(parts, _refusal(claim, device))
+                    rendered = dict.fromkeys(parts, _unusable_device_edits(claim, device))
                 else:
                     rendered = {name: self._render(claim, name, edits) for name, edits in parts.items()}
                     if layout.clash:
@@ -178,9 +187,9 @@ class CdiSpecFiles:
                         rendered = {name: edits and refusal for name, edits in rendered.items()}
                 ids[record.dra.request, slot] = [f"{self._kind}={name}" for name, edits in rendered.items() if edits]
                 devices.update({name: edits for name, edits in rendered.items() if edits})
-                if id in needed_cdi:
-                    # The kubelet may have this ID from a time when the device had something to give.
-                    devices.setdefault(own_name, _refusal(claim, device))
+                if id in had_edits:
+                    # The kubelet got this ID when the device had edits, so the ID must still resolve.
+                    devices.setdefault(own_name, _unusable_device_edits(claim, device))
         try:
             if devices:
                 files.ensure_content(self._path(claim), cdi.spec(self._kind, devices))
@@ -207,25 +216,25 @@ class CdiSpecFiles:
         if record.dra.claim:
             self._path(record.dra.claim).unlink(missing_ok=True)
             self._markers.forget(record.dra.claim)
-            self._others.forget(record.dra.claim)
+            self._cross_driver.forget(record.dra.claim)
 
     def refresh(self) -> None:
-        """Every file as it should be. After a reboot that means none, until each claim is prepared again."""
+        """Rewrite every prepared claim's file and delete the others. A reboot leaves no claim prepared."""
         claims = by_claim(self._ledger.records.values())
         boot = self._ledger.boot
         keep = set()
         for claim, records in claims.items():
-            # An adopted claim has no edits on record, so its file could not be written again.
+            # A claim that was adopted from a running pod has no stored edits. Its file cannot be rebuilt, so it stays.
             if all((r.prepared_boot == boot or r.edits is None) and not r.releasing for r in records):
                 keep.add(self._path(claim).name)
             if all(map(self._ledger.is_ready, records)):
                 try:
-                    self._write(claim, records, self._layouts(records))
+                    self._write(claim, records, refuse_clashes=False)
                 except (Failure, OSError) as error:
                     log.error("claim %s: %s", claim, explain(error))
         with contextlib.suppress(OSError):
             self._metadata.remove_strays(self._ledger.records)
-            self._others.forget_all_but(claims)
+            self._cross_driver.forget_all_but(claims)
             for name in files.names_in(self._folder):
                 if name.startswith(self._prefix) and name not in keep:
                     (self._folder / name).unlink(missing_ok=True)

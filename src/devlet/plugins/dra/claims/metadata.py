@@ -1,4 +1,11 @@
-"""Kubernetes' standard file that tells a container about the devices of one request."""
+"""Writes Kubernetes' standard device metadata file, which tells a container about the devices of one request.
+
+The file is a convention for DRA drivers, and the kubelet plays no part in it (k8s.io/dynamic-resource-allocation
+defines it). The driver writes the file on the host, and mounts it read-only through CDI at a well-known path. It holds
+one JSON object for each version of the format, newest first, and each change raises `metadata.generation`.
+
+A `Record` is the agent's stored account of one request of a claim, so each record has one file.
+"""
 
 import contextlib
 import json
@@ -12,10 +19,9 @@ from devlet.model.errors import Failure
 from devlet.model.names import is_dns_subdomain
 from devlet.platform import files
 from devlet.platform.root import HostRoot
-from devlet.plugins.dra.devices import name_in
-from devlet.plugins.dra.slices.offers import attributes
+from devlet.plugins.dra.devices import attributes, device_name_of
 
-_INSIDE = "/var/run/kubernetes.io/dra-device-attributes"
+_CONTAINER_FOLDER = "/var/run/kubernetes.io/dra-device-attributes"
 _VERSIONS = ("metadata.resource.k8s.io/v1beta1", "metadata.resource.k8s.io/v1alpha1")
 
 
@@ -32,14 +38,14 @@ class MetadataFiles:
         names = record.dra.pod_claim or record.dra.claim.name, record.dra.request
         if not all(map(is_dns_subdomain, names)):
             raise Failure(f"claim {record.dra.claim} or its request has a name that cannot be part of a path")
-        inside = "/".join([_INSIDE, kind, *names, f"{self._driver}-metadata.json"])
-        return Mount(f"{self._host_folder}/{record.id}.json", inside, read_only=True)
+        container_path = "/".join([_CONTAINER_FOLDER, kind, *names, f"{self._driver}-metadata.json"])
+        return Mount(f"{self._host_folder}/{record.id}.json", container_path, read_only=True)
 
     def _content(self, record: Record, devices: Sequence[Device], generation: int) -> bytes:
         assert record.dra.claim is not None
         by_id, listed = {device.id: device for device in devices}, []
         for slot, id in record.slots.items():
-            entry = {"driver": self._driver, "pool": self._node, "name": name_in(slot)}
+            entry = {"driver": self._driver, "pool": self._node, "name": device_name_of(slot)}
             network = {key: value for key, value in record.dra.reports.get(id, {}).items() if key == "networkData"}
             listed.append({**entry, "attributes": attributes(by_id[id]), **network})
         claim = record.dra.claim
@@ -52,7 +58,7 @@ class MetadataFiles:
         return "".join(json.dumps({"apiVersion": version, **body}) + "\n" for version in _VERSIONS).encode()
 
     def write(self, record: Record, devices: Sequence[Device]) -> None:
-        """In place: a container has the file itself mounted, and would not see one that replaced it."""
+        """Write the file in place. A container has the file itself mounted, and would not see a replacement."""
         try:
             self._folder.mkdir(0o700, exist_ok=True)
             with open(os.open(self._folder / f"{record.id}.json", os.O_RDWR | os.O_CREAT, 0o644), "r+b") as file:
@@ -70,7 +76,7 @@ class MetadataFiles:
     def remove(self, record: Record) -> None:
         (self._folder / f"{record.id}.json").unlink(missing_ok=True)
 
-    def remove_strays(self, records: Collection[str]) -> None:
+    def remove_strays(self, record_ids: Collection[str]) -> None:
         for name in files.names_in(self._folder):
-            if name.removesuffix(".json") not in records:
+            if name.removesuffix(".json") not in record_ids:
                 (self._folder / name).unlink(missing_ok=True)

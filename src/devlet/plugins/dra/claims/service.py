@@ -1,4 +1,12 @@
-"""NodePrepareResources and NodeUnprepareResources: one answer for each claim, and in time."""
+"""The gRPC handlers for the kubelet's NodePrepareResources and NodeUnprepareResources.
+
+One call may name several claims, and the kubelet needs exactly one answer for each (pkg/kubelet/cm/dra/manager.go).
+The claims are handled at the same time, and one claim's error never fails another. Every answer is sent before the
+kubelet's deadline, so that the pod's event shows our reason and not a bare timeout.
+
+Calls may arrive while another agent still runs the driver, as in a rolling update. They wait until `use` is given a
+preparer.
+"""
 
 import asyncio
 import logging
@@ -14,23 +22,24 @@ from devlet.model.names import printable
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import cancel, unexpected
 from devlet.platform.telemetry import about, call_outcome
-from devlet.plugins.dra.claims.preparer import Preparer
+from devlet.plugins.dra.claims.preparer import ClaimPreparer
 
 log = logging.getLogger(__name__)
 
-_KUBELET_SECONDS = 45
-# Every wait in a prepare or unprepare ends at its deadline with a reason of its own. This catches a disk that hangs.
+# The kubelet abandons a call after this long (pkg/kubelet/cm/dra/plugin). It is used if a call carries no deadline.
+_KUBELET_TIMEOUT_SECONDS = 45
+# Each wait in a prepare or unprepare ends at the deadline with its own reason. This later limit catches a hung disk.
 _OVERRUN_SECONDS = 0.2
 
 
-class Service:
-    """Calls are held until `open`, as they may come while an earlier agent still owns the ledger."""
-
+class DraService:
     def __init__(self) -> None:
         self.waiting_for = "the agent is starting"
-        self._preparer: Preparer | None = None
-        self._opened = Signal()
-        self._preparing: dict[str, set[asyncio.Task[list[wire.Device]]]] = defaultdict(set)
+        """The error for a call whose deadline passes while there is no preparer."""
+        self._preparer: ClaimPreparer | None = None
+        self._preparer_changed = Signal()
+        self._prepares: dict[str, set[asyncio.Task[list[wire.Device]]]] = defaultdict(set)
+        """By claim UID, the prepares that are under way."""
 
     def routes(self) -> list[Route]:
         return [
@@ -38,57 +47,60 @@ class Service:
             *(unary(method, self._unprepare) for method in methods.UNPREPARE.values()),
         ]
 
-    def open(self, preparer: Preparer | None) -> None:
+    def use(self, preparer: ClaimPreparer | None) -> None:
         self._preparer = preparer
-        self._opened.notify()
+        self._preparer_changed.notify()
 
-    async def _ready(self, deadline: float) -> Preparer:
-        await self._opened.until(lambda: self._preparer, deadline - time.monotonic())
+    async def _wait_for_preparer(self, deadline: float) -> ClaimPreparer:
+        await self._preparer_changed.until(lambda: self._preparer, deadline - time.monotonic())
         if self._preparer is None:
             raise Failure(self.waiting_for)
         return self._preparer
 
-    async def _prepare_one(self, asked: wire.Claim, deadline: float) -> wire.NodePrepareResourceResponse:
-        claim = Claim(asked.namespace, asked.name, asked.uid)
+    async def _prepare_one(self, requested: wire.Claim, deadline: float) -> wire.NodePrepareResourceResponse:
+        claim = Claim(requested.namespace, requested.name, requested.uid)
 
         async def prepare() -> list[wire.Device]:
             async with asyncio.timeout(deadline - time.monotonic() + _OVERRUN_SECONDS):
-                return await (await self._ready(deadline)).prepare(claim, deadline)
+                preparer = await self._wait_for_preparer(deadline)
+                return await preparer.prepare(claim, deadline)
 
         with about(claim=claim):
+            # The prepare has a task of its own, so that an unprepare can cancel it and the call is still answered.
             task = asyncio.create_task(prepare())
-            self._preparing[claim.uid].add(task)
+            self._prepares[claim.uid].add(task)
             try:
                 await asyncio.wait([task])
                 if task.cancelled():
                     raise Failure("the claim was unprepared while it was being prepared")
                 return wire.NodePrepareResourceResponse(devices=task.result())
             except Exception as error:
-                return wire.NodePrepareResourceResponse(error=_refuse("prepare", error))
+                return wire.NodePrepareResourceResponse(error=_report_failure("prepare", error))
             finally:
-                self._preparing[claim.uid].discard(task)
-                if not self._preparing[claim.uid]:
-                    del self._preparing[claim.uid]
+                self._prepares[claim.uid].discard(task)
+                if not self._prepares[claim.uid]:
+                    del self._prepares[claim.uid]
                 if not task.done():
                     await cancel([task])
 
-    async def _unprepare_one(self, asked: wire.Claim, deadline: float) -> wire.NodeUnprepareResourceResponse:
-        claim = Claim(asked.namespace, asked.name, asked.uid)
-        # These only wait. A hook that one of them began runs on, and the release comes after it.
-        for overtaken in self._preparing.get(claim.uid, ()):
+    async def _unprepare_one(self, requested: wire.Claim, deadline: float) -> wire.NodeUnprepareResourceResponse:
+        claim = Claim(requested.namespace, requested.name, requested.uid)
+        # Cancelling a prepare ends only its waiting. A driver hook that it began runs on, and the release follows it.
+        for overtaken in self._prepares.get(claim.uid, ()):
             overtaken.cancel()
         with about(claim=claim):
             try:
                 async with asyncio.timeout(deadline - time.monotonic() + _OVERRUN_SECONDS):
-                    await (await self._ready(deadline)).unprepare(claim, deadline)
+                    preparer = await self._wait_for_preparer(deadline)
+                    await preparer.unprepare(claim, deadline)
             except Exception as error:
-                return wire.NodeUnprepareResourceResponse(error=_refuse("unprepare", error))
+                return wire.NodeUnprepareResourceResponse(error=_report_failure("unprepare", error))
         return wire.NodeUnprepareResourceResponse()
 
     async def _prepare(
         self, request: wire.NodePrepareResourcesRequest, seconds: float | None
     ) -> wire.NodePrepareResourcesResponse:
-        deadline = answer_by(seconds or _KUBELET_SECONDS)
+        deadline = answer_by(seconds or _KUBELET_TIMEOUT_SECONDS)
         answers = await asyncio.gather(*(self._prepare_one(claim, deadline) for claim in request.claims))
         return wire.NodePrepareResourcesResponse(
             claims={claim.uid: answer for claim, answer in zip(request.claims, answers, strict=True)}
@@ -97,14 +109,15 @@ class Service:
     async def _unprepare(
         self, request: wire.NodeUnprepareResourcesRequest, seconds: float | None
     ) -> wire.NodeUnprepareResourcesResponse:
-        deadline = answer_by(seconds or _KUBELET_SECONDS)
+        deadline = answer_by(seconds or _KUBELET_TIMEOUT_SECONDS)
         answers = await asyncio.gather(*(self._unprepare_one(claim, deadline) for claim in request.claims))
         return wire.NodeUnprepareResourcesResponse(
             claims={claim.uid: answer for claim, answer in zip(request.claims, answers, strict=True)}
         )
 
 
-def _refuse(call: str, error: Exception) -> str:
+def _report_failure(call: str, error: Exception) -> str:
+    """Log and count one claim's failure, and return the text for the kubelet."""
     reason = "the node is too busy or its disk too slow" if isinstance(error, TimeoutError) else explain(error)
     call_outcome.get().failed = True
     log.warning("cannot %s: %s", call, reason, exc_info=unexpected(error))

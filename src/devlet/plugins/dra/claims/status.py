@@ -1,4 +1,9 @@
-"""Writes what hooks report into their claims' status. Nothing here can fail or undo a prepare."""
+"""Writes what the driver's hooks report about a device, such as its IP addresses, into its claim's `status.devices`.
+
+A hook's report is stored in the claim's record in the ledger, the agent's durable account of each allocation. So is the
+status as it was last written, which lets this writer send only changes, also after a restart. It works in the
+background: a failure here never fails or undoes a prepare, and one claim's failure does not hold up another's status.
+"""
 
 import asyncio
 import logging
@@ -17,8 +22,9 @@ from devlet.model.allocation import Claim
 from devlet.model.errors import Failure
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff, from_any_thread
-from devlet.plugins.dra.claims.cdi_files import CdiSpecFiles, by_claim
-from devlet.plugins.dra.devices import name_in, share_in
+from devlet.plugins.dra.claims.allocation import by_claim
+from devlet.plugins.dra.claims.cdi_files import CdiSpecFiles
+from devlet.plugins.dra.devices import device_name_of, share_id_of
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +32,14 @@ _NO_STATUS = "the cluster keeps no device status (DRAResourceClaimDeviceStatus),
 
 
 @dataclass
-class _Refusal:
+class _Retry:
+    """When to try again for a claim whose status the API server has refused."""
+
     backoff: Backoff
-    until: float = 0
+    at: float = 0
 
 
-def _ready(fault: str | None, before: Object | None) -> Object:
+def _ready_condition(fault: str | None, before: Object | None) -> Object:
     status = "False" if fault else "True"
     old = before["conditions"][0] if before else {}
     since = old["lastTransitionTime"] if old.get("status") == status else time.strftime("%FT%TZ", time.gmtime())
@@ -39,7 +47,7 @@ def _ready(fault: str | None, before: Object | None) -> Object:
     return {"type": "Ready", "status": status, "reason": reason, "message": message, "lastTransitionTime": since}
 
 
-class Reporter:
+class ClaimStatusWriter:
     def __init__(
         self,
         driver: str,
@@ -47,7 +55,7 @@ class Reporter:
         api: ResourceApi,
         usage: DeviceUsage,
         ledger: Ledger,
-        specs: CdiSpecFiles,
+        cdi_files: CdiSpecFiles,
         timing: Timing,
     ) -> None:
         self._driver = driver
@@ -55,36 +63,36 @@ class Reporter:
         self._api = api
         self._usage = usage
         self._ledger = ledger
-        self._specs = specs
+        self._cdi_files = cdi_files
         self._timing = timing
         self._wake = Signal()
-        self._refused: dict[Claim, _Refusal] = {}
-        self._said: str | None = None
+        self._retries: dict[Claim, _Retry] = {}
+        self._last_warning: str | None = None
 
-    def _entries(self, record: Record) -> list[Object]:
+    def _device_statuses(self, record: Record) -> list[Object]:
         before = {(entry["device"], entry.get("shareID")): entry for entry in record.dra.reported}
         faults = {device.id: device.fault for device in self._usage.current(record)}
         entries = []
         for slot, id in record.slots.items():
             if id in record.dra.reports:
-                name, share = name_in(slot), share_in(slot)
+                name, share = device_name_of(slot), share_id_of(slot)
                 key = {
                     "driver": self._driver,
                     "pool": self._node,
                     "device": name,
                     **({"shareID": share} if share else {}),
                 }
-                conditions = [_ready(faults.get(id), before.get((name, share)))]
+                conditions = [_ready_condition(faults.get(id), before.get((name, share)))]
                 entries.append({**key, "conditions": conditions, **record.dra.reports[id]})
         return entries
 
-    def _say(self, problem: str) -> None:
-        if problem != self._said:
-            self._said = problem
+    def _warn(self, problem: str) -> None:
+        if problem != self._last_warning:
+            self._last_warning = problem
             log.warning("%s", problem)
 
-    def _problem(self, claim: Claim, error: ApiError) -> str:
-        # A missing right on resourceclaims/driver is found in validation, and so comes as a 422.
+    def _explain(self, claim: Claim, error: ApiError) -> str:
+        # From 1.36 the API server checks the permission on resourceclaims/driver during validation, so it gives a 422.
         if error.status != 403 and "resourceclaims/driver" not in str(error):
             return f"cannot write the status of claim {claim}: {error}"
         return (
@@ -98,35 +106,36 @@ class Reporter:
     async def _write(self, claim: Claim, records: Sequence[Record]) -> None:
         if not all(map(self._ledger.is_ready, records)):
             return
-        entries = {record: self._entries(record) for record in records}
+        entries = {record: self._device_statuses(record) for record in records}
         if all(own == record.dra.reported for record, own in entries.items()):
             return
         try:
-            self._specs.write_metadata(records)
+            self._cdi_files.write_metadata(records)
         except Failure as error:
-            self._say(str(error))
-        if claim in self._refused and time.monotonic() < self._refused[claim].until:
+            self._warn(str(error))
+        if claim in self._retries and time.monotonic() < self._retries[claim].at:
             return
         try:
             devices = [entry for own in entries.values() for entry in own]
             if not await self._api.apply_device_status(claim, f"devlet-{self._driver}", devices):
-                self._say(_NO_STATUS)
+                self._warn(_NO_STATUS)
         except ApiError as error:
-            # The server takes a claim's devices away, or deletes it, while its pod's last detach reports.
+            # A pod's last detach may report just as the claim is deallocated or deleted. That is not worth a warning.
             if error.status != 404 and "must be an allocated device" not in str(error):
-                self._say(self._problem(claim, error))
-            # A 500 may be about this claim alone, as when its namespace's webhook is down.
+                self._warn(self._explain(claim, error))
+            # A transient error pauses all claims. But a 500 may concern only this one, as when a webhook for its
+            # namespace is down.
             if error.transient and error.status != 500:
                 raise
-            refusal = self._refused.setdefault(claim, _Refusal(self._backoff()))
-            pause = refusal.backoff.next() if error.transient else self._timing.slowest_retry
-            refusal.until = time.monotonic() + max(pause, error.retry_after)
+            retry = self._retries.setdefault(claim, _Retry(self._backoff()))
+            pause = retry.backoff.next() if error.transient else self._timing.slowest_retry
+            retry.at = time.monotonic() + max(pause, error.retry_after)
             return
-        self._refused.pop(claim, None)
+        self._retries.pop(claim, None)
         for record, own in entries.items():
             record.dra.reported = own
             if self._ledger.is_recorded(record):
-                self._ledger.save(record, sync=False)  # if this is lost, the write is only repeated
+                self._ledger.save(record, sync=False)  # If this write is lost, the status is only sent again.
 
     async def run(self) -> None:
         loop, backoff = asyncio.get_running_loop(), self._backoff()
@@ -142,6 +151,6 @@ class Reporter:
                     await asyncio.sleep(error.retry_after + backoff.next())
                     continue
                 backoff.reset()
-                self._refused = {claim: refusal for claim, refusal in self._refused.items() if claim in claims}
-                waits = (each.until - time.monotonic() for each in self._refused.values() if each.until > began)
+                self._retries = {claim: retry for claim, retry in self._retries.items() if claim in claims}
+                waits = (each.at - time.monotonic() for each in self._retries.values() if each.at > began)
                 await self._wake.wait(seen, min(waits, default=None))

@@ -1,4 +1,9 @@
-"""Keeps a driver that has sandbox hooks connected to the container runtime."""
+"""Keeps a driver that has an `attach` hook connected to the container runtime's Node Resource Interface (NRI).
+
+NRI is how the agent hears that a pod's sandbox has started or stopped. The events go to the `SandboxAttacher`, which
+runs the hooks. The runtime starts pods whether or not a plugin is connected, and keeps no events for an absent one. So
+the connection is made again after every failure, and no claim is prepared while it is down.
+"""
 
 import asyncio
 import logging
@@ -14,41 +19,48 @@ from devlet.platform.folders import FolderEvents
 from devlet.platform.root import HostRoot
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff
+from devlet.plugins.dra.claims.allocation import request_name, reserved_pods, results_for
 from devlet.plugins.dra.sandboxes.attacher import HOST_NETWORK, SandboxAttacher
-from devlet.plugins.dra.sandboxes.start_order import unguarded
+from devlet.plugins.dra.sandboxes.start_order import start_order_problem
 from devlet.runtime.nri import PodSandbox, Session
 
 log = logging.getLogger(__name__)
 
 _SLOWEST_RETRY_SECONDS = 5
+# A connection that lasted this long was a success, and resets the backoff.
 _STEADY_SECONDS = 1
-_POD_SECONDS = 2
+_READ_PODS_SECONDS = 2
 
 
 class NriConnection:
-    def __init__(self, driver: str, root: HostRoot, socket: str, sandboxes: SandboxAttacher, timing: Timing) -> None:
-        self.driver = driver
+    """It is also each `Session`'s listener. It passes every event to the attacher."""
+
+    def __init__(self, driver: str, root: HostRoot, socket: str, attacher: SandboxAttacher, timing: Timing) -> None:
+        self._driver = driver
         self._socket = socket
         self._path = root.path(socket)
         self._timing = timing
         self._changed = Signal()
         self._was_connected = False
-        self.sandboxes = sandboxes
-        self.started, self.stopped = sandboxes.started, sandboxes.stopped
-        self.creating_container = sandboxes.creating_container
+        self._attacher = attacher
+        self.started, self.stopped = attacher.started, attacher.stopped
+        self.creating_container = attacher.creating_container
         self.problem: str | None = "it has not connected to the runtime's NRI yet"
 
     def listed(self, sandboxes: Sequence[PodSandbox], with_running_containers: Collection[str]) -> None:
-        self.sandboxes.listed(sandboxes, with_running_containers)
+        self._attacher.listed(sandboxes, with_running_containers)
         log.info("connected to the runtime's NRI")
         self.problem = None
         self._changed.notify()
 
-    async def wait_until_connected(self, deadline: float) -> None:
-        """A runtime that has NRI is only restarting or slow, and a refused prepare waits a minute for its retry."""
+    async def _wait_until_connected(self, deadline: float) -> None:
+        """Wait only briefly if the runtime has never accepted a connection, since its NRI may be turned off.
+
+        Otherwise it is restarting or slow. Waiting is then better than failing, which costs the pod a minute.
+        """
         seconds = deadline - time.monotonic()
-        patience = seconds if self._was_connected else min(seconds, self._timing.registration_wait)
-        if not await self._changed.until(lambda: self.problem is None, patience):
+        limit = seconds if self._was_connected else min(seconds, self._timing.registration_wait)
+        if not await self._changed.until(lambda: self.problem is None, limit):
             raise Failure(self.problem)
 
     async def run(self, folders: FolderEvents) -> None:
@@ -59,42 +71,39 @@ class NriConnection:
                 try:
                     connection = sockets.connect(self._path)
                     self._was_connected = True
-                    await Session(f"devlet-{self.driver}", self).run(connection)
+                    await Session(f"devlet-{self._driver}", self).run(connection)
                     problem = "the runtime has closed its NRI connection"
                 except (FileNotFoundError, ConnectionRefusedError):
                     problem = f"nothing listens at {self._socket}; turn on NRI in the runtime, or set --nri-socket"
                 except (OSError, Failure) as error:
                     problem = f"the NRI connection at {self._socket} failed: {error}"
-                # Each connection makes the runtime list every pod, so one that drops us at once gets ever more rest.
+                # Each connection makes the runtime list every pod, so the pauses grow while connections end at once.
                 if time.monotonic() - began > _STEADY_SECONDS:
                     backoff.reset()
                 if problem != self.problem:
                     self.problem = problem
                     log.warning("%s", problem)
                 if await appeared.wait(seen, backoff.next()):
-                    backoff.reset()  # the socket is there a moment before it listens
+                    backoff.reset()  # The socket's file appears a moment before the runtime listens on it.
 
-
-async def check_attachable(access: Access, link: NriConnection, claim: Object, deadline: float) -> None:
-    """Refuse at prepare a pod whose containers would be held for good, or could start before their attach."""
-    await link.wait_until_connected(deadline)
-    status = claim.get("status") or {}
-    names = [user["name"] for user in status.get("reservedFor") or () if user.get("resource") == "pods"]
-    results = ((status.get("allocation") or {}).get("devices") or {}).get("results") or ()
-    ours = (result for result in results if result["driver"] == link.driver and not result.get("adminAccess"))
-    requests = {result["request"].partition("/")[0] for result in ours}
-    pods = f"/api/v1/namespaces/{segment(claim['metadata']['namespace'])}/pods"
-    problem = None
-    # The call does not say which of the claim's pods it is for, so one sound pod is enough.
-    try:
-        async with asyncio.timeout(_POD_SECONDS):
-            for name in names:
-                pod = await (await access.client()).request("GET", f"{pods}/{segment(name)}")
-                if pod.get("spec", {}).get("hostNetwork"):
-                    problem = HOST_NETWORK
-                elif not (problem := unguarded(pod, link.driver, claim["metadata"]["name"], requests)):
-                    return
-    except (ApiError, TimeoutError):
-        return  # the agent is here, so NRI holds the pod's containers, and the attach refuses hostNetwork too
-    if problem:
-        raise Failure(problem)
+    async def check_attachable(self, access: Access, claim: Object, deadline: float) -> None:
+        """Raise `Failure` for a claim whose pod could never be attached, or could start a container before that."""
+        await self._wait_until_connected(deadline)
+        requests = {request_name(each) for each in results_for(self._driver, claim) if not each.get("adminAccess")}
+        pods_path = f"/api/v1/namespaces/{segment(claim['metadata']['namespace'])}/pods"
+        problem = None
+        # The kubelet's call does not say which of the claim's pods it is for, so one acceptable pod is enough.
+        try:
+            async with asyncio.timeout(_READ_PODS_SECONDS):
+                for reserved in reserved_pods(claim):
+                    pod = await (await access.client()).request("GET", f"{pods_path}/{segment(reserved['name'])}")
+                    if pod.get("spec", {}).get("hostNetwork"):
+                        problem = HOST_NETWORK
+                    elif not (problem := start_order_problem(pod, self._driver, claim["metadata"]["name"], requests)):
+                        return
+        except (ApiError, TimeoutError):
+            # The pod is let through. While the agent runs, NRI holds its containers back, and the attach itself refuses
+            # hostNetwork.
+            return
+        if problem:
+            raise Failure(problem)

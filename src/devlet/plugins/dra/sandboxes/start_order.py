@@ -1,12 +1,14 @@
-"""Whether every container of a pod waits for a claim's attach, even while the agent is away.
+"""Checks that no container of a pod can start before its claim is attached, even while the agent is down.
 
-With no agent, only the hook in the claim's CDI file can hold a container. The kubelet passes a CDI device only to the
-containers that list its claim (GetResources in pkg/kubelet/cm/dra/manager.go), and a runtime goes on without an NRI
-plugin that is not connected.
+To attach is to run the driver's `attach` hook on the pod's sandbox, for example to add a network interface. A running
+agent holds containers back through the runtime's NRI, but the runtime does not wait for a plugin that is disconnected.
+Only the OCI hook in the claim's CDI file can then hold a container back, and the kubelet passes a CDI device only to
+the containers that list its claim (GetResources in pkg/kubelet/cm/dra/manager.go).
 
-The kubelet starts init containers one by one, in each new sandbox, and nothing after one that has not started. So a
-first init container that lists the claim holds the whole pod. Among other containers it goes on to the next when one
-fails to start (SyncPod in pkg/kubelet/kuberuntime/kuberuntime_manager.go), so each of them must list the claim.
+In each new sandbox the kubelet starts init containers one by one, and starts nothing after one that has failed. So a
+first init container that lists the claim holds back the whole pod. When an ordinary container fails to start, the
+kubelet goes on to the next (SyncPod in pkg/kubelet/kuberuntime/kuberuntime_manager.go). So in a pod with no init
+container, every container must list the claim.
 """
 
 from collections.abc import Collection
@@ -19,33 +21,33 @@ def waiver_annotation(driver: str) -> str:
     return f"{driver}/may-start-unattached"
 
 
-def _listed(container: Object, pod: Object, claim: str) -> set[str]:
+def _listed_requests(container: Object, pod: Object, claim: str) -> set[str]:
     """The requests of the claim that the container lists, with "" for all of them."""
     status = pod.get("status") or {}
     sources = [*(pod["spec"].get("resourceClaims") or ()), *(status.get("resourceClaimStatuses") or ())]
     names = {source["name"] for source in sources if source.get("resourceClaimName") == claim}
     uses = (container.get("resources") or {}).get("claims") or ()
     listed = {use.get("request", "") for use in uses if use["name"] in names}
-    # The scheduler makes a claim of its own for limits that DRA serves.
+    # For a resource limit that DRA serves, the scheduler makes the claim and records it in the pod's status.
     extended = status.get("extendedResourceClaimStatus") or {}
     mappings = extended.get("requestMappings") or () if extended.get("resourceClaimName") == claim else ()
     return listed | {each["requestName"] for each in mappings if each["containerName"] == container["name"]}
 
 
 def _has_run(pod: Object) -> bool:
-    """Such a pod holds the claim already, and it is only prepared again, as after a reboot."""
+    """A pod that has run is not refused. It already holds the claim, which is prepared again after a reboot."""
     status = pod.get("status") or {}
     containers = [*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ())]
     return any(container.get("containerID") for container in containers)
 
 
-def unguarded(pod: Object, driver: str, claim: str, requests: Collection[str]) -> str | None:
-    """Why a container of the pod could start before these requests of the claim are attached, and the fix."""
+def start_order_problem(pod: Object, driver: str, claim: str, requests: Collection[str]) -> str | None:
+    """An error message if a container could start before these requests of the claim are attached, or None."""
     if (pod["metadata"].get("annotations") or {}).get(waiver_annotation(driver)) == "true" or _has_run(pod):
         return None
     spec = pod["spec"]
     for container in (spec.get("initContainers") or ())[:1] or spec.get("containers") or ():
-        listed = _listed(container, pod, claim)
+        listed = _listed_requests(container, pod, claim)
         if "" not in listed and not listed.issuperset(requests):
             return (
                 f"container {container['name']} does not list claim {claim}, so it could start before the claim is "

@@ -1,7 +1,8 @@
-"""This node's ResourceSlices as the API server has them, from one list until somebody else writes.
+"""Writes this node's ResourceSlices, and remembers them as the API server has them.
 
-What is published is known from that list and our own writes. The watch only says that somebody else has written, so
-a late event can never make us create a slice twice.
+That copy comes from one list and from the answers to our own writes. The watch never updates it. It only shows that
+somebody else has written, after which the caller must list again with a new object. So a watch event that arrives late
+can never make the agent create a slice twice.
 """
 
 import asyncio
@@ -18,38 +19,44 @@ from devlet.kube.resource import ResourceApi
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import background
 from devlet.platform.telemetry import meters
-from devlet.plugins.dra.slices.plan import Plan, in_safe_order
+from devlet.plugins.dra.slices.plan import Plan, Pool, in_safe_order
 
 log = logging.getLogger(__name__)
 
-# So that claims are still read while a large pool goes out.
+# Half of the client's connections stay free, so that prepares can read their claims while many slices are written.
 _WRITES_AT_ONCE = CONCURRENT_REQUESTS // 2
 
 
-class Published:
-    def __init__(self, api: ResourceApi, selector: str, wake: Signal, timing: Timing) -> None:
-        """`wake` is notified whenever `is_disturbed` is worth asking."""
+class PublishedSlices:
+    def __init__(self, api: ResourceApi, pool: Pool, wake: Signal, timing: Timing) -> None:
+        """`wake` is notified whenever the answer of `may_be_stale` may have changed."""
         self._api = api
-        self._selector = selector
+        self._selector = f"spec.driver={pool.driver},spec.nodeName={pool.node}"
         self._wake = wake
         self._timing = timing
         self._events: list[tuple[str, str, str]] = []
+        """The type, name and resourceVersion of each watch event that has not been looked at."""
         self._own_writes: set[tuple[str, str]] = set()
-        self._watching = True
+        """The name and resourceVersion of each write of ours whose event has not been looked at."""
+        self._watch_is_open = True
         self.slices: dict[str, Object] = {}
 
     @contextlib.asynccontextmanager
-    async def following(self) -> AsyncIterator["Published"]:
+    async def watching(self) -> AsyncIterator[None]:
+        """List the slices, and watch them until the context ends."""
         found, version = await self._api.slices(self._selector)
         self.slices = {slice["metadata"]["name"]: slice for slice in found}
         async with background(self._watch(version)):
-            yield self
+            yield
 
     def devices(self) -> list[Object]:
         return [device for slice in self.slices.values() for device in slice["spec"]["devices"]]
 
-    def is_disturbed(self) -> bool:
-        """Whether the watch has shown another writer, or has ended. Ask between plans, never during one."""
+    def may_be_stale(self) -> bool:
+        """True if the watch has shown another writer, or has ended.
+
+        Never call this during `apply`, when the event for a write of ours may have come before its answer.
+        """
         events, self._events = self._events, []
         for kind, name, version in events:
             if kind == "DELETED" and name not in self.slices:
@@ -57,14 +64,14 @@ class Published:
             if kind == "DELETED" or (name, version) not in self._own_writes:
                 return True
             self._own_writes.discard((name, version))
-        return not self._watching
+        return not self._watch_is_open
 
-    async def is_current(self) -> bool:
-        """Asks the server, in case the watch has stalled."""
+    async def matches_server(self) -> bool:
+        """Compare with a new list from the API server, in case the watch has stalled."""
         known = {name: slice["metadata"]["resourceVersion"] for name, slice in self.slices.items()}
         return await self._api.slice_versions(self._selector) == known
 
-    async def carry_out(self, plan: Plan) -> None:
+    async def apply(self, plan: Plan) -> None:
         for slice in plan.delete:
             with meters.get().slice_write("delete"):
                 await self._api.delete_slice(slice)
@@ -72,7 +79,7 @@ class Published:
         for writes in in_safe_order(plan.write, self.slices):
             queue = iter(writes)
             writers = (self._write_each(queue) for _ in range(min(_WRITES_AT_ONCE, len(writes))))
-            # All of them end before the error is raised, so that the next list sees every write.
+            # Every writer ends before an error is raised, so that the next list sees every write.
             for error in filter(None, await asyncio.gather(*writers, return_exceptions=True)):
                 raise error
 
@@ -84,7 +91,7 @@ class Published:
                 self.slices[stored["metadata"]["name"]] = stored
                 self._own_writes.add((stored["metadata"]["name"], stored["metadata"]["resourceVersion"]))
         finally:
-            list(queue)  # after an error, the other writers stop too
+            list(queue)  # Emptying the shared queue stops the other writers after an error.
 
     async def _watch(self, version: str) -> None:
         try:
@@ -99,11 +106,11 @@ class Published:
                             self._events.append((event["type"], metadata["name"], version))
                             self._wake.notify()
                 if time.monotonic() - began < seconds - 1:
-                    return  # cut short, as by an API server that stops for an upgrade
+                    return  # The watch was cut short, for example by an API server that stops for an upgrade.
         except ApiError as error:
             if error.status == 403:
-                log.warning("cannot watch slices, so a wipe is noticed late: %s", error)
+                log.warning("cannot watch slices, so their deletion by the kubelet is noticed late: %s", error)
                 await asyncio.sleep(self._timing.sweep)
         finally:
-            self._watching = False
+            self._watch_is_open = False
             self._wake.notify()

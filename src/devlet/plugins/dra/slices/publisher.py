@@ -1,4 +1,12 @@
-"""Keeps this node's ResourceSlices as they should be, whoever deletes or changes them."""
+"""Keeps this node's ResourceSlices up to date, whoever deletes or changes them.
+
+The publisher lists the slices, and then writes whenever the devices or their holders change. When somebody else has
+written, it lists them again.
+
+Publishing once is not enough, because the kubelet wipes slices. It deletes all of its node's slices when it starts, and
+a driver's slices after that driver deregisters. It retries a failed wipe for minutes, so a wipe can arrive after the
+driver has registered again (pkg/kubelet/cm/dra/plugin).
+"""
 
 import asyncio
 import logging
@@ -13,33 +21,59 @@ from devlet.core.ledger import Ledger
 from devlet.core.timing import Timing
 from devlet.core.usage import DeviceUsage
 from devlet.kube.access import Access
-from devlet.kube.api import SLOWEST_RETRY_SECONDS, ApiError
+from devlet.kube.api import SLOWEST_RETRY_SECONDS, ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.model.driver import Driver
 from devlet.model.errors import Failure
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff
-from devlet.plugins.dra.slices.inputs import Evictions, Features, SliceInputs, probe, take_stock
-from devlet.plugins.dra.slices.offers import NO_TAINTS, needs_features, offer
+from devlet.plugins.dra.slices.inputs import EvictionTimers, Features, SliceInputs, slice_inputs
+from devlet.plugins.dra.slices.offers import NO_TAINTS, OfferBuilder, needs_features
 from devlet.plugins.dra.slices.plan import Pool, plan_slices
-from devlet.plugins.dra.slices.published import Published
+from devlet.plugins.dra.slices.published import PublishedSlices
 
 log = logging.getLogger(__name__)
 
-# From here on, taking stock takes long enough to hold up the call that caused it.
-_MANY_HOLDERS = 100
-_PROBE_INDEX = 9999
+NOT_PUBLISHED = "its devices are not published yet"
+# With this many allocations, gathering the inputs takes long enough to delay the kubelet call that changed them.
+_MANY_ALLOCATIONS = 100
+# Gives the dry run's slice a name that no real slice has.
+_PROBE_SLICE_INDEX = 9999
+# Somebody else has deleted or changed a slice. Listing the slices again resolves that.
+_STALE_STATUSES = (404, 409)
 
 
-class _Inputs(NamedTuple):
-    """While these stay equal, there is nothing to write."""
+class _State(NamedTuple):
+    """Everything that the slices are made from. While it stays equal, there is nothing to write."""
 
     inventory_changes: int
-    stock: SliceInputs
+    inputs: SliceInputs
     evicting: frozenset[str]
 
 
-class Publisher:
+async def _probe_features(api: ResourceApi, empty_slice: Object) -> Features:
+    """Create a slice that has every optional field as a dry run, and see which fields the API server keeps."""
+    counters = {"probe": {"value": "1"}}
+    fields: list[Object] = [
+        {"taints": [{"key": "probe", "effect": "NoSchedule"}]},
+        {"allowMultipleAllocations": True},
+        {"consumesCounters": [{"counterSet": "probe", "counters": counters}]},
+    ]
+    # Each device has an attribute, because 1.31 drops all of the fields above and then refuses an empty device.
+    devices = [{"name": f"probe-{n}", "attributes": {"probe": {"int": n}}, **own} for n, own in enumerate(fields)]
+    apart = {**empty_slice["spec"], "devices": devices}
+    together = {**apart, "sharedCounters": [{"name": "probe", "counters": counters}]}
+    try:
+        stored = await api.try_slice({**empty_slice, "spec": together})
+        return Features(taints=True, sharing=True, counters="with devices").without_dropped(together, stored["spec"])
+    except ApiError as error:
+        if error.status != 422:  # From 1.35, a slice that has both devices and counters is invalid.
+            raise
+    stored = await api.try_slice({**empty_slice, "spec": apart})
+    return Features(taints=True, sharing=True, counters="apart").without_dropped(apart, stored["spec"])
+
+
+class SlicePublisher:
     def __init__(
         self,
         driver: Driver[Any],
@@ -57,49 +91,49 @@ class Publisher:
         self._ledger = ledger
         self._inventory = inventory
         self._timing = timing
-        self._selector = f"spec.driver={driver.name},spec.nodeName={access.node_name}"
         self._wake = Signal()
-        self._wary_until = 0.0
-        self._wipe_expected = False
-        self._evictions = Evictions(usage, ledger, inventory, driver)
+        self._wipe_possible_until = 0.0
+        self._must_list_again = False
+        self._evictions = EvictionTimers(usage, ledger, inventory, driver)
         self._features: Features | None = None
-        self._fallbacks: set[str] = set()
-        self._written_for: _Inputs | None = None
+        """None until an offer needs them."""
+        self._warned: set[str] = set()
+        self._written_state: _State | None = None
         self._written = Signal()
-        self.problem: str | None = "its devices are not published yet"
+        self.problem: str | None = NOT_PUBLISHED
 
     def expect_wipe(self) -> None:
-        self._wary_until = time.monotonic() + self._timing.wipe_window
-        self._wipe_expected = True
+        """Call this at each registration, which may mean that the kubelet has just started."""
+        self._wipe_possible_until = time.monotonic() + self._timing.wipe_window
+        self._must_list_again = True
         self._wake.notify()
 
     async def caught_up(self, seconds: float) -> None:
-        if not await self._written.until(lambda: self._written_for == self._inputs(), seconds):
+        if not await self._written.until(lambda: self._written_state == self._state(), seconds):
             raise Failure(f"the slices do not show the change yet: {self.problem or 'the API server is slow'}")
 
     async def run(self) -> None:
         backoff = Backoff(self._timing.first_retry, SLOWEST_RETRY_SECONDS)
         self._evictions.update()
-        inventory = self._inventory
-        with self._usage.changed.calling(self._wake.notify), inventory.changed.calling(self._evictions.update):
+        with self._usage.changed.calling(self._wake.notify), self._inventory.changed.calling(self._evictions.update):
             while True:
                 began, pause = time.monotonic(), 0.0
                 try:
-                    await self._follow()
+                    await self._list_and_maintain()
                 except ApiError as error:
                     pause = error.retry_after * random.uniform(1, 1.25)
-                    if error.status not in (404, 409) and self.problem != (problem := f"cannot publish: {error}"):
+                    if error.status not in _STALE_STATUSES and self.problem != (problem := f"cannot publish: {error}"):
                         self.problem = problem
                         log.warning("%s", problem)
                 if time.monotonic() - began > SLOWEST_RETRY_SECONDS:
                     backoff.reset()
-                    # Every node's watch ends at the same moment when an API server stops.
+                    # When an API server stops, every node's watch ends at once. The jitter spreads out their lists.
                     await asyncio.sleep(max(pause, random.uniform(0, self._timing.first_retry)))
-                else:  # also keeps a fight with another writer slow
+                else:  # The backoff also slows down a fight with another writer of the same slices.
                     await asyncio.sleep(max(pause, backoff.next() if self.problem else min(backoff.next(), 1)))
 
     async def _pool(self) -> Pool:
-        """The owner is read with every list, as a Node that is made again has another UID."""
+        """The Node owns the slices. It is read at every list, because a Node that is created again has a new UID."""
         try:
             uid = (await self._access.node())["metadata"]["uid"]
         except ApiError as error:
@@ -112,68 +146,72 @@ class Publisher:
             uid = None
         return Pool(self._driver, self._access.node_name, uid)
 
-    async def _follow(self) -> None:
-        """List, then keep the slices right until something shows that our picture of them is out of date."""
-        self._wipe_expected = False
-        self._written_for = self._features = None  # the cluster may have been upgraded
+    async def _list_and_maintain(self) -> None:
+        """List the slices and keep them up to date. Return once that list may be stale."""
+        self._must_list_again = False
+        self._written_state = self._features = None  # The cluster may have been upgraded since the last list.
         await self._api.refresh()
         pool = await self._pool()
-        async with Published(self._api, self._selector, self._wake, self._timing).following() as published:
+        published = PublishedSlices(self._api, pool, self._wake, self._timing)
+        async with published.watching():
             self._evictions.resume(published.devices())
             check_at = time.monotonic() + self._timing.wipe_check
             while True:
                 seen = self._wake.count
-                if (inputs := self._inputs()) != self._written_for:
-                    await self._write(pool, published, inputs)
-                    self._written_for = inputs
+                if (state := self._state()) != self._written_state:
+                    await self._write(pool, published, state)
+                    self._written_state = state
                     self._written.notify()
-                if self._wipe_expected or published.is_disturbed():
+                if self._must_list_again or published.may_be_stale():
                     return
-                wary = time.monotonic() < self._wary_until
-                if wary and time.monotonic() >= check_at:
+                # While a wipe is likely, the slices are polled too, in case the watch has stalled.
+                polling = time.monotonic() < self._wipe_possible_until
+                if polling and time.monotonic() >= check_at:
                     check_at = time.monotonic() + self._timing.wipe_check
-                    if not await published.is_current():
+                    if not await published.matches_server():
                         return
-                due = min(self._evictions.next_at(inputs.evicting), check_at if wary else math.inf)
+                due = min(self._evictions.next_due_at(state.evicting), check_at if polling else math.inf)
                 await self._wake.wait(seen, None if due == math.inf else due - time.monotonic())
-                if len(self._ledger.records) >= _MANY_HOLDERS:
+                if len(self._ledger.records) >= _MANY_ALLOCATIONS:
                     await asyncio.sleep(self._timing.answer_first)
 
-    def _inputs(self) -> _Inputs:
-        return _Inputs(
-            self._inventory.changed.count, take_stock(self._usage, self._ledger, self._inventory), self._evictions.due()
-        )
+    def _state(self) -> _State:
+        inputs = slice_inputs(self._usage, self._ledger, self._inventory)
+        return _State(self._inventory.changed.count, inputs, self._evictions.due())
 
-    async def _probe(self, pool: Pool) -> Features:
+    async def _find_features(self, pool: Pool) -> Features:
         try:
-            return await probe(self._api, pool.slice(_PROBE_INDEX, [], generation=1, count=1))
+            return await _probe_features(self._api, pool.slice(_PROBE_SLICE_INDEX, [], generation=1, count=1))
         except ApiError as error:
-            if error.transient or error.status in (404, 409):
+            if error.transient or error.status in _STALE_STATUSES:
                 raise
-            self._say({f"a dry run of creating a slice is refused, so no optional part of DRA is used: {error}"})
+            self._warn_once({f"a dry run of creating a slice is refused, so no optional part of DRA is used: {error}"})
             return Features()
 
-    def _say(self, fallbacks: set[str]) -> None:
-        for fallback in sorted(fallbacks - self._fallbacks):
-            log.warning("%s", fallback)
-        self._fallbacks |= fallbacks
+    def _warn_once(self, warnings: set[str]) -> None:
+        for warning in sorted(warnings - self._warned):
+            log.warning("%s", warning)
+        self._warned |= warnings
 
-    async def _write(self, pool: Pool, published: Published, inputs: _Inputs) -> None:
-        _, stock, evicting = inputs
+    async def _write(self, pool: Pool, published: PublishedSlices, state: _State) -> None:
         devices = list(self._inventory.snapshot.devices.values())
         resources = {device.resource for device in devices}
         pool = replace(pool, restricted=any(map(self._inventory.allowed.restricts, resources)))
-        if self._features is None and (self._evictions.wanted or needs_features(devices, stock)):
-            self._features = await self._probe(pool)
+        if self._features is None and (self._evictions.enabled or needs_features(devices, state.inputs)):
+            self._features = await self._find_features(pool)
         created, used = False, None
-        while used != (features := self._features or Features()):  # again if the server dropped a field
-            used, wanted = features, offer(self._driver, devices, stock, features, evicting)
-            self._say(wanted.fallbacks | ({NO_TAINTS} if self._evictions.wanted and not features.taints else set()))
-            plan = plan_slices(pool, wanted.bundles, published.slices)
-            await published.carry_out(plan)
+        # If the API server drops a field from a write, the offer is made again without that feature.
+        while used != (features := self._features or Features()):
+            used = features
+            offer = OfferBuilder(self._driver, state.inputs, features, state.evicting).build(devices)
+            self._warn_once(
+                offer.warnings | ({NO_TAINTS} if self._evictions.enabled and not features.taints else set())
+            )
+            plan = plan_slices(pool, offer.bundles, published.slices)
+            await published.apply(plan)
             for sent in plan.write:
                 stored = published.slices[sent["metadata"]["name"]]
-                self._features = self._features and self._features.less_dropped(sent["spec"], stored["spec"])
+                self._features = self._features and self._features.without_dropped(sent["spec"], stored["spec"])
             created = created or any("resourceVersion" not in slice["metadata"] for slice in plan.write)
         if self.problem or created:
             log.info("published %d devices in %d slices", len(published.devices()), len(published.slices))
