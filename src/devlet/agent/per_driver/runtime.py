@@ -174,9 +174,10 @@ class DriverRuntime:
         """
         name, traits = self._entry.name, self._entry.traits
         root, options, pods = self._root, self._options, self._context.pods
-        allocating = core.lifecycle, core.admission, core.usage, core.ledger
         device_checkpoint = Checkpoint(root.path(options.device_plugin_dir) / DEVICE_CHECKPOINT, parse_devices)
-        tracker = HolderTracker(*allocating, pods, device_checkpoint, self._timing)
+        tracker = HolderTracker(
+            core.lifecycle, core.admission, core.usage, core.ledger, pods, device_checkpoint, self._timing
+        )
         links = DevicePathLinks(root, self._directory)
 
         claim_checkpoint = Checkpoint(pods.kubelet_folder / CLAIM_CHECKPOINT, parse_claims)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from devlet.core.record import Record
+from devlet.core.record import DraDetails, Record
 from devlet.core.start_gate import ContainerStartGate
 from devlet.model.allocation import Claim
 from devlet.platform.root import HostRoot
@@ -15,7 +15,7 @@ from devlet.platform.root import HostRoot
 OURS, OTHER = "a" * 64, "b" * 64
 KEY = "io.kubernetes.cri.sandbox-id"
 HOSTILE = "$(touch hit) `touch hit` '; touch hit; ' \\c %s * [a-z]"
-RECORD = Record(id="claim.net", api="dra", slots={}, claim=Claim("default", HOSTILE, "uid"))
+RECORD = Record(id="claim.net", api="dra", slots={}, dra=DraDetails(claim=Claim("default", HOSTILE, "uid")))
 
 
 @pytest.fixture

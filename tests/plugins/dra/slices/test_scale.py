@@ -88,7 +88,7 @@ async def test_pod_costs_a_write_at_each_end_where_both_apis_offer_its_device(no
 
 
 def test_docs_count_the_checks_for_a_wipe():
-    timing, docs = Timing(), (Path(__file__).parents[3] / "docs/dra.md").read_text()
+    timing, docs = Timing(), (Path(__file__).parents[4] / "docs/dra.md").read_text()
     assert f"every {timing.wipe_check} s, {timing.wipe_window // timing.wipe_check} in all" in docs
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from devlet.agent.host import NodeHost
 from devlet.sim import PodFailure, Request
-from tests.plugins.dra.test_sandboxes import impatient, insist
+from tests.plugins.dra.sandboxes.test_attacher import impatient, insist
 
 NAME = "net.example.com"
 
