@@ -46,9 +46,6 @@ class HardwareOwnership:
         self._blocking: dict[str, list[BlockingHold]] = {}
         self._blocking_inputs: tuple[object, ...] = ()
 
-    def _is_active(self, record: Record) -> bool:
-        return record.releasing or record.begun_boot == self._ledger.boot or record.id in self._granted
-
     def _holds(self, record: Record, *, waiting: bool = False) -> Iterator[Hold]:
         snapshot = self._inventory.for_allocation(record.id)
         for id in record.shares:
@@ -65,7 +62,7 @@ class HardwareOwnership:
                     pod_uids=record.pod_uids,
                     needs_release=self._ledger.has_release_hook and not waiting,
                     waiting=waiting,
-                    active=self._is_active(record),
+                    active=record.releasing or record.begun_boot == self._ledger.boot or record.id in self._granted,
                 )
 
     def _holds_of_ledger(self) -> list[Hold]:
@@ -73,13 +70,17 @@ class HardwareOwnership:
         records = self._ledger.records.values()
         if not (self._inventory.names_hardware or any(device.occupies for r in records for device in r.devices)):
             return []
-        before = self._known_holds if self._known_for == self._inventory.changed.count else {}
-        self._known_holds, self._known_for = {}, self._inventory.changed.count
+        known, granted = self._known_holds, self._granted
+        if self._known_for != self._inventory.changed.count:
+            self._known_for = self._inventory.changed.count
+            known.clear()
+        for released in known.keys() - records:
+            del known[released]
         for r in records:
-            fields = r.slots, r.devices, r.pod, r.pod_uids, r.dra.admin, self._is_active(r)
-            known = before.get(r)
-            self._known_holds[r] = known if known and known[0] == fields else (fields, list(self._holds(r)))
-        return [hold for _, holds in self._known_holds.values() for hold in holds]
+            fields = r.slots, r.devices, r.pod, r.pod_uids, r.dra.admin, r.releasing, r.begun_boot, r.id in granted
+            if r not in known or known[r][0] != fields:
+                known[r] = fields, list(self._holds(r))
+        return [hold for _, holds in known.values() for hold in holds]
 
     def _quarantines(self) -> Iterator[Hold]:
         """A quarantined device may still have its last holder's data, so no other driver may offer it either."""
