@@ -7,6 +7,7 @@ way: a request with a `command`, and a reply with a `result` or an `error`. The 
 import asyncio
 import contextlib
 import json
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -20,31 +21,57 @@ _TIMEOUT_SECONDS = 30
 
 
 @contextlib.asynccontextmanager
-async def serve_control(path: Path, handle: Callable[[dict[str, Any]], Awaitable[object]]) -> AsyncIterator[None]:
-    calls: set[asyncio.Task[None]] = set()
+async def serve_requests(
+    listener: socket.socket,
+    answer: Callable[[asyncio.StreamReader], Awaitable[bytes]],
+    seconds: float,
+    *,
+    max_connections: int | None = None,
+    max_line_bytes: int = 2**16,
+) -> AsyncIterator[None]:
+    """Answer one request on each connection, within `seconds`. The agent's HTTP probes are served this way too."""
+    connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            async with asyncio.timeout(_TIMEOUT_SECONDS):
-                try:
-                    reply = {"result": await handle(json.loads(await reader.readline()))}
-                except Exception as error:
-                    reply = {"error": explain(error)}
-                writer.write(json.dumps(reply).encode() + b"\n")
+    async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # A client that is slow, goes away or sends a malformed request is disconnected.
+        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, EOFError, asyncio.LimitOverrunError):
+            async with asyncio.timeout(seconds):
+                writer.write(await answer(reader))
                 await writer.drain()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(answer(reader, writer))
-        calls.add(task)
-        task.add_done_callback(calls.discard)
+        # At the limit the oldest connection is closed. Idle clients can then neither use up the file descriptors nor
+        # shut out a new client, such as the kubelet's probe.
+        if max_connections and len(connections) >= max_connections:
+            connections.pop(next(iter(connections))).close()
+        task = asyncio.create_task(serve(reader, writer))
+        connections[task] = writer
+        task.add_done_callback(lambda _: connections.pop(task, None))
 
-    server = await asyncio.start_unix_server(accept, sock=sockets.listen(path))
+    server = await asyncio.start_server(accept, sock=listener, limit=max_line_bytes)
     try:
         yield
     finally:
-        path.unlink(missing_ok=True)
         server.close()
-        await cancel(calls)
+        for writer in connections.values():
+            writer.close()
+        await cancel(connections)
+
+
+@contextlib.asynccontextmanager
+async def serve_control(path: Path, handle: Callable[[dict[str, Any]], Awaitable[object]]) -> AsyncIterator[None]:
+    async def answer(reader: asyncio.StreamReader) -> bytes:
+        try:
+            reply = {"result": await handle(json.loads(await reader.readline()))}
+        except Exception as error:
+            reply = {"error": explain(error)}
+        return json.dumps(reply).encode() + b"\n"
+
+    async with serve_requests(sockets.listen(path), answer, _TIMEOUT_SECONDS):
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def ask(path: Path, **request: object) -> Any:

@@ -17,6 +17,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from http import HTTPStatus
 from typing import Any
 
+from devlet.agent.control import serve_requests
 from devlet.agent.options import Options
 from devlet.agent.per_driver.supervisor import DriverSupervisor
 from devlet.kubelet import methods
@@ -25,7 +26,6 @@ from devlet.kubelet.proto.health_pb2 import HealthCheckRequest, HealthCheckRespo
 from devlet.kubelet.server import Route, RpcError, Server, serve_tcp, streaming, unary
 from devlet.model.errors import Failure
 from devlet.model.names import printable
-from devlet.platform.tasks import cancel
 from devlet.platform.telemetry import meters
 
 # The liveness check calls one of these on each socket. With an empty request, none of them changes anything.
@@ -136,11 +136,9 @@ def serve_program_probes(options: Options) -> contextlib.AbstractAsyncContextMan
     return _serve_http(_listen(*options.listen), programs_page, HealthChecks(supervisors=list, unready=list))
 
 
-@contextlib.asynccontextmanager
-async def _serve_http(
+def _serve_http(
     listener: socket.socket, metrics_page: Callable[[], bytes], checks: HealthChecks
-) -> AsyncIterator[None]:
-    connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
+) -> contextlib.AbstractAsyncContextManager[None]:
     # /health is the path that the probes of a plugin which devlet replaces may still ask for.
     check_by_path = {b"/healthz": checks.liveness, b"/health": checks.liveness, b"/readyz": checks.readiness}
 
@@ -155,32 +153,15 @@ async def _serve_http(
             return HTTPStatus.SERVICE_UNAVAILABLE, "".join(f"{printable(line)}\n" for line in problems).encode()
         return HTTPStatus.OK, b"ok\n"
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, EOFError, asyncio.LimitOverrunError):
-            async with asyncio.timeout(_REQUEST_SECONDS):
-                method, target, _ = (await reader.readuntil(b"\r\n\r\n")).split(b" ", 2)
-                status, body = await response(method, target.partition(b"?")[0])
-                head = (
-                    f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Length: {len(body)}\r\n"
-                    "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close\r\n\r\n"
-                )
-                writer.write(head.encode() + (b"" if method == b"HEAD" else body))
-                await writer.drain()
+    async def answer(reader: asyncio.StreamReader) -> bytes:
+        method, target, _ = (await reader.readuntil(b"\r\n\r\n")).split(b" ", 2)
+        status, body = await response(method, target.partition(b"?")[0])
+        head = (
+            f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Length: {len(body)}\r\n"
+            "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close\r\n\r\n"
+        )
+        return head.encode() + (b"" if method == b"HEAD" else body)
 
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # At the limit the oldest connection is closed. Idle clients can then neither use up the file descriptors nor
-        # shut out the kubelet's probe.
-        if len(connections) >= _CONNECTIONS_LIMIT:
-            connections.pop(next(iter(connections))).close()
-        task = asyncio.create_task(answer(reader, writer))
-        connections[task] = writer
-        task.add_done_callback(lambda _: connections.pop(task, None))
-
-    server = await asyncio.start_server(accept, sock=listener, limit=_HEADER_BYTES_LIMIT)
-    try:
-        yield
-    finally:
-        server.close()
-        for writer in connections.values():
-            writer.close()
-        await cancel(connections)
+    return serve_requests(
+        listener, answer, _REQUEST_SECONDS, max_connections=_CONNECTIONS_LIMIT, max_line_bytes=_HEADER_BYTES_LIMIT
+    )
