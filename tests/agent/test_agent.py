@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 import devlet
@@ -20,7 +23,7 @@ async def test_driver_that_cannot_start_is_named_retried_and_hides_no_other(node
     running = await node.start_agent(Broken, Boards().entry(), wait=False)
     await node.until(lambda: node.healthy(RESOURCE))
     await node.run_pod(limits=ONE)
-    await node.until(lambda: "broken.example.com: the driver cannot start: OSError: no SDK" in running.agent.unready())
+    await node.until(lambda: any(Broken.name in why and "no SDK" in why for why in running.agent.unready()))
 
     Broken.mended = True
     await node.until(lambda: node.healthy("broken.example.com/board"))
@@ -42,3 +45,10 @@ async def test_api_option_wins_over_the_config(node, api, served):
 async def test_dra_alone_without_credentials_is_a_config_error(node):
     with pytest.raises(ConfigError, match="--kubeconfig"):
         await node.start_agent(Boards().entry(), api="dra", kubeconfig=None)
+
+
+def test_agent_loads_no_part_that_its_config_and_flags_do_not_use():
+    script = "import sys, devlet.agent.agent, devlet.agent.monitoring.probes; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "devlet.plugins.deviceplugin.plugin" in loaded
+    assert loaded.isdisjoint({"prometheus_client", "h11", "devlet.plugins.dra.plugin", "devlet.runtime.nri"})

@@ -16,8 +16,9 @@ def test_arguments_stay_text_and_the_agents_variables_stay_out(monkeypatch):
 
 
 def test_failure_carries_the_programs_own_words():
-    with pytest.raises(subprocess.CalledProcessError, match="sh exited with status 3: no such board"):
-        HOST.run(["sh", "-c", "echo no such board >&2; exit 3"])
+    with pytest.raises(subprocess.CalledProcessError, match=r"^sh .*\b3\b.*no such board") as failure:
+        HOST.run(["sh", "-c", "echo no such board >&2; exit 3", "a-secret"])
+    assert (failure.value.returncode, "a-secret" in str(failure.value)) == (3, False)
     assert HOST.run(["false"], check=False).returncode == 1
 
 
@@ -27,8 +28,9 @@ def test_program_is_stopped_at_its_time_limit_though_a_child_holds_its_output():
 
 
 def test_program_is_looked_for_under_the_host_root(tmp_path):
-    with pytest.raises(subprocess.CalledProcessError, match="cannot run it under the host root"):
+    with pytest.raises(subprocess.CalledProcessError) as failure:
         NodeHost("node-1", HostRoot(tmp_path), "/unused").run(["true"])
+    assert (failure.value.returncode, str(tmp_path) in str(failure.value)) == (127, True)
 
 
 def test_directory_is_a_host_path_that_exists(tmp_path):

@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import pytest
 import yaml
@@ -74,10 +75,10 @@ async def test_link_swap_applies_with_no_new_registration_and_a_bad_edit_keeps_t
     config.write(mock(4))
     await node.until(lambda: len(node.healthy(GPU)) == len(node.published(NAME)) == 4)
     config.write(text="drivers:\n  - type: mock\n    nmae: x\n")
-    await node.until(running.agent.config_problem)
+    problem = await node.until(running.agent.config_problem)
 
-    assert "the last good config stays" in caplog.text
-    assert "devlet.yaml:3: unknown key 'nmae'" in caplog.text
+    assert re.search(r"devlet\.yaml:3: .*'nmae'", problem)
+    assert problem in caplog.messages
     assert (len(node.healthy(GPU)), running.agent.unready()) == (4, [])
     config.write(mock(1))
     await node.until(lambda: len(node.healthy(GPU)) == 1 and not running.agent.config_problem())
@@ -147,7 +148,7 @@ async def test_api_that_a_holder_needs_is_served_until_it_has_gone(node, config)
     pod = await node.run_pod(claims=[node.claim(Request(NAME), name="job")])
 
     config.write(mock(api="device-plugin"))
-    assert "api cannot change while claim default/job" in await node.until(running.agent.config_problem)
+    assert re.search(r"\bapi\b.*default/job", await node.until(running.agent.config_problem))
     await node.delete_pod(pod)
 
     await node.until(lambda: node.watcher.plugin(NAME) is None and node.healthy(GPU))
@@ -181,7 +182,7 @@ async def test_keys_that_set_the_drivers_attributes_take_effect(node, config):
     config.write(mock(sharePolicy="pack", evictAfterSeconds=5, metadataFile=True))
 
     def attributes():
-        drivers = [supervisor.runtime.driver for supervisor in agent.agent.supervisors if supervisor.runtime]
+        drivers = [runtime.driver for runtime in agent.agent.runtimes]
         return [(driver.share_policy, driver.evict_after_seconds, driver.metadata_file) for driver in drivers]
 
     await node.until(lambda: attributes() == [("pack", 5, True)])

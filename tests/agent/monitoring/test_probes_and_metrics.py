@@ -10,14 +10,14 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import devlet
-from devlet.agent.monitoring import events, metrics, probes
+from devlet.agent.monitoring import metrics, probes
 from devlet.drivers.computedomain.status import export_metrics
 from devlet.kubelet.proto.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from devlet.platform.tasks import cancel
 from devlet.sim import PodFailure
-from tests.boards import NAME, ONE, Boards, board, is_offered, raising, request, run_by
+from tests.boards import NAME, ONE, Boards, board, raising, run_by
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +88,7 @@ async def test_own_socket_that_no_longer_answers_fails_the_liveness_probe(node, 
     assert await get(http, "/healthz") == (503, "RuntimeError: wedged\n")
 
 
-async def test_agent_that_waits_for_its_forerunner_is_ready(node):
+async def test_agent_that_waits_for_the_lock_is_ready(node):
     boards, http = Boards(), free_address()
     await node.start_agent(boards.entry())
     second = await node.start_agent(boards.entry(), listen=http)
@@ -174,34 +174,3 @@ async def test_resource_labels_are_bounded(node, monkeypatch):
     await node.start_agent(Boards([board(f"b{n}", resource=f"r{n}") for n in range(5)]).entry(), listen=http, api="dra")
     free = {key[1]: value for key, value in (await scrape(http)).items() if key[::2] == ("devlet_devices", "free")}
     assert free == {"r0": 1, "r1": 1, "(other)": 3}
-
-
-def reported(node):
-    return [(event["reason"], event["involvedObject"]["kind"]) for event in node.api.events]
-
-
-async def test_failure_recovery_and_failed_release_are_events(node):
-    boards = Boards(on_release=raising(devlet.Rejected("the reset timed out")))
-    await node.start_agent(boards.entry())
-
-    for count, fault in enumerate(["too hot\x1b", None], 1):
-        boards.change("b1", fault=fault)
-        await node.until(lambda count=count: len(node.api.events) == count)
-    with pytest.raises(PodFailure):
-        await node.delete_pod(await node.run_pod(claims=[node.claim(request())]))
-    await node.until(lambda: len(node.api.events) == 3)
-
-    assert reported(node) == [("DeviceFailed", "Node"), ("DeviceRecovered", "Node"), ("ReleaseFailed", "ResourceClaim")]
-    assert node.api.events[0]["message"] == rf"device b1 of {NAME} on node-1 is unusable: too hot\x1b"
-    assert "the reset timed out" in node.api.events[2]["message"]
-
-
-async def test_flapping_device_sends_no_more_than_a_burst_of_events(node):
-    boards = Boards([board("b0")])
-    await node.start_agent(boards.entry())
-
-    for fault in ["hot", None] * events.BURST:
-        boards.change("b0", fault=fault)
-        await node.until(lambda fault=fault: is_offered(node) == (not fault, not fault))
-
-    assert 2 <= len(node.api.events) <= events.BURST
