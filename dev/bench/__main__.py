@@ -14,7 +14,7 @@ from dev import harness
 from dev.bench import deviceplugin, domains, dra, footprint, growth, report
 from dev.bench.rig import Rig
 
-# What leaves the node busy comes last.
+# The measures that leave the node busy come last, so that they do not slow the others.
 MEASURES: dict[str, Callable[[Rig], Iterator[report.Row | str]]] = {
     "domains": domains.measure,
     "plug": deviceplugin.plug,
@@ -58,7 +58,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def run(rig: Rig, names: Sequence[str]) -> int:
-    """A measure that fails does not cost the others' figures. A missed target is no failure."""
+    """Returns 1 if a measure raised. The others still run, and a missed target does not count as a failure."""
     heading, failed = f"{report.hardware(rig.cluster)} Load at the start: {os.getloadavg()[0]:.1f}.", False
     found: list[report.Row | str] = []
     for name in names:

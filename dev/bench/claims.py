@@ -21,7 +21,7 @@ _CALL_SECONDS = 45
 
 
 class Claims:
-    """Allocated here and not by the scheduler, and reserved for one pod that never starts."""
+    """Makes claims that are already allocated, without the scheduler, and reserved for a pod that never starts."""
 
     def __init__(self, rig: Rig) -> None:
         self._rig = rig
@@ -31,7 +31,7 @@ class Claims:
         self._holder = self._api.apply(pod, self.namespace.name)["metadata"]["uid"]
 
     def make(self, driver: str, devices: Sequence[str]) -> list[wire.Claim]:
-        """One for each of `devices`."""
+        """Make one claim for each of `devices`."""
         path = f"/apis/resource.k8s.io/v1/namespaces/{self.namespace.name}/resourceclaims"
         pool = self._rig.cluster.slices(driver)[0]["spec"]["pool"]["name"]
 
@@ -61,7 +61,7 @@ class Claims:
 
 
 class Caller:
-    """Each call returns its milliseconds, and raises unless every claim succeeded."""
+    """Calls one DRA plugin. Each call returns its duration in milliseconds, and raises unless every claim succeeded."""
 
     def __init__(self, runner: asyncio.Runner, client: Client, version: str) -> None:
         self._runner = runner
@@ -91,7 +91,7 @@ class Caller:
 
 @contextlib.contextmanager
 def calling(node: harness.Node, plugin: Plugin) -> Iterator[Caller]:
-    """Finds the plugin as the kubelet does."""
+    """Connect to the plugin, which is found through its registration socket as the kubelet would find it."""
 
     async def ask(socket: Path) -> registration.PluginInfo | None:
         with Client(socket) as client, contextlib.suppress(RpcError):
@@ -104,7 +104,7 @@ def calling(node: harness.Node, plugin: Plugin) -> Iterator[Caller]:
         return next((info for info in infos if info and info.name == plugin.name), None)
 
     async def connect(endpoint: str) -> Client:
-        return Client(node.path(endpoint))  # it belongs to the running loop
+        return Client(node.path(endpoint))  # a Client must be made inside the loop that uses it
 
     with asyncio.Runner() as runner:
         info = harness.wait_for(f"a socket of the driver {plugin.name}", find, explain=plugin.describe)

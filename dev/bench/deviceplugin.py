@@ -16,12 +16,12 @@ from dev.bench.rig import KUBELET, Rig
 
 FOLDER = "/dev/bench"
 _REGISTERED, _LISTED = "Got registration request", "Processed device updates"
-# Longer than devlet lists a departed device, so that each plug-in finds it at rest.
+# This is longer than devlet keeps listing an unplugged device, so that each round starts with an idle agent.
 _REST_SECONDS = 0.3
 
 
 class _Log:
-    """The kubelet's, from now on."""
+    """The lines that the kubelet logs after this object is made."""
 
     def __init__(self, node: harness.Node) -> None:
         self._path = node.logs / "kubelet.log"
@@ -46,7 +46,7 @@ def _plug(node: harness.Node, name: str) -> None:
 
 
 def plugins(rig: Rig) -> list[Plugin]:
-    """devlet's host driver and the peers, each of which offers the nodes in FOLDER. There is one."""
+    """devlet's host driver and the peers, each offering the device nodes in FOLDER. It starts with one node."""
     node, name = rig.cluster.node, rig.driver_name()
     if not node.path(FOLDER).exists():
         node.path(FOLDER).mkdir()

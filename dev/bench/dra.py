@@ -1,4 +1,8 @@
-"""Prepares, slices and pod starts. The plugins take turns, so that a change in load falls on all alike."""
+"""Times DRA's prepare calls, the repair of ResourceSlices, and pod starts.
+
+devlet is compared with the floor, which is the smallest possible DRA plugin, and with any peers, which are other
+plugins named on the command line. The plugins take turns, so that a change in load affects all alike.
+"""
 
 import contextlib
 import os
@@ -82,7 +86,7 @@ def _start_pod(rig: Rig, namespace: harness.Namespace, name: str, **needs: objec
 
 
 def pods(rig: Rig) -> Iterator[Row]:
-    """The repeated prepare is here, as it needs a claim that a running pod has."""
+    """Times pod starts. It also times a repeated prepare, since that needs the claim of a running pod."""
     namespace = harness.Namespace(rig.cluster, rig.fresh_name())
     starts, repeats, held = defaultdict(list), defaultdict(list), {}
     with serving(rig) as callers:
@@ -92,7 +96,7 @@ def pods(rig: Rig) -> Iterator[Row]:
         kinds: list[Plugin | str] = ["no device", "limit", *callers]
         for number in range(1 + rig.rounds(30)):
             namespace.delete(*namespace.pods())  # a node with more pods starts them more slowly
-            # Each start is slowed by the aftermath of the one before, so none keeps its place.
+            # Each start is slowed by the aftermath of the one before, so each round has another order.
             for kind in random.Random(number).sample(kinds, len(kinds)):
                 name = rig.fresh_name()
                 needs: dict[str, object] = {"limits": {resource: 1}} if kind == "limit" else {}
@@ -129,7 +133,7 @@ def burst(rig: Rig) -> Iterator[Row]:
 
 def wipe(rig: Rig) -> Iterator[Row]:
     cluster, samples = rig.cluster, defaultdict(list)
-    # A new process each time: devlet takes wipes in quick succession for a fight with another writer, and slows down.
+    # A new process each time: devlet treats repeated wipes as a conflict with another writer, and backs off.
     for plugin in [rig.mock("both", count=DEVICES), *rig.peers(rig.dra_peers)] * rig.rounds(5):
         with plugin:
             if plugin.port:

@@ -1,4 +1,7 @@
-"""python -m dev.bench.floor DRIVER: the barest DRA plugin. It fetches the claim and writes a CDI file."""
+"""The smallest possible DRA plugin, as a baseline for devlet's times. It fetches the claim and writes a CDI file.
+
+Run it as `python -m dev.bench.floor DRIVER`.
+"""
 
 import asyncio
 import json

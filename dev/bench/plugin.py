@@ -1,4 +1,4 @@
-"""Any plugin as a process on the node, and what it costs."""
+"""Runs a plugin, devlet or another, as a process on the node, and reads its memory and CPU use."""
 
 import contextlib
 import os
@@ -12,13 +12,13 @@ from pathlib import Path
 from dev import harness
 from dev.harness.script import REALNODE
 
-# Entering the node is not the plugin's time, so the clock is read inside.
+# The time that nsenter takes must not count against the plugin, so the start time is read inside the node.
 _STAMPED = 'echo "${EPOCHREALTIME/,/.}" >"$0"; exec "$@"'
 
 
 class Plugin:
     def __init__(self, cluster: harness.Cluster, label: str, name: str, command: Sequence[str], port: int = 0) -> None:
-        """`name` is its resource under DP, or its driver under DRA. `port` serves devlet's probes."""
+        """`name` is a device plugin's resource, or a DRA plugin's driver. `port` serves devlet's probes."""
         self.label = label
         self.name = name
         self.port = port
@@ -30,7 +30,7 @@ class Plugin:
         self.began = 0.0
 
     def __enter__(self) -> "Plugin":
-        # An installed plugin has its bytecode.
+        # An installed plugin has its bytecode, so let Python write it.
         env = {k: v for k, v in os.environ.items() if not k.startswith("DEVLET_") and k != "PYTHONDONTWRITEBYTECODE"}
         stamp = self._log.with_suffix(".began")
         stamp.write_text("")
@@ -89,5 +89,5 @@ class Plugin:
         return len(os.listdir(f"/proc/{self.pid}/fd"))
 
     def cpu_seconds(self) -> float:
-        """Of all its threads, ended ones too. This is the clock that clock_getcpuclockid(3) names."""
+        """The CPU time of all its threads, ended ones too, from the clock that clock_getcpuclockid(3) names."""
         return time.clock_gettime((~self.pid << 3) | 2)

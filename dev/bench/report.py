@@ -1,4 +1,4 @@
-"""Figures as Markdown."""
+"""Formats the benchmark's figures as Markdown tables."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from dev import harness
 from dev.bench.rig import DEVLET
 
 Samples = Mapping[str, Sequence[float]]
-"""By plugin."""
+"""The measured values, by the label of the plugin."""
 
 
 def number(value: float) -> str:

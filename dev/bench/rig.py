@@ -33,7 +33,7 @@ class Rig:
         return f"{self.fresh_name()}.example.com"
 
     def devlet(self, name: str, entries: Sequence[Entry], api: str, *flags: str) -> Plugin:
-        """With its probes on, as in the manifests. DP alone runs without credentials, as it is deployed."""
+        """An agent as the manifests deploy it: with probes, and without credentials if it serves no DRA."""
         port = next(self._numbers)
         config = self.cluster.logs / f"{port}.yaml"
         config.write_text(json.dumps({"drivers": entries}))

@@ -13,7 +13,7 @@ from dev.harness.waiting import wait_for
 
 
 class Agent:
-    """It can be started again after it has ended; the log goes on in the same file."""
+    """One agent process. It can be started again after it has ended, and then appends to the same log."""
 
     def __init__(
         self, node: Node, arguments: Sequence[Argument], *, port: int, log_file: Path, env: Mapping[str, str | None]

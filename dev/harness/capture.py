@@ -1,6 +1,6 @@
-"""Prints what this machine's kernel and udev say about its devices, in the format of `harness.recording`.
+"""Prints what this machine's kernel and udev say about its devices, in the format of `dev.harness.recording`.
 
-`harness.record` runs this file as a script in the guest, so it imports the standard library alone. To keep the
+`dev.harness.record` runs this file as a script in the guest, so it imports only the standard library. To keep the
 recording small, it takes only the sysfs files that are named here. When a driver starts to read another one, add its
 name and record again.
 """
@@ -49,7 +49,7 @@ def _file(path: str) -> str:
 
 
 def _link(path: str) -> tuple[str, str]:
-    """Its entry, and where it leads. No link in sysfs or of udev's leads through another link."""
+    """The link's entry in the recording, and its absolute target. No link of sysfs or udev leads through another."""
     target = os.readlink(path)
     return f"link {target}", os.path.normpath(os.path.join(os.path.dirname(path), target))
 

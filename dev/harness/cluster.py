@@ -29,7 +29,7 @@ class Cluster:
         self.api = api
         self.logs = logs
         self.agents: list[Agent] = []
-        # The node's network is its own, so nothing else has these.
+        # The node has its own network namespace, so these ports are free.
         self._ports = itertools.count(20000)
 
     @functools.cached_property
@@ -39,7 +39,7 @@ class Cluster:
 
     @functools.cached_property
     def containerd(self) -> str:
-        """Its release, as in "1.7"."""
+        """containerd's release, as in "1.7"."""
         runtime = self.api.find("Node")[0]["status"]["nodeInfo"]["containerRuntimeVersion"]
         return str(re.findall(r"\d+\.\d+", runtime)[0])
 
@@ -80,7 +80,7 @@ class Cluster:
         return self.api.find("ResourceSlice", fields=f"spec.driver={driver}")
 
     def devices(self, driver: str) -> dict[str, Object]:
-        """All that the driver's slices hold, by name."""
+        """The devices in the driver's ResourceSlices, by name."""
         return {device["name"]: device for each in self.slices(driver) for device in each["spec"].get("devices") or ()}
 
     def allocatable(self, resource: str, node: Node | None = None) -> int:
@@ -98,9 +98,9 @@ class Cluster:
 
 @contextlib.contextmanager
 def start_cluster(logs: Path, **settings: str) -> Iterator[Cluster]:
-    """`settings` are the script's (K8S, SUITE, GATES, NODES, KUBELET_CONFIG), over those in the environment.
+    """`settings` go to `realnode` (K8S, SUITE, GATES, NODES, KUBELET_CONFIG), and override the environment.
 
-    SETUP in the environment stands for the first three, as `harness.setups` gives them.
+    SETUP in the environment names a set of the first three, from `dev.harness.setups`.
 
     The agents log to `logs`, and the cluster's own logs are copied there at the end. Raises `Unavailable` on a machine
     that cannot run it.

@@ -54,7 +54,7 @@ class Namespace:
         return list(allocation["devices"]["results"]) if allocation else []
 
     def allow_admin_access(self) -> None:
-        # The label had the first of these names in 1.33.
+        # Kubernetes 1.33 uses the first of these labels, and later releases use the second.
         labels = {f"resource.{domain}/admin-access": "true" for domain in ("k8s.io", "kubernetes.io")}
         self.apply({"kind": "Namespace", "metadata": {"name": self.name, "labels": labels}})
 

@@ -19,7 +19,7 @@ class Node:
         self.settings = {"REALNODE": str(state), "NODE": name}
         self.logs = (state if name == "node-1" else state / name) / "log"
         self._process = Path("/proc", realnode(["pid"], self.settings).strip())
-        # A socket stays in the network that it was made in, so one thread lives in the node's and makes them.
+        # A socket keeps the network namespace that it was made in, so a thread in the node's namespace makes them all.
         self._inside = ThreadPoolExecutor(1, name, initializer=self._enter_network)
 
     def _enter_network(self) -> None:
@@ -36,7 +36,7 @@ class Node:
 
     def path(self, path: Argument) -> Path:
         """Where this process finds a file of the node's."""
-        # /var/run is a link to /run, which from out here would lead to the machine's.
+        # /var/run is a link to /run. Followed from this process, it would lead to this machine's /run.
         return self._process / "root" / re.sub(r"^/var/run\b", "/run", os.fspath(path)).lstrip("/")
 
     def stop(self, program: str) -> None:
@@ -44,7 +44,7 @@ class Node:
         realnode(["stop", program], self.settings)
 
     def start(self, program: str) -> None:
-        """Returns at once: wait for whatever the program is needed for."""
+        """Start a stopped program. This does not wait until the program is ready."""
         realnode(["start", program], self.settings)
 
     def restart(self, program: str) -> None:

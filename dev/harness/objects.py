@@ -64,7 +64,7 @@ def claim(
 
 
 def claim_template(name: str, driver: str, **options: Any) -> Object:
-    """Takes the same as `claim`."""
+    """A ResourceClaimTemplate, from the same arguments as `claim`."""
     spec = claim(name, driver, **options)["spec"]
     return {"kind": "ResourceClaimTemplate", "metadata": {"name": name}, "spec": {"spec": spec}}
 

@@ -1,4 +1,4 @@
-"""The clusters that `make test-matrix` runs on, as settings for the script."""
+"""The clusters that `make test-matrix` runs on, as settings for the `realnode` script."""
 
 _DRA = ("DynamicResourceAllocation",)
 _SINCE_1_33 = ("DRADeviceTaints", "DRAPartitionableDevices")
@@ -21,7 +21,7 @@ SETUPS = {
 
 
 def marks_of(name: str) -> str:
-    """The tests that run on it, for pytest's -m."""
+    """The marks of the tests that run on this set-up, for pytest's -m."""
     return "matrix or gates" if SETUPS[name]["K8S"] == SETUPS["1.34.3-alpha"]["K8S"] else "matrix"
 
 

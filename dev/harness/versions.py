@@ -22,7 +22,7 @@ def from_v1(body: Object, version: str) -> Object:
 
 
 def to_v1(body: Object, version: str) -> Object:
-    """It has no `apiVersion` if its shape has changed, so `Api.apply` takes it back."""
+    """Convert to v1's shape. A converted object loses its `apiVersion`, so that `Api.apply` accepts it again."""
     if version not in _RESHAPED:
         return body
     body = copy.deepcopy(body)
@@ -42,13 +42,13 @@ def _take_all_but_name(entry: Object) -> Object:
 
 
 def _requests(body: Object) -> list[Object]:
-    """Of a claim or a template."""
+    """The device requests of a ResourceClaim or a ResourceClaimTemplate."""
     spec = body.get("spec", {})
     devices = spec.get("spec", spec).get("devices")
     return devices.get("requests") or [] if isinstance(devices, dict) else []
 
 
 def _devices(body: Object) -> list[Object]:
-    """Of a slice."""
+    """The devices of a ResourceSlice."""
     devices = body.get("spec", {}).get("devices")
     return devices if isinstance(devices, list) else []

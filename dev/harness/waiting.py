@@ -1,4 +1,4 @@
-"""Waits for a condition, and says what the world looked like if it never came."""
+"""Waits for a condition. On a timeout, the error describes the state at that moment."""
 
 import time
 from collections.abc import Callable
