@@ -1,11 +1,14 @@
+import asyncio
 import os
+import threading
+from dataclasses import replace
 
 import pytest
 
 import devlet
 from devlet.config import entry_for
 from devlet.kubelet.server import RpcError
-from devlet.sim import Container, PodFailure
+from devlet.sim import SHORT_TIMING, Container, PodFailure
 from tests.boards import NAME, ONE, RESOURCE, Boards, board, ids, raising
 
 
@@ -153,3 +156,30 @@ async def test_vanished_device_is_listed_unhealthy_before_it_is_dropped(node):
 
     sent = [{d.ID: d.health for d in message.devices}.get("b1") for message in node.device_plugins.lists[RESOURCE]]
     assert sent == ["Healthy", "Unhealthy", None]
+
+
+async def test_vanished_device_stays_listed_while_an_allocate_is_in_flight(node):
+    may_finish = threading.Event()
+    boards = Boards(on_prepare=lambda allocation: may_finish.wait(30) and None)
+    await node.start_agent(boards.entry(), timing=replace(SHORT_TIMING, departure=0, allocate_wait=30))
+    call = asyncio.create_task(node.device_plugins.allocate(RESOURCE, ["b0"]))
+    await node.until(lambda: boards.calls)
+
+    boards.become(board("b0"))
+    await node.until(lambda: "b1" not in node.healthy(RESOURCE))
+    listed = list(node.device_plugins.devices[RESOURCE])
+    may_finish.set()
+    await call
+
+    assert listed == ["b0", "b1"]
+    await node.until(lambda: list(node.device_plugins.devices[RESOURCE]) == ["b0"])
+
+
+async def test_allocate_that_fails_after_prepare_releases_its_devices_at_once(node):
+    boards = Boards([board("b0")], on_prepare=lambda allocation: devlet.Edits(groups=[20]))
+    await node.start_agent(boards.entry(), timing=replace(SHORT_TIMING, start_grace=3600))
+
+    with pytest.raises(PodFailure, match="groups"):
+        await node.run_pod(limits=ONE)
+
+    await node.until(lambda: boards.history() == ["prepare b0", "release b0"])

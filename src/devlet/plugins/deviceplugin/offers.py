@@ -32,8 +32,8 @@ def offer(
 ) -> dict[str, Slot]:
     """One resource's slots. `held` are the slots that pods have, and `withheld` counts shares by device id.
 
-    A withheld share makes a free slot unhealthy, and never a held one. The kubelet would still give out every
-    free slot, and the scheduler counts a pod against the healthy slots whichever slot the pod holds.
+    A withheld share makes a free slot unhealthy, and never a held one. The scheduler already counts a pod
+    against the healthy slots, whichever slot it holds, and the kubelet would still give out every free one.
     """
     slots = {}
     for device in devices:
