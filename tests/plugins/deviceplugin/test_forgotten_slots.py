@@ -33,7 +33,7 @@ async def test_slot_of_a_pod_that_has_yet_to_start_goes_to_no_other(node):
     node.kubelet.pods.append(node.create_pod("second"))
 
     request = wire.AllocateRequest(container_requests=[wire.ContainerAllocateRequest(devices_ids=["b0"])])
-    with pytest.raises(RpcError, match="b0.*default/first"):
+    with pytest.raises(RpcError, match=r"b0.*default/first"):
         await node.device_plugins.call(RESOURCE, methods.ALLOCATE, request, SHORT_DEADLINE)
 
     assert (await node.sync_pod(pod)).phase == "Running"

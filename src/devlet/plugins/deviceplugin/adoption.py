@@ -102,12 +102,8 @@ class PodAdopter:
         record = new_record(resource, slots, {})
         record.pod_uids, record.pod = pod_uids, pod
         if started:  # The driver's `prepare` hook must not run under a container that has the devices.
-            record.device_plugin.started, record.prepared_boot, record.edits = True, self._ledger.boot, NO_EDITS
-        return record
-
-    def _running_holder(self, resource: str, slots: dict[str, str], pod_uids: tuple[str, ...], pod: str) -> Record:
-        record = self._record_for(resource, slots, pod_uids, pod)
-        record.begun_boot = self._ledger.boot
+            record.device_plugin.started, record.edits = True, NO_EDITS
+            record.begun_boot = record.prepared_boot = self._ledger.boot
         return record
 
     async def _adopt_by_id(self) -> None:
@@ -179,7 +175,7 @@ class PodAdopter:
         old_slots: dict[str, list[str]] = defaultdict(list)
         for (uid, resource), entries in by_pod.items():
             if states[uid] in (PodState.RUNNING, PodState.UNKNOWN) and (slots := self._slots_by_path(entries)):
-                records.append(self._running_holder(resource, slots, (uid,), names.get(uid, "")))
+                records.append(self._record_for(resource, slots, (uid,), names.get(uid, "")))
                 for slot in sorted({slot for entry in entries for slot in entry.slots} & slots.keys()):
                     if resource == f"{self._domain}/{devices[slots[slot]].resource}":
                         old_slots[slots[slot]].append(slot)
@@ -231,7 +227,7 @@ class PodAdopter:
     def _hold_successors(self, record: Record, old: Device, successors: Sequence[Device]) -> None:
         held = [slot for slot, id in record.slots.items() if id == old.id]
         slots = {_extra_slot(slot, new): new.id for new in successors for slot in held}
-        second = self._running_holder(record.device_plugin.resource, slots, record.pod_uids, record.pod)
+        second = self._record_for(record.device_plugin.resource, slots, record.pod_uids, record.pod)
         second.devices = tuple(successors)
         log.info(
             "%s holds device %s, and so also %s, which is the same hardware under a new ID",

@@ -103,7 +103,7 @@ class OfferPlanner:
 
         That happens when a device's shares or resource change under a running pod. Such a slot still takes a share.
         """
-        outdated = {}
+        outdated: dict[tuple[str, str], str] = {}
         for record in records:
             resource = record.device_plugin.resource
             for old in record.devices:

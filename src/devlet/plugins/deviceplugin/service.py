@@ -126,10 +126,7 @@ class AllocationService:
             advice = await self._advice(endpoint, available, required, each.allocation_size)
             held = {slot for resource, slot in slots_of(self._holders.records()) if resource == endpoint.resource}
             chosen = required
-            # The kubelet takes these slots for free, but Allocate would probably have to refuse them.
-            last_resort = self._holders.slots_perhaps_in_use(endpoint.resource) | self._slots_blocked_by_other_drivers(
-                endpoint
-            )
+            last_resort = self._slots_likely_to_be_refused(endpoint)
             for candidates in (available - last_resort, available):
                 chosen = choose(
                     endpoint.slots,
@@ -146,10 +143,12 @@ class AllocationService:
             reply.container_responses.add(deviceIDs=chosen)
         return reply
 
-    def _slots_blocked_by_other_drivers(self, endpoint: Endpoint) -> set[str]:
-        """Another driver may have given the same hardware to the previous pod, too recently for our list to show."""
+    def _slots_likely_to_be_refused(self, endpoint: Endpoint) -> set[str]:
+        """The slots that the kubelet may take for free, though a pod has them or their hardware."""
+        in_use = self._holders.slots_perhaps_in_use(endpoint.resource)
+        # Another driver may have given the same hardware to the previous pod, too recently for our list to show it.
         blocked = self._admission.blocked_devices()
-        return {id for id, slot in endpoint.slots.items() if slot.device in blocked} if blocked else set()
+        return in_use | {id for id, slot in endpoint.slots.items() if slot.device in blocked} if blocked else in_use
 
     async def _advice(self, endpoint: Endpoint, available: set[str], required: list[str], count: int) -> list[str]:
         """The ids of the devices that the driver's `prefer` hook picks. Empty if the hook fails or is still busy."""
