@@ -155,7 +155,8 @@ async def test_edit_of_an_imported_file_is_served_without_disturbing_a_holder(no
 
 
 def test_configs_in_the_guide_load(saved):
-    guide = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
-    _, *configs = re.findall(r"```yaml\n(.*?)```", guide, re.DOTALL)
+    docs = Path(__file__).parents[2] / "docs"
+    guide = (docs / "migrating.md").read_text() + (docs / "compatibility.md").read_text()
+    _pod_spec, *configs = re.findall(r"```yaml\n(.*?)```", guide, re.DOTALL)
     domains = [load_config(saved(text))[0].domain for text in configs]
-    assert domains == ["smarter-devices", "volumes.brightbox.com", "gpu.example.com"]
+    assert domains == ["gpu.example.com", "smarter-devices", "example.com", "volumes.brightbox.com"]
