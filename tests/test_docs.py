@@ -1,9 +1,11 @@
 """The manual says what the code does."""
 
+import ast
 import dataclasses
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,8 @@ from devlet.config import load_driver
 from devlet.sim import Request
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SOURCE = ROOT / "src/devlet"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 COMMANDS = {name: app.get_command(None, name) for name in app.list_commands(None)}
 DRIVERS = [
     pytest.param(code, found[1], id=f"{page.stem}-{found[1]}")
@@ -114,11 +117,35 @@ def test_dry_run_of_compute_domains_does_not_ask_for_an_option_that_it_lacks(tmp
     assert "only 'devlet run' has" in done.stdout + done.stderr
 
 
-def test_tests_that_the_manual_names_exist():
-    named = set(re.findall(r"`(test_\w+)`", "".join(page.read_text() for page in PAGES)))
-    written = set(re.findall(r"def (test_\w+)", "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))))
-    assert named
-    assert named <= written
+def definitions():
+    """The top-level classes, functions and constants of the source, and each method as Class.method."""
+    for file in SOURCE.rglob("*.py"):
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.Assign):
+                yield ast.unparse(node.targets[0])
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                yield f"{node.name}()"
+            elif isinstance(node, ast.ClassDef):
+                yield node.name
+                yield from (f"{node.name}.{member.name}" for member in node.body if hasattr(member, "name"))
+
+
+def test_files_and_classes_that_the_contributors_pages_name_exist():
+    text = (ROOT / "docs/architecture.md").read_text() + (ROOT / "CONTRIBUTING.md").read_text()
+    quoted = set(re.findall(r"`([^`\s]+)`", text))
+    paths = {word for word in quoted if "/" in word or word.endswith(".py")}
+    names = {word for word in quoted - paths if re.match("_?[A-Z]", word) or word.endswith("()")}
+    assert paths
+    assert names
+    assert [path for path in paths if not (ROOT / path).exists() and not (SOURCE / path).exists()] == []
+    assert names - set(definitions()) == set()
+
+
+def test_architecture_lists_the_layers_that_import_linter_enforces():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    [layers] = (contract["layers"] for contract in contracts if contract.get("containers") == ["devlet"])
+    rows = re.findall(r"^\| (`\w+/`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert [re.findall(r"\w+", row) for row in rows] == [layer.split(" | ") for layer in layers]
 
 
 def test_every_commands_help_has_an_example():
