@@ -33,7 +33,7 @@ from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
 from devlet.core.start_gate import ContainerStartGate
 from devlet.kube.access import Access
-from devlet.kubelet.checkpoints import CLAIM_CHECKPOINT, DEVICE_CHECKPOINT, Checkpoint, parse_claims, parse_devices
+from devlet.kubelet import checkpoints
 from devlet.kubelet.pods import Pods
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.errors import Failure, explain
@@ -174,13 +174,17 @@ class DriverRuntime:
         """
         name, traits = self._entry.name, self._entry.traits
         root, options, pods = self._root, self._options, self._context.pods
-        device_checkpoint = Checkpoint(root.path(options.device_plugin_dir) / DEVICE_CHECKPOINT, parse_devices)
+        device_checkpoint = checkpoints.Checkpoint(
+            root.path(options.device_plugin_dir) / checkpoints.DEVICE_CHECKPOINT, checkpoints.parse_devices
+        )
         tracker = HolderTracker(
             core.lifecycle, core.admission, core.usage, core.ledger, pods, device_checkpoint, self._timing
         )
         links = DevicePathLinks(root, self._directory)
 
-        claim_checkpoint = Checkpoint(pods.kubelet_folder / CLAIM_CHECKPOINT, parse_claims)
+        claim_checkpoint = checkpoints.Checkpoint(
+            pods.kubelet_folder / checkpoints.CLAIM_CHECKPOINT, checkpoints.parse_claims
+        )
         claims = ClaimGarbageCollector(
             name, core.lifecycle, core.admission, core.ledger, core.inventory, pods, claim_checkpoint, self._timing
         )
