@@ -77,9 +77,12 @@ def test_oversized_or_misdirected_is_refused_at_its_header():
         _, data = traffic(rng := random.Random(seed))
         over, channel = rng.choice([1, rng.randrange(1, 2**31)]), rng.choice([1, 2])
         for bad, reason in [
-            (struct.pack(">II", channel, FRAME_LIMIT + over), "a frame has"),
-            (b"".join(frame(channel, part) for part in cut(rng, header(MESSAGE_LIMIT + over))), "a message has"),
-            (frame(rng.choice([0, 3, 2**32 - 1]), b""), "unknown channel"),
+            (struct.pack(">II", channel, FRAME_LIMIT + over), rf"{FRAME_LIMIT + over}\b.*{FRAME_LIMIT}"),
+            (
+                b"".join(frame(channel, part) for part in cut(rng, header(MESSAGE_LIMIT + over))),
+                rf"{MESSAGE_LIMIT + over}\b.*{MESSAGE_LIMIT}",
+            ),
+            (frame(unknown := rng.choice([0, 3, 2**32 - 1]), b""), f"channel {unknown}"),
         ]:
             with pytest.raises(BadFrame, match=reason):
                 parsed(cut(rng, data + bad))

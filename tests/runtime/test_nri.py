@@ -52,5 +52,5 @@ async def test_unknown_call_and_long_refusal_are_answered_and_garbage_ends_the_c
 
 async def test_refusal_by_the_runtime_is_passed_on(connect):
     _, _, session = await connect("no external plugins")
-    with pytest.raises(Failure, match="refused the plugin: no external plugins"):
+    with pytest.raises(Failure, match="no external plugins"):
         await session

@@ -46,7 +46,7 @@ def is_labelled(node):
 async def test_claim_of_another_namespace_is_refused_and_takes_nothing(node, config, asked):
     await node.start_agent_from(config({"lock": ["home-*"]}))
 
-    with pytest.raises(PodFailure, match="namespace guest may not use the resource lock"):
+    with pytest.raises(PodFailure, match=r"guest.*lock.*allowedNamespaces"):
         await run(node, "guest", asked)
 
     assert not node.cdi_files()
@@ -69,7 +69,7 @@ async def test_edit_applies_in_place_and_a_holder_keeps_its_device_across_a_rebo
 
     file = config({"lock": ["home"]})
     await node.until(lambda: is_labelled(node))
-    with pytest.raises(PodFailure, match="may not use"):
+    with pytest.raises(PodFailure, match=r"guest.*lock.*allowedNamespaces"):
         await run(node, "guest", Request(NAME, "lock"))
     assert len(node.device_plugins.registrations) == registrations
 

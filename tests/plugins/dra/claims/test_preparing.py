@@ -60,6 +60,18 @@ async def test_chosen_entry_of_a_prioritized_list_is_answered_under_the_lists_na
     assert device.request_names == ["any"]
 
 
+async def test_device_of_the_same_name_on_another_node_is_refused(node):
+    boards = Boards()
+    await node.start_agent(boards.entry())
+    claim = node.allocate(node.claim(request("b0")))
+    claim.status["allocation"]["devices"]["results"][0]["pool"] = "other-node"
+
+    answer = (await node.dra.prepare(NAME, claim))[claim.uid]
+
+    assert "other-node" in answer.error
+    assert boards.calls == []
+
+
 async def test_every_claim_in_a_call_gets_its_own_answer(node):
     def prepare(allocation):
         if allocation.claim.name == "broken":
@@ -72,15 +84,15 @@ async def test_every_claim_in_a_call_gets_its_own_answer(node):
     )
     unknown, unallocated = node.allocate(node.claim(request("b9"))), node.claim(request())
     node.delete_claim(deleted)
-    node.claim(request(), name="replaced")
+    replacement = node.claim(request(), name="replaced")
 
     answers = await node.dra.prepare(NAME, sound, broken, deleted, replaced, unknown, unallocated)
 
     assert (answers[sound.uid].error, answers[sound.uid].devices[0].device_name) == ("", "b0")
     assert answers[broken.uid].error == "OSError: the board is on fire"
     assert "does not exist" in answers[deleted.uid].error
-    assert "has been replaced" in answers[replaced.uid].error
-    assert "b9 is not found" in answers[unknown.uid].error
+    assert replacement.uid in answers[replaced.uid].error
+    assert "b9" in answers[unknown.uid].error
     assert "is not allocated" in answers[unallocated.uid].error
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from devlet.kubelet import checkpoints
+from devlet.agent.per_driver import runtime
 from devlet.sim import SHORT_TIMING, PodFailure
 from tests.boards import NAME, SHORT_DEADLINE, Boards, board, request, run_by
 from tests.guarantees.test_release import looks
@@ -12,7 +12,7 @@ from tests.guarantees.test_release import looks
 
 @pytest.fixture(autouse=True)
 def hidden_checkpoint(monkeypatch):
-    monkeypatch.setattr(checkpoints, "CLAIM_CHECKPOINT", "not-mounted")
+    monkeypatch.setattr(runtime, "CLAIM_CHECKPOINT", "not-mounted")
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ async def test_claim_that_was_never_prepared_is_not_adopted(node, boards):
     holder = await run_by(node, "device-plugin")
     node.dra.deadline = SHORT_DEADLINE
     waiting = node.create_pod(claims=[node.claim(request("b0"))])
-    with pytest.raises(PodFailure, match="held by"):
+    with pytest.raises(PodFailure, match=rf"b0.*({holder.name}|{holder.uid})"):
         await node.sync_pod(waiting)
     node.machine.create_pod_cgroup(waiting)
     await lose_ledger(node)

@@ -170,7 +170,7 @@ async def test_failed_attach_is_on_the_pod_and_is_undone_in_the_namespace(node, 
     links.on_attach = failing(error("no cable\x1b[2J" + "!" * 9000))
     await start(node, links)
     pod = node.create_pod("web", claims=[node.claim(request("b0"), name="link")])
-    with pytest.raises(PodFailure, match=r"claim default/link is not attached yet: .*no cable") as failure:
+    with pytest.raises(PodFailure, match=r"default/link.*no cable") as failure:
         await node.sync_pod(pod)
     assert "\x1b" not in str(failure.value)
     assert "no cable" in (await command(node, "status"))["devices"][0]["reason"]
@@ -357,10 +357,10 @@ async def test_gate_that_cannot_be_opened_is_tried_again(node, links):
 
 async def test_host_network_is_refused_at_prepare_or_else_at_the_container(node, links):
     await start(node, links)
-    with pytest.raises(PodFailure, match=r"FailedPrepareDynamicResources.*remove its hostNetwork"):
+    with pytest.raises(PodFailure, match=r"FailedPrepareDynamicResources.*hostNetwork"):
         await node.run_pod(claims=[node.claim(request("b0"))], host_network=True)
     node.api.forbid("get", "pods")
-    with pytest.raises(PodFailure, match=r"CreateContainerError.*remove its hostNetwork"):
+    with pytest.raises(PodFailure, match=r"CreateContainerError.*hostNetwork"):
         await node.run_pod(claims=[node.claim(request("b1"))], host_network=True)
     assert (await node.run_pod(host_network=True)).phase == "Running"
     assert links.log == []
@@ -369,9 +369,9 @@ async def test_host_network_is_refused_at_prepare_or_else_at_the_container(node,
 async def test_claim_is_refused_until_nri_is_turned_on(make_node, links):
     node = await make_node()
     agent = await node.start_agent(links.entry(), wait=False)
-    await node.until(lambda: node.watcher.plugin(NAME) and "turn on NRI" in str(agent.agent.unready()))
+    await node.until(lambda: node.watcher.plugin(NAME) and "--nri-socket" in str(agent.agent.unready()))
     pod = node.create_pod("web", claims=[node.claim(request("b0"))])
-    with pytest.raises(PodFailure, match=r"nothing listens at /var/run/nri/nri.sock; turn on NRI"):
+    with pytest.raises(PodFailure, match=r"/var/run/nri/nri.sock.*--nri-socket"):
         await node.sync_pod(pod)
     assert links.calls == []
 

@@ -3,6 +3,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import devlet
+from devlet.plugins.dra.devices import slot_names
 from devlet.plugins.dra.slices.inputs import Features, ShareUsage, SliceInputs
 from devlet.plugins.dra.slices.offers import OfferBuilder
 from devlet.plugins.dra.slices.plan import DEVICES_PER_SLICE, Bundle, Pool, plan_slices
@@ -67,6 +68,16 @@ def test_quantity_that_the_server_respelled_is_no_change():
     apply(published, wanted("1Gi"))
     assert apply(published, wanted("1024Mi")).write == []
     assert len(apply(published, wanted("1e9")).write) == 1
+
+
+def test_share_that_the_scheduler_does_not_count_withdraws_a_free_slot_and_never_a_claimed_one():
+    shared = devlet.Device("d", "gpu", shares=3)
+    first, _, last = slot_names(shared)
+    inputs = SliceInputs(usage={"d": ShareUsage(uncounted=1, claimed_names=frozenset([last]))})
+
+    offer = OfferBuilder(POOL.driver, inputs, Features()).build([shared])
+
+    assert [name for bundle in offer.bundles for name, entry in bundle.entries.items() if entry] == [first, last]
 
 
 def test_another_plugins_slices_for_the_same_driver_are_replaced():
