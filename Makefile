@@ -8,7 +8,7 @@ WORKERS ?= 4
 ON_CLUSTERS = --numprocesses=$(WORKERS) --dist=loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: help demo test test-node test-vm test-matrix soak soak-network bench lint proto record
+.PHONY: help demo test test-node test-slow test-vm test-matrix soak soak-network bench lint proto record
 # Two installs into one environment would trip over each other.
 .NOTPARALLEL:
 
@@ -16,6 +16,7 @@ help:
 	@echo "make demo       the whole life cycle on a simulated node"
 	@echo "make test       the tests that need neither root nor a cluster"
 	@echo "make test-node  the tests on a real kubelet (needs root; see docs/testing.md)"
+	@echo "make test-slow  the tests on a real kubelet that take too long for CI (the same)"
 	@echo "make test-vm    the tests on a real kernel, in a virtual machine (the same)"
 	@echo "make test-matrix  some of those on each Kubernetes release (SETUPS=1.34.3-alpha for one)"
 	@echo "make soak       500 pods and 100 faults on a real kubelet (needs root; ARGS=--help for more)"
@@ -32,7 +33,10 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal -rfEs --ignore=tests/node --ignore=tests/vm $(ARGS)
 
 test-node: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ON_CLUSTERS) -rfEs --durations=5 tests/node $(ARGS)
+	$(BIN)/python -m pytest $(ON_CLUSTERS) -rfEs --durations=5 -m "not slow" tests/node $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(ON_CLUSTERS) -rfEs --durations=5 -m slow tests/node $(ARGS)
 
 test-vm: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -rfEs --durations=5 tests/vm $(ARGS)

@@ -159,4 +159,4 @@ def check_agents(names: list[str], agents: Mapping[str, Object], *, dra_absent: 
         for problem in problems:
             yield finding("agent", f"{name}: {problem}", "fix the findings above first; then read the agent's log")
         if not problems:
-            yield ok("agent", f"{name} is running, with {len(agents[name]['devices'])} devices")
+            yield ok("agent", f"{name} is running; devices: {len(agents[name]['devices'])}")
