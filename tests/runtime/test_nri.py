@@ -8,7 +8,8 @@ import pytest
 
 from devlet.model.errors import Failure
 from devlet.runtime.nri import Listener, Session
-from devlet.sim.runtime.nri import PluginError, TtrpcConnection, message
+from devlet.sim.proto import containerd_pb2 as wire
+from devlet.sim.runtime.nri import PluginError, TtrpcConnection
 
 
 @pytest.fixture
@@ -33,14 +34,15 @@ async def connect():
 
 async def test_unknown_call_and_long_refusal_are_answered_and_garbage_ends_the_connection(connect):
     link, listener, session = await connect()
-    assert (await link.call("Configure", b""))[2] == [0b1111]
+    assert wire.Configured.FromString(await link.call("Configure", b"")).events == 0b1111
     with pytest.raises(PluginError) as unknown:
         await link.call("UpdatePodSandbox", b"")
     assert unknown.value.code == 12
 
     listener.creating_container.side_effect = Failure("é" * 5000)
+    pod = wire.Sandbox(id="box", runtime_handler="a field that the agent does not know")
     with pytest.raises(PluginError, match=r"é{5000}"):
-        await link.call("CreateContainer", message((1, message((1, "box"), (99, "new")))))
+        await link.call("CreateContainer", wire.Event(pod=pod).SerializeToString())
     sandbox, seconds = listener.creating_container.call_args.args
     assert (sandbox.id, sandbox.netns, seconds) == ("box", "", 1.2)  # old runtimes do not tell their 2 s
 

@@ -5,22 +5,22 @@ containerd (pkg/adaptation in containerd/nri), events go out one at a time and a
 plugin that answers too slowly is disconnected, and the pod starts without it.
 
 NRI runs ttrpc, a small RPC protocol, on two channels that share one socket. This module has its own framing and its
-own protobuf codec, with field numbers written out, so that it checks the agent's end and does not mirror its mistakes.
+own message definitions, so that it checks the agent's end and does not mirror its mistakes.
 """
 
 import asyncio
 import itertools
 import re
-from collections import defaultdict
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from devlet.agent.options import NRI_SOCKET
 from devlet.kubelet import sockets
 from devlet.sim.machine import Machine
 from devlet.sim.objects import PodSandbox
+from devlet.sim.proto import containerd_pb2 as wire
 from devlet.sim.waiting import Tasks
 
 SERVICES = "nri.pkg.api.v1alpha1"
@@ -31,42 +31,14 @@ _REQUEST, _RESPONSE = 1, 2
 _READ_BUFFER = 4096
 _EVENTS = {"RunPodSandbox": 1, "StopPodSandbox": 2, "RemovePodSandbox": 3, "CreateContainer": 4}
 _CONTAINER_CREATED, _CONTAINER_RUNNING = 1, 3
-_UNIMPLEMENTED = 12
+_UNKNOWN, _UNIMPLEMENTED = 2, 12
 # Few enough that a test with three pods makes Synchronize come in several messages.
 _SANDBOXES_PER_MESSAGE = 2
+# A frame starts with its channel and size. A ttrpc message starts with its size, stream, type and flags.
+_FRAME_HEADER, _MESSAGE_HEADER = struct.Struct(">II"), struct.Struct(">IIBx")
 
-Fields = defaultdict[int, list[Any]]
-"""A decoded protobuf message: the values of each field, by field number."""
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
-
-
-def message(*fields: tuple[int, int | str | bytes]) -> bytes:
-    """Encode a protobuf message from pairs of a field number and a value."""
-    encoded = b""
-    for number, value in fields:
-        if isinstance(value, int):
-            encoded += _varint(number << 3) + _varint(value)
-        else:
-            data = value.encode() if isinstance(value, str) else value
-            encoded += _varint(number << 3 | 2) + _varint(len(data)) + data
-    return encoded
-
-
-def fields_of(data: bytes) -> Fields:
-    """Decode a protobuf message that has only varint and length-delimited fields."""
-    rest = iter(data)
-
-    def varint(byte: int) -> int:
-        return byte if byte < 128 else byte & 127 | varint(next(rest)) << 7
-
-    fields: Fields = defaultdict(list)
-    for first in rest:
-        key, value = varint(first), varint(next(rest))
-        fields[key >> 3].append(bytes(itertools.islice(rest, value)) if key & 7 == 2 else value)
-    return fields
+Serve = Callable[[wire.Request], str | None]
+"""Handles one call from a plugin, and returns an error text or None."""
 
 
 class PluginError(Exception):
@@ -77,17 +49,13 @@ class PluginError(Exception):
         self.code = code
 
 
-def _uint32(value: int) -> bytes:
-    return value.to_bytes(4, "big")
-
-
 class TtrpcConnection:
     """The runtime's end of one plugin's connection."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._streams = itertools.count(1, 2)
-        self._pending_calls: dict[int, asyncio.Future[Fields | None]] = {}
+        self._pending_calls: dict[int, asyncio.Future[wire.Response | None]] = {}
 
     def close(self) -> None:
         self._writer.transport.abort()
@@ -97,41 +65,39 @@ class TtrpcConnection:
 
     def _send(self, channel: int, stream: int, kind: int, data: bytes) -> None:
         """Send the header and the data in separate frames. Go's buffering can do so, and a plugin must cope."""
-        for part in (_uint32(len(data)) + _uint32(stream) + bytes([kind, 0]), data):
+        for part in (_MESSAGE_HEADER.pack(len(data), stream, kind), data):
             if part and not self._writer.is_closing():
-                self._writer.write(_uint32(channel) + _uint32(len(part)) + part)
+                self._writer.write(_FRAME_HEADER.pack(channel, len(part)) + part)
 
-    async def call(self, method: str, payload: bytes) -> Fields:
+    async def call(self, method: str, payload: bytes) -> bytes:
         """Call the plugin. Raises PluginError if it answers with an error, and ConnectionError if it has gone."""
         if self._writer.is_closing():
             raise ConnectionError
         stream = next(self._streams)
         self._pending_calls[stream] = asyncio.get_running_loop().create_future()
-        self._send(_CALLS_TO_PLUGIN, stream, _REQUEST, message((1, f"{SERVICES}.Plugin"), (2, method), (3, payload)))
+        request = wire.Request(service=f"{SERVICES}.Plugin", method=method, payload=payload)
+        self._send(_CALLS_TO_PLUGIN, stream, _REQUEST, request.SerializeToString())
         try:
             response = await self._pending_calls[stream]
         finally:
             del self._pending_calls[stream]
         if response is None:
             raise ConnectionError
-        status = fields_of(b"".join(response[1]))
-        if any(status[1]):
-            raise PluginError(status[1][0], b"".join(status[2]).decode())
-        return fields_of(b"".join(response[2]))
+        if response.status.code:
+            raise PluginError(response.status.code, response.status.message)
+        return response.payload
 
-    async def read(self, serve: Callable[[str, Fields], str | None]) -> None:
-        """Read until the plugin hangs up. `serve` handles each of its calls, and returns an error text or None."""
+    async def read(self, serve: Serve) -> None:
+        """Read until the plugin hangs up."""
         pending = {_CALLS_TO_PLUGIN: b"", _CALLS_TO_RUNTIME: b""}
         try:
             while True:
-                header = await self._reader.readexactly(8)
-                channel, size = int.from_bytes(header[:4], "big"), int.from_bytes(header[4:], "big")
+                channel, size = _FRAME_HEADER.unpack(await self._reader.readexactly(_FRAME_HEADER.size))
                 assert size <= _READ_BUFFER, f"a frame of {size} bytes does not fit the runtime's buffer"
                 data = pending[channel] + await self._reader.readexactly(size)
-                while len(data) >= (end := 10 + int.from_bytes(data[:4], "big")):
-                    self._handle_message(
-                        channel, int.from_bytes(data[4:8], "big"), data[8], fields_of(data[10:end]), serve
-                    )
+                while len(data) >= (end := _MESSAGE_HEADER.size + int.from_bytes(data[:4], "big")):
+                    _, stream, kind = _MESSAGE_HEADER.unpack_from(data)
+                    self._handle_message(channel, stream, kind, data[_MESSAGE_HEADER.size : end], serve)
                     data = data[end:]
                 pending[channel] = data
         except (asyncio.IncompleteReadError, ConnectionError):
@@ -139,15 +105,14 @@ class TtrpcConnection:
         finally:
             self.close()
 
-    def _handle_message(
-        self, channel: int, stream: int, kind: int, body: Fields, serve: Callable[[str, Fields], str | None]
-    ) -> None:
+    def _handle_message(self, channel: int, stream: int, kind: int, body: bytes, serve: Serve) -> None:
         assert stream % 2 and kind == (_RESPONSE if channel == _CALLS_TO_PLUGIN else _REQUEST), "not a unary message"
         if channel == _CALLS_TO_RUNTIME:
-            refusal = serve(b".".join([*body[1], *body[2]]).decode(), fields_of(b"".join(body[3])))
-            self._send(channel, stream, _RESPONSE, message((1, message((1, 2), (2, refusal)))) if refusal else b"")
+            refusal = serve(wire.Request.FromString(body))
+            status = wire.Status(code=_UNKNOWN, message=refusal) if refusal else None
+            self._send(channel, stream, _RESPONSE, wire.Response(status=status).SerializeToString())
         elif (answer := self._pending_calls.get(stream)) and not answer.done():
-            answer.set_result(body)
+            answer.set_result(wire.Response.FromString(body))
 
 
 @dataclass(eq=False)
@@ -159,20 +124,24 @@ class _Plugin:
     """The events that it subscribed to. Event number n is bit n - 1."""
 
 
-def _encode_sandbox(sandbox: PodSandbox, namespaces: bool = True) -> bytes:
-    spaces = [message((1, "ipc"))] if namespaces else []
+def _describe_sandbox(sandbox: PodSandbox, namespaces: bool = True) -> wire.Sandbox:
+    linux = wire.Linux(cgroup_parent="/kubepods", namespaces=[wire.Namespace(type="ipc")] if namespaces else [])
     if namespaces and sandbox.netns:
-        spaces.append(message((1, "network"), (2, sandbox.netns)))
-    linux = message((3, "/kubepods"), *((5, space) for space in spaces))
+        linux.namespaces.add(type="network", path=sandbox.netns)
     pod = sandbox.pod
-    return message((1, sandbox.id), (2, pod.name), (3, pod.uid), (4, pod.namespace), (7, "runc"), (8, linux))
+    return wire.Sandbox(
+        id=sandbox.id, name=pod.name, uid=pod.uid, namespace=pod.namespace, runtime_handler="runc", linux=linux
+    )
 
 
-def _encode_containers(sandbox: PodSandbox) -> list[bytes]:
+def _describe_containers(sandbox: PodSandbox) -> list[wire.Container]:
     states = dict.fromkeys(sandbox.pod.pids, _CONTAINER_RUNNING)
     states |= dict.fromkeys(sandbox.pod.held, _CONTAINER_CREATED)
     listed = states.items() if sandbox.running else ()
-    return [message((1, f"{sandbox.id}-{name}"), (2, sandbox.id), (3, name), (4, state)) for name, state in listed]
+    return [
+        wire.Container(id=f"{sandbox.id}-{name}", sandbox_id=sandbox.id, name=name, state=state)
+        for name, state in listed
+    ]
 
 
 class Nri:
@@ -246,10 +215,11 @@ class Nri:
         self._open_connections.discard(plugin.connection)
         self._plugins = [other for other in self._plugins if other is not plugin]
 
-    def _register(self, plugin: _Plugin, method: str, request: Fields) -> str | None:
-        if method != f"{SERVICES}.Runtime.RegisterPlugin":
+    def _register(self, plugin: _Plugin, request: wire.Request) -> str | None:
+        if (method := f"{request.service}.{request.method}") != f"{SERVICES}.Runtime.RegisterPlugin":
             return f"unknown method {method}"
-        plugin.name, plugin.index = (b"".join(request[number]).decode() for number in (1, 2))
+        registration = wire.Registration.FromString(request.payload)
+        plugin.name, plugin.index = registration.name, registration.index
         if not re.fullmatch(r"\d\d-[A-Za-z0-9._+-]+", f"{plugin.index}-{plugin.name}"):
             return "invalid plugin name or index"
         self._tasks.start(self._configure(plugin))
@@ -257,9 +227,10 @@ class Nri:
 
     async def _configure(self, plugin: _Plugin) -> None:
         limit = round(self.request_seconds * 1000)
+        request = wire.Configure(runtime_name="containerd", registration_timeout=5000, request_timeout=limit)
         try:
-            answer = await plugin.connection.call("Configure", message((2, "containerd"), (4, 5000), (5, limit)))
-            plugin.events = sum(answer[2]) or -1  # an empty mask subscribes to every event
+            answer = await plugin.connection.call("Configure", request.SerializeToString())
+            plugin.events = wire.Configured.FromString(answer).events or -1  # an empty mask subscribes to every event
             async with self._event_lock, asyncio.timeout(self.request_seconds):
                 await self._synchronize(plugin.connection)
                 self._plugins = sorted([*self._plugins, plugin], key=lambda each: each.index)
@@ -268,14 +239,14 @@ class Nri:
 
     async def _synchronize(self, connection: TtrpcConnection) -> None:
         """List every sandbox for a new plugin. A stopped one looks like the others, and has its old namespace path."""
-        pods = [_encode_sandbox(sandbox) for sandbox in self._sandboxes()]
-        containers = [each for sandbox in self._sandboxes() for each in _encode_containers(sandbox)]
+        pods = [_describe_sandbox(sandbox) for sandbox in self._sandboxes()]
+        containers = [each for sandbox in self._sandboxes() for each in _describe_containers(sandbox)]
         while True:
             batch, pods = pods[:_SANDBOXES_PER_MESSAGE], pods[_SANDBOXES_PER_MESSAGE:]
             # All containers go in the first message, as NRI need not send them together with their sandboxes.
-            listed = message(*((1, pod) for pod in batch), *((2, each) for each in containers), (3, bool(pods)))
-            answer, containers = await connection.call("Synchronize", listed), []
-            assert any(answer[2]) == bool(pods) and not answer[1], "Synchronize must echo `more`, and update nothing"
+            listed, containers = wire.Synchronize(pods=batch, containers=containers, more=bool(pods)), []
+            answer = wire.Synchronized.FromString(await connection.call("Synchronize", listed.SerializeToString()))
+            assert answer.more == bool(pods) and not answer.updates, "Synchronize must echo `more`, and update nothing"
             if not pods:
                 return
 
@@ -283,7 +254,7 @@ class Nri:
         """Send an event, named as its RPC is, to each plugin that subscribed. Returns the first plugin's error."""
         if not self._plugins and not self._event_lock.locked():
             return None
-        pod = _encode_sandbox(sandbox, self.namespaces_at_stop or event in ("RunPodSandbox", "CreateContainer"))
+        pod = _describe_sandbox(sandbox, self.namespaces_at_stop or event in ("RunPodSandbox", "CreateContainer"))
         async with self._event_lock:
             for plugin in [plugin for plugin in self._plugins if plugin.events >> (_EVENTS[event] - 1) & 1]:
                 try:
@@ -298,13 +269,13 @@ class Nri:
                     self._drop(plugin)
         return None
 
-    async def _deliver(self, connection: TtrpcConnection, event: str, pod: bytes) -> None:
+    async def _deliver(self, connection: TtrpcConnection, event: str, pod: wire.Sandbox) -> None:
         """Use the event's own RPC where the runtime would, and fall back to StateChange if the plugin lacks it."""
         if self.own_calls or event == "CreateContainer":
             try:
-                await connection.call(event, message((1, pod)))
+                await connection.call(event, wire.Event(pod=pod).SerializeToString())
                 return
             except PluginError as error:
                 if error.code != _UNIMPLEMENTED or event == "CreateContainer":
                     raise
-        await connection.call("StateChange", message((1, _EVENTS[event]), (2, pod)))
+        await connection.call("StateChange", wire.StateChange(event=_EVENTS[event], pod=pod).SerializeToString())
