@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from devlet.hardware.names import names_of_number, names_of_path
+from devlet.hardware.names import names_below, names_of_number
 from devlet.model.checks import edits_problems
 from devlet.model.device import Device, Skipped, is_exclusive
 from devlet.model.driver import Host
@@ -64,9 +64,7 @@ def _names(node: DeviceNode, host: Host) -> set[str]:
         target = host.resolve(node.host_path)
     except OSError:  # A loop of links leads to no hardware.
         return set()
-    top = host.path(target)
-    below = (f"{target}/{path.relative_to(top)}" for path in top.rglob("*") if not path.is_symlink())
-    return {name for path in (below if os.path.isdir(top) else [target]) for name in names_of_path(host, path)}
+    return names_below(host, target)
 
 
 NodeTest = Callable[[Path, os.stat_result], bool]

@@ -24,10 +24,15 @@ def names_at(host: HostFiles, path: str) -> set[str]:
         target = host.resolve(path)
     except OSError:  # A loop of links leads to no hardware.
         return set()
+    return {target, *names_below(host, target)}
+
+
+def names_below(host: HostFiles, target: str) -> set[str]:
+    """The names of the device nodes at or below `target`, which must not be a link."""
     top = host.path(target)
     below = (f"{target}/{each.relative_to(top)}" for each in top.rglob("*") if not each.is_symlink())
     nodes = below if os.path.isdir(top) else [target]
-    return {target, *(name for node in nodes for name in names_of_path(host, node))}
+    return {name for node in nodes for name in names_of_path(host, node)}
 
 
 def names_of_path(host: HostFiles, path: str) -> set[str]:

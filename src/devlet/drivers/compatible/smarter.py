@@ -19,6 +19,7 @@ from msgspec import Meta
 import devlet
 from devlet.drivers.compatible.overlaps import WarningLog, overlap_warnings
 from devlet.drivers.compatible.reading import LenientReader
+from devlet.hardware import sysfs
 from devlet.model.extensions import BaseEntry, Document
 from devlet.model.schema import Invalid
 
@@ -150,7 +151,8 @@ class SmarterDeviceManager(devlet.Driver[None]):
         return sorted(files)
 
     def _gpus(self) -> list[_Match]:
-        numbers = sorted(path.name.removeprefix("gpu.") for path in self.host.path("/sys/devices").glob("gpu.*"))
+        names = sysfs.names_in(self.host.path("/sys/devices"))
+        numbers = sorted(name.removeprefix("gpu.") for name in names if name.startswith("gpu."))
         return [
             _Match(f"{JETSON_GPU}{n}", f"/sys/devices/gpu.{n}", devlet.Edits(env={"NVIDIA_VISIBLE_DEVICES": n}))
             for n in numbers
