@@ -51,14 +51,6 @@ class _Checkpoint(msgspec.Struct):
     Data: _CheckpointData
 
 
-def _is_live(path: Path) -> bool:
-    try:
-        sockets.connect(path).close()
-    except OSError:
-        return False
-    return True
-
-
 async def _plugin_info(path: Path) -> registration_pb2.PluginInfo | None:
     with contextlib.suppress(RpcError), Client(path, probing=True) as client:
         return await client.call(methods.GET_INFO, registration_pb2.InfoRequest(), _CALL_SECONDS)
@@ -100,7 +92,7 @@ async def _rivals_in_registry(
 
 async def _rival_device_plugins(folder: Path, domains: Mapping[str, str], has_resource: HasResource) -> list[Result]:
     """A device plugin's socket does not say what it serves, so look for foreign IDs in the kubelet's checkpoint."""
-    live = [name for name in names_in(folder) if name != KUBELET_SOCKET and _is_live(folder / name)]
+    live = [name for name in names_in(folder) if name != KUBELET_SOCKET and sockets.is_listening(folder / name)]
     found = []
     for driver, domain in domains.items():
         others = [name for name in live if not name.startswith(socket_prefix(driver))]

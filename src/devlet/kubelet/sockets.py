@@ -73,6 +73,15 @@ def connect(path: Path) -> socket.socket:
     return client
 
 
+def is_listening(path: Path) -> bool:
+    """True if a process accepts connections on the socket."""
+    try:
+        connect(path).close()
+    except OSError:
+        return False
+    return True
+
+
 def remove_dead(folder: Path, pattern: str) -> None:
     """Remove the sockets that nobody listens on. Those of another running agent stay."""
     for path in folder.glob(pattern):

@@ -16,10 +16,11 @@ from devlet.agent.options import KUBELET_DIR
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.proto import dra_pb2
 from devlet.kubelet.server import RpcError
+from devlet.kubelet.sockets import is_listening
 from devlet.model.allocation import Claim
 from devlet.sim.kubelet import Call
 from devlet.sim.kubelet.dra_manager import DraCalls, HealthStreams
-from devlet.sim.kubelet.plugin_watcher import PluginWatcher, listening
+from devlet.sim.kubelet.plugin_watcher import PluginWatcher
 from devlet.sim.kubelet.pod_sync import PluginManagers
 from devlet.sim.machine import Machine
 from devlet.sim.objects import Container, Pod
@@ -216,7 +217,7 @@ class KubeletClients:
     async def __aenter__(self) -> Self:
         # A starting kubelet deletes device plugins' sockets, which would wreck a node that has a real one.
         for socket in (self._kubelet.device_plugins.folder / "kubelet.sock", self._kubelet.pod_resources.socket):
-            if listening(socket):
+            if is_listening(socket):
                 raise ValueError(f"a kubelet is serving {socket} already; give a root of the test's own")
         async with contextlib.AsyncExitStack() as on_failure:
             on_failure.push_async_callback(self._kubelet.stop)

@@ -44,15 +44,6 @@ class Plugin:
     """Every service that it advertised."""
 
 
-def listening(path: Path) -> bool:
-    """True if a process accepts connections on the socket."""
-    try:
-        sockets.connect(path).close()
-    except OSError:
-        return False
-    return True
-
-
 def _sockets_in(folder: Path) -> Iterator[tuple[Path, sockets.Identity]]:
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in names if not name.startswith(".")):
@@ -89,7 +80,7 @@ class PluginWatcher:
         """The instance that gets the calls: the newest, or from 1.34 the newest that can be reached."""
         instances = [plugin for plugin in self.plugins if plugin.driver == driver]
         if self._release.minor >= 34 and len(instances) > 1:
-            instances.sort(key=lambda plugin: listening(self._machine.path(plugin.endpoint)))
+            instances.sort(key=lambda plugin: sockets.is_listening(self._machine.path(plugin.endpoint)))
         return instances[-1] if instances else None
 
     async def _scan(self) -> None:
@@ -108,7 +99,7 @@ class PluginWatcher:
         host_path = f"{self._machine.kubelet_dir}/plugins_registry/{path.relative_to(self.folder)}"
         delay = FIRST_RETRY_SECONDS
         while True:
-            if self.to_ignore and listening(path):
+            if self.to_ignore and sockets.is_listening(path):
                 self.to_ignore -= 1
                 return
             with contextlib.suppress(RpcError), Client(path, authority=quote(host_path, safe="")) as client:
