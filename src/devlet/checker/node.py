@@ -265,12 +265,8 @@ class SimulatedNode:
         old = [*self.device_plugins.endpoints, *self.watcher.plugins]
         await self.kill_plugin()
         if reboot:
-            await self.kubelet.stop()
-            await self.kubelet.sandboxes.nri.stop()
-            self.kubelet.lose_power()
-            self.machine.boot()
+            await self.kubelet.reboot_host()
             self.machine.folder(CDI_DIR)
-            await self.kubelet.sandboxes.nri.start()
             await self.kubelet.start()
         await self.start_plugin()
         await self._wait_for_registration(

@@ -289,11 +289,5 @@ class Node:
     async def reboot(self) -> None:
         """Kill the agents and every container, and start the kubelet. `sync_pod` then brings each pod back."""
         await self.kill_agent()
-        await self.stop_kubelet()
-        had_nri = self.nri.running
-        await self.nri.stop()
-        self.kubelet.lose_power()
-        self.machine.boot()
-        if had_nri:
-            await self.nri.start()
+        await self.kubelet.reboot_host()
         await self.start_kubelet()

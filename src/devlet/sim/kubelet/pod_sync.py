@@ -86,8 +86,14 @@ class Kubelet(PluginManagers):
             shown.setdefault(resource_id, (device.device_name, self.health.of(*place)))
         return dict(shown.values())
 
-    def lose_power(self) -> None:
-        """End every container and sandbox without telling any plugin. Each pod must then be admitted again."""
+    async def reboot_host(self) -> None:
+        """Cut the power and boot again, up to the point where the kubelet would be started.
+
+        Every container and sandbox ends, and no plugin is told. Each pod must then be admitted again.
+        """
+        await self.stop()
+        had_nri = self.sandboxes.nri.running
+        await self.sandboxes.nri.stop()
         self._admitted.clear()
         self.sandboxes.lose_power()
         for pod in self.pods:
@@ -95,6 +101,9 @@ class Kubelet(PluginManagers):
             pod.completed.clear()
             if pod.active:
                 pod.phase = "Pending"
+        self._machine.boot()
+        if had_nri:
+            await self.sandboxes.nri.start()
 
     def _require_running(self) -> None:
         if not self.running:
