@@ -36,7 +36,9 @@ class Agent:
         """`entries` are the config's drivers. If they come from a file, `source` lets the agent follow its edits."""
         self._entries = entries
         self._options = options
-        self._reloader = ConfigReloader(source.file, source.load, options.timing) if source and source.file else None
+        self._reloader = (
+            ConfigReloader(source.config, source.load, options.timing) if source and source.config else None
+        )
         self._running: dict[str, tuple[DriverSupervisor, asyncio.Task[None]]] = {}
         self._started = False
 

@@ -25,6 +25,7 @@ from devlet.config.source import Source
 from devlet.core.hooks import Hooks
 from devlet.core.timing import Timing
 from devlet.model.errors import ConfigError, NotYet, Rejected, explain
+from devlet.platform.files import ensure_content
 
 STATUS_FILE = "agent-status.json"
 HOOK_MODE_FILE = "hook-mode"
@@ -78,13 +79,9 @@ class AgentObserver:
     def __init__(self, root: Path) -> None:
         self._root = root
         self.status = AgentStatus()
-        self._written = b""
 
     def write(self) -> None:
-        if (data := msgspec.json.encode(self.status)) != self._written:
-            self._written = data
-            (self._root / f"{STATUS_FILE}.new").write_bytes(data)
-            (self._root / f"{STATUS_FILE}.new").replace(self._root / STATUS_FILE)
+        ensure_content(self._root / STATUS_FILE, msgspec.json.encode(self.status))
 
     def wrap(self, name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
         errors = 0

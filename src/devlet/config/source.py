@@ -17,12 +17,8 @@ class Source:
     driver: str | None = None
     """A driver's class, as FILE.py:Class or module:Class."""
     config: Path | None = None
+    """The config file, which the agent watches for changes."""
     flags: FlagValues = field(default_factory=dict)
-
-    @property
-    def file(self) -> Path | None:
-        """The file that the agent watches for changes."""
-        return self.config
 
     @property
     def is_empty(self) -> bool:
