@@ -11,8 +11,8 @@ import ipaddress
 import os
 import socket
 import struct
-import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -149,10 +149,8 @@ def _dump(channel: socket.socket, kind: int, size: int, *, defaults_only: bool =
         return [each for each in _request(channel, kind, _DUMP, bytes(size)) if not (defaults_only and each[1])]
 
     for _ in range(20):
-        try:
+        with contextlib.suppress(InterruptedError):
             return read()
-        except InterruptedError:
-            continue
     return read()
 
 
@@ -278,25 +276,20 @@ def links_in(namespace: Path) -> list[Link]:
     """The links in a network namespace. Empty if the file is gone or is no longer a namespace."""
     import ctypes  # os.setns is new in Python 3.12
 
-    outcome: list[socket.socket | OSError] = []
-
-    def enter() -> None:
+    def enter() -> socket.socket:
         """setns moves only this thread, which then ends. A socket stays in the namespace where it was made."""
-        try:
-            with open(namespace, "rb", buffering=0) as file:
-                if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
-                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-            outcome.append(_open())
-        except OSError as error:
-            outcome.append(error)
+        with open(namespace, "rb", buffering=0) as file:
+            if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return _open()
 
-    thread = threading.Thread(target=enter, daemon=True)
-    thread.start()
-    thread.join()
     with _explaining("list the interfaces in the pod's network namespace"):
-        if isinstance(channel := outcome[0], OSError):
-            if channel.errno in (errno.ENOENT, errno.EINVAL):
+        try:
+            with ThreadPoolExecutor(1) as own_thread:
+                channel = own_thread.submit(enter).result()
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EINVAL):
                 return []
-            raise channel
+            raise
         with channel:
             return list(_links(channel))
