@@ -11,6 +11,7 @@ from typing import Self
 import msgspec
 
 from devlet.drivers.mock.settings import MockSettings
+from devlet.platform.files import replace_with
 
 
 class ManualChanges(msgspec.Struct):
@@ -28,9 +29,7 @@ class ManualChanges(msgspec.Struct):
 
     def write(self, file: Path) -> None:
         file.parent.mkdir(0o700, parents=True, exist_ok=True)
-        temporary = file.with_suffix(".tmp")
-        temporary.write_bytes(msgspec.json.encode(self))
-        temporary.replace(file)
+        replace_with(file, lambda temporary: temporary.write_bytes(msgspec.json.encode(self)))
 
     def fault(self, settings: MockSettings, id: str) -> str | None:
         configured = settings.faults.get(id)
