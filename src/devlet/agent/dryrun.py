@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from devlet.agent.disk_guard import DiskGuard
 from devlet.agent.host import NodeHost
+from devlet.agent.per_driver.disk_guard import DiskGuard
 from devlet.agent.per_driver.instance import make_driver
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import devlet
-from devlet.agent.disk_guard import DiskGuard
 from devlet.agent.host import NodeHost
+from devlet.agent.per_driver.disk_guard import DiskGuard
 from devlet.config import entry_for, load_config
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import discover

@@ -19,12 +19,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devlet.agent.control import SOCKET_NAME, serve_control
-from devlet.agent.disk_guard import DiskGuard, make_guard
 from devlet.agent.host import NodeHost
-from devlet.agent.monitoring.events import EventReporter
 from devlet.agent.options import Options, data_dir, driver_dir, holds_dir
 from devlet.agent.per_driver import commands
 from devlet.agent.per_driver.core_objects import Core, open_core
+from devlet.agent.per_driver.disk_guard import DiskGuard, make_guard
+from devlet.agent.per_driver.events import EventReporter
 from devlet.agent.per_driver.instance import AgentLink, make_driver, watch_hardware
 from devlet.agent.per_driver.neighbours import Neighbours, StartingDrivers
 from devlet.config.entry import Entry

@@ -1,7 +1,7 @@
 import pytest
 
 import devlet
-from devlet.agent.monitoring import events
+from devlet.agent.per_driver import events
 from devlet.sim import PodFailure
 from tests.boards import NAME, Boards, board, is_offered, raising, request
 

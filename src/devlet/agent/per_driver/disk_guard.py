@@ -17,9 +17,9 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from devlet.agent import disk_history
-from devlet.agent.disk_history import CheckedDisks, DiskHistory
+from devlet.agent.per_driver import disk_history
 from devlet.agent.per_driver.core_objects import Core
+from devlet.agent.per_driver.disk_history import CheckedDisks, DiskHistory
 from devlet.core.inventory import Inventory
 from devlet.core.start_gate import SHELL
 from devlet.hardware import udev
