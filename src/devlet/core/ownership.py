@@ -1,11 +1,13 @@
 """Keeps one piece of hardware from being held through two devices at once.
 
 Two drivers on a node may offer the same hardware, such as one GPU for containers and for virtual machines. Each device
-names the hardware that it occupies. This module publishes the names that this driver's pods hold, as a list of holds in
-a folder that the node's drivers share. It also finds the others' holds that block this driver's devices. A hold of this
-driver's own blocks too, if it is under a device ID that the driver no longer offers.
+names the hardware that it occupies. This module reads the driver's ledger, which is its database of allocations, and
+publishes the names that its pods hold. That list of holds is the driver's summary, in a folder that the node's drivers
+share. The module also finds the others' holds that block this driver's devices. A hold of this driver's own blocks too,
+if it is under a device ID that the driver no longer offers.
 
-A grant must check and publish inside one `granting` block, so that two drivers cannot both find the hardware free.
+A grant is the step of Allocate or NodePrepareResources that gives a device to a pod, before any hook runs. It must
+check and publish inside one `granting` block, so that two drivers cannot both find the hardware free.
 """
 
 import contextlib
@@ -39,7 +41,7 @@ class HardwareOwnership:
         self._ledger = ledger
         self._summaries = summaries
         self._granted: set[str] = set()
-        """The ids of the records that this agent has admitted, whether or not their prepare has begun."""
+        """The ids of the records that this agent has granted, whether or not their prepare has begun."""
         self._known_holds: dict[Record, tuple[object, list[Hold]]] = {}
         """Each record's holds, with the fields that they were made from. They last until the inventory changes."""
         self._known_for = 0
@@ -49,7 +51,8 @@ class HardwareOwnership:
     def _holds(self, record: Record, *, waiting: bool = False) -> Iterator[Hold]:
         snapshot = self._inventory.for_allocation(record.id)
         for id in record.shares:
-            # A held device that is not found, or is faulty and unnamed, keeps the names that it was given out with.
+            # Discovery may not find a held device, or may find it too faulty to tell which hardware it occupies.
+            # The device then keeps the names that it was granted with.
             recorded = next((device for device in record.devices if device.id == id), None)
             found = snapshot.find(id)
             device = found if found and (found.occupies or not found.fault) else recorded
@@ -62,6 +65,7 @@ class HardwareOwnership:
                     pod_uids=record.pod_uids,
                     needs_release=self._ledger.has_release_hook and not waiting,
                     waiting=waiting,
+                    # A record from before a reboot is inactive until the kubelet asks for its device again.
                     active=record.releasing or record.begun_boot == self._ledger.boot or record.id in self._granted,
                 )
 
@@ -95,12 +99,13 @@ class HardwareOwnership:
 
     def publish(self, new: Sequence[Record] = ()) -> None:
         """Tell the other drivers what is held, including the `new` records of a grant. Raises `LedgerError`."""
-        # A record whose prepare has finished counts as active anyway, so this set stays small.
+        # A prepared record has this boot as its `begun_boot`, which makes it active. It can leave this set.
         kept = filter(None, map(self._ledger.records.get, self._granted))
         self._granted = {r.id for r in kept if r.prepared_boot != self._ledger.boot} | {record.id for record in new}
         held = [*self._holds_of_ledger(), *(hold for record in new for hold in self._holds(record))]
         waiting = [hold for record in self._ledger.reserved.values() for hold in self._holds(record, waiting=True)]
-        # Until the holders of a lost ledger have been adopted, the last summary is all that is known of them.
+        # If the ledger was damaged or deleted, the agent rebuilds it from the kubelet's state. Until it has done so,
+        # only the previous agent's summary says who holds what.
         unadopted = self._summaries.inherited if self._ledger.lost else ()
         self._summaries.write([*held, *waiting, *self._quarantines(), *unadopted])
 

@@ -38,7 +38,10 @@ _OUR_ENDPOINT = re.compile(rf".*/(dra|devlet-\w{{8}})-\w{{{INSTANCE_LENGTH}}}\.s
 _RIVAL_FIX = "stop the other plugin on this node, or give this driver another name or domain"
 
 HasResource = Callable[[str, str], Awaitable[bool]]
-"""Whether a driver has a resource. Plugins may share a domain, so only the same resource makes one a rival."""
+"""Takes a driver's name and a resource's name, and says whether that driver has the resource.
+
+Plugins may share a domain, so only the same resource makes one a rival.
+"""
 
 
 class _CheckpointData(msgspec.Struct):
@@ -146,7 +149,7 @@ def check_agents(names: list[str], agents: Mapping[str, Object], *, dra_absent: 
         if name not in agents:
             yield not_checked("agent", f"no agent for {name} answers on this machine")
             continue
-        # The check `dra` decides whether a cluster without DRA is a problem.
+        # The doctor has a separate check that reports a cluster without DRA, so that problem is left out here.
         problems = [each for each in agents[name]["problems"] if not (dra_absent and each == NO_DRA)]
         for problem in problems:
             yield finding("agent", f"{name}: {problem}", "fix the findings above first; then read the agent's log")

@@ -30,6 +30,7 @@ async def health_is_resent(node: SimulatedNode, driver: str) -> str:
     with Client(node.machine.path(plugin.endpoint)) as client:
         stream = client.stream(methods.WATCH_RESOURCES[service], health.NodeWatchResourcesRequest())
         try:
+            # The first report must come within --timeout. The second gets `seconds`, as it would from the kubelet.
             async with asyncio.timeout(node.settings.timeout) as limit, contextlib.aclosing(stream):
                 async for message in stream:
                     await asyncio.sleep(0)  # Lets the timeout fire even during a flood of messages.
@@ -55,8 +56,8 @@ async def health_is_resent(node: SimulatedNode, driver: str) -> str:
 async def unprepare_after_crash(node: SimulatedNode, driver: str) -> str:
     await new_prepared_claim(node, driver)
     node.api.claims.clear()
-    await node.crash_plugin()
-    await node.delete_pods()
+    await node.crash_plugin()  # This also starts the plugin again.
+    await node.delete_pods()  # This raises `Failed` unless the plugin unprepares each claim.
     return "after a crash, it unprepared a claim that the API server no longer has"
 
 
@@ -71,24 +72,24 @@ async def cdi_back_after_reboot(node: SimulatedNode, driver: str) -> str:
 
 RULES = [
     Rule(
-        "health-is-resent",
-        "driver",
-        health_is_resent,
-        "After 30 s, pods show the device's health as Unknown.",
-        UNPREPARES,
+        name="health-is-resent",
+        scope="driver",
+        test=health_is_resent,
+        effect="After 30 s, pods show the device's health as Unknown.",
+        needs=UNPREPARES,
     ),
     Rule(
-        "unprepare-after-crash",
-        "driver",
-        unprepare_after_crash,
-        "After a forced deletion, the device is never released.",
-        UNPREPARES,
+        name="unprepare-after-crash",
+        scope="driver",
+        test=unprepare_after_crash,
+        effect="After a forced deletion, the device is never released.",
+        needs=UNPREPARES,
     ),
     Rule(
-        "cdi-back-after-reboot",
-        "driver",
-        cdi_back_after_reboot,
-        "A reboot empties /var/run/cdi, so the node's pods with claims do not come back.",
-        "valid-cdi",
+        name="cdi-back-after-reboot",
+        scope="driver",
+        test=cdi_back_after_reboot,
+        effect="A reboot empties /var/run/cdi, so the node's pods with claims do not come back.",
+        needs="valid-cdi",
     ),
 ]
