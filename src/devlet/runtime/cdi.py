@@ -12,9 +12,8 @@ import stat
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import msgspec
-
 from devlet.model.edits import DeviceNode, Edits, OciHook, is_stand_in, path_inside, refusal_path
+from devlet.platform import yaml_json
 from devlet.platform.root import HostRoot
 
 
@@ -93,4 +92,4 @@ def spec(kind: str, devices: Mapping[str, dict[str, Any]]) -> bytes:
     # `hostPath` and names that start with a digit need 0.5.0. `additionalGids` needs 0.7.0.
     version = "0.7.0" if any("additionalGids" in edits for edits in devices.values()) else "0.5.0"
     listed = [{"name": name, "containerEdits": edits} for name, edits in devices.items()]
-    return msgspec.json.encode({"cdiVersion": version, "kind": kind, "devices": listed})
+    return yaml_json.encode({"cdiVersion": version, "kind": kind, "devices": listed})
