@@ -57,7 +57,7 @@ async def unprepare_after_crash(node: SimulatedNode, driver: str) -> str:
     await new_prepared_claim(node, driver)
     node.api.claims.clear()
     await node.crash_plugin()  # This also starts the plugin again.
-    await node.delete_pods()  # This raises `Failed` unless the plugin unprepares each claim.
+    await node.delete_pods()  # This raises, and so fails the rule, unless the plugin unprepares each claim.
     return "after a crash, it unprepared a claim that the API server no longer has"
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from devlet.agent.per_driver import runtime
+from devlet.kubelet import checkpoints
 from devlet.sim import SHORT_TIMING, PodFailure
 from tests.boards import NAME, SHORT_DEADLINE, Boards, board, request, run_by
 from tests.guarantees.test_release import looks
@@ -12,7 +12,7 @@ from tests.guarantees.test_release import looks
 
 @pytest.fixture(autouse=True)
 def hidden_checkpoint(monkeypatch):
-    monkeypatch.setattr(runtime, "CLAIM_CHECKPOINT", "not-mounted")
+    monkeypatch.setattr(checkpoints, "CLAIM_CHECKPOINT", "not-mounted")
 
 
 @pytest.fixture
