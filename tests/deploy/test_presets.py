@@ -8,6 +8,7 @@ LAYOUTS = {
     "k0s": {"kubelet_dir": "/var/lib/k0s/kubelet"},
     "microk8s": {"kubelet_dir": "/var/snap/microk8s/common/var/lib/kubelet", "kubelet_link": True},
     "talos": {"cdi_dir": "/run/cdi"},
+    "cri-o": {},
     "openshift": {},
 }
 

@@ -1,3 +1,8 @@
+import re
+import subprocess
+from functools import partial
+from pathlib import Path
+
 import pytest
 
 from dev import harness
@@ -16,17 +21,20 @@ class Marks(devlet.Driver):
         if self.host.path("/run/{name}-hold").exists():
             raise devlet.NotYet("the cable is out")
         self.host.run(["nsenter", f"--net={{sandbox.netns}}", "ip", "link", "add", "mark0", "type", "bridge"])
+        print(f"attach {{sandbox.pod_name}} {{sandbox.netns}}\\n", end="", flush=True)
 
     def detach(self, allocation, sandbox):
-        print("detach", sandbox.pod_name, "with" if sandbox.netns else "without", "its namespace", flush=True)
+        if sandbox.netns:
+            self.host.run(["nsenter", f"--net={{sandbox.netns}}", "ip", "link", "show", "mark0"])
+        had = "with" if sandbox.netns else "without"
+        print(f"detach {{sandbox.pod_name}} {{had}} its namespace\\n", end="", flush=True)
 """
 LOOK = "test -e /sys/class/net/mark0 && echo present || echo absent; " + harness.objects.IDLE
 
 
 @pytest.mark.gates  # for its containerd
-def test_no_container_that_lists_a_claim_starts_before_its_attach(cluster, node, namespace, driver, tmp_path):
-    (tmp_path / "marks.py").write_text(DRIVER.format(name=driver))
-    agent = cluster.start_agent(f"{tmp_path}/marks.py:Marks")
+def test_no_container_that_lists_a_claim_starts_before_its_attach(node, namespace, driver, start_marks):
+    agent = start_marks()
     node.path(f"/run/{driver}-hold").touch()
     namespace.apply(harness.claim("shared", driver), harness.claim("unused", driver), harness.claim("unlisted", driver))
 
@@ -69,3 +77,64 @@ def test_no_container_that_lists_a_claim_starts_before_its_attach(cluster, node,
         "detach slipping with its namespace",
     ]
     assert list(node.path(f"/var/lib/kubelet/plugins/{driver}/attached").iterdir()) == []
+
+
+@pytest.fixture
+def start_marks(cluster, driver, tmp_path):
+    (tmp_path / "marks.py").write_text(DRIVER.format(name=driver))
+    return lambda *options: cluster.start_agent(f"{tmp_path}/marks.py:Marks", *options)
+
+
+@pytest.mark.slow
+@pytest.mark.gates  # for its containerd
+def test_returning_agent_attaches_more_waiting_pods_than_nri_can_list_in_time(node, namespace, driver, start_marks):
+    agent = start_marks()
+    namespace.apply(harness.claim("shared", driver))
+    namespace.run(harness.pod("first", claims=["shared"]))
+    agent.kill()
+    names = [f"held-{number}" for number in range(30)]
+    namespace.apply(*(harness.pod(name, claims=["shared"], script=LOOK) for name in names))
+    notes = node.path(f"/var/lib/kubelet/plugins/{driver}/waiting")
+    namespace.wait_for("every container to wait", lambda: len(list(notes.iterdir())) == len(names))
+
+    agent.start()
+
+    for name in names:
+        namespace.wait_phase(name, "Running")
+        assert namespace.wait_for("its output", partial(namespace.logs, name)) == "present\n"
+    namespace.delete("first", *names)
+    assert list(notes.iterdir()) == []
+
+
+def test_host_without_a_shell_gets_no_hook_and_nri_holds_the_container(node, namespace, driver, start_marks, cdi_files):
+    start_marks("--no-host-shell")
+    node.path(f"/run/{driver}-hold").touch()
+    namespace.apply(harness.claim("mark", driver), harness.pod("user", claims=["mark"], script=LOOK))
+    assert "is not attached yet" in namespace.wait_event("user", "Failed")
+    [spec] = cdi_files("mark")
+    assert "hooks" not in spec.read_text()
+
+    node.path(f"/run/{driver}-hold").unlink()
+    namespace.wait_phase("user", "Running")
+    assert namespace.wait_for("its output", lambda: namespace.logs("user")) == "present\n"
+
+
+def test_detach_can_enter_a_namespace_whose_path_went_first_as_on_crio(node, namespace, driver, start_marks):
+    agent = start_marks()
+    for name in ("before-restart", "after-restart"):
+        namespace.apply(harness.claim(name, driver))
+    namespace.run(harness.pod("before-restart", claims=["before-restart"]))
+    agent.terminate()
+    agent.start()
+    namespace.run(harness.pod("after-restart", claims=["after-restart"]))
+
+    for netns in re.findall(r"^attach \S+ (\S+)$", agent.log, re.MULTILINE):
+        node.run("sh", "-ec", 'umount --lazy "$0"; rm "$0"', netns)
+    namespace.delete("before-restart", "after-restart")
+
+    assert len(re.findall("^detach .* with its namespace$", agent.log, re.MULTILINE)) == 2
+    # An open namespace is on the same file system as any other. find goes on past a descriptor that has just closed.
+    devices = subprocess.run(
+        ["find", "-L", f"/proc/{agent.pid}/fd", "-maxdepth", "1", "-printf", "%D "], capture_output=True
+    )
+    assert Path("/proc/self/ns/net").stat().st_dev not in set(map(int, devices.stdout.split()))

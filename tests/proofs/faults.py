@@ -12,7 +12,7 @@ def no_exclusivity_check():
 
 
 def no_gate_restored():
-    return mock.patch.object(AttachRunner, "restore_gates", lambda _: None)
+    return mock.patch.object(AttachRunner, "restore", lambda _: None)
 
 
 def no_write_before_the_hook():

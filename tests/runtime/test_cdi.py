@@ -51,3 +51,11 @@ def test_refusal_leads_to_no_file_and_parses_whatever_its_reason(reason):
     assert node["hostPath"].isprintable()
     assert len(node["hostPath"]) < 1000
     assert not {"type", "major"} & node.keys()  # with those, a runtime would not look for the file
+
+
+def test_name_that_is_not_utf8_costs_no_other_node_its_file(tmp_path):
+    (tmp_path / "link").symlink_to("tty\udcff")
+    edits = container_edits(devlet.Edits(device_nodes=[tmp_path / "link", "/dev/null"]), ROOT)
+    [device] = yaml.safe_load(spec("a.b/c", {"d": edits}))["devices"]
+    refused, null = (node["hostPath"] for node in device["containerEdits"]["deviceNodes"])
+    assert (refused.startswith("/proc/devlet: "), null) == (True, "/dev/null")

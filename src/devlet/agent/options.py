@@ -47,6 +47,8 @@ class Options:
     device_plugin_dir: str = DEVICE_PLUGIN_DIR
     cdi_dir: str = CDI_DIR
     nri_socket: str = NRI_SOCKET
+    device_plugin_cdi: bool = False
+    no_host_shell: bool = False
     host_root: Path = Path("/")
     listen: tuple[str, int] | None = None
     listen_grpc: tuple[str, int] | None = None

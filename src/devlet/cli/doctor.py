@@ -70,6 +70,7 @@ def _print_report(results: Sequence["Result"]) -> None:
 @flags.device_plugin_dir
 @flags.cdi_dir
 @flags.nri_socket
+@flags.no_host_shell
 @flags.host_root
 @flags.output
 def doctor(

@@ -46,6 +46,12 @@ cdi_dir = _host_path_option("--cdi-dir", default=CDI_DIR, help="A folder from wh
 nri_socket = _host_path_option(
     "--nri-socket", default=NRI_SOCKET, metavar="PATH", help="The runtime's NRI socket. Only sandbox hooks need it."
 )
+no_host_shell = click.option(
+    "--no-host-shell",
+    envvar="DEVLET_NO_HOST_SHELL",
+    is_flag=True,
+    help="The host has no /bin/sh. A container then waits for a driver's attach only while the agent runs.",
+)
 host_root = click.option(
     "--host-root",
     envvar="DEVLET_HOST_ROOT",

@@ -52,7 +52,14 @@ class _RunCommand(click.Command):
 @flags.kubelet_dir
 @flags.device_plugin_dir
 @flags.cdi_dir
+@click.option(
+    "--device-plugin-cdi",
+    envvar="DEVLET_DEVICE_PLUGIN_CDI",
+    is_flag=True,
+    help="Give the Device Plugin API's device nodes through CDI, as privileged containers need on CRI-O.",
+)
 @flags.nri_socket
+@flags.no_host_shell
 @flags.host_root
 @click.option("--listen", envvar="DEVLET_LISTEN", metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics.")
 @click.option("--listen-grpc", envvar="DEVLET_LISTEN_GRPC", metavar="HOST:PORT", help="Serve gRPC health checks.")

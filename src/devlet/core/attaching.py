@@ -6,10 +6,16 @@ runs, so whatever `attach` began gets its `detach`, even after a crash.
 
 A start gate keeps the pod's containers waiting. It opens only after `attach` is recorded as finished, and it closes
 before `detach` begins.
+
+CRI-O removes the path of a network namespace before it reports that the sandbox has stopped (stopPodSandbox in
+server/sandbox_stop_linux.go). So the agent keeps each attached namespace open, and where the path has gone, `detach`
+gets the path of that file descriptor under /proc. Only an agent that shares the host's process IDs can do that.
 """
 
+import contextlib
 import logging
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from devlet.core.database import PendingWrite, written
@@ -27,6 +33,10 @@ from devlet.platform.root import HostRoot
 log = logging.getLogger(__name__)
 
 _GONE = "its network namespace has gone"
+
+
+def _descriptor_path(descriptor: int) -> str:
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
 class AttachRunner:
@@ -49,6 +59,12 @@ class AttachRunner:
         self._gate = gate
         self._finishing: set[tuple[str, str]] = set()
         """The record and sandbox ID of each attach whose hook has returned, and whose gate is not open yet."""
+        self._namespaces: dict[tuple[str, str], int] = {}
+        """By record and sandbox ID, the file descriptor that keeps the attachment's network namespace alive."""
+
+    def close(self) -> None:
+        while self._namespaces:
+            os.close(self._namespaces.popitem()[1])
 
     def is_attached(self, record: Record, sandbox_id: str) -> bool:
         """False while the result is being recorded and the gate opened, since either step may still fail."""
@@ -73,14 +89,42 @@ class AttachRunner:
         inode = self.inode(attachment.netns)
         return None if inode is None else inode != 0 and attachment.inode in (None, inode)
 
-    def _sandbox(self, record: Record, attachment: Attachment, others: Sequence[Allocation[Any]]) -> Sandbox:
+    def _netns(self, attachment: Attachment) -> str:
+        return "" if self.has_namespace(attachment) is False else attachment.netns
+
+    def _keep_namespace(self, record: Record, attachment: Attachment) -> None:
+        if (record.id, attachment.sandbox) in self._namespaces or not self.has_namespace(attachment):
+            return
+        folder, _, name = attachment.netns.rpartition("/")
+        with contextlib.suppress(OSError):  # The sandbox has just stopped.
+            descriptor = os.open(self._root.path(folder) / name, os.O_RDONLY)
+            if self.inode(_descriptor_path(descriptor)) == os.fstat(descriptor).st_ino == attachment.inode:
+                self._namespaces[record.id, attachment.sandbox] = descriptor
+            else:
+                os.close(descriptor)
+
+    @contextlib.contextmanager
+    def _netns_for_detach(self, record: Record, attachment: Attachment) -> Iterator[str]:
+        """The namespace is kept for one attempt, so that a failing hook cannot leave the pod's interfaces in use."""
+        netns = self._netns(attachment)
+        with contextlib.ExitStack() as kept:
+            if (descriptor := self._namespaces.pop((record.id, attachment.sandbox), None)) is not None:
+                kept.callback(os.close, descriptor)
+                if netns:  # A slow hook may be waiting for the kernel to hand an interface back to the host.
+                    kept.close()
+                netns = netns or _descriptor_path(descriptor)
+            yield netns
+
+    def _sandbox(
+        self, record: Record, attachment: Attachment, netns: str, others: Sequence[Allocation[Any]] = ()
+    ) -> Sandbox:
         def write(_: dict[str, Any], state: dict[str, Any]) -> PendingWrite:
             attachment.state = state
             return self._ledger.save(record)
 
         return Sandbox(
             id=attachment.sandbox,
-            netns="" if self.has_namespace(attachment) is False else attachment.netns,
+            netns=netns,
             pod_namespace=attachment.pod_namespace,
             pod_name=attachment.pod_name,
             pod_uid=attachment.pod_uid,
@@ -101,7 +145,9 @@ class AttachRunner:
             # The dict is replaced and not changed, because a hook's thread may be encoding the record.
             record.dra.attachments = {**record.dra.attachments, attachment.sandbox: attachment}
             await written(self._ledger.save(record))
-            sandbox = self._sandbox(record, attachment, list(map(self._runner.allocation, all_of_the_pod)))
+            self._keep_namespace(record, attachment)
+            others = list(map(self._runner.allocation, all_of_the_pod))
+            sandbox = self._sandbox(record, attachment, self._netns(attachment), others)
             if not sandbox.netns:
                 raise NotYet(_GONE)
             await self._hooks.call(self._driver.attach, self._runner.allocation(record), sandbox, on_device=True)
@@ -134,9 +180,11 @@ class AttachRunner:
                 return
             self._gate.close(record, sandbox_id)
             await self._save_stage(record, attachment, "detaching")
-            if "detach" in self._traits.hooks and record.devices:  # `devlet clear` may have taken all of the devices.
-                allocation, sandbox = self._runner.allocation(record), self._sandbox(record, attachment, ())
-                await self._hooks.call(self._driver.detach, allocation, sandbox, on_device=True)
+            self._gate.remove_notes(record_id=record.id, netns=attachment.netns)
+            with self._netns_for_detach(record, attachment) as netns:
+                if "detach" in self._traits.hooks and record.devices:  # `devlet clear` may have taken every device.
+                    allocation, sandbox = self._runner.allocation(record), self._sandbox(record, attachment, netns)
+                    await self._hooks.call(self._driver.detach, allocation, sandbox, on_device=True)
             record.dra.attachments = {id: other for id, other in record.dra.attachments.items() if id != sandbox_id}
             await written(self._ledger.save(record, sync=False))
         log.info("detached")
@@ -146,12 +194,13 @@ class AttachRunner:
             await self.detach(record, sandbox_id)
         self._gate.remove(record.id)
 
-    def restore_gates(self) -> None:
-        """Make the gates' files match the ledger. An agent may have crashed between writing the one and the other."""
+    def restore(self) -> None:
+        """Open the attached namespaces, and make the gates' files match the ledger. A crash may have parted them."""
         for id in self._gate.record_ids():
             if id not in self._ledger.records and self._ledger.complete:
                 self._gate.remove(id)
         for record in self._ledger.records.values():
             for attachment in record.dra.attachments.values():
+                self._keep_namespace(record, attachment)
                 if attachment.stage == "attached" and attachment.boot == self._ledger.boot:
                     self._gate.open(record, attachment.sandbox)

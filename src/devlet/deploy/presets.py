@@ -48,7 +48,9 @@ PRESETS: Mapping[str, Preset] = {
     ),
     "talos": Preset(
         cdi_dir="/run/cdi",
+        no_host_shell=True,
         note="for DRA, containerd's cdi_spec_dirs must list the CDI folder; older Talos needs a patch",
     ),
-    "openshift": Preset(scc="privileged"),
+    "cri-o": Preset(device_plugin_cdi=True),
+    "openshift": Preset(device_plugin_cdi=True, scc="privileged"),
 }

@@ -118,7 +118,7 @@ async def examine_node(options: Options, configured: Sequence[Entry] | None, acc
             check_cdi(runtime, cluster.runtime_version),
             check_cdi_dir(runtime, root, options.cdi_dir),
             check_nri(runtime, root, options.nri_socket, attaching),
-            *([check_shell(runtime, root, attaching)] if attaching else []),
+            *([check_shell(runtime, root, attaching)] if attaching and not options.no_host_shell else []),
         ]
 
     release = await server_release(access) if cluster.reached else ()

@@ -93,6 +93,6 @@ def check_shell(runtime: RuntimeConfig | CannotCheck, root: HostRoot, needed_by:
     ]
     if missing:
         effect = f"no container that lists a claim of {short_list(needed_by)} can start"
-        fix = "install what is missing on the host, or keep the driver off this node with 'when' in the config"
+        fix = "install what is missing on the host, or pass --no-host-shell, as the preset talos does"
         return finding("shell", f"the host has no {short_list(missing)}, so {effect}", fix)
     return ok("shell", f"the host has {SHELL}, cat and sleep, which delay a container until its claim is attached")

@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 DEVICE_CHECKPOINT = "kubelet_internal_checkpoint"
 CLAIM_CHECKPOINT = "dra_manager_state"
+NODES_ANNOTATION = "devlet.nodes/"
+"""Starts the key under which an answer lists the device nodes behind its CDI device, as JSON of `wire.DeviceSpec`s."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,14 @@ class DeviceEntry:
     answer: bytes
 
     def decoded_answer(self) -> wire.ContainerAllocateResponse:
-        """The plugin's answer to Allocate, or an empty one if it is damaged."""
+        """The plugin's answer to Allocate, or an empty one if it is damaged. It lists nodes given through CDI too."""
         try:
-            return wire.ContainerAllocateResponse.FromString(self.answer)
-        except DecodeError:
+            answer = wire.ContainerAllocateResponse.FromString(self.answer)
+            for key, value in answer.annotations.items():
+                for fields in msgspec.json.decode(value) if key.startswith(NODES_ANNOTATION) else ():
+                    answer.devices.add(**fields)
+            return answer
+        except (DecodeError, ValueError, TypeError):
             return wire.ContainerAllocateResponse()
 
 

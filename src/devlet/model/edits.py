@@ -106,6 +106,8 @@ class Edits:
 
 
 NO_EDITS = Edits()
+PLACEHOLDER = Edits(env={"DEVLET": "1"})
+"""For a CDI device that must exist and has nothing to add. A runtime rejects a file in which a device has no edits."""
 
 
 def path_inside(item: DeviceNode | Mount) -> str:
@@ -126,7 +128,7 @@ def combine(parts: Sequence[Edits]) -> Edits:
 
 def path_text(text: str) -> str:
     """`text` in a form that is safe as the end of a path in a CDI file."""
-    # Runtimes parse the file as YAML, which allows no control characters. They would reject the whole file.
+    # The runtime's error quotes the path, and ends up in events and on terminals.
     text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:_REASON_LIMIT])
     # The text may come from a device. A runtime that resolves ".." in the path must not be led to a real device.
     return text.replace("/..", "/%2E%2E")[:_REASON_LIMIT]

@@ -8,6 +8,7 @@ declares the lowest version that it needs.
 
 import os
 import posixpath
+import re
 import stat
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +16,9 @@ from typing import Any
 from devlet.model.edits import DeviceNode, Edits, OciHook, is_stand_in, path_inside, refusal_path
 from devlet.platform import yaml_json
 from devlet.platform.root import HostRoot
+
+# Python gives a lone surrogate for each byte of a file's name that is not UTF-8. A spec file cannot name such a file.
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")
 
 
 def _env_list(env: Mapping[str, str]) -> list[str]:
@@ -33,6 +37,9 @@ def _device_nodes(node: DeviceNode, root: HostRoot) -> Iterator[dict[str, Any]]:
         yield {"path": inside, "type": node.type, "major": node.major, "minor": node.minor}
         return
     target = root.resolve(node.host_path)
+    if _NOT_UTF8.search(target):
+        yield {"path": inside, "hostPath": refusal_path(f"{node.host_path} leads to a path that is not UTF-8")}
+        return
     folder = root.path(target)
     if not folder.is_dir():
         yield {"path": inside, "hostPath": target}
@@ -45,8 +52,8 @@ def _device_nodes(node: DeviceNode, root: HostRoot) -> Iterator[dict[str, Any]]:
                 mode = os.lstat(path).st_mode
             except FileNotFoundError:
                 continue
-            if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
-                relative = os.path.relpath(path, folder)
+            relative = os.path.relpath(path, folder)
+            if (stat.S_ISCHR(mode) or stat.S_ISBLK(mode)) and not _NOT_UTF8.search(relative):
                 yield {"path": posixpath.join(inside, relative), "hostPath": posixpath.join(target, relative)}
 
 

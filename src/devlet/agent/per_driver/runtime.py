@@ -43,6 +43,7 @@ from devlet.platform.tasks import supervised, unexpected
 from devlet.plugins.deviceplugin.adoption import PodAdopter
 from devlet.plugins.deviceplugin.allocator import Allocator
 from devlet.plugins.deviceplugin.answers import DevicePathLinks
+from devlet.plugins.deviceplugin.cdi_nodes import NodeSpecFiles
 from devlet.plugins.deviceplugin.holders import HolderTracker
 from devlet.plugins.deviceplugin.plugin import AllocatableUpdater, DevicePlugin
 from devlet.plugins.deviceplugin.service import AllocationService
@@ -79,6 +80,7 @@ class _HolderParts(NamedTuple):
     claims: ClaimGarbageCollector
     cdi_files: CdiSpecFiles
     attaching: AttachRunner
+    gate: ContainerStartGate
 
 
 class DriverRuntime:
@@ -180,7 +182,8 @@ class DriverRuntime:
         tracker = HolderTracker(
             core.lifecycle, core.admission, core.usage, core.ledger, pods, device_checkpoint, self._timing
         )
-        links = DevicePathLinks(root, self._directory)
+        node_specs = NodeSpecFiles(name, root, options.cdi_dir)
+        links = DevicePathLinks(root, self._directory, node_specs, through_cdi=options.device_plugin_cdi)
 
         claim_checkpoint = checkpoints.Checkpoint(
             pods.kubelet_folder / checkpoints.CLAIM_CHECKPOINT, checkpoints.parse_claims
@@ -189,26 +192,27 @@ class DriverRuntime:
             name, core.lifecycle, core.admission, core.ledger, core.inventory, pods, claim_checkpoint, self._timing
         )
         metadata = MetadataFiles(name, options.node_name, root, self._directory)
-        gate = ContainerStartGate(root, self._directory)
+        gate = ContainerStartGate(root, self._directory, has_shell=not options.no_host_shell)
         clashes = CrossDriverClashes(name, root, holds_dir(options.kubelet_dir), device_checkpoint)
         cdi_files = CdiSpecFiles(name, root, options.cdi_dir, core.usage, core.ledger, traits, metadata, gate, clashes)
         attaching = AttachRunner(self.driver, traits, self._hooks, core.ledger, core.runner, root, gate)
+        self._stack.callback(attaching.close)
 
         core.runner.detach_all = attaching.detach_all
         core.runner.revoke.update({DEVICE_PLUGIN: links.remove, DRA: cdi_files.remove})
         core.lifecycle.recover()
         await self._start_task("following pods", partial(tracker.run, self._context.folders))
         await self._start_task("collecting ended claims", claims.run)
-        return _HolderParts(tracker, links, claims, cdi_files, attaching)
+        return _HolderParts(tracker, links, claims, cdi_files, attaching, gate)
 
     async def _connect_dra(self, dra: "DraPlugin", core: Core, holders: _HolderParts, events: EventReporter) -> None:
         """Let the DRA plugin act for this driver. A driver with an `attach` hook also needs NRI, to hear of pods."""
         from devlet.plugins.dra.plugin import OwnedDriver
 
         if self._entry.traits.attaches:
-            from devlet.plugins.dra.sandboxes import attacher, nri_connection
+            from devlet.plugins.dra.sandboxes import attacher, nri_connection, waiting_pods
 
-            holders.attaching.restore_gates()
+            holders.attaching.restore()
             sandboxes = attacher.SandboxAttacher(
                 core.ledger,
                 core.lifecycle.retried,
@@ -218,8 +222,9 @@ class DriverRuntime:
                 self._timing,
                 events.report_late_attach,
             )
+            waiting = waiting_pods.WaitingPods(holders.gate, holders.attaching)
             self._nri = nri_connection.NriConnection(
-                self._entry.name, self._root, self._options.nri_socket, sandboxes, self._timing
+                self._entry.name, self._root, self._options.nri_socket, sandboxes, waiting, self._timing
             )
             await self._stack.enter_async_context(sandboxes.working())
             await self._start_task("NRI", partial(self._nri.run, self._context.folders))

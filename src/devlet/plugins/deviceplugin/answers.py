@@ -15,7 +15,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from devlet.core.record import Record
+from devlet.kubelet.checkpoints import NODES_ANNOTATION
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.model.clashes import resolve_clashes
 from devlet.model.device import Device
@@ -24,6 +27,7 @@ from devlet.model.errors import Failure
 from devlet.model.names import digest
 from devlet.platform import files
 from devlet.platform.root import HostRoot
+from devlet.plugins.deviceplugin.cdi_nodes import NodeSpecFiles
 
 # The number of a stand-in, which takes the place of a device node that has gone. No driver can have major 0, which asks
 # the kernel to pick one, so opening it fails with ENXIO. It is also the number of an overlay's whiteout, which Linux
@@ -82,9 +86,14 @@ class DevicePathLinks:
 
     A container's links are in a folder named after its first slot (the kubelet's ID for a share of a device), because
     slots are all that the kubelet's calls name. Each link is named after the host path that it first led to.
+
+    With `through_cdi`, an answer names a CDI device that has the nodes. A file beside the links then lists the
+    container's nodes, so that the CDI file can be made again after a reboot, and after the option is turned off.
     """
 
-    def __init__(self, root: HostRoot, directory: str) -> None:
+    def __init__(self, root: HostRoot, directory: str, specs: NodeSpecFiles, *, through_cdi: bool) -> None:
+        self._specs = specs
+        self._through_cdi = through_cdi
         self._host_folder = f"{directory}/links"
         self._folder = root.path(self._host_folder)
 
@@ -94,20 +103,55 @@ class DevicePathLinks:
         _refuse_missing(node for node in edits.device_nodes if node.container_path is None)
         self._make_links(resource, slots, edits, edits)
 
-        def link(item: DeviceNode | Mount) -> str:
-            return f"{self._host_folder}/{_link_name(resource, slots, item)}"
-
         answer = wire.ContainerAllocateResponse(envs=edits.env, annotations=edits.annotations)
-        for node in edits.device_nodes:
-            answer.devices.add(container_path=path_inside(node), host_path=link(node), permissions=node.permissions)
+        nodes = self._linked_nodes(resource, slots, edits)
+        if nodes and self._through_cdi:
+            name = _cdi_name(resource, slots)
+            answer.cdi_devices.add(name=self._write_spec(resource, slots, nodes))
+            # Checks for clashes, and an agent that adopts the pod, read the nodes from the kubelet's checkpoint.
+            answer.annotations[NODES_ANNOTATION + name] = msgspec.json.encode(nodes).decode()
+        else:
+            answer.devices.extend(wire.DeviceSpec(**node) for node in nodes)
         for mount in edits.mounts:
-            answer.mounts.add(container_path=path_inside(mount), host_path=link(mount), read_only=mount.read_only)
+            link = self._link(resource, slots, mount)
+            answer.mounts.add(container_path=path_inside(mount), host_path=link, read_only=mount.read_only)
         return answer
+
+    def _link(self, resource: str, slots: Collection[str], item: DeviceNode | Mount) -> str:
+        return f"{self._host_folder}/{_link_name(resource, slots, item)}"
+
+    def _linked_nodes(self, resource: str, slots: Collection[str], edits: Edits) -> list[dict[str, str]]:
+        """The fields of each node's `wire.DeviceSpec`."""
+        return [
+            {
+                "host_path": self._link(resource, slots, node),
+                "container_path": path_inside(node),
+                "permissions": node.permissions,
+            }
+            for node in edits.device_nodes
+        ]
+
+    def _nodes_file(self, resource: str, slots: Collection[str]) -> Path:
+        return self._folder / _slot_folder(resource, min(slots)) / f"{_cdi_name(resource, slots)}.json"
+
+    def _write_spec(self, resource: str, slots: Collection[str], nodes: list[dict[str, str]]) -> str:
+        try:
+            files.ensure_content(self._nodes_file(resource, slots), msgspec.json.encode(nodes))
+        except OSError as error:
+            raise Failure(f"cannot write a file in {self._host_folder}: {error.strerror}") from None
+        return self._specs.write(_cdi_name(resource, slots), msgspec.convert(nodes, list[DeviceNode]))
 
     def update(self, resource: str, slots: Collection[str], answered: Edits, current: Edits) -> None:
         """Point each link of `answered` at its counterpart in `current`. Raises `Failure` if a node has gone."""
         _refuse_missing(current.device_nodes)
         self._make_links(resource, slots, answered, current)
+        try:
+            # `answered` covers all of the pod's containers, and the file only this one.
+            nodes = msgspec.json.decode(self._nodes_file(resource, slots).read_bytes())
+        except (OSError, ValueError):  # The answer lists its nodes itself, or a release or a power cut took the file.
+            nodes = self._linked_nodes(resource, slots, answered) if self._through_cdi else []
+        if nodes:
+            self._write_spec(resource, slots, nodes)
 
     def _make_links(self, resource: str, slots: Collection[str], answered: Edits, current: Edits) -> None:
         try:
@@ -118,18 +162,26 @@ class DevicePathLinks:
             raise Failure(f"cannot make a link or device node in {self._host_folder}: {error.strerror}") from None
 
     def remove(self, record: Record) -> None:
-        for slot in record.slots:
-            shutil.rmtree(self._folder / _slot_folder(record.device_plugin.resource, slot), ignore_errors=True)
+        own = tuple(_slot_folder(record.device_plugin.resource, slot) for slot in record.slots)
+        self._specs.remove(lambda name: name.startswith(own))
+        for name in own:
+            shutil.rmtree(self._folder / name, ignore_errors=True)
 
     def remove_strays(self, records: Iterable[Record]) -> None:
         """Remove the links that belong to none of `records`, such as those that a crashed agent left."""
         wanted = {_slot_folder(record.device_plugin.resource, slot) for record in records for slot in record.slots}
+        self._specs.remove(lambda name: name.partition("-")[0] not in wanted)
         for name in set(files.names_in(self._folder)) - wanted:
             shutil.rmtree(self._folder / name, ignore_errors=True)
 
 
 def _slot_folder(resource: str, slot: str) -> str:
     return digest(f"{resource} {slot}", 16)
+
+
+def _cdi_name(resource: str, slots: Collection[str]) -> str:
+    """An init container and a later one can have the same first slot, and differ in the others."""
+    return f"{_slot_folder(resource, min(slots))}-{digest(' '.join(sorted(slots)), 16)}"
 
 
 def _link_name(resource: str, slots: Collection[str], item: DeviceNode | Mount) -> str:

@@ -126,13 +126,11 @@ class CdiSpecFiles:
     def _request_edits(self, record: Record) -> dict[str, Edits]:
         """By CDI name, the edits that a request has once, however many devices it has.
 
-        The gate is the OCI hook that holds a container back until the claim is attached to its sandbox. If the driver
-        has stopped attaching, the kubelet still has the gate's ID, so the ID gets a hook that does nothing.
+        The gate is the OCI hook that holds a container back until the claim is attached to its sandbox.
         """
         parts = {record.id: record.edits or NO_EDITS}
-        gated = self._traits.attaches and not record.dra.admin
-        if hook := self._gate.hook(record) if gated else self._gate.stand_in(record):
-            parts[f"{record.id}.gate"] = Edits(oci_hooks=[hook])
+        if gate := self._gate.edits(record, gated=self._traits.attaches and not record.dra.admin):
+            parts[f"{record.id}.gate"] = gate
         if record.dra.has_metadata:
             parts[f"{record.id}.metadata"] = Edits(mounts=[self._metadata.mount(record)])
         return parts

@@ -1,8 +1,12 @@
 """Keeps a driver that has an `attach` hook connected to the container runtime's Node Resource Interface (NRI).
 
-NRI is how the agent hears that a pod's sandbox has started or stopped. The events go to the `SandboxAttacher`, which
-runs the hooks. The runtime starts pods whether or not a plugin is connected, and keeps no events for an absent one. So
-the connection is made again after every failure, and no claim is prepared while it is down.
+That hook joins a claim's devices to a pod's sandbox, for example by adding a network interface. NRI is how the agent
+hears that a sandbox has started or stopped. The events go to the `SandboxAttacher`, which runs the hooks. The runtime
+starts pods whether or not a plugin is connected, and keeps no events for an absent one. So the connection is made again
+after every failure, and no claim is prepared while it is down.
+
+Before a claim is prepared, `check_attachable` also checks its pod. The pod must have a network namespace of its own,
+and must pass `start_order`'s check, because NRI holds containers back only while the agent is connected.
 """
 
 import asyncio
@@ -22,6 +26,7 @@ from devlet.platform.tasks import Backoff
 from devlet.plugins.dra.claims.allocation import request_name, reserved_pods, results_for
 from devlet.plugins.dra.sandboxes.attacher import HOST_NETWORK, SandboxAttacher
 from devlet.plugins.dra.sandboxes.start_order import start_order_problem
+from devlet.plugins.dra.sandboxes.waiting_pods import WaitingPods
 from devlet.runtime.nri import PodSandbox, Session
 
 log = logging.getLogger(__name__)
@@ -33,9 +38,12 @@ _READ_PODS_SECONDS = 2
 
 
 class NriConnection:
-    """It is also each `Session`'s listener. It passes every event to the attacher."""
+    """Runs one `Session` after another, and as their listener passes every event to the attacher."""
 
-    def __init__(self, driver: str, root: HostRoot, socket: str, attacher: SandboxAttacher, timing: Timing) -> None:
+    def __init__(
+        self, driver: str, root: HostRoot, socket: str, attacher: SandboxAttacher, waiting: WaitingPods, timing: Timing
+    ) -> None:
+        self._waiting = waiting
         self._driver = driver
         self._socket = socket
         self._path = root.path(socket)
@@ -56,7 +64,8 @@ class NriConnection:
     async def _wait_until_connected(self, deadline: float) -> None:
         """Wait only briefly if the runtime has never accepted a connection, since its NRI may be turned off.
 
-        Otherwise it is restarting or slow. Waiting is then better than failing, which costs the pod a minute.
+        Otherwise it is restarting or slow. Waiting is then better than failing, because the kubelet retries a failed
+        prepare only after a minute or more.
         """
         seconds = deadline - time.monotonic()
         limit = seconds if self._was_connected else min(seconds, self._timing.registration_wait)
@@ -64,6 +73,14 @@ class NriConnection:
             raise Failure(self.problem)
 
     async def run(self, folders: FolderEvents) -> None:
+        with self._waiting.following(folders, self._start_unless_connected):
+            await self._stay_connected(folders)
+
+    def _start_unless_connected(self, sandbox: PodSandbox) -> None:
+        if self.problem:
+            self._attacher.started(sandbox)
+
+    async def _stay_connected(self, folders: FolderEvents) -> None:
         backoff, appeared = Backoff(self._timing.first_retry, _SLOWEST_RETRY_SECONDS), Signal()
         with folders.subscribe([self._path.parent], lambda _: appeared.notify()):
             while True:
@@ -87,7 +104,7 @@ class NriConnection:
                     backoff.reset()  # The socket's file appears a moment before the runtime listens on it.
 
     async def check_attachable(self, access: Access, claim: Object, deadline: float) -> None:
-        """Raise `Failure` for a claim whose pod could never be attached, or could start a container before that."""
+        """Raise `Failure` for a claim whose pod could never be attached, or could start a container unattached."""
         await self._wait_until_connected(deadline)
         requests = {request_name(each) for each in results_for(self._driver, claim) if not each.get("adminAccess")}
         pods_path = f"/api/v1/namespaces/{segment(claim['metadata']['namespace'])}/pods"

@@ -1,0 +1,44 @@
+"""Writes the CDI spec files through which a container with a limit gets its device nodes, with --device-plugin-cdi.
+
+CRI-O refuses a privileged container if a device's container path exists on the host and differs from the device's host
+path (specAddContainerConfigDevices in internal/factory/container/device_linux.go). The host paths in devlet's answers
+are links, so they always differ. CRI-O makes no such check of a CDI device. The answer then names one CDI device in
+place of the nodes, and PreStartContainer rewrites that device's file from the links before each start.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+from devlet.model.edits import PLACEHOLDER, DeviceNode, Edits
+from devlet.model.errors import Failure
+from devlet.platform import files
+from devlet.platform.root import HostRoot
+from devlet.runtime import cdi
+
+
+class NodeSpecFiles:
+    """One file for each container, with one CDI device."""
+
+    def __init__(self, driver: str, root: HostRoot, cdi_dir: str) -> None:
+        self._kind = f"k8s.{driver}/limit"
+        self._prefix = f"k8s.{driver}-limit_"
+        self._root = root
+        self._cdi_dir = cdi_dir
+        self._folder = root.path(cdi_dir)
+
+    def write(self, name: str, nodes: Sequence[DeviceNode]) -> str:
+        """Returns the device's CDI ID. The nodes' links are followed now."""
+        edits = cdi.container_edits(Edits(device_nodes=nodes), self._root)
+        content = cdi.spec(self._kind, {name: edits or cdi.container_edits(PLACEHOLDER, self._root)})
+        try:
+            files.ensure_content(self._folder / f"{self._prefix}{name}.json", content)
+        except OSError as error:
+            raise Failure(f"cannot write a CDI file in {self._cdi_dir}: {error.strerror}; check --cdi-dir") from None
+        return f"{self._kind}={name}"
+
+    def remove(self, is_unwanted: Callable[[str], bool]) -> None:
+        """`is_unwanted` gets each device's name."""
+        with contextlib.suppress(OSError):  # A file that is left over gives no container anything.
+            for path in self._folder.glob(f"{self._prefix}*.json"):
+                if is_unwanted(path.stem.removeprefix(self._prefix)):
+                    path.unlink()
