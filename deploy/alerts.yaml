@@ -15,6 +15,13 @@ groups:
         annotations:
           summary: "A device of {{ $labels.driver }} on {{ $labels.instance }} cannot be released, or is quarantined"
           description: Run 'devlet status' for the reason, and 'devlet clear' once the device is fit.
+      - alert: DevletDeviceWithheld
+        expr: max_over_time(devlet_withheld_devices[2m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.driver }} on {{ $labels.instance }} keeps withholding devices ({{ $labels.cause }})"
+          description: Run 'devlet status' for the reason.
       - alert: DevletDeviceFaulty
         expr: devlet_devices{state="faulty"} > 0
         for: 10m

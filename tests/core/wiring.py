@@ -70,10 +70,18 @@ async def running_core(folder, name, devices):
     ):
         inventory = Inventory(driver, hooks, TIMING)
         ownership = HardwareOwnership(inventory, ledger, summaries)
-        usage = DeviceUsage(inventory, ledger, ownership)
+        usage = DeviceUsage(inventory, ledger, ownership, TIMING)
         admission = Admission(inventory, ledger, usage, ownership, TIMING)
         runner = PrepareRunner(driver, DriverTraits.of(Steered), ParamsSchema(Steered), hooks, ledger, usage)
-        lifecycle = Lifecycle(admission, runner, ledger, TIMING, changed=usage.changed, rediscover=inventory.stale)
+        lifecycle = Lifecycle(
+            admission,
+            runner,
+            ledger,
+            TIMING,
+            withholding=usage.withholding,
+            changed=usage.changed,
+            rediscover=inventory.stale,
+        )
         await inventory.refresh()
         await admission.open()
         try:

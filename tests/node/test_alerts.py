@@ -31,6 +31,7 @@ def test_each_alert_fires_on_its_trouble_and_none_on_a_sound_agent(promtool, tmp
     troubles = {
         "DevletNotReady": ("devlet_ready", "0x30", "1x30"),
         "DevletDeviceOutOfService": ('devlet_devices{state="out-of-service"}', "1x30", "0x30"),
+        "DevletDeviceWithheld": ("devlet_withheld_devices", "1x30", "1 1 0x28"),
         "DevletDeviceFaulty": ('devlet_devices{state="faulty"}', "1x30", "0x30"),
         "DevletCallsFailing": ('devlet_calls_total{method="Allocate",result="error"}', "0+1x30", "0 1x29"),
         "DevletDiscoveryFailing": ('devlet_hook_failures_total{hook="discover"}', "0+1x30", "0 1x29"),

@@ -134,11 +134,17 @@ class Agent:
         hooks, ledger = Hooks(), self.ledger
         inventory = self._inventory = Inventory(driver, hooks, TIMING)
         ownership = HardwareOwnership(inventory, ledger, summaries)
-        usage = self.usage = DeviceUsage(inventory, ledger, ownership)
+        usage = self.usage = DeviceUsage(inventory, ledger, ownership, TIMING)
         self.admission = Admission(inventory, ledger, usage, ownership, TIMING)
         runner = PrepareRunner(driver, DriverTraits.of(type(driver)), ParamsSchema(type(driver)), hooks, ledger, usage)
         self.lifecycle = Lifecycle(
-            self.admission, runner, ledger, TIMING, changed=usage.changed, rediscover=inventory.stale
+            self.admission,
+            runner,
+            ledger,
+            TIMING,
+            withholding=usage.withholding,
+            changed=usage.changed,
+            rediscover=inventory.stale,
         )
         self._calls = []
         self.discover()

@@ -256,3 +256,17 @@ def test_leaked_file_fails_the_test_in_a_project_with_no_other_plugin(tmp_path):
     assert "1 failed, 3 passed in" in said, said
     assert "FAILED test_it.py::test_leaks" in said
     assert "keep('/run/left')" in said
+
+
+def test_pod_waits_out_the_pause_after_a_failed_prepare():
+    with SimulatedNode() as node:
+        node.start(Lamps, Settings(colors=("red",)))
+        node.write("/sys/cold")
+        with pytest.raises(PodFailure, match="warming up"):
+            node.run_pod(limits=LIMIT)
+        node.path("/sys/cold").unlink()
+        assert node.healthy("lamps.example.com/lamp") == []
+
+        node.run_pod(limits=LIMIT)
+
+        assert node.path("/run/red").exists()

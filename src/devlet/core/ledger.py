@@ -91,6 +91,8 @@ class Ledger:
         """The reason for each quarantine, by device id."""
         self.on_report: Callable[[], None] = lambda: None
         """Called after `save_report`, on the thread of the hook that reported."""
+        self.on_write_error: Callable[[BaseException], object] = lambda _: None
+        """Called for each write that fails, on any thread."""
         self.lost: str | None = None
         """The damaged file's name, if records were lost and their devices are unknown. `mark_complete` resets it."""
         self.complete = False
@@ -219,12 +221,26 @@ class Ledger:
         erasure = self._erasures.get(kept)
         return self.records.get(kept.id) is kept and (not erasure or (erasure.done() and bool(erasure.exception())))
 
+    def _submit(self, statements: Sequence[Statement], sync: bool) -> PendingWrite:
+        def report(done: PendingWrite) -> None:
+            if error := done.exception():
+                self.on_write_error(error)
+
+        write = self._writer.submit(statements, sync)
+        write.add_done_callback(report)
+        return write
+
+    def try_write(self) -> PendingWrite:
+        """A synced commit that changes nothing but the count of commits."""
+        with self._order:
+            return self._submit([], sync=True)
+
     def save(self, *changed: Record, sync: bool = True) -> PendingWrite:
         with self._order:
             for each in changed:
                 if not self.is_recorded(each):
                     raise LedgerError(f"allocation {each.id} has been released")
-            return self._writer.submit(list(map(_save, changed)), sync)
+            return self._submit(list(map(_save, changed)), sync)
 
     async def update(self, record: Record, *others: Record, sync: bool = True, **changes: object) -> None:
         """Set fields of `record`, and save it together with `others`. If the write fails, the fields are set back."""
@@ -261,18 +277,18 @@ class Ledger:
     def erase(self, old: Record) -> PendingWrite:
         """Delete the row, without a sync. Losing this only repeats a release, and the next holder's write syncs it."""
         with self._order:
-            self._erasures[old] = self._writer.submit([_forget(old.id)], sync=False)
+            self._erasures[old] = self._submit([_forget(old.id)], sync=False)
             return self._erasures[old]
 
     def quarantine(self, device: str, reason: str) -> PendingWrite:
         with self._order:
-            return self._writer.submit([self._quarantine(device, reason, self.boot)], sync=True)
+            return self._submit([self._quarantine(device, reason, self.boot)], sync=True)
 
     def save_clearance(self, device: str, holders: Iterable[Record]) -> PendingWrite:
         """On disk only, lift the device's quarantine and take the device away from `holders`."""
         with self._order:
             rows = [_save(holder.without(device)) for holder in holders if self.is_recorded(holder)]
-            return self._writer.submit([*rows, ("DELETE FROM quarantine WHERE device = ?", (device,))], sync=True)
+            return self._submit([*rows, ("DELETE FROM quarantine WHERE device = ?", (device,))], sync=True)
 
     def clear(self, device: str, holders: Iterable[Record]) -> None:
         """In memory only, lift the device's quarantine and take the device away from `holders`."""
@@ -291,7 +307,7 @@ class Ledger:
             if self.lost and self.has_release_hook:
                 self.unchecked, self._seen_since_loss = self.lost, set()
             self.lost, self.complete = None, True
-            return self._writer.submit([*self._doubt_unseen(devices), *_MARK_COMPLETE], sync=True)
+            return self._submit([*self._doubt_unseen(devices), *_MARK_COMPLETE], sync=True)
 
     def _doubt_unseen(self, devices: Collection[str]) -> list[Statement]:
         if self.unchecked is None:
@@ -308,13 +324,13 @@ class Ledger:
         """
         if self.unchecked is not None and not self._seen_since_loss.issuperset(devices):
             with self._order:
-                self._writer.submit(self._doubt_unseen(devices), sync=True)
+                self._submit(self._doubt_unseen(devices), sync=True)
 
     def trust_unseen(self) -> PendingWrite:
         """Stop putting new devices in doubt."""
         with self._order:
             self.unchecked = None
-            return self._writer.submit([("DELETE FROM meta WHERE key = 'unchecked'", ())], sync=True)
+            return self._submit([("DELETE FROM meta WHERE key = 'unchecked'", ())], sync=True)
 
     @property
     def is_empty(self) -> bool:

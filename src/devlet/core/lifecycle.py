@@ -20,6 +20,8 @@ from devlet.core.ledger import Ledger
 from devlet.core.preparing import PrepareRunner
 from devlet.core.record import Record
 from devlet.core.timing import Timing
+from devlet.core.withholding import Withholding
+from devlet.model.allocation import DRA
 from devlet.model.errors import Failure, NotYet, Rejected, explain
 from devlet.model.names import printable
 from devlet.platform.signal import Signal
@@ -70,6 +72,7 @@ class Lifecycle:
         ledger: Ledger,
         timing: Timing,
         *,
+        withholding: Withholding,
         changed: Signal,
         rediscover: Signal,
     ) -> None:
@@ -78,6 +81,7 @@ class Lifecycle:
         self._runner = runner
         self._ledger = ledger
         self._timing = timing
+        self._withholding = withholding
         self._changed = changed
         self._rediscover = rediscover
         self._jobs: dict[str, _Job] = {}
@@ -91,7 +95,7 @@ class Lifecycle:
         """Continue the releases that an earlier agent began."""
         for record in self._ledger.records.values():
             if record.releasing:
-                self._job(record)
+                self.begin_release(record)
 
     async def close(self) -> None:
         self._admission.close()
@@ -111,7 +115,11 @@ class Lifecycle:
         With `wait_if_held`, it waits for devices that are held or faulty. After a failure, the devices that were
         admitted stay held until `release`.
         """
-        records = await self._admission.admit(wanted, deadline, wait_if_held=wait_if_held)
+        try:
+            records = await self._admission.admit(wanted, deadline, wait_if_held=wait_if_held)
+        except LedgerError as error:  # A grant also writes a file for the node's other drivers.
+            self._withholding.note_disk(str(error))
+            raise
         jobs = [(r, self._job(r)) for r in records if r.id in self._jobs or not self._ledger.is_ready(r)]
         for _, job in jobs:
             job.deadline = max(job.deadline, deadline)
@@ -137,6 +145,7 @@ class Lifecycle:
         """Start the release without waiting for it. The caller has made sure that no container has the devices."""
         if self._ledger.records.get(record.id) is record:
             record.releasing = True
+            self._withholding.note_release_begun(record)
             job = self._job(record)
             job.wake.notify()
             job.progress.notify()
@@ -175,8 +184,12 @@ class Lifecycle:
                     seen = job.wake.count
                     try:
                         await self._runner.prepare(record)
+                        if record.api == DRA and self._ledger.is_ready(record):
+                            self._withholding.note_success(record)
                     except Exception as error:
                         job.note_failure("prepare", error)
+                        if record.api == DRA and not (record.releasing or isinstance(error, NotYet | LedgerError)):
+                            self._withholding.note_claim_failure(record, job.error)
                         if isinstance(error, Rejected | LedgerError):
                             break
                         await job.wake.wait(seen, min(backoff.next(), job.deadline - time.monotonic()))
@@ -187,6 +200,7 @@ class Lifecycle:
         finally:
             if self._jobs.get(record.id) is job:
                 del self._jobs[record.id]
+            self._withholding.note_release_ended(record)
             job.done = True
             job.progress.notify()
             self._changed.notify()
@@ -221,10 +235,11 @@ class Lifecycle:
         return len(doubted)
 
     async def clear(self, device: str) -> bool:
-        """`devlet clear`: lift the device's quarantine and give up its failing releases. False if it had neither."""
+        """`devlet clear`: end the device's quarantine or pause, and give up its failing releases. False if none."""
+        was_paused = self._withholding.clear(device)
         failing = [record for record in self._ledger.holders(device) if record.release_error]
         if not failing and device not in self._ledger.quarantined:
-            return False
+            return was_paused
         if any(record in self._runner.busy.values() for record in failing):
             raise Failure(f"a hook is at work on {device}; try again, or restart the agent if the hook has hung")
         # The disk is changed first. If the failed release outlived a crash, it would run under the next holder.

@@ -91,7 +91,8 @@ class PrepareRunner:
         taken = [*record.shares, *own] if hooked else []
         self.busy.update(dict.fromkeys(taken, record))
         try:
-            yield
+            with self._usage.withholding.timing_hook(record) if taken else contextlib.nullcontext():
+                yield
         except asyncio.CancelledError:
             taken = []  # The agent is stopping. The hook's thread may still run, so its devices stay busy.
             raise

@@ -11,6 +11,17 @@ class Timing:
     # The kubelet sets no deadline on Allocate, and admits no other pod on the node until the call returns
     # (pkg/kubelet/cm/devicemanager/manager.go).
     allocate_wait: float = 30
+    # A release that takes longer withholds its device, and Allocate stops waiting for it. A pod that Kubernetes has
+    # sent for the device by then fails, so a shorter time would cost pods where a release takes a second or two.
+    prompt: float = 3
+    # How long a device is withheld after a failed prepare. The pause doubles up to the limit of CrashLoopBackOff.
+    first_pause: float = 30
+    longest_pause: float = 300
+    # An Allocate that fails on a withheld device is answered this much later. The kubelet and the scheduler then know
+    # of the device before the next pod comes.
+    refusal_delay: float = 0.25
+    # How often a disk that could not be written is tried again.
+    disk_check: float = 3
     # The first pause after a failure. Later pauses double.
     first_retry: float = 0.1
     # A pod is waiting for a prepare, so its pauses stay short. A release or a monitor may keep failing for days.

@@ -14,6 +14,8 @@ from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.ownership import BlockingHold, HardwareOwnership
 from devlet.core.record import Record
+from devlet.core.timing import Timing
+from devlet.core.withholding import Withholding
 from devlet.model.allocation import DRA
 from devlet.model.device import Device
 from devlet.model.quantity import quantity
@@ -24,12 +26,13 @@ MISSING = "it is no longer found on the node"
 
 
 class DeviceUsage:
-    def __init__(self, inventory: Inventory, ledger: Ledger, ownership: HardwareOwnership) -> None:
+    def __init__(self, inventory: Inventory, ledger: Ledger, ownership: HardwareOwnership, timing: Timing) -> None:
         self._inventory = inventory
         self._ledger = ledger
         self._ownership = ownership
         self.changed = Signal()
         """Notified whenever what can be offered, or who holds it, may have changed."""
+        self.withholding = Withholding(inventory, ledger, timing, self.changed)
 
     def device(self, id: str) -> Device | None:
         """The device as it is now. One that is held and no longer found is returned with the fault `MISSING`."""

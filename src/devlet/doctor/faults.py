@@ -15,7 +15,8 @@ from devlet.model.doctor import CannotCheck, Result, finding
 
 # The message of the agent's events about a device.
 _EVENT = re.compile(r"device (.+?) of (\S+) on (\S+) (is .*)")
-_FAULT_REASONS = ("DeviceFailed", "DeviceQuarantined", "DeviceRecovered", "ReleaseFailed")
+_FAULT_REASONS = ("DeviceFailed", "DeviceQuarantined", "DeviceRecovered", "PrepareFailed", "ReleaseFailed")
+_WORDS_BY_STATE = {"faulty": "unusable", "out-of-service": "out of service", "withheld": "withheld"}
 _MOST_SHOWN = 8
 
 
@@ -29,7 +30,7 @@ class Fault:
     why: str
     """Completes a sentence about the device, such as "is unusable: too hot"."""
     needs_clearing: bool
-    """True if the device stays out of service until an operator runs `devlet clear`."""
+    """True if `devlet clear` returns the device to service."""
 
 
 def _event_order(event: Object) -> tuple[str, int]:
@@ -74,8 +75,8 @@ class FaultFinder:
         faults = [fault for fault in from_events if fault.node != self._node or fault.driver not in self._agents]
         for driver, status in self._agents.items():
             for device in status["devices"]:
-                if (state := device["state"]) in ("faulty", "out-of-service"):
-                    why = f"is {'unusable' if state == 'faulty' else 'out of service'}: {device['reason']}"
+                if (state := device["state"]) in _WORDS_BY_STATE and device.get("withheld") != "disk":
+                    why = f"is {_WORDS_BY_STATE[state]}: {device['reason']}"
                     faults.append(Fault(self._node, driver, device["id"], device["resource"], why, state != "faulty"))
         return faults
 

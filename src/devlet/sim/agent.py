@@ -18,6 +18,11 @@ from devlet.sim.waiting import until
 # its real length, because a frequent sweep would hide an event that the agent missed.
 SHORT_TIMING = Timing(
     allocate_wait=3,
+    prompt=1,
+    first_pause=0.2,
+    longest_pause=0.8,
+    refusal_delay=0.02,
+    disk_check=0.05,
     first_retry=0.01,
     slowest_prepare_retry=0.05,
     slowest_retry=0.2,

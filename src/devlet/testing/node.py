@@ -23,6 +23,7 @@ from devlet.config.source import Source
 from devlet.core.timing import Timing
 from devlet.model.driver import Driver
 from devlet.model.schema import Invalid
+from devlet.sim import Unschedulable
 from devlet.sim.node import Node
 from devlet.sim.objects import PodFailure, Request
 from devlet.sim.release import Release
@@ -252,6 +253,15 @@ class SimulatedNode:
             self._pods.append(SimulatedPod(self._thread, self._node, self._files, pod))
             return self._pods[-1]
 
+        try:
+            return self._thread.read(schedule)
+        except Unschedulable:
+            # A real pod would wait for a device that is withheld after a failed prepare.
+            cores = [runtime.core for agent in self._node.agents for runtime in agent.agent.runtimes if runtime.core]
+            ends = self._thread.read(lambda: [core.usage.withholding.pauses_end_at() for core in cores])
+            if not any(ends):
+                raise
+        self.advance(max(0, max(ends) - self._thread.loop.time()))
         return self._thread.read(schedule)
 
     def run_pod(self, limits: Mapping[str, int] | None = None, claims: Sequence[SimulatedClaim] = ()) -> SimulatedPod:

@@ -77,6 +77,7 @@ async def test_rejected_prepare_fails_the_pod_with_its_reason_and_is_released(no
     with pytest.raises(PodFailure, match="no licence"):
         await node.run_pod(limits=ONE)
     boards.on_prepare = lambda allocation: None
+    await node.until(lambda: "DeviceRecovered" in str(node.api.events) and node.healthy(RESOURCE))
     await node.run_pod(limits=ONE)
 
     assert boards.history() == ["prepare b0", "release b0", "prepare b0"]

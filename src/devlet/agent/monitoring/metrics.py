@@ -19,6 +19,7 @@ from prometheus_client.registry import Collector
 
 from devlet.agent.per_driver.commands import DEVICE_STATES
 from devlet.agent.per_driver.supervisor import DriverSupervisor
+from devlet.core.withholding import CAUSES
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
 from devlet.model.errors import NotYet, Rejected, explain
 from devlet.platform.telemetry import Meters, Outcome, subject
@@ -54,6 +55,9 @@ class _StateGauges(Collector):
         devices = GaugeMetricFamily("devlet_devices", "Devices by state.", labels=["driver", "resource", "state"])
         holders = GaugeMetricFamily("devlet_holders", "Allocations that exist now.", labels=["driver", "api"])
         ready = GaugeMetricFamily("devlet_ready", "1 if the driver is registered and published.", labels=["driver"])
+        withheld = GaugeMetricFamily(
+            "devlet_withheld_devices", "Devices that cannot be granted promptly.", labels=["driver", "cause"]
+        )
         for supervisor in self._supervisors():
             name = supervisor.entry.name
             ready.add_metric([name], not supervisor.unready())
@@ -66,7 +70,10 @@ class _StateGauges(Collector):
                 apis = Tally(record.api for record in core.ledger.records.values())
                 for api in (DEVICE_PLUGIN, DRA):
                     holders.add_metric([name, api], apis[api])
-        yield from (devices, holders, ready)
+                causes = core.usage.withholding.counts()
+                for cause in CAUSES:
+                    withheld.add_metric([name, cause], causes[cause])
+        yield from (devices, holders, ready, withheld)
         applied = not self._config_problem()
         yield GaugeMetricFamily(
             "devlet_config_applied", "0 while an edit of the config file has not been applied.", applied

@@ -2,7 +2,8 @@
 
 `--listen` serves /healthz, /readyz and /metrics over HTTP. `--listen-grpc` serves the standard gRPC health service.
 The agent is alive if its own gRPC sockets answer, so an outage of the kubelet or the API server never gets it
-restarted. It is ready if it is alive, and every driver has registered and published its devices.
+restarted. It is ready if it is alive, and every driver has registered and published its devices and can
+write its ledger.
 
 Anyone who can reach these ports can call them. So no request changes anything, and the work that requests cause is
 limited. The HTTP server is a few lines of asyncio, since a web framework would not fit the agent's memory budget.
@@ -74,6 +75,15 @@ class HealthChecks:
 
     async def readiness(self) -> list[str]:
         return [*await self.liveness(), *self._unready()]
+
+    def withheld(self) -> list[str]:
+        """Lines for /readyz that do not fail it, as one bad device must not stop a rolling update. They name no pod."""
+        return [
+            f"{each.entry.name}: devices withheld for {cause}: {count}"
+            for each in self._supervisors()
+            if each.runtime and each.runtime.core
+            for cause, count in sorted(each.runtime.core.usage.withholding.counts().items())
+        ]
 
     def grpc_routes(self) -> list[Route]:
         return [unary(methods.CHECK_HEALTH, self._grpc_check), streaming(methods.WATCH_HEALTH, self._grpc_watch)]
@@ -149,9 +159,10 @@ def _serve_http(
             return HTTPStatus.OK, metrics_page()
         if path not in check_by_path:
             return HTTPStatus.NOT_FOUND, b"try /healthz, /readyz or /metrics\n"
-        if problems := await check_by_path[path]():
-            return HTTPStatus.SERVICE_UNAVAILABLE, "".join(f"{printable(line)}\n" for line in problems).encode()
-        return HTTPStatus.OK, b"ok\n"
+        problems = await check_by_path[path]()
+        lines = [*(problems or ["ok"]), *(checks.withheld() if path == b"/readyz" else ())]
+        status = HTTPStatus.SERVICE_UNAVAILABLE if problems else HTTPStatus.OK
+        return status, "".join(f"{printable(line)}\n" for line in lines).encode()
 
     async def answer(reader: asyncio.StreamReader) -> bytes:
         method, target, _ = (await reader.readuntil(b"\r\n\r\n")).split(b" ", 2)

@@ -15,6 +15,7 @@ from devlet.agent.per_driver.core_objects import Core
 from devlet.core.inventory import Inventory
 from devlet.core.ownership import BlockingHold
 from devlet.core.record import Record
+from devlet.core.withholding import Withheld
 from devlet.model.device import Device
 from devlet.model.driver import Driver
 from devlet.model.errors import Failure
@@ -24,7 +25,7 @@ from devlet.plugins.deviceplugin.plugin import DevicePlugin
 if TYPE_CHECKING:
     from devlet.plugins.dra.plugin import DraPlugin
 
-DEVICE_STATES = ("free", "held", "preparing", "releasing", "faulty", "out-of-service")
+DEVICE_STATES = ("free", "held", "preparing", "releasing", "withheld", "faulty", "out-of-service")
 # The control socket gives up after 30 s. Answering earlier lets the message say which step is late.
 _PUBLISH_SECONDS = 25
 
@@ -48,7 +49,11 @@ def _holder_status(core: Core, record: Record, attach_errors: Mapping[str, str])
 
 
 def _device_status(
-    core: Core, device: Device, blocking_hold: BlockingHold | None, attach_errors: Mapping[str, str]
+    core: Core,
+    device: Device,
+    blocking_hold: BlockingHold | None,
+    withheld: Withheld | None,
+    attach_errors: Mapping[str, str],
 ) -> dict[str, Any]:
     """`blocking_hold` is set if the same hardware is held through another device, usually of another driver."""
     holders = [_holder_status(core, record, attach_errors) for record in core.ledger.holders(device.id)]
@@ -59,25 +64,29 @@ def _device_status(
     elif blocking_hold and not holders:
         state, reason = "held", str(blocking_hold)
     else:
-        states = {holder["state"] for holder in holders}
-        state = "held" if "prepared" in states else min(states, default="free")  # "preparing" before "releasing"
+        states, unheld = {holder["state"] for holder in holders}, "withheld" if withheld else "free"
+        state = "held" if "prepared" in states else min(states, default=unheld)  # "preparing" before "releasing"
         waiting = [record.holder for record in core.ledger.reserved.values() if device.id in record.shares]
         reasons = [holder["reason"] for holder in holders] + [f"{holder} is waiting for it" for holder in waiting]
-        reason = next(filter(None, reasons), None)
+        reason = next(filter(None, reasons), withheld.reason if withheld else None)
     return {
         "id": device.id,
         "resource": device.resource,
         "shares": device.shares,
         "state": state,
         "reason": reason,
+        "withheld": withheld and withheld.cause,
         "holders": holders,
     }
 
 
 def devices_status(core: Core, attach_errors: Mapping[str, str]) -> list[dict[str, Any]]:
     """`attach_errors` has the last error of the driver's `attach` hook, by pod UID."""
-    blocking = core.usage.blocking_holds()
-    return [_device_status(core, device, blocking.get(device.id), attach_errors) for device in core.usage.devices()]
+    blocking, withheld = core.usage.blocking_holds(), core.usage.withholding.devices()
+    return [
+        _device_status(core, device, blocking.get(device.id), withheld.get(device.id), attach_errors)
+        for device in core.usage.devices()
+    ]
 
 
 def run_driver_command(driver: Driver[Any], command: str, arguments: dict[str, Any]) -> None:

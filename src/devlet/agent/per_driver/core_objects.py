@@ -9,6 +9,7 @@ their `release` hook, so this module also looks for traces that tell the two cas
 
 import contextlib
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from devlet.agent.host import boot_id
@@ -16,6 +17,7 @@ from devlet.agent.options import Options, driver_dir, holds_dir
 from devlet.config.entry import Entry
 from devlet.core.admission import Admission
 from devlet.core.device_nodes import with_hardware_names
+from devlet.core.disk_check import follow_disk
 from devlet.core.holds import HoldSummaries
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
@@ -29,7 +31,7 @@ from devlet.kubelet import checkpoints
 from devlet.model.driver import Driver
 from devlet.platform.files import names_in
 from devlet.platform.root import HostRoot
-from devlet.platform.tasks import in_thread
+from devlet.platform.tasks import in_thread, supervised
 
 
 class Core(NamedTuple):
@@ -66,10 +68,10 @@ async def open_core(
     entry: Entry, driver: Driver[Any], hooks: Hooks, inventory: Inventory, root: HostRoot, options: Options
 ) -> AsyncIterator[Core]:
     summaries = HoldSummaries(root.path(holds_dir(options.kubelet_dir)), entry.name)
+    folder = root.path(driver_dir(options.kubelet_dir, entry.name))
 
     def open_ledger() -> Ledger:
         existed = summaries.ran_before or _has_traces_of_use(entry.name, root, options)
-        folder = root.path(driver_dir(options.kubelet_dir, entry.name))
         opened = Ledger(folder, boot_id(root), has_release_hook="release" in entry.traits.hooks, existed=existed)
         # The node's other drivers must learn which hardware is held, even if this driver's `discover` never succeeds.
         for record in opened.records.values():
@@ -84,12 +86,20 @@ async def open_core(
         stack.callback(ledger.close)
         inventory.allocations = ledger.records.keys()
         ownership = HardwareOwnership(inventory, ledger, summaries)
-        usage = DeviceUsage(inventory, ledger, ownership)
+        usage = DeviceUsage(inventory, ledger, ownership, options.timing)
         admission = Admission(inventory, ledger, usage, ownership, options.timing)
         params = ParamsSchema(entry.driver)
         runner = PrepareRunner(driver, entry.traits, params, hooks, ledger, usage)
         lifecycle = Lifecycle(
-            admission, runner, ledger, options.timing, changed=usage.changed, rediscover=inventory.stale
+            admission,
+            runner,
+            ledger,
+            options.timing,
+            withholding=usage.withholding,
+            changed=usage.changed,
+            rediscover=inventory.stale,
         )
-        with inventory.changed.calling(admission.on_inventory_change):
-            yield Core(inventory, ledger, summaries, ownership, usage, admission, params, runner, lifecycle)
+        check_disk = partial(follow_disk, ledger, usage.withholding, [folder, summaries.folder], lifecycle.retry_now)
+        async with supervised("checking the disk", check_disk, options.timing.first_retry):
+            with inventory.changed.calling(admission.on_inventory_change):
+                yield Core(inventory, ledger, summaries, ownership, usage, admission, params, runner, lifecycle)

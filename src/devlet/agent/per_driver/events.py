@@ -1,7 +1,7 @@
 """Creates Kubernetes Events about one driver's devices.
 
-An event is sent when a device fails, is quarantined, cannot be released or recovers, and when a pod's container started
-before the driver's `attach` hook had run. The reasons, such as DeviceFailed, are public.
+An event is sent when a device fails, is quarantined or withheld, cannot be released or recovers, and when a pod's
+container started before the driver's `attach` hook had run. The reasons, such as DeviceFailed, are public.
 
 Events are rate-limited, so that a flapping device cannot flood etcd. The reporter compares each device's present state
 with the last one that it reported. Changes during a wait therefore collapse into one event, or none.
@@ -19,6 +19,7 @@ from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
 from devlet.core.usage import DeviceUsage
+from devlet.core.withholding import FAILED_PREPARE, SLOW_RELEASE
 from devlet.kube.access import Access
 from devlet.kube.api import ApiError, Object, segment
 from devlet.model.allocation import Claim
@@ -49,6 +50,9 @@ class Notice:
 
 
 _RECOVERED = Notice("DeviceRecovered", "is back in service")
+_REASON_BY_CAUSE = {SLOW_RELEASE: "ReleaseSlow", FAILED_PREPARE: "PrepareFailed"}
+# Stands in for a device's id in the one event about all of a driver's devices. No device has an empty id.
+_EVERY_DEVICE = ""
 
 
 def _reference(api_version: str, kind: str, to: "Claim | PodSandbox") -> Object:
@@ -59,6 +63,11 @@ def _device_problems(usage: DeviceUsage, ledger: Ledger, faults: Mapping[str, st
     """A notice for each device that cannot be used at present, by device ID."""
     missing = {device.id: device.fault for device in usage.missing()}
     found = {id: Notice("DeviceFailed", f"is unusable: {why}") for id, why in {**faults, **missing}.items()}
+    if problem := usage.withholding.disk_problem:
+        found[_EVERY_DEVICE] = Notice("LedgerUnwritable", f"is withheld: {problem}")
+    for id, why in usage.withholding.devices().items():
+        if reason := _REASON_BY_CAUSE.get(why.cause):
+            found.setdefault(id, Notice(reason, f"is withheld: {why.reason}"))
     for id in usage.out_of_service_ids():
         failing = next((holder for holder in ledger.holders(id) if holder.release_error), None)
         message = f"is out of service: {usage.out_of_service(id)}"
@@ -76,7 +85,7 @@ def _unreported(
 ) -> Iterator[tuple[str, Notice]]:
     """The devices whose state differs from `reported`, which has the reason of each one's last event."""
     yield from ((id, notice) for id, notice in problems.items() if reported.get(id) != notice.reason)
-    yield from ((id, _RECOVERED) for id in reported if id not in problems and id in present)
+    yield from ((id, _RECOVERED) for id in reported if id not in problems and (id in present or id == _EVERY_DEVICE))
 
 
 class EventReporter:
@@ -103,6 +112,7 @@ class EventReporter:
         # The kubelet puts the node's name in the uid field of its events, and `kubectl describe node` looks for that.
         about = notice.about or {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node}
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        subject = "every free device" if id == _EVERY_DEVICE else f"device {id}"
         return {
             "apiVersion": "v1",
             "kind": "Event",
@@ -110,7 +120,7 @@ class EventReporter:
             "involvedObject": about,
             "type": "Normal" if notice is _RECOVERED else "Warning",
             "reason": notice.reason,
-            "message": printable(f"device {id} of {self._driver} on {node} {notice.message}")[:_MESSAGE_LIMIT],
+            "message": printable(f"{subject} of {self._driver} on {node} {notice.message}")[:_MESSAGE_LIMIT],
             "source": {"component": "devlet", "host": node},
             "firstTimestamp": now,
             "lastTimestamp": now,
@@ -143,7 +153,11 @@ class EventReporter:
             if devices is not scanned_devices:  # a driver may have thousands, so scan them only when they change
                 scanned_devices, faults = devices, {id: device.fault for id, device in devices.items() if device.fault}
             problems = _device_problems(self._usage, self._ledger, faults)
-            self._reported = {id: reason for id, reason in self._reported.items() if id in problems or id in devices}
+            self._reported = {
+                id: reason
+                for id, reason in self._reported.items()
+                if id in problems or id in devices or id == _EVERY_DEVICE
+            }
             if item := next(_unreported(self._reported, problems, devices), None):
                 id, notice = item
                 if await self._send(id, notice):

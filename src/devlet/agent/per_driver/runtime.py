@@ -264,7 +264,7 @@ class DriverRuntime:
     async def _serve_device_plugin(self, core: Core, holders: _HolderParts) -> None:
         entry, usage, pods = self._entry, core.usage, holders.pods
         allocatable = AllocatableUpdater(self._context.access)
-        if self._dra:
+        if self._context.access.has_credentials:
             await self._start_task("correcting the node's status", allocatable.run)
         allocator = Allocator(core.lifecycle, usage, core.ledger, core.inventory, core.params, pods, holders.links)
         self.device_plugin = DevicePlugin(
@@ -288,6 +288,7 @@ class DriverRuntime:
             error = self.inventory.error
             return [f"discover has failed: {error}" if error else "it has not discovered its devices yet"]
         problems = [self._nri.problem] if self._nri and self._nri.problem else []
+        problems += filter(None, [self.core.usage.withholding.disk_problem])
         if DEVICE_PLUGIN in self._apis:
             problems += self.device_plugin.unready() if self.device_plugin else ["the device plugin has not started"]
         return problems

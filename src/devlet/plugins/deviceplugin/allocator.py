@@ -10,24 +10,34 @@ one pod's slots of one resource are one record in the ledger, the agent's databa
 holder is released before the next is prepared.
 """
 
+import asyncio
+import contextlib
+import errno
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 
 from devlet.core.database import written
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.lifecycle import Lifecycle, as_reason
 from devlet.core.params import ParamsSchema
 from devlet.core.record import Record
 from devlet.core.usage import DeviceUsage, unsafe_to_open
 from devlet.kubelet.pods import PodState, most_alive
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
+from devlet.model.clashes import Clash
 from devlet.model.edits import NO_EDITS
-from devlet.model.errors import Failure
+from devlet.model.errors import Failure, explain
 from devlet.plugins.deviceplugin.answers import DevicePathLinks, difference, edits_for, moved_by_prepare
 from devlet.plugins.deviceplugin.holders import HolderTracker, new_record, not_releasing
 from devlet.plugins.deviceplugin.start_checks import check_namespace, check_single_pod
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+
+
+class _Withheld(Failure):
+    """Allocate was called for a device that cannot be granted promptly."""
 
 
 class Allocator:
@@ -43,6 +53,7 @@ class Allocator:
     ) -> None:
         self._lifecycle = lifecycle
         self._usage = usage
+        self._withholding = usage.withholding
         self._ledger = ledger
         self._inventory = inventory
         self._params = params
@@ -52,6 +63,14 @@ class Allocator:
         self._pods_at_answer: dict[Record, frozenset[str]] = {}
 
     async def allocate(self, resource: str, slots: dict[str, str], deadline: float) -> wire.ContainerAllocateResponse:
+        try:
+            return await self._allocate(resource, slots, deadline)
+        except Failure:
+            if not self._withholding.devices().keys().isdisjoint(slots.values()):
+                await asyncio.sleep(self._withholding.timing.refusal_delay)
+            raise
+
+    async def _allocate(self, resource: str, slots: dict[str, str], deadline: float) -> wire.ContainerAllocateResponse:
         await self._inventory.before_use(deadline)
         # A List can upset another plugin's Allocate. None is in flight now, as the kubelet admits one pod at a time.
         listing = await self._holders.pods.listed()
@@ -61,20 +80,25 @@ class Allocator:
         wanted = new_record(resource, slots, self._params.merge([], []))
         if own is not None:
             wanted.id = own.id
+        began = time.monotonic()
         with self._holders.answering(wanted.id):
             try:
-                await self._holders.release_superseded([record for record in earlier if record is not own], deadline)
-                [record] = await self._lifecycle.prepare([wanted], deadline, wait_if_held=False)
+                superseded = [record for record in earlier if record is not own]
+                async with self._unless_withheld(wanted, superseded):
+                    await self._holders.release_superseded(superseded, deadline)
+                    [record] = await self._lifecycle.prepare([wanted], deadline, wait_if_held=False)
                 # The record covers all the pod's containers, and the answer only this one.
                 record.device_plugin.answered = edits_for(record, record.devices)
                 edits = edits_for(record, (device for device in record.devices if device.id in slots.values()))
                 await written(self._ledger.save(record))
                 answer = self._links.answer(resource, slots, edits)
-            except BaseException:
+            except BaseException as error:
                 # The pod has failed for good, and none of its containers has started.
                 if taken := self._ledger.records.get(wanted.id):
+                    self._note_failure(taken, error, time.monotonic() - began)
                     self._lifecycle.begin_release(taken)
                 raise
+        self._withholding.note_success(record)
         self._pods_at_answer = {
             other: listed
             for other, listed in self._pods_at_answer.items()
@@ -83,6 +107,41 @@ class Allocator:
         if pods is not None:
             self._pods_at_answer[record] = pods
         return answer
+
+    @contextlib.asynccontextmanager
+    async def _unless_withheld(self, wanted: Record, superseded: Sequence[Record]) -> AsyncIterator[None]:
+        """End the block with a `Failure` as soon as one of the devices is withheld. The whole node waits for it."""
+        reasons: list[str] = []
+
+        def look() -> None:
+            withholding = self._withholding
+            found = {id: why.reason for id, why in withholding.devices(but=wanted.id).items()}
+            for record in withholding.slow_releases.intersection(superseded):
+                found |= dict.fromkeys(record.shares, record.release_error or withholding.slow_release_reason(record))
+            if not reasons:
+                reasons.extend(f"device {id} is not available: {found[id]}" for id in wanted.shares if id in found)
+                if reasons:
+                    limit.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as limit:
+                look()
+                if not reasons:
+                    with self._usage.changed.calling(look):
+                        yield
+                    return
+        except TimeoutError:
+            if not reasons:
+                raise
+        raise _Withheld(reasons[0])
+
+    def _note_failure(self, record: Record, error: BaseException, waited: float) -> None:
+        """Withhold what the next pod would fail on too. A clash between two devices is the fault of the request."""
+        if isinstance(cause := error.__context__, OSError) and cause.errno in _DISK_ERRORS:  # A link cannot be made.
+            self._withholding.note_disk(explain(error))
+        blameless = isinstance(error, _Withheld | Clash) or self._withholding.disk_problem
+        if isinstance(error, Exception) and not blameless:
+            self._withholding.note_failure(record, as_reason(explain(error)), waited)
 
     def _is_same_pod(self, record: Record, pods: frozenset[str] | None) -> bool:
         """Whether this Allocate is for a later container of the record's own pod.

@@ -3,7 +3,8 @@
 A slot is an ID in the list that a device plugin sends to the kubelet. A device has one slot for each of its shares. The
 Device Plugin API can say only that a slot is healthy or unhealthy. So a slot is listed as unhealthy whenever the
 kubelet must not give it out: if its device has a fault or is out of service, or if the share is withheld, as when a
-ResourceClaim holds it. A slot that a pod holds stays listed, so that the pod's containers can start again.
+ResourceClaim holds it or it cannot be granted promptly. A slot that a pod holds stays listed, so that the pod's
+containers can start again.
 """
 
 from collections import Counter, defaultdict
@@ -21,6 +22,8 @@ class Slot(NamedTuple):
     device: str
     healthy: bool
     numa_node: int | None
+    suspect: bool = False
+    """True if the last prepare of its device failed."""
 
 
 # By the resource's full name, and then by the slot's ID.
@@ -28,7 +31,11 @@ Offers = dict[str, dict[str, Slot]]
 
 
 def offer(
-    devices: Iterable[Device], held: Collection[str], withheld: Mapping[str, int], out_of_service: Collection[str]
+    devices: Iterable[Device],
+    held: Collection[str],
+    withheld: Mapping[str, int],
+    out_of_service: Collection[str],
+    suspects: Collection[str] = (),
 ) -> dict[str, Slot]:
     """One resource's slots. `held` are the slots that pods have, and `withheld` counts shares by device id.
 
@@ -41,7 +48,8 @@ def offer(
         blocked = set([id for id in ids if id not in held][:count]) if count else ()
         usable = not device.fault and device.id not in out_of_service
         # All of a device's slots share these two values, as a device can have thousands of slots.
-        normal, unhealthy = Slot(device.id, usable, device.numa_node), Slot(device.id, False, device.numa_node)
+        normal = Slot(device.id, usable, device.numa_node, device.id in suspects)
+        unhealthy = Slot(device.id, False, device.numa_node)
         slots.update({id: unhealthy if id in blocked else normal for id in ids})
     return slots
 
@@ -65,16 +73,19 @@ class OfferPlanner:
         withheld, out_of_service, missing = usage.withheld(), usage.out_of_service_ids(), usage.missing()
         records = self._holders.records()
         outdated = self._outdated_slots(records)
+        not_prompt, suspects = usage.withholding.devices(), usage.withholding.suspects()
         withheld = dict(Counter(outdated.values()) + Counter(withheld))
+        withheld |= {id: self._inventory.snapshot.devices[id].shares for id in not_prompt}
         held = {
             (record.device_plugin.resource, slot)
             for record in records
             for slot, id in record.slots.items()
-            if id in withheld
+            if id in withheld and not (record.releasing and id in not_prompt)
         }
-        # The kubelet takes these for free, but their pods still run. It would give them to one pod after another.
-        lingering = slots_of(not_releasing(self._holders.lingering))
-        inputs = (self._inventory.changed.count, out_of_service, missing, held, lingering, outdated)
+        # The kubelet takes these for free, and would give them to one pod after another. But their pods still run, or
+        # their release is slow.
+        lingering = slots_of([*not_releasing(self._holders.lingering), *usage.withholding.slow_releases])
+        inputs = (self._inventory.changed.count, out_of_service, missing, held, lingering, outdated, suspects)
         offers: Offers
         if inputs != self._inputs:
             fixed = self._inventory.snapshot.fixed_resources
@@ -88,7 +99,7 @@ class OfferPlanner:
         for device in devices:
             by_resource[f"{self._domain}/{device.resource}"].append(device)
         for resource, own in by_resource.items():
-            slots = offer(own, {slot for name, slot in held if name == resource}, withheld, out_of_service)
+            slots = offer(own, {slot for name, slot in held if name == resource}, withheld, out_of_service, suspects)
             offers[resource] = offers.get(resource, {}) | slots
         for (resource, slot), id in outdated.items():
             offers.setdefault(resource, {}).setdefault(slot, Slot(id, False, None))
@@ -132,7 +143,8 @@ def choose(
     By default each round takes one slot from each device, the least used first. With `pack`, the most used device is
     filled first. In both cases the devices in the driver's `advice` come before the others, and a free slot comes
     before a `held` one, which would have to wait for a release. Ties go to the last device, because the scheduler gives
-    ResourceClaims the first, and so the two APIs seldom pick the same device at once.
+    ResourceClaims the first, and so the two APIs seldom pick the same device at once. A device whose last prepare
+    failed comes after all the others.
     """
     chosen = list(required)
     used = Counter(slots[id].device for id in {*held, *required} if id in slots)
@@ -146,9 +158,10 @@ def choose(
 
     def cost(device: str) -> tuple[int, ...]:
         advised, waits = rank.get(device, len(rank)), free[device][-1] in held
+        suspect = slots[free[device][-1]].suspect
         if pack:
-            return advised, waits, -picked[device], -used[device], -position[device]
-        return picked[device], advised, waits, used[device], -position[device]
+            return suspect, advised, waits, -picked[device], -used[device], -position[device]
+        return suspect, picked[device], advised, waits, used[device], -position[device]
 
     while free and len(chosen) < count:
         for device in sorted(free, key=cost):

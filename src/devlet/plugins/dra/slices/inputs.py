@@ -84,7 +84,7 @@ class SliceInputs:
 
     usage: Mapping[str, ShareUsage] = field(default_factory=dict)
     out_of_service: frozenset[str] = frozenset()
-    """The devices that are quarantined, or whose release has failed."""
+    """The devices that are quarantined or withheld, or whose release has failed."""
     lost: Sequence[Device] = ()
     """The devices that claims hold and that the driver has stopped finding."""
     occupied: Mapping[str, Draws] = field(default_factory=dict)
@@ -155,7 +155,7 @@ def slice_inputs(usage: DeviceUsage, ledger: Ledger, inventory: Inventory) -> Sl
         shares[id] = replace(shares.get(id, UNUSED), uncounted=device.shares, claimed_names=frozenset(names))
     return SliceInputs(
         usage={id: each for id, each in shares.items() if each is not UNUSED and each != UNUSED},
-        out_of_service=frozenset(usage.out_of_service_ids()),
+        out_of_service=frozenset({*usage.out_of_service_ids(), *usage.withholding.from_claims()}),
         lost=_lost_devices(usage, ledger),
         occupied=usage.occupied(ledger.records.values()),
         awaited={device.id: draws(device) for device in devices if device.id in waiting and device.consumes},
