@@ -5,6 +5,7 @@ The journal and the raw observations are kept with the logs, also when the run e
 
 import argparse
 import contextlib
+import math
 import shutil
 import sys
 import time
@@ -13,11 +14,12 @@ from collections import Counter
 from dev import harness
 from dev.soak import audit, journal, judge
 from dev.soak.faults import Faults
-from dev.soak.observations import Observations
+from dev.soak.observations import TROUBLES, Observations
 from dev.soak.plan import plan
 from dev.soak.rig import APIS, Rig
 from dev.soak.running import counted, new_parser, on_a_cluster, report
 from dev.soak.traffic import Traffic
+from dev.soak.troubles import mount_small_disk
 
 DRIVER = "soak.example.com"
 DEVICES = 8
@@ -26,17 +28,26 @@ DEVICES = 8
 def _options() -> argparse.Namespace:
     parser = new_parser("dev.soak", pods=500)
     parser.add_argument("--faults", type=int, default=100, help="how many faults, at most one for two pods")
+    parser.add_argument("--troubles", type=int, help="how many troubles; if None, one of each kind for 100 pods")
+    parser.add_argument("--trouble-seconds", type=float, help="how long each lasts; if None, 6 to 30, by --pods")
     parser.add_argument("--api", choices=[*APIS, "both"], default="both", help="how the pods ask for devices")
     parser.add_argument("--entries", type=int, choices=[1, 2], default=2, help="how many entries offer the devices")
     parser.add_argument("--at-once", type=int, default=6, help="how many pods are under way together")
     options = parser.parse_args()
     if options.pods < 1 or options.at_once < 1 or not 0 <= options.faults <= options.pods / 2:
         parser.error("--pods and --at-once must be positive, and --faults from 0 to half of --pods")
+    if options.troubles is None:
+        options.troubles = min(len(TROUBLES) * math.ceil(options.pods / 100), options.pods // 2)
+    if options.trouble_seconds is None:
+        options.trouble_seconds = min(max(options.pods / 4, 6), 30)
+    if not (0 <= options.troubles <= options.pods / 2 and 0 < options.trouble_seconds <= 60):
+        parser.error("--troubles must be from 0 to half of --pods, and --trouble-seconds positive and at most 60")
     return options
 
 
 def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
     apis = APIS if options.api == "both" else (options.api,)
+    mount_small_disk(cluster.node, "/var/lib/kubelet/plugins", DRIVER)
     rig, namespace = Rig(cluster, DRIVER, DEVICES, entries=options.entries), harness.Namespace(cluster, "soak")
     files_before = audit.plugin_files(rig)
     for entry, driver in enumerate(rig.drivers):
@@ -47,12 +58,18 @@ def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
     agent.wait_ready()
     cluster.wait_allocatable(rig.resource, DEVICES)
 
-    began, faults = time.monotonic(), Faults(cluster, agent)
+    began, faults = time.monotonic(), Faults(rig, agent, options.trouble_seconds)
     traffic = Traffic(rig, namespace, faults, options.at_once)
-    run = Observations(devices=DEVICES, at_once=options.at_once, pods=traffic.histories, outages=faults.outages)
+    run = Observations(
+        devices=DEVICES,
+        at_once=options.at_once,
+        pods=traffic.histories,
+        outages=faults.outages,
+        troubles=faults.troubles,
+    )
     try:
         with contextlib.closing(faults):
-            traffic.run(plan(options.seed, options.pods, options.faults, apis, options.entries))
+            traffic.run(plan(options.seed, options.pods, options.faults, apis, options.entries, options.troubles))
         seconds = time.monotonic() - began
         serving = audit.in_service(rig, namespace, apis)
     finally:

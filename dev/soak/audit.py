@@ -15,6 +15,8 @@ from dev.soak.rig import FOREVER, Api, Rig, hold, pods_with_processes
 _PERMANENT_FILES = {"owner.lock", "ledger.db", "ledger.db-wal", "ledger.db-shm", "ledger.db-tally"}
 # The agent sweeps once a minute, and the kubelet looks for claims to unprepare as often.
 _SETTLE_SECONDS = 90
+# A device is withheld for up to 5 minutes after a failed prepare.
+_PAUSE_SECONDS = 310
 
 
 def prove_detector(rig: Rig, namespace: harness.Namespace) -> None:
@@ -33,6 +35,9 @@ def prove_detector(rig: Rig, namespace: harness.Namespace) -> None:
 def in_service(rig: Rig, namespace: harness.Namespace, apis: Sequence[Api]) -> set[str]:
     """The devices that devlet calls free, and that a last pod then gets through each API and entry."""
     _wait_for_releases(rig)
+    with contextlib.suppress(TimeoutError):
+        [agent] = rig.cluster.agents
+        harness.wait_for("the pauses", lambda: "withheld" not in agent.readiness()[1], timeout=_PAUSE_SECONDS)
     devices = {id for id, device in rig.status().items() if device["state"] == "free"}
     for api, entry in itertools.product(apis, range(len(rig.drivers))):
         devices &= _devices_of_new_pod(rig, namespace, api, entry, len(devices)) if devices else set()

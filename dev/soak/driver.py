@@ -13,6 +13,11 @@ from pathlib import Path
 
 import devlet
 
+SLOW_RELEASE_FILE = "slow-release"
+"""No release ends while this file is in the folder."""
+FAILING_PREPARE_FILE = "failing-prepare"
+"""The prepare of the device that this file names fails. If the file is empty, it is given the next device's name."""
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -39,6 +44,15 @@ def locked(folder: Path, who: str, device: str) -> Iterator[None]:
         yield
 
 
+def _fail_if_told(folder: Path, device: str) -> None:
+    with contextlib.suppress(FileNotFoundError), (folder / FAILING_PREPARE_FILE).open("r+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        if not (failing := file.read()):
+            file.write(failing := device)
+        if failing == device:
+            raise devlet.Rejected(f"{device} is made to fail")
+
+
 class Locks(devlet.Driver[None]):
     settings: Settings
 
@@ -60,4 +74,8 @@ class Locks(devlet.Driver[None]):
             with locked(folder, allocation.id, device.id):
                 note(folder, begun, allocation.id, device.id)
                 time.sleep(self.settings.hook_seconds)
+                if begun == "prepare":
+                    _fail_if_told(folder, device.id)
+                while begun == "release" and (folder / SLOW_RELEASE_FILE).exists():
+                    time.sleep(self.settings.hook_seconds)
                 note(folder, done, allocation.id, device.id)

@@ -1,37 +1,48 @@
-"""Kills one program at a time and starts it again, in a thread, while the pods go on.
+"""Kills one program at a time and starts it again, or makes one trouble, in a thread, while the pods go on.
 
 A fault is over when the program answers and the agent is ready. The next one never begins before that, so the outages
-that are recorded here do not overlap.
+and troubles that are recorded here do not overlap.
 """
 
 import contextlib
 import http.client
+import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from dev import harness
-from dev.soak.observations import Outage, now
+from dev.soak.observations import Outage, Trouble, now
+from dev.soak.rig import Rig
+from dev.soak.troubles import time_plain_pod, trouble
 
 # How a call fails while the API server is away or starting.
 API_ERRORS = (OSError, http.client.HTTPException, harness.ApiError)
 _RECOVERY_SECONDS = 120
+_PLAIN_PAUSE_SECONDS = 1
 # These are restarted with the API server, as they would be on losing their lease. If they ran through one outage after
 # another, their watches would back off until nothing was scheduled for minutes.
 _CONTROLLERS = ("kube-scheduler", "kube-controller-manager")
 
 
 class Faults:
-    def __init__(self, cluster: harness.Cluster, agent: harness.Agent) -> None:
-        self._cluster = cluster
+    def __init__(self, rig: Rig, agent: harness.Agent, trouble_seconds: float) -> None:
+        self._rig = rig
+        self._cluster = rig.cluster
+        self._trouble_seconds = trouble_seconds
+        self._plain = harness.Namespace(rig.cluster, "plain")
+        self._plain_names = (f"plain-{number}" for number in itertools.count())
         self._agent = agent
         self._thread = ThreadPoolExecutor(1, "faults")
         self._last: Future[None] | None = None
         self.done: Counter[str] = Counter()
         self.outages: list[Outage] = []
-        self.began = 0.0
-        """When the latest fault was asked for."""
+        self.troubles: list[Trouble] = []
+        self.troubles_begun = 0
+        self.began = math.inf
+        """When the latest fault was asked for. Infinite if that was a trouble."""
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -45,6 +56,27 @@ class Faults:
     def begin(self, program: str, delay: float) -> None:
         self.began = now()
         self._last = self._thread.submit(self._restart, program, delay)
+
+    def begin_trouble(self, kind: str) -> None:
+        self.began = math.inf
+        self._last = self._thread.submit(self._make_trouble, kind)
+
+    def _make_trouble(self, kind: str) -> None:
+        def time_one() -> float:
+            return time_plain_pod(self._rig, self._plain, next(self._plain_names))
+
+        if self.outages:
+            time_one()  # The kubelet may still be recovering, which must not count against the trouble.
+        began, starts = now(), []
+        with ThreadPoolExecutor(1, "plain pods") as plain_pods, trouble(self._rig, kind):
+            self.troubles_begun += 1
+            # The trouble must end on time even if a pod is waiting for just that.
+            while (left := began + self._trouble_seconds - now()) > 0:
+                starts.append(plain_pods.submit(time_one))
+                wait(starts[-1:], timeout=left)
+                time.sleep(_PLAIN_PAUSE_SECONDS)
+        self._wait(kind, lambda: self._agent.readiness()[0])
+        self.troubles.append(Trouble(kind, began, now(), [start.result() for start in starts]))
 
     def _restart(self, program: str, delay: float) -> None:
         time.sleep(delay)

@@ -1,4 +1,4 @@
-"""Decides whether the pods that a soak lost, and the time that its releases took, are acceptable.
+"""Decides whether the pods that a soak lost, and the time that releases and pods with no device took, are acceptable.
 
 Kubernetes itself loses some pods when its programs are killed, so a soak cannot demand that all of them run. A plain
 percentage would hide a real fault among those losses. Instead, every lost pod must match a known cause, the evidence
@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from dev.soak import journal, observations
 from dev.soak.journal import Line
-from dev.soak.observations import Observations, Outage, PodHistory
+from dev.soak.observations import FAILING_PREPARE, FULL_DISK, SLOW_RELEASE, TROUBLES, Observations, PodHistory, Trouble
 from dev.soak.rig import APIS, Api
 from dev.soak.running import report
 
@@ -26,6 +26,10 @@ from dev.soak.running import report
 RELEASE_SECONDS: dict[Api, float] = {"device-plugin": 10, "dra": 75}
 # The agent calls itself ready when it has sent its device list, and the kubelet may read that a little later.
 _SLACK_SECONDS = 2
+# A pod with no device may be admitted behind one that waits 6 s for a force-deleted pod, and then 3 s for its release.
+PLAIN_START_SECONDS = 15
+# A failed prepare withholds the devices of its pod, which has up to two, for this long after a second failure.
+_PAUSE_SECONDS = 60
 
 PLUGIN_AWAY = "the kubelet admitted it while the plugin was not registered"
 START_CUT_OFF = "a restart cut off the start of its container"
@@ -40,6 +44,12 @@ _NO_DEVICE = (
 )
 _NO_CONNECTION = r"^UnexpectedAdmissionError: .*(code = (Unavailable|Canceled)|unknown Device Plugin)"
 _NEVER_RAN = r"^(StartError|ContainerStatusUnknown|Unknown) with status"
+# The agent's words when a trouble makes it refuse a pod.
+_REFUSALS = {
+    FAILING_PREPARE: "is made to fail",
+    SLOW_RELEASE: "its release from .* has taken",
+    FULL_DISK: "disk is full|No space left",
+}
 _KILLED = r"^\w+ with status 137|^still (Pending|Running)"
 
 
@@ -53,6 +63,18 @@ def _devices_in_use(lines: Sequence[Line], since: float, until: float) -> set[st
     hooks = [line for line in lines if line.what in ("prepare", "released") and line.seconds <= until]
     last = {line.device: line for line in hooks}
     return {device for device, line in last.items() if line.what == "prepare" or line.seconds >= since}
+
+
+def _trouble_behind(pod: PodHistory, run: Observations) -> Trouble | None:
+    """The trouble for which the agent refused the pod, or had withheld its devices since the pod was scheduled."""
+    for trouble in run.troubles if pod.api == "device-plugin" and pod.failed is not None else ():
+        assert pod.failed is not None
+        at_that_time = trouble.began <= pod.failed and trouble.ended >= pod.last_unscheduled - _SLACK_SECONDS
+        if at_that_time and re.search(
+            f"{_NO_DEVICE}|^UnexpectedAdmissionError: .*({_REFUSALS[trouble.kind]})", pod.reason
+        ):
+            return trouble
+    return None
 
 
 def cause_of_loss(pod: PodHistory, run: Observations, lines: Sequence[Line]) -> str | None:
@@ -69,10 +91,13 @@ def cause_of_loss(pod: PodHistory, run: Observations, lines: Sequence[Line]) -> 
         return PLUGIN_AWAY
     if re.search(_KILLED, pod.reason) and "kubelet" in down and any(line.who == pod.name for line in lines):
         return KILLED_AFTER_INIT
+    if trouble := _trouble_behind(pod, run):
+        return trouble.kind
     # The scheduler and the kubelet count the devices of each API and entry separately, so both can pick the same one.
     if len({(each.api, each.entry) for each in run.pods}) > 1:
         in_use = _devices_in_use(lines, since, until)
-        if re.search(_NO_DEVICE, pod.reason) and len(in_use) + pod.devices > run.devices:
+        paused = any(t.kind == FAILING_PREPARE and t.began <= until <= t.ended + _PAUSE_SECONDS for t in run.troubles)
+        if re.search(_NO_DEVICE, pod.reason) and len(in_use) + 2 * paused + pod.devices > run.devices:
             return LOST_RACE
         if pod.reason.startswith("UnexpectedAdmissionError") and in_use & set(re.findall(r"lock-\d+", pod.reason)):
             return LOST_RACE
@@ -94,12 +119,22 @@ def allowed_losses(api: Api, run: Observations) -> int:
     return math.ceil(min(allowed, sum(pod.api == api for pod in run.pods) * 0.6))
 
 
+def lost_to(trouble: Trouble, run: Observations, lines: Sequence[Line]) -> int:
+    pods = (pod for pod in run.pods if _trouble_behind(pod, run) is trouble)
+    return sum(cause_of_loss(pod, run, lines) == trouble.kind for pod in pods)
+
+
 def excess_losses(run: Observations, lines: Sequence[Line]) -> Iterator[str]:
+    # A trouble may cost the pods that are under way when the agent notices it, but not their replacements.
+    for trouble in run.troubles:
+        if (lost := lost_to(trouble, run, lines)) > run.at_once:
+            yield f"the {trouble.kind} at {trouble.began} cost {lost} pods, and the limit is {run.at_once}"
     for api in APIS:
         pods = [pod for pod in run.pods if pod.api == api]
         causes = Counter(cause_of_loss(pod, run, lines) for pod in pods if pod.failed is not None)
         races, allowed_races = causes.pop(LOST_RACE, 0), 2 + len(pods) // 50
-        causes.pop(None, 0)
+        for other in (None, *TROUBLES):
+            causes.pop(other, 0)
         if causes.total() > (allowed := allowed_losses(api, run)):
             yield f"{api}: restarts cost {causes.total()} of {len(pods)} pods, and the limit is {allowed}"
         if races > allowed_races:
@@ -113,10 +148,11 @@ class Release(NamedTuple):
     """From the pod's end until the release hook had finished, less downtime. Infinite if it never finished."""
 
 
-def _downtime(outages: Sequence[Outage], since: float, until: float) -> float:
-    """For how much of that period the agent or the kubelet was down. Outages never overlap each other."""
-    relevant = [outage for outage in outages if outage.program in ("agent", "kubelet")]
-    return sum(max(0, min(until, outage.ended) - max(since, outage.began)) for outage in relevant)
+def _downtime(run: Observations, since: float, until: float) -> float:
+    """For how much of that period no release could end. Outages and troubles never overlap each other."""
+    periods = [(each.began, each.ended) for each in run.outages if each.program in ("agent", "kubelet")]
+    periods += [(each.began, each.ended) for each in run.troubles if each.kind != FAILING_PREPARE]
+    return sum(max(0, min(until, ended) - max(since, began)) for began, ended in periods)
 
 
 def releases(run: Observations, lines: Sequence[Line]) -> Iterator[Release]:
@@ -128,7 +164,7 @@ def releases(run: Observations, lines: Sequence[Line]) -> Iterator[Release]:
             pod, ended = ends[name]
             later = (line.seconds for line in lines[index:] if (line.what, line.device) == ("released", device))
             released = next(later, math.inf)
-            yield Release(pod, device, max(0, released - ended - _downtime(run.outages, ended, released)))
+            yield Release(pod, device, max(0, released - ended - _downtime(run, ended, released)))
 
 
 def findings(run: Observations, lines: Sequence[Line]) -> dict[str, list[str]]:
@@ -148,6 +184,12 @@ def findings(run: Observations, lines: Sequence[Line]) -> dict[str, list[str]]:
             if pod.failed is None or not cause_of_loss(pod, run, lines)
         ],
         "limits on lost pods exceeded": list(excess_losses(run, lines)),
+        "late starts of pods with no device": [
+            f"{seconds:.1f} s, during the {trouble.kind} at {trouble.began}"
+            for trouble in run.troubles
+            for seconds in trouble.plain_starts
+            if seconds > PLAIN_START_SECONDS
+        ],
     }
 
 
@@ -162,6 +204,13 @@ def figures(run: Observations, lines: Sequence[Line]) -> Iterator[str]:
         yield from (f"  {count} lost: {cause or 'no known cause'}" for cause, count in causes.most_common())
         delays = [release.seconds for release in timed if release.pod.api == api]
         yield f"  the slowest of {len(delays)} releases took {max(delays, default=0):.1f} s of {RELEASE_SECONDS[api]} s"
+    for kind in TROUBLES:
+        if troubles := [trouble for trouble in run.troubles if trouble.kind == kind]:
+            lost = [lost_to(trouble, run, lines) for trouble in troubles]
+            starts = [seconds for trouble in troubles for seconds in trouble.plain_starts]
+            yield f"{kind}: {len(troubles)} cost {sum(lost)} pods, and the worst {max(lost)} of {run.at_once} allowed"
+            slowest = f"{max(starts, default=0):.1f} s of {PLAIN_START_SECONDS} s"
+            yield f"  the slowest of {len(starts)} pods with no device started in {slowest}"
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ booted, which is also the journal's clock.
 """
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -14,6 +14,7 @@ import msgspec
 from dev.soak.rig import Api
 
 _FILE = "observations.json"
+FAILING_PREPARE, SLOW_RELEASE, FULL_DISK = TROUBLES = ("failing prepare", "slow release", "full disk")
 
 
 def now() -> float:
@@ -27,6 +28,17 @@ class Outage:
     program: str
     began: float
     ended: float
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """A period in which the devices or the disk misbehaved. By `ended` that was over, and the agent was ready."""
+
+    kind: str
+    began: float
+    ended: float
+    plain_starts: list[float]
+    """How long each pod with no device took to start meanwhile."""
 
 
 @dataclass(kw_only=True)
@@ -56,6 +68,7 @@ class Observations:
     at_once: int
     pods: list[PodHistory]
     outages: list[Outage]
+    troubles: list[Trouble] = field(default_factory=list)
 
     def save(self, logs: Path) -> None:
         (logs / _FILE).write_bytes(msgspec.json.format(msgspec.json.encode(self)))

@@ -5,9 +5,10 @@ The same seed always gives the same plan. The timing depends on the machine, so 
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from dev.soak.observations import TROUBLES
 from dev.soak.rig import Api
 
 FORCED = "force-deleted pod"
@@ -39,16 +40,18 @@ class Step:
     """Whether the pod has a service account token, and so a volume that the kubelet must remove."""
     fault: str | None
     fault_delay: float
+    trouble: str | None = None
+    """The trouble that begins just before the pod is created."""
 
 
-def plan(seed: int, pods: int, faults: int, apis: Sequence[Api], entries: int) -> list[Step]:
+def plan(seed: int, pods: int, faults: int, apis: Sequence[Api], entries: int, troubles: int = 0) -> list[Step]:
     chance = random.Random(seed)
     # The kinds of fault are taken in turn, so that even a short run has them all.
     kinds = [FAULTS[index % len(FAULTS)] for index in range(faults)]
     chance.shuffle(kinds)
     # Each stretch of pods gets one fault. It comes in the first half, so that the last fault has pods to disturb too.
     places = {int((index + chance.random() / 2) * pods / faults): kind for index, kind in enumerate(kinds)}
-    return [
+    steps = [
         Step(
             name=f"pod-{index}",
             api=chance.choice(apis),
@@ -65,3 +68,10 @@ def plan(seed: int, pods: int, faults: int, apis: Sequence[Api], entries: int) -
         )
         for index in range(pods)
     ]
+    # The troubles are spread evenly, and taken in turn too. Only a pod with a limit can be lost to one, so each gets
+    # such a pod if the run has any.
+    calm = [index for index in range(pods) if index not in places]
+    for number in range(troubles):
+        index = calm[number * len(calm) // troubles]
+        steps[index] = replace(steps[index], api=apis[0], trouble=TROUBLES[number % len(TROUBLES)])
+    return steps

@@ -44,6 +44,7 @@ class Traffic:
         self._active: dict[str, _ActivePod] = {}
         # A pod that never started cannot be force-deleted while it holds a device, so a later pod takes its place.
         self._forced_owed = 0
+        self._troubles_asked: set[str] = set()
         self.histories: list[PodHistory] = []
 
     def run(self, steps: Sequence[Step]) -> None:
@@ -51,19 +52,29 @@ class Traffic:
         while self._faults.busy() or waiting or self._active:
             with contextlib.suppress(*API_ERRORS):
                 self._poll()
-                while waiting and self._may_create(waiting[0]):
+                while waiting and self._may_create(waiting[0]) and self._trouble_has_begun(waiting[0]):
                     self._create(waiting[0])
                     waiting.popleft()
                     if len(self.histories) % 50 == 0:
                         print(f"{len(self.histories)} pods created, {self._faults.done.total()} faults", flush=True)
             time.sleep(_POLL_SECONDS)
 
+    def _trouble_has_begun(self, step: Step) -> bool:
+        """Begin the step's trouble, if it has one. The pod must come after that."""
+        if step.trouble and step.name not in self._troubles_asked:
+            if self._faults.busy():
+                return False
+            self._troubles_asked.add(step.name)
+            self._faults.begin_trouble(step.trouble)
+        return self._faults.troubles_begun == len(self._troubles_asked)
+
     def _may_create(self, step: Step) -> bool:
         if step.fault not in (None, FORCED) and self._faults.busy():
             return False
         ages = [now() - pod.history.created for pod in self._active.values() if pod.history.finished is None]
         # The kubelet rejects a pod at once. If each were replaced at once, a restart would cost more pods on a slower
-        # machine. So the pods that are lost during a fault count as under way until it is over.
+        # machine. So the pods that are lost during a fault count as under way until it is over. During a trouble they
+        # are replaced at once, as a controller would do, because then it is for devlet to stop the losses.
         lost = sum(self._faults.began < (pod.failed or 0) for pod in self.histories) if self._faults.busy() else 0
         # If it is the whole cluster that has stalled, more pods would only pile up.
         return lost + sum(age < _SLOW_POD_SECONDS for age in ages) < self._at_once and len(ages) < self._at_once * 1.5

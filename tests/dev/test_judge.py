@@ -7,7 +7,8 @@ import pytest
 from dev.soak import judge, observations
 from dev.soak.journal import Line
 from dev.soak.network.traffic import missed_faults
-from dev.soak.observations import Observations, Outage, PodHistory
+from dev.soak.observations import FAILING_PREPARE, FULL_DISK, SLOW_RELEASE, Observations, Outage, PodHistory, Trouble
+from dev.soak.plan import plan
 
 DP, DRA = "device-plugin", "dra"
 REJECTED = "UnexpectedAdmissionError: Pod was rejected: Allocate failed due to "
@@ -27,11 +28,11 @@ def lost(api, reason):
     return pod(api, failed=101, reason=reason)
 
 
-def run(*pods, down=(), others=(DP, DRA) * 10):
+def run(*pods, down=(), troubles=(), others=(DP, DRA) * 10):
     """Each program in `down` is away while the lost pods are admitted, unless it comes with its own times."""
     outages = [Outage(each, 99, 103) if isinstance(each, str) else Outage(*each) for each in down]
     ran = [pod(api, "other", started=101) for api in others]
-    return Observations(devices=2, at_once=6, pods=[*pods, *ran], outages=outages)
+    return Observations(devices=2, at_once=6, pods=[*pods, *ran], outages=outages, troubles=list(troubles))
 
 
 def use(device, since, until, who="other"):
@@ -142,8 +143,50 @@ def test_release_that_never_comes_is_late_too():
     assert failed_checks(run(pod(DP, started=101, ended=110)), lines) == {LATE, "prepares without a release"}
 
 
+@pytest.mark.parametrize(
+    ("kind", "began", "reason", "explained"),
+    [
+        (FAILING_PREPARE, 95, f"{REJECTED}lock-1 is made to fail", True),
+        (FULL_DISK, 95, f"{REJECTED}database or disk is full", True),
+        (SLOW_RELEASE, 95, UNHEALTHY, True),
+        (SLOW_RELEASE, 95, f"{REJECTED}database or disk is full", False),
+        (SLOW_RELEASE, 95, BUG, False),
+        (FULL_DISK, 80, f"{REJECTED}database or disk is full", False),
+    ],
+)
+def test_trouble_explains_only_its_own_refusals_at_that_time(kind, began, reason, explained):
+    seen = run(lost(DP, reason), troubles=[Trouble(kind, began, began + 10, [])])
+
+    assert failed_checks(seen) == (set() if explained else {UNEXPLAINED})
+
+
+@pytest.mark.parametrize(
+    ("count", "start", "failed"),
+    [(6, 15, set()), (7, 2, {TOO_MANY}), (0, 15.1, {"late starts of pods with no device"})],
+)
+def test_trouble_may_cost_only_so_many_pods_and_so_much_time(count, start, failed):
+    seen = run(*[lost(DP, UNHEALTHY)] * count, troubles=[Trouble(SLOW_RELEASE, 95, 105, [1, start])])
+
+    assert failed_checks(seen) == failed
+
+
+@pytest.mark.parametrize(("kind", "late"), [(SLOW_RELEASE, False), (FULL_DISK, False), (FAILING_PREPARE, True)])
+def test_trouble_that_stops_releases_counts_as_downtime(kind, late):
+    seen = run(pod(DP, started=101, ended=110), troubles=[Trouble(kind, 105, 130, [])])
+
+    assert failed_checks(seen, use("lock-0", 101, 131, "pod")) == ({LATE} if late else set())
+
+
+def test_short_plan_has_every_trouble_each_with_a_pod_that_has_a_limit_and_no_fault():
+    troubled = [step for step in plan(1, 25, 5, (DP, DRA), 2, 3) if step.trouble]
+
+    assert [(step.trouble, step.api, step.fault) for step in troubled] == [
+        (kind, DP, None) for kind in observations.TROUBLES
+    ]
+
+
 def test_observations_can_be_read_back_from_the_logs(tmp_path):
-    seen = run(lost(DP, UNHEALTHY), down=["agent"])
+    seen = run(lost(DP, UNHEALTHY), down=["agent"], troubles=[Trouble(FULL_DISK, 1, 2, [0.5])])
 
     seen.save(tmp_path)
 
