@@ -98,7 +98,7 @@ class Cluster:
 
 @contextlib.contextmanager
 def start_cluster(logs: Path, **settings: str) -> Iterator[Cluster]:
-    """`settings` go to `realnode` (K8S, SUITE, GATES, NODES, KUBELET_CONFIG), and override the environment.
+    """`settings` go to `realnode` (K8S, SUITE, GATES, NODES, KUBELET_CONFIG, API_FLAGS), and override the environment.
 
     SETUP in the environment names a set of the first three, from `dev.harness.setups`.
 

@@ -62,6 +62,10 @@ class Node:
             raise
         return connection
 
+    def listen(self) -> socket.socket:
+        """A socket that listens on a free port of the node's loopback."""
+        return self._inside.submit(socket.create_server, ("127.0.0.1", 0)).result()
+
     def http_get(self, port: int, path: str) -> tuple[int, str]:
         connection = http.client.HTTPConnection("127.0.0.1", port)
         connection.sock = self.connect(port)

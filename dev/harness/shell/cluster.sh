@@ -37,7 +37,8 @@ up() { # Leaves a trap that takes the cluster down when the script ends, however
   install_programs
   mkdir -p "${STATE%/*}/"
   mkdir -m 700 "$STATE" 2>/dev/null || fail "$STATE exists; run 'realnode down', or set REALNODE to another folder"
-  printf 'K8S=%q SUITE=%q GATES=%q KUBELET_CONFIG=%q\n' "$K8S" "$SUITE" "$GATES" "$KUBELET_CONFIG" >"$STATE/settings"
+  printf 'K8S=%q SUITE=%q GATES=%q KUBELET_CONFIG=%q API_FLAGS=%q\n' \
+    "$K8S" "$SUITE" "$GATES" "$KUBELET_CONFIG" "$API_FLAGS" >"$STATE/settings"
   trap down EXIT
   cat /proc/self/cgroup >"$STATE/cgroups"
   exec 8>"$CACHE/running.lock"; flock --shared 8 # The nodes inherit it, and hold it for as long as they live.

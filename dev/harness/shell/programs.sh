@@ -10,7 +10,7 @@ start() {
       --tls-cert-file=$STATE/api.crt --tls-private-key-file=$STATE/api.key --token-auth-file=$STATE/tokens.csv
       --authorization-mode=Node,RBAC --service-account-issuer=https://kubernetes.default.svc
       --service-account-key-file=$STATE/sa.key --service-account-signing-key-file=$STATE/sa.key
-      --kubelet-preferred-address-types=InternalIP" ;;
+      --kubelet-preferred-address-types=InternalIP --client-ca-file=$STATE/api.crt $API_FLAGS" ;;
     kube-controller-manager) command="kube-controller-manager $gates $auth --leader-elect=false --secure-port=0
       --service-account-private-key-file=$STATE/sa.key --root-ca-file=$STATE/api.crt
       --flex-volume-plugin-dir=/var/lib/kubelet/volume-plugins" ;;
