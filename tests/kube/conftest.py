@@ -9,13 +9,17 @@ import pytest
 from devlet.kube.access import Access
 
 
+class Head(str):
+    """A request's head, with the client's `certificate`."""
+
+
 def answer(status, body=b"{}", extra=""):
     return f"HTTP/1.1 {status} X\r\nContent-Length: {len(body)}\r\n{extra}\r\n".encode() + body
 
 
 @pytest.fixture
 async def serve_access(tmp_path):
-    """`reply` gets each request's head, and returns the bytes to send, or None to hang up."""
+    """`reply` gets each request's head, and returns the bytes to send, a future of them, or None to hang up."""
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(reply, user=None, prefix="", host="127.0.0.1", tls=None, cluster=None):
@@ -25,10 +29,11 @@ async def serve_access(tmp_path):
                 connections.append(asyncio.current_task())
                 with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, OSError):
                     while True:
-                        heads.append((await reader.readuntil(b"\r\n\r\n")).decode())
+                        heads.append(Head((await reader.readuntil(b"\r\n\r\n")).decode()))
+                        heads[-1].certificate = writer.get_extra_info("peercert")
                         if (sent := reply(heads[-1])) is None:
                             return
-                        writer.write(sent)
+                        writer.write(sent if isinstance(sent, bytes) else await sent)
 
             server = await stack.enter_async_context(await asyncio.start_server(talk, "127.0.0.1", 0, ssl=tls))
             address = f"http{'s' if tls else ''}://{host}:{server.sockets[0].getsockname()[1]}{prefix}"

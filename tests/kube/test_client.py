@@ -62,14 +62,14 @@ async def test_only_a_read_is_repeated_when_a_kept_connection_turns_out_closed(s
         (b"nonsense\r\n\r\n", 0, "http://127.0.0.1"),
         (answer(200, b"[]"), 0, "http://127.0.0.1"),
         (answer(502, b"<html>bad gateway"), 502, "bad gateway"),
-        (answer(429, b'{"message": "slow down"}', "Retry-After: 7\r\n"), 429, "slow down"),
+        (answer(429, b'{"message": "slow down"}', "Retry-After: 70\r\n"), 429, "slow down"),
     ],
 )
 async def test_whatever_the_server_sends_is_an_api_error(serve, reply, status, said):
     client, _, _ = await serve(lambda _: reply)
     with pytest.raises(ApiError, match=said) as raised:
         await client.request("GET", "/")
-    assert (raised.value.status, raised.value.retry_after) == (status, 7 * (status == 429))
+    assert (raised.value.status, raised.value.retry_after) == (status, 70 * (status == 429))
 
 
 async def test_token_that_cannot_be_sent_is_not_shown(serve):

@@ -78,8 +78,10 @@ async def test_each_401_gets_its_retry_if_the_watch_has_worked_in_between(serve_
         assert [len(await anext(lists)) for _ in range(6)] == [0, 0, 1, 0, 0, 1]
 
 
-@pytest.mark.parametrize("step", ["list", "stream"])
-@pytest.mark.parametrize(("status", "warnings"), [(410, 0), (429, 1), (503, 1)])
+@pytest.mark.parametrize(
+    ("step", "status", "warnings"),
+    [("list", 410, 0), ("list", 429, 0), ("list", 503, 1), ("stream", 410, 0), ("stream", 429, 1), ("stream", 503, 1)],
+)
 async def test_watch_outlasts_an_outage_and_says_why_once(serve_access, caplog, step, status, warnings):
     statuses = iter([status, status])
     access, _, _ = await serve_access(server(step, lambda _: next(statuses, None)))

@@ -87,7 +87,7 @@ def doctor(
     options = Options(
         # --pod may run on a workstation, whose host name need not be a valid node name.
         node_name=(node_name or os.uname().nodename.lower()) if pod else flags.checked_node_name(node_name),
-        kubeconfig=flags.first_kubeconfig(kubeconfig),
+        kubeconfig=flags.existing_kubeconfigs(kubeconfig),
         **other_options,
     )
     entries = source.load() if pod is None and not source.is_empty else None

@@ -121,11 +121,10 @@ def checked_node_name(given: str | None) -> str:
     return name
 
 
-def first_kubeconfig(given: str | None) -> str | None:
-    """$KUBECONFIG may list several files. Return the first that exists."""
+def existing_kubeconfigs(given: str | None) -> str | None:
+    """$KUBECONFIG may list several files. Like kubectl, leave out those that do not exist."""
     if not given:
         return None
-    for path in given.split(os.pathsep):
-        if os.path.isfile(path):
-            return path
+    if found := list(filter(os.path.isfile, given.split(os.pathsep))):
+        return os.pathsep.join(found)
     raise ConfigError(f"{given}: no such file; correct --kubeconfig or $KUBECONFIG")

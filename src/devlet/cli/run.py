@@ -106,7 +106,7 @@ def run(
     gc.freeze()
     options = Options(
         node_name=flags.checked_node_name(node_name),
-        kubeconfig=flags.first_kubeconfig(kubeconfig),
+        kubeconfig=flags.existing_kubeconfigs(kubeconfig),
         listen=_listen_address(listen, "--listen"),
         listen_grpc=_listen_address(listen_grpc, "--listen-grpc"),
         **other_options,

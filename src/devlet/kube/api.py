@@ -15,8 +15,14 @@ Object = dict[str, Any]
 
 # Where the kubelet mounts the token, namespace and CA certificate of a pod's service account.
 POD_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-# Each watch lasts a random time in this range, so that the nodes do not all renew their watches at once.
-WATCH_SECONDS = (300, 600)
+# Each watch lasts a random time in this range, so that the nodes do not all renew their watches at once. A watch that
+# does not end on time has stalled, which is thus noticed within a minute. Bookmarks cannot show that so soon: they are
+# over a minute apart, and optional (defaultBookmarkFrequency in k8s.io/apiserver/pkg/storage/cacher). A renewal uses
+# the same connection and lists nothing.
+WATCH_SECONDS = (48, 54)
+# The API server may queue a request for 15 s, and then gives a write 34 s, in which admission webhooks run
+# (requestTimeoutUpperBound in k8s.io/apiserver/pkg/endpoints/handlers). It abandons a write whose client has hung up.
+SLOW_REQUEST_SECONDS = 55
 # The longest pause between retries. The agent promises to catch up within 10 s of the API server's return.
 SLOWEST_RETRY_SECONDS = 8
 

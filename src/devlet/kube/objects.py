@@ -1,8 +1,9 @@
 """The implementation of `devlet.Kube`, which a driver has as `self.kube`.
 
 A driver names objects by apiVersion and kind, and the API server's discovery gives the URL, so custom resources work
-too. Writes carry the driver's name as their field manager. Only `watch` retries: it outlasts an outage and logs why it
-is waiting, but it raises when the server refuses it, so that a missing permission cannot go unnoticed.
+too. Writes carry the driver's name as their field manager. The client repeats a throttled request. Only `watch`
+retries other failures: it outlasts an outage and logs why it is waiting, but it raises when the server refuses it, so
+that a missing permission cannot go unnoticed.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
 
 from devlet.kube.access import Access
@@ -100,7 +101,7 @@ class DriverKube:
     async def _list(
         self, api_version: str, kind: str, path: str, query: Mapping[str, str]
     ) -> tuple[builtins.list[Object], str]:
-        found = await self._request("GET", path, query=query)
+        found = await self._request("GET", path, query=query, slow=True)
         items = [{"apiVersion": api_version, "kind": kind, **item} for item in found.get("items") or ()]
         return items, found["metadata"]["resourceVersion"]
 
@@ -109,6 +110,20 @@ class DriverKube:
     ) -> builtins.list[Object]:
         path = await self._path(api_version, kind, namespace)
         return (await self._list(api_version, kind, path, _selectors(labels, fields)))[0]
+
+    async def _events(self, path: str, query: Mapping[str, str], version: str) -> AsyncGenerator[Object, None]:
+        """Renew the watch from its last event each time it ends. Return if the server cuts it short."""
+        client = await self._access.client()
+        while True:
+            began, seconds = time.monotonic(), random.randint(*WATCH_SECONDS)
+            async with contextlib.aclosing(
+                client.watch(path, {**query, "resourceVersion": version}, seconds)
+            ) as events:
+                async for event in events:
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    yield event
+            if time.monotonic() - began < seconds - 1:
+                return
 
     async def watch(
         self, api_version: str, kind: str, namespace: str | None = None, labels: str = "", fields: str = ""
@@ -122,9 +137,7 @@ class DriverKube:
                 items, version = await self._list(api_version, kind, path, query)
                 known = {_key(item): item for item in items}
                 yield items
-                client, seconds = await self._access.client(), random.randint(*WATCH_SECONDS)
-                events = client.watch(path, {**query, "resourceVersion": version}, seconds)
-                async with contextlib.aclosing(events):
+                async with contextlib.aclosing(self._events(path, query, version)) as events:
                     async for event in events:
                         last_error = None
                         if event["type"] == "DELETED":

@@ -199,20 +199,25 @@ class AttachmentStore:
     def answer(self, query: dict[str, str]) -> Response:
         """Answer a watch, or one page of a list."""
         if query.get("watch"):
-            return 200, self._watch(int(query["resourceVersion"]))
+            return 200, self._watch(int(query["resourceVersion"]), int(query.get("timeoutSeconds", 0)) or None)
         items = [item for _, item in sorted(self._items.items())]
         start = int(query.get("continue", 0))
         end = start + int(query.get("limit", len(items)))
         more = {"continue": str(end)} if end < len(items) else {}
         return 200, {"metadata": {"resourceVersion": str(len(self._history)), **more}, "items": items[start:end]}
 
-    async def _watch(self, since: int) -> Events:
+    async def _watch(self, since: int, seconds: float | None) -> Events:
         pending = asyncio.Queue[Json]()
         for event in () if self.lagging else self._history[since:]:
             pending.put_nowait(event)
+        deadline = seconds and asyncio.get_running_loop().time() + seconds
         self._watches.append(pending)
         try:
             while True:
-                yield await pending.get()
+                async with asyncio.timeout_at(deadline):
+                    event = await pending.get()
+                yield event
+        except TimeoutError:
+            return
         finally:
             self._watches.remove(pending)

@@ -46,7 +46,7 @@ async def test_agent_makes_the_requests_that_the_docs_count_and_asks_only_about_
             if call.verb in ("list", "watch"):
                 assert f"spec.nodeName={node.name}" in call.query["fieldSelector"]
             if call.verb == "watch":
-                assert 300 <= int(call.query["timeoutSeconds"]) <= 600
+                assert 48 <= int(call.query["timeoutSeconds"]) <= 54
         return Counter("dry run" if call.dry_run else f"{call.verb} {call.resource}" for call in calls)
 
     def report(allocation):
