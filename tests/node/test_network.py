@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import sys
 
 import pytest
 import yaml
@@ -164,3 +165,61 @@ def test_names_and_altnames_that_clash_neither_stop_a_move_nor_keep_the_pod(
 
     assert sorted(on_node(nics["alt"])["altnames"]) == sorted(altnames)
     assert on_node(nics["taken"]) == newcomer
+
+
+# The node's plugins stop at CNI 1.0. This adds STATUS and GC to macvlan with host-local, whose lease files each have
+# a container's ID and an interface's name.
+MACVLAN_1_1 = """#!{python}
+import json, os, pathlib, subprocess, sys
+config, command = json.load(sys.stdin), os.environ["CNI_COMMAND"]
+folder = pathlib.Path(config["ipam"]["dataDir"], config["name"])
+if command == "GC":
+    valid = [[each["containerID"], each["ifname"]] for each in config["cni.dev/valid-attachments"]]
+    for lease in [each for each in folder.glob("10.*") if each.read_text().split() not in valid]:
+        lease.unlink()
+elif command == "STATUS" and (folder / "down").exists():
+    print(json.dumps(dict(code=50, msg="it is down")))
+    sys.exit(1)
+elif command != "STATUS":
+    config.get("prevResult", config)["cniVersion"] = config["cniVersion"] = "1.0.0"
+    sys.exit(subprocess.run("{folder}/macvlan", input=json.dumps(config).encode()).returncode)
+"""
+
+
+@pytest.mark.slow
+def test_gc_frees_only_a_stale_address_and_status_withdraws_the_network(
+    cluster, node, namespace, driver, config, tmp_path, request
+):
+    parent = f"parent{os.urandom(3).hex()}"
+    node.run("sh", "-ec", f"ip link add {parent} up type veth peer name x{parent}; ip link set x{parent} up")
+    request.addfinalizer(lambda: node.run("ip", "link", "del", parent))
+    (tmp_path / "newer").write_text(MACVLAN_1_1.format(python=sys.executable, folder=cni_folder(node)))
+    (tmp_path / "newer").chmod(0o755)
+    ipam = {"type": "host-local", "dataDir": str(tmp_path), "ranges": [[{"subnet": "10.78.0.0/24"}]]}
+    network = {"config": {"cniVersion": "1.1.0", "name": "lab", "type": "newer", "master": parent, "ipam": ipam}}
+    entry = {
+        "type": "network",
+        "name": driver,
+        "networks": {"lab": network},
+        "cniPath": [str(tmp_path), cni_folder(node)],
+    }
+    agent = cluster.start_agent("--config", config(entry))
+    namespace.apply(harness.claim("lab", driver))
+    namespace.run(harness.pod("user", claims=["lab"]))
+    [held] = (tmp_path / "lab").glob("10.*")
+
+    def offered():
+        return [name for name, each in cluster.devices(driver).items() if not each.get("taints")]
+
+    agent.kill()
+    (stale := tmp_path / "lab/10.78.0.99").write_text("gone\r\nnet1")
+    (tmp_path / "lab/down").touch()
+    agent.start()
+
+    namespace.wait_for("GC and the withdrawal", lambda: not stale.exists() and not offered())
+    assert held.exists()
+    assert f" {held.name}/" in namespace.exec("user", "ip address show net1")
+    (tmp_path / "lab/down").unlink()
+    namespace.wait_for("the network's return", offered)
+    namespace.delete("user")
+    assert not held.exists()

@@ -41,6 +41,11 @@ class Plugins:
 
     @property
     def calls(self):
+        """The calls for pods. STATUS and GC are for a whole network, and come at any time."""
+        return [call for call in self.all_calls if call.container]
+
+    @property
+    def all_calls(self):
         rows = [line.lstrip("\t").split("\t") for line in (self.folder / "calls").read_text().split("\n")[:-1]]
         keys = ("plugin", "command", "name", "netns", "container", "path", "args")
         return [SimpleNamespace(**dict(zip(keys, row, strict=False)), config=json.loads(row[-1])) for row in rows]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -156,7 +157,7 @@ async def test_many_plugin_calls_leave_the_streams_open_and_nothing_behind(node,
 
     await asyncio.gather(*(lives() for _ in range(at_once)))
 
-    assert (plugins.folder / "calls").read_text().count("\n") == SUBPROCESSES
+    assert len(re.findall(r"\t(ADD|DEL)\t", (plugins.folder / "calls").read_text())) == SUBPROCESSES
     assert node.healthy(resource)
     await node.run_pod(limits={resource: 1})
     assert zombies() == []

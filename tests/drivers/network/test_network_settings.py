@@ -5,6 +5,7 @@ import pytest
 
 from devlet.config import load_config
 from devlet.model.errors import ConfigError
+from tests.drivers.network.pretend import entry
 
 ROOT = Path(__file__).parents[3]
 CONFIG = "{cniVersion: 1.0.0, name: a, type: macvlan}"
@@ -38,3 +39,10 @@ def test_configs_of_the_example_and_the_manual_load(tmp_path):
     ):
         [entry] = load_config(file)
         assert (entry.settings.resources, entry.settings.networks["storage"].needs) == (resources, "eth1")
+
+
+@pytest.mark.parametrize(("variable", "folders"), [("", ["/opt/cni/bin"]), ("/a:/b:", ["/a", "/b"])])
+def test_plugins_folders_default_to_the_variable(monkeypatch, variable, folders):
+    monkeypatch.setenv("CNI_PATH", variable)
+    assert list(entry(inline={}).settings.cni_path) == folders
+    assert list(entry(inline={}, cniPath=["/c"]).settings.cni_path) == ["/c"]

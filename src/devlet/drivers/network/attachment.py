@@ -18,6 +18,7 @@ import devlet
 from devlet.drivers.network import netlink
 from devlet.drivers.network.chains import Json, has_check, without_ipam
 from devlet.drivers.network.cni import Call, Cni, PluginError
+from devlet.drivers.network.garbage import without_gc
 from devlet.drivers.network.interface_names import InterfaceNames
 from devlet.drivers.network.plans import HOST_DEVICE
 from devlet.drivers.network.results import unmet_request
@@ -26,7 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class NetworkAttachment:
-    def __init__(self, cni: Cni, names: InterfaceNames, sandbox: devlet.Sandbox) -> None:
+    def __init__(self, host: devlet.Host, cni: Cni, names: InterfaceNames, sandbox: devlet.Sandbox) -> None:
+        self._host = host
         self._cni = cni
         self._names = names
         self._sandbox = sandbox
@@ -74,7 +76,8 @@ class NetworkAttachment:
         """Run ADD. If that fails or ignores what the claim asked for, undo it and raise."""
         self._steps[id] = step = {**plan, "name": name}
         try:
-            result = self._cni.add(self._call(step))
+            with without_gc(self._host, step["chain"]):
+                result = self._cni.add(self._call(step))
         except PluginError as error:
             self._steps[id] = {**step, "failure": {"index": error.index, "said": error.answered and error.said}}
             reason, final = str(error), error.final
@@ -95,13 +98,15 @@ class NetworkAttachment:
             if "result" in step and not step.get("leaving"):
                 step["leaving"] = True  # An interface that is half deleted might still pass a CHECK.
             try:
-                for index in reversed(range(len(step["chain"]["plugins"]))):
-                    self._delete(step, index)
+                with without_gc(self._host, step["chain"]):
+                    for index in reversed(range(len(step["chain"]["plugins"]))):
+                        self._delete(step, index)
             except PluginError as error:
                 said = step.get("failure", {}).get("said")
                 raise devlet.NotYet(f"{error}, after ADD failed: {said}" if said else str(error)) from None
             del self._steps[id]
-        self._names.keep_only(self._names_in_use())
+        # An interface that has no step, because the ledger was lost, stays reserved. GC would free its address.
+        self._names.keep_only(self._names_in_use() | self._names.present())
 
     def remove_all(self) -> None:
         for id in reversed(list(self._steps)):

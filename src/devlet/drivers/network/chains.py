@@ -1,8 +1,9 @@
 """Checks a CNI config and brings it into one form, the chain.
 
 CNI allows a config to be a single plugin or a list of plugins, and to offer several versions. A chain is always a dict
-with one `cniVersion`, a `name`, `disableCheck` and a list of `plugins`. It is plain JSON, because it is stored with the
-allocation. A config may come from a claim, so each plugin's `type` is checked to be a file name and not a path.
+with one `cniVersion`, a `name`, `disableCheck`, `disableGC` and a list of `plugins`. It is plain JSON, because it is
+stored with the allocation. A config may come from a claim, so each plugin's `type` is checked to be a file name and not
+a path.
 """
 
 import re
@@ -56,6 +57,7 @@ def chain_of(config: Mapping[str, Any]) -> Json:
         "cniVersion": known[-1],
         "name": config["name"],
         "disableCheck": config.get("disableCheck") in (True, "true"),
+        "disableGC": config.get("disableGC") in (True, "true"),
         "plugins": [dict(plugin) for plugin in config.get("plugins", [config])],
     }
 
@@ -89,6 +91,10 @@ def master_of(chain: Json) -> str | None:
 
 def has_check(chain: Json) -> bool:
     return has_cached_results(chain) and not chain["disableCheck"]
+
+
+def has_status_and_gc(chain: Json) -> bool:
+    return VERSIONS.index(chain["cniVersion"]) >= VERSIONS.index("1.1.0")
 
 
 def has_cached_results(chain: Json) -> bool:

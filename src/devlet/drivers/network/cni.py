@@ -1,6 +1,6 @@
 """Runs the host's CNI plugins, as version 1.1 of the CNI specification describes.
 
-A plugin is a program that gets its command (ADD, CHECK or DEL) in variables and its config as JSON on standard input.
+A plugin is a program that gets its command (such as ADD or DEL) in variables and its config as JSON on standard input.
 A chain is a CNI config with a list of plugins, each of which gets the result of the one before it. This module keeps
 no state: its caller remembers what was added, and owes a DEL for every ADD.
 """
@@ -9,7 +9,7 @@ import json
 import os
 import posixpath
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,12 +36,12 @@ class PluginError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    """The arguments that all plugins of a chain get for one interface of one sandbox."""
+    """The arguments that all plugins of a chain get for one interface of one sandbox. STATUS and GC have no sandbox."""
 
     chain: Json
-    container: str
-    netns: str
-    interface: str
+    container: str = ""
+    netns: str = ""
+    interface: str = ""
     args: Mapping[str, str] = field(default_factory=dict)
     capabilities: Mapping[str, Any] = field(default_factory=dict)
 
@@ -54,7 +54,7 @@ def _json_object(text: str) -> Json | None:
     return value if isinstance(value, dict) else None
 
 
-def _plugin_config(call: Call, index: int, previous: Json | None) -> str:
+def _plugin_config(call: Call, index: int, previous: Json | None, more: Json | None = None) -> str:
     plugin = call.chain["plugins"][index]
     declared = plugin.get("capabilities") or {}
     config = {key: value for key, value in plugin.items() if key not in ("capabilities", "prevResult")}
@@ -63,7 +63,7 @@ def _plugin_config(call: Call, index: int, previous: Json | None) -> str:
         config["runtimeConfig"] = wanted
     if previous is not None:
         config["prevResult"] = previous
-    return json.dumps(config)
+    return json.dumps(config | (more or {}))
 
 
 class Cni:
@@ -109,6 +109,18 @@ class Cni:
         """Run DEL for a plugin's IPAM plugin directly, where the plugin itself cannot get far enough to do so."""
         if program := ipam_of(call.chain["plugins"][index]):
             self._run(program, "DEL", call, _plugin_config(call, index, None))
+
+    def status(self, chain: Json, index: int) -> None:
+        """Raises `PluginError` if the plugin at `index` says that it cannot serve an ADD."""
+        call = Call(chain=chain)
+        self._run(chain["plugins"][index]["type"], "STATUS", call, _plugin_config(call, index, None))
+
+    def collect(self, chain: Json, index: int, valid: Iterable[tuple[str, str]]) -> None:
+        """Run GC, in which the plugin frees whatever is not for a `valid` pair of a container ID and an interface."""
+        listed = [{"containerID": container, "ifname": name} for container, name in sorted(valid)]
+        # The specification once gave the second key by mistake. Without it, a plugin that reads it would free all.
+        call, keys = Call(chain=chain), dict.fromkeys(("cni.dev/valid-attachments", "cni.dev/attachments"), listed)
+        self._run(chain["plugins"][index]["type"], "GC", call, _plugin_config(call, index, None, keys))
 
     def _run(self, program: str, command: str, call: Call, config: str) -> str:
         if (path := self.find(program)) is None:

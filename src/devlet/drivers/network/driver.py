@@ -3,34 +3,46 @@
 A device is either a network, on which the host's CNI plugins make a new interface for each claim, or one of the node's
 own interfaces, which is moved into the pod. The pod's network namespace does not exist yet in `prepare`, so that hook
 only checks the claim and stores what is to be run. `attach` and `detach` run the plugins for the pod's sandbox, and
-`release` gives a moved interface its name and settings back.
+`release` gives a moved interface its name and settings back. `monitor` also runs STATUS and GC, for CNI 1.1.
 """
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import devlet
 from devlet.drivers.network import link_settings, moving, netlink, results
 from devlet.drivers.network.attachment import NetworkAttachment
-from devlet.drivers.network.chains import Json, chain_of, programs_of
-from devlet.drivers.network.cni import Cni
+from devlet.drivers.network.chains import Json, chain_of, has_status_and_gc, programs_of
+from devlet.drivers.network.cni import Cni, PluginError
+from devlet.drivers.network.garbage import collect_garbage
 from devlet.drivers.network.interface_names import InterfaceNames, lock_of
 from devlet.drivers.network.interfaces import MOVED, HostInterfaces, hardware_of, is_interface
 from devlet.drivers.network.plans import Allocation, NetworkParams, plans_for
 from devlet.drivers.network.settings import INLINE, NetworkSettings
+from devlet.platform.tasks import cancel, in_thread
 
 log = logging.getLogger(__name__)
 
 _PLANS = "plans"
 _SETTLE_SECONDS = 0.1
+# A plugin cannot announce a change of its status, so it is asked this often. Each call starts a process.
+_STATUS_SECONDS = 60
+_FAILED_STATUS_SECONDS = 10
+# The first `discover` waits for STATUS, so a plugin that hangs gets no longer than this.
+_STATUS_TIMEOUT_SECONDS = 5
+_GC_SECONDS = 3600
+# GC is tried again this soon if an ADD or a DEL was running.
+_BUSY_GC_SECONDS = 10
 
 
 class Networks(devlet.Driver[NetworkParams]):
     settings: NetworkSettings
     apis = ("dra",)
     _found: Sequence[devlet.Device | devlet.Skipped] = ()
+    _statuses: Mapping[str, str | None] | None = None
+    """For each network of CNI 1.1, why its plugins cannot serve an ADD. None until they have been asked."""
 
     @property
     def fixed_resources(self) -> Sequence[str]:  # type: ignore[override]
@@ -46,6 +58,8 @@ class Networks(devlet.Driver[NetworkParams]):
             log.warning("inline.fromClaims is on: whoever can make a claim and a pod can act as root on this node")
 
     def discover(self) -> Sequence[devlet.Device | devlet.Skipped]:
+        if self._statuses is None:
+            self._statuses = self._ask_statuses()
         self._found = found = list(self._scan())
         return found
 
@@ -63,7 +77,7 @@ class Networks(devlet.Driver[NetworkParams]):
                 name,
                 attributes=attributes,
                 shares=network.shares,
-                fault=fault,
+                fault=fault or (self._statuses or {}).get(name),
                 occupies=hardware_of(self.host, links[parent]).names if parent in links else (),
                 shares_hardware=True,
             )
@@ -72,7 +86,37 @@ class Networks(devlet.Driver[NetworkParams]):
         if settings.interfaces:
             yield from HostInterfaces(self.host, settings).offers(self.allocations)
 
+    def _chains_with_status_and_gc(self) -> dict[str, Json]:
+        chains = {name: chain_of(network.config) for name, network in self.settings.networks.items()}
+        return {name: chain for name, chain in chains.items() if has_status_and_gc(chain)}
+
+    def _ask_statuses(self) -> dict[str, str | None]:
+        cni = Cni(self.host, self.settings.cni_path, min(self.settings.timeout_seconds, _STATUS_TIMEOUT_SECONDS))
+        return {name: _status_fault(cni, chain) for name, chain in self._chains_with_status_and_gc().items()}
+
     async def monitor(self) -> None:
+        chains = self._chains_with_status_and_gc().values()
+        loops = [self._follow_links(), *(self._collect_garbage(chain) for chain in chains if not chain["disableGC"])]
+        tasks = list(map(asyncio.create_task, [*loops, self._follow_statuses()]))
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            await cancel(tasks)
+
+    async def _follow_statuses(self) -> None:
+        while self._chains_with_status_and_gc():
+            is_ready = self._statuses is not None and not any(self._statuses.values())
+            await asyncio.sleep(_STATUS_SECONDS if is_ready else _FAILED_STATUS_SECONDS)
+            if (statuses := await in_thread(self._ask_statuses)) != self._statuses:
+                self._statuses = statuses
+                self.changed()
+
+    async def _collect_garbage(self, chain: Json) -> None:
+        while True:
+            is_done = await in_thread(lambda: collect_garbage(self.host, self._cni(), chain))
+            await asyncio.sleep(_GC_SECONDS if is_done else _BUSY_GC_SECONDS)
+
+    async def _follow_links(self) -> None:
         loop = asyncio.get_running_loop()
         with netlink.events(with_addresses=bool(self.settings.interfaces)) as events:
             while True:
@@ -106,7 +150,7 @@ class Networks(devlet.Driver[NetworkParams]):
         return InterfaceNames(self.host, f"{self.name}/{allocation.id}", sandbox)
 
     def _attachment(self, allocation: Allocation, sandbox: devlet.Sandbox) -> NetworkAttachment:
-        return NetworkAttachment(self._cni(), self._names(allocation, sandbox), sandbox)
+        return NetworkAttachment(self.host, self._cni(), self._names(allocation, sandbox), sandbox)
 
     def attach(self, allocation: Allocation, sandbox: devlet.Sandbox) -> None:
         params = allocation.params
@@ -165,6 +209,17 @@ def _for_link(plan: Json, link: netlink.Link) -> Json:
     """The plan with the present name of the interface that the plugin host-device is to move."""
     [plugin] = plan["chain"]["plugins"]
     return {**plan, "chain": {**plan["chain"], "plugins": [{**plugin, "device": link.name}]}}
+
+
+def _status_fault(cni: Cni, chain: Json) -> str | None:
+    """A plugin that is not installed is left to `prepare`, which reports that for every version of CNI."""
+    try:
+        for index, plugin in enumerate(chain["plugins"]):
+            if cni.find(plugin["type"]):
+                cni.status(chain, index)
+    except PluginError as error:
+        return str(error)
+    return None
 
 
 def _parent_fault(name: str, link: netlink.Link | None) -> str | None:

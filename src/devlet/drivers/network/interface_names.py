@@ -27,6 +27,12 @@ def lock_of(sandbox: devlet.Sandbox) -> threading.Lock:
         return _locks.setdefault(sandbox.id, threading.Lock())
 
 
+def reservations(host: devlet.Host) -> list[list[str]]:
+    """The sandbox, the name and the owner of each reservation on the node."""
+    folder = host.path(FOLDER)
+    return [file.split(":") for file in (os.listdir(folder) if folder.is_dir() else ())]
+
+
 class InterfaceNames:
     """The interface names in one sandbox, as one allocation sees them."""
 
@@ -58,7 +64,7 @@ class InterfaceNames:
         return {*self._occupied(), *self._reserved(own=True), *self._reserved(own=False), *self._asked_for()}
 
     def _reserved(self, *, own: bool) -> list[str]:
-        files = (file.split(":") for file in (os.listdir(self._folder) if self._folder.is_dir() else ()))
+        files = reservations(self._host)
         return [parts[1] for parts in files if parts[0] == self._sandbox.id and (parts[-1] == self._owner) == own]
 
     def reserve(self, wanted: str | None, in_use: set[str]) -> str:

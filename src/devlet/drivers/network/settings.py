@@ -5,6 +5,7 @@ There are three kinds of resource: `networks` have a CNI config from the operato
 the config loader point at its line.
 """
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,9 @@ from devlet.model.names import resource_problem
 INLINE = "inline"
 
 Shares = Annotated[int, Meta(ge=1, le=10_000, description="How many claims can have it at once on a node.")]
-Allow = Annotated[Sequence[Literal["address", "mac"]], Meta(description="What a claim may set, beside 'interface'.")]
+Allow = Annotated[
+    Sequence[Literal["address", "mac"]], Meta(description="What a claim may set, other than the interface's name.")
+]
 Glob = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
@@ -27,7 +30,10 @@ class Network:
     config: Annotated[Mapping[str, Any], Meta(description="A CNI config: a list of plugins, or a single one.")]
     shares: Shares = 64
     parent: Annotated[
-        str | None, Meta(max_length=15, description="The host interface that it needs. Default: the first 'master'.")
+        str | None,
+        Meta(
+            max_length=15, description="The host interface that it needs, or '' for none. Default: the first 'master'."
+        ),
     ] = None
     allow: Allow = ()
 
@@ -49,7 +55,9 @@ class Interfaces:
     ipam: Annotated[Mapping[str, Any], Meta(description="A CNI IPAM config. Default: no address.")] = field(
         default_factory=dict
     )
-    allow: Annotated[Sequence[Literal["address"]], Meta(description="What a claim may set, beside 'interface'.")] = ()
+    allow: Annotated[
+        Sequence[Literal["address"]], Meta(description="What a claim may set, other than the interface's name.")
+    ] = ()
 
     def __post_init__(self) -> None:
         if not self.names and not self.functions_of:
@@ -63,7 +71,7 @@ class Interfaces:
 class Inline:
     shares: Shares = 64
     from_claims: Annotated[
-        bool, Meta(description="Take a CNI config from claims too. This gives every pod's author the node.")
+        bool, Meta(description="Take a CNI config from claims too. Every pod's author is then root on the node.")
     ] = False
     allow: Allow = ()
 
@@ -73,8 +81,11 @@ class NetworkSettings:
     networks: Mapping[str, Network] = field(default_factory=dict)
     interfaces: Mapping[str, Interfaces] = field(default_factory=dict)
     inline: Inline | None = None
-    cni_path: Annotated[Sequence[str], Meta(min_length=1, description="The host folders that have CNI plugins.")] = (
-        "/opt/cni/bin",
+    cni_path: Annotated[
+        Sequence[str],
+        Meta(min_length=1, description="The host folders that have CNI plugins. Default: $CNI_PATH, or /opt/cni/bin."),
+    ] = field(
+        default_factory=lambda: tuple(filter(None, os.environ.get("CNI_PATH", "").split(":"))) or ("/opt/cni/bin",)
     )
     timeout_seconds: Annotated[float, Meta(gt=0, le=600, description="The limit for each call of a plugin.")] = 30
 
