@@ -19,13 +19,27 @@ def test_policies_come_before_rights_and_the_agent_last(manifests, mock):
     assert [each["kind"] for each in manifests(config=mock).objects] == [
         "Namespace",
         *["ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"] * 3,
-        *["ServiceAccount", "ClusterRole", "ClusterRoleBinding", "ConfigMap", "DeviceClass", "DaemonSet"],
+        *[
+            "ServiceAccount",
+            "ClusterRole",
+            "ClusterRoleBinding",
+            "ResourceQuota",
+            "ConfigMap",
+            "DeviceClass",
+            "DaemonSet",
+        ],
     ]
 
 
 def test_device_plugin_alone_has_no_token_rights_classes_or_cdi_folder(manifests, mock):
     printed = manifests("--api=device-plugin", config=mock)
-    assert [each["kind"] for each in printed.objects] == ["Namespace", "ServiceAccount", "ConfigMap", "DaemonSet"]
+    assert [each["kind"] for each in printed.objects] == [
+        "Namespace",
+        "ServiceAccount",
+        "ResourceQuota",
+        "ConfigMap",
+        "DaemonSet",
+    ]
     assert printed.pod["automountServiceAccountToken"] is False
     assert printed.env["DEVLET_API"] == "device-plugin"
     assert "/var/run/cdi" not in printed.mounts
@@ -199,3 +213,12 @@ def test_text_stays_text(text):
 @pytest.mark.parametrize("word", ["y", "N", "1e3", "0o7", "089", "no", "0403"])
 def test_word_that_kubectl_would_not_read_as_text_is_quoted(word):
     assert as_yaml([{"name": word}]) != f"name: {word}\n"
+
+
+def test_quota_covers_every_priority_class_in_use_and_limits_nothing(manifests):
+    printed = manifests(config="drivers: [{type: compute-domain, name: a.io}]")
+    templates = [printed.one("PodTemplate"), printed.one("Deployment")["spec"], printed.one("DaemonSet")["spec"]]
+    quota = printed.one("ResourceQuota")["spec"]
+    [scope] = quota.pop("scopeSelector")["matchExpressions"]
+    assert set(scope["values"]) == {each["template"]["spec"]["priorityClassName"] for each in templates}
+    assert quota == {}

@@ -32,3 +32,11 @@ def test_driver_with_no_fixed_resources_says_how_to_ask_by_limit(manifests):
     printed = manifests("--samples", "--api=device-plugin", config="drivers: [{type: volumes, name: v.io}]")
     assert printed.objects == []
     assert "v.io/RESOURCE: 1" in printed.notes
+
+
+def test_drivers_own_samples_replace_its_usual_ones_and_appear_once(manifests):
+    entries = "{type: compute-domain, name: a.io, when: {names: x}}, {type: compute-domain, name: a.io}"
+    printed = manifests("--samples", config=f"drivers: [{entries}, {{type: volumes, api: dra}}]")
+    assert [each["kind"] for each in printed.objects] == ["ResourceClaimTemplate", "Pod", "ComputeDomain", "Pod"]
+    domain, pod = (each["spec"] for each in printed.objects[2:])
+    assert pod["resourceClaims"][0]["resourceClaimTemplateName"] == domain["channel"]["resourceClaimTemplate"]["name"]

@@ -6,7 +6,6 @@ has a folder in it is rewritten without that folder. The rest of the config's te
 
 import ast
 import importlib.util
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -18,6 +17,7 @@ from devlet.config.document import read_document, text_of
 from devlet.config.source import Source
 from devlet.model.errors import ConfigError
 from devlet.model.names import printable
+from devlet.platform import yaml_json
 
 CONFIG_KEY = "devlet.yaml"
 _MAX_BYTES = 2**20  # The API server refuses a larger ConfigMap.
@@ -33,7 +33,7 @@ def config_map_data(source: Source) -> dict[str, str]:
         # The config of another device plugin, which devlet also reads, has no `drivers` list.
         references = [entry["type"].text for entry in root.get("drivers", ())] if isinstance(root, dict) else []
     else:
-        text, folder = f"drivers:\n  - type: {json.dumps(source.driver)}\n", Path()
+        text, folder = f"drivers:\n  - type: {yaml_json.encode(source.driver).decode()}\n", Path()
         references = [str(source.driver)]
     paths: dict[str, Path] = {}
     new_references = {}
@@ -104,5 +104,5 @@ def _replace_values(text: str, values: Mapping[str, str]) -> str:
             start = event.start_mark.index
             end = start + len(text[start : event.end_mark.index].rstrip())
             anchor = f"&{event.anchor} " if event.anchor else ""
-            text = text[:start] + anchor + json.dumps(values[event.value]) + text[end:]
+            text = text[:start] + anchor + yaml_json.encode(values[event.value]).decode() + text[end:]
     return text

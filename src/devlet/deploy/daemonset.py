@@ -45,6 +45,7 @@ def _env(install: Install) -> list[Object]:
         "DEVLET_DEVICE_PLUGIN_DIR": install.preset.device_plugin_dir,
         "DEVLET_CDI_DIR": mounts.cdi_dir(install),
         "DEVLET_API": install.api,
+        **install.preset.env,
     }
     return [*CONFIG_ENV, *({"name": name, "value": value} for name, value in values.items() if value)]
 

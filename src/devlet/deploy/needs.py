@@ -89,15 +89,16 @@ def _checked_manifests(asked: object) -> Manifests:
                 raise ValueError(f"{path!r:.80} cannot be mounted; give an absolute path without '..'")
     if isinstance(asked.capabilities, str) or not all(isinstance(name, str) for name in asked.capabilities):
         raise ValueError("its capabilities are not a list of names; write them like ['NET_ADMIN']")
-    rules, objects = json.loads(json.dumps([list(asked.rules), list(asked.objects)], default=_mapping_as_dict))
+    lists = [list(asked.rules), list(asked.objects), list(asked.samples)]
+    rules, objects, samples = json.loads(json.dumps(lists, default=_mapping_as_dict))
     if not all(isinstance(rule, dict) and rule.get("verbs") for rule in rules):
         raise ValueError("a rule has no verbs; give each its apiGroups, resources and verbs")
-    for each in objects:
+    for each in (*objects, *samples):
         match each:
             case {"apiVersion": str(), "kind": str(), "metadata": {"name": str()}}:
                 continue
         raise ValueError(f"{each!r:.80} is among its objects; give each an apiVersion, a kind and a metadata.name")
-    return replace(asked, mounts=mounts, rules=rules, objects=objects)
+    return replace(asked, mounts=mounts, rules=rules, objects=objects, samples=samples)
 
 
 def _mapping_as_dict(value: object) -> object:

@@ -39,6 +39,17 @@ def _namespace(install: Install) -> Iterator[Object]:
         yield {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": install.namespace, "labels": labels}}
 
 
+def _priority_quota(install: Install) -> Object:
+    """GKE admits a pod with a system priority class only in a namespace that has a quota with that scope.
+
+    The quota needs no limit, and without one the API server counts nothing. See "Limit Priority Class consumption by
+    default" in the Kubernetes manual. The second class is for drivers' controllers, and for the chart's setting.
+    """
+    classes = ["system-node-critical", "system-cluster-critical"]
+    scope = {"scopeName": "PriorityClass", "operator": "In", "values": classes}
+    return install.namespaced("v1", "ResourceQuota", spec={"scopeSelector": {"matchExpressions": [scope]}})
+
+
 def installed_objects(install: Install, *, with_namespace: bool = True) -> list[Object]:
     everything = [
         *(_namespace(install) if with_namespace else ()),
@@ -47,12 +58,13 @@ def installed_objects(install: Install, *, with_namespace: bool = True) -> list[
         *namespace_policies(install),
         *attach_policy(install),
         *account_and_roles(install),
+        _priority_quota(install),
         install.namespaced("v1", "ConfigMap", data=dict(install.files)),
         *device_classes(install),
         *_driver_objects(install),
         daemon_set(install),
     ]
-    return list({_identity(each): each for each in everything}.values())
+    return list({identity_of(each): each for each in everything}.values())
 
 
 def pod_containers(workload: Object) -> tuple[Object, list[Object]]:
@@ -65,7 +77,7 @@ def pod_containers(workload: Object) -> tuple[Object, list[Object]]:
     return {}, []
 
 
-def _identity(of: Object) -> tuple[str, str, str | None, str]:
+def identity_of(of: Object) -> tuple[str, str, str | None, str]:
     return of["apiVersion"].rpartition("/")[0], of["kind"], of["metadata"].get("namespace"), of["metadata"]["name"]
 
 
@@ -75,7 +87,7 @@ def _driver_objects(install: Install) -> Iterable[Object]:
     for driver in install.drivers:
         for asked in driver.manifests.objects:
             completed = _completed(install, dict(asked))
-            if found.setdefault(_identity(completed), completed) != completed:
+            if found.setdefault(identity_of(completed), completed) != completed:
                 what = f"{asked['kind']} {asked['metadata']['name']!r}"
                 raise ConfigError(f"{driver.entry.place}: an earlier entry brings a different {what}; make them agree")
     return found.values()

@@ -2,6 +2,7 @@
 
 Under the Device Plugin API a pod asks for a device with a limit, and under DRA with a ResourceClaimTemplate. Each pod
 prints its environment and /dev, and then sleeps. The objects name no namespace, so they go to kubectl's current one.
+A driver whose `manifests()` has samples of its own gets those instead.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from devlet.deploy.classes import class_name
 from devlet.deploy.install import Object
 from devlet.deploy.needs import DriverNeeds
+from devlet.deploy.objects import identity_of
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
 from devlet.model.names import dns_label
 
@@ -44,11 +46,13 @@ def _template_and_pod(device_class: str, version: str) -> Iterator[Object]:
 def sample_objects(drivers: Sequence[DriverNeeds], resource_api: str) -> list[Object]:
     """A driver with no `fixed_resources` has a sample for DRA only, because a limit must name a resource."""
     limits, classes = set[str](), set[str]()
-    for driver in drivers:
+    own = {identity_of(dict(each)): dict(each) for driver in drivers for each in driver.manifests.samples}
+    for driver in (each for each in drivers if not each.manifests.samples):
         if DEVICE_PLUGIN in driver.apis:
             limits.update(f"{driver.entry.domain}/{resource}" for resource in driver.fixed_resources)
         if DRA in driver.apis:
             limits.update(driver.entry.extended_resources.values())
             classes.update(class_name(driver.entry.name, resource) for resource in driver.fixed_resources or (None,))
     by_limit = [_pod(dns_label(f"limit.{resource}"), {"limits": {resource: 1}}) for resource in sorted(limits)]
-    return [*by_limit, *(each for name in sorted(classes) for each in _template_and_pod(name, resource_api))]
+    by_claim = [each for name in sorted(classes) for each in _template_and_pod(name, resource_api)]
+    return [*by_limit, *by_claim, *own.values()]

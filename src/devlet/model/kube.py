@@ -70,6 +70,8 @@ class Manifests:
     """RBAC rules for the agent's ClusterRole."""
     objects: Sequence[Mapping[str, Any]] = ()
     """More Kubernetes objects to deploy, such as a CustomResourceDefinition or a controller's Deployment."""
+    samples: Sequence[Mapping[str, Any]] = ()
+    """What `devlet manifests --samples` prints for this driver, if a pod that only asks for a device cannot run."""
     capabilities: Sequence[str] = ()
     """Linux capabilities for the agent's container, such as "NET_ADMIN". By default it has none."""
     privileged: bool = False

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import yaml
+from click.testing import CliRunner
 
 from devlet.agent.per_driver import instance
+from devlet.cli.app import app
 from devlet.drivers.computedomain.folder import CONTAINER_PATH, DomainFolder
 from devlet.sim import PodFailure, Request, until
 from tests.drivers.computedomain.cluster import NAME, NAMES, TEMPLATE
@@ -206,3 +208,11 @@ async def test_no_daemon_is_served_to_the_namespace_default_even_if_that_is_the_
     with pytest.raises(PodFailure, match="namespace of its own"):
         await node.run_pod(claims=[made])
     assert not node.path(FOLDERS).exists()
+
+
+def test_devices_lists_both_devices_with_no_api_server_and_removes_no_domains_folder(tmp_path):
+    (folder := tmp_path / FOLDERS.lstrip("/") / "running").mkdir(parents=True)
+    result = CliRunner().invoke(app, ["devices", f"--config={EXAMPLE}", f"--host-root={tmp_path}", "-o", "json"])
+    assert result.exit_code == 0, result.output
+    assert re.findall(r'"id": "(.*?)"', result.stdout) == ["channel-0", "daemon-0"]
+    assert folder.exists()

@@ -60,10 +60,10 @@ class ComputeDomains(devlet.Driver[Params], ChecksEntry):
             yield devlet.Device(f"{resource}-0", resource, shares=shares, attributes={"fabric": self.settings.fabric})
 
     async def start(self) -> None:
+        # The agent cannot serve DRA without the API server, so this is a dry run, such as `devlet devices`. That knows
+        # no allocations, and would take the folders of running domains for unused.
         if self.kube is None:
-            raise devlet.Rejected(
-                "compute domains need the API server, which only 'devlet run' has, with --kubeconfig or a pod's token"
-            )
+            return
         self._kube = self.kube
         self._labeler = NodeLabeler(
             Names(self.name), self.kube, self.host.name, lambda: self._domains_in_use(CHANNEL), self.changed

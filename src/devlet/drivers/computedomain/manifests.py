@@ -9,7 +9,8 @@ registering its own pod, on its own node, in its own domain.
 from collections.abc import Iterator, Sequence
 
 import devlet
-from devlet.drivers.computedomain.names import DAEMON, DOMAIN, DRIVER_VARIABLE, MEMBER, Names, Object
+from devlet.drivers.computedomain.names import CHANNEL, DAEMON, DOMAIN, DRIVER_VARIABLE, MEMBER, Names, Object
+from devlet.model.names import dns_label
 
 _RBAC = "rbac.authorization.k8s.io"
 _READ = ("list", "watch")
@@ -239,6 +240,21 @@ def _member_definition(names: Names) -> Object:
     )
 
 
+def _samples(names: Names) -> list[Object]:
+    """A claim for a channel must come from a domain's template, so the sample is a domain with one pod."""
+    name = dns_label(f"domain.{names.driver}")
+    container = {
+        "name": "sample",
+        "image": "busybox:1.37",
+        "command": ["sh", "-c", "env; cat $COMPUTE_DOMAIN_NODES; exec sleep 86400"],
+        "resources": {"claims": [{"name": CHANNEL}]},
+    }
+    claims = [{"name": CHANNEL, "resourceClaimTemplateName": name}]
+    pod = {"terminationGracePeriodSeconds": 1, "resourceClaims": claims, "containers": [container]}
+    domain = {"numNodes": 1, "channel": {"resourceClaimTemplate": {"name": name}}}
+    return [_object(names.api_version, DOMAIN, name, spec=domain), _object("v1", "Pod", name, spec=pod)]
+
+
 def manifests(names: Names) -> devlet.Manifests:
     return devlet.Manifests(
         rules=[_rule(names.driver, "computedomains", "get", *_READ)],
@@ -248,5 +264,6 @@ def manifests(names: Names) -> devlet.Manifests:
             *_daemon_objects(names),
             *_controller_objects(names),
         ],
+        samples=_samples(names),
         labels_node=True,
     )
