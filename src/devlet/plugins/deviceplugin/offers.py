@@ -142,9 +142,9 @@ def choose(
 
     By default each round takes one slot from each device, the least used first. With `pack`, the most used device is
     filled first. In both cases the devices in the driver's `advice` come before the others, and a free slot comes
-    before a `held` one, which would have to wait for a release. Ties go to the last device, because the caller puts those
-    last that claims are least likely to get, and so the two APIs seldom pick the same device at once. A device whose
-    last prepare failed comes after all the others.
+    before a `held` one, which would have to wait for a release. Ties go to the last device, because the caller puts
+    those last that claims are least likely to get, and so the two APIs seldom pick the same device at once. A device
+    whose last prepare failed comes after all the others.
     """
     chosen = list(required)
     used = Counter(slots[id].device for id in {*held, *required} if id in slots)
