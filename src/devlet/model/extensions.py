@@ -7,10 +7,11 @@ An "entry" is one item under `drivers:` in the config file: a driver's class wit
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from devlet.model.device import Device
 from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError
 from devlet.model.names import printable
@@ -23,7 +24,10 @@ class Document:
 
     file: Path
     root: Any
-    """A tree of dicts and lists with `Written` leaves. Each dict and list has `lines`, by key or index."""
+    """A tree of dicts and lists with `Written` leaves. Each dict and list has `lines`, by key or index.
+
+    It is None for an empty file.
+    """
     first_line: int
 
     def place(self, path: KeyPath = ()) -> str:
@@ -54,6 +58,16 @@ class BaseEntry:
     """Where the entry was written, as FILE:LINE, for messages."""
     warnings: tuple[str, ...] = ()
     """What the agent logs about the entry when it starts."""
+    option_variables: Mapping[str, str] = field(default_factory=dict)
+    """For an option of `devlet run`, such as --listen, the variable from which the replaced plugin read it."""
+
+
+class Converted(NamedTuple):
+    """Another plugin's config in devlet's own format."""
+
+    text: str
+    losses: Sequence[str]
+    """A warning for each resource that will lack devices. `text` has them as comments too."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +92,29 @@ class ChecksEntry:
     @classmethod
     def check_entry(cls, name: str, settings: Any) -> None:
         """Raise `Invalid` with the path of the wrong key in the entry. The loader adds the file and the line."""
+        raise NotImplementedError
+
+
+class HeldOnly(Device):
+    """A device that is offered to nobody, but is still there for the containers that have it.
+
+    Yield a `Skipped` with it that says why. The agent notices by that when it comes and goes.
+    """
+
+
+class Size(NamedTuple):
+    """What an entry's settings ask the agent to keep in memory. A rule that matches hardware counts as one device."""
+
+    resources: int
+    devices: int
+    shares: int
+
+
+class DeclaresSize:
+    """A base for a driver whose settings make many devices or shares out of a few words. The loader limits the sum."""
+
+    @classmethod
+    def size_of(cls, settings: Any) -> Size:
         raise NotImplementedError
 
 
