@@ -19,10 +19,11 @@ from devlet.core.device_nodes import DeviceFiles, NodeTest, is_device_node, with
 from devlet.core.hooks import Hooks
 from devlet.core.snapshot import Snapshot, closed_devices, examine, is_unchanged, on_offer
 from devlet.core.timing import Timing
+from devlet.model.checks import as_text
 from devlet.model.device import Device
 from devlet.model.driver import Driver
 from devlet.model.edits import OciHook
-from devlet.model.errors import Failure, explain
+from devlet.model.errors import Failure
 from devlet.model.namespaces import AllowedNamespaces
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff, in_thread, unexpected
@@ -53,7 +54,7 @@ async def discover(
     is_node: NodeTest = is_device_node,
 ) -> Snapshot:
     found = await hooks.call(driver.discover)
-    if not isinstance(found, Iterable):
+    if not isinstance(found, Iterable) or isinstance(found, str | bytes):
         raise TypeError(f"discover must yield its devices or return a list of them, not {found!r:.60}")
     start_checks: dict[str, tuple[OciHook, ...]] = {}
     if guard:
@@ -61,7 +62,8 @@ async def discover(
 
     def check() -> Snapshot:
         usable = DeviceFiles(driver.host, is_node).screened(found)
-        items, fixed_resources = with_hardware_names(usable, driver.host), list(driver.fixed_resources)
+        items, fixed = with_hardware_names(usable, driver.host), driver.fixed_resources
+        fixed_resources = [fixed] if isinstance(fixed, str) else list(fixed or ())
         if known and is_unchanged(items, fixed_resources, known):
             return known
         return examine(items, fixed_resources, known.devices if known else None)
@@ -223,8 +225,8 @@ class Inventory:
                 for earlier in self._earlier
             ]
         except Exception as error:
-            if explain(error) != self.error:
-                self.error = explain(error)
+            if as_text(error) != self.error:
+                self.error = as_text(error)
                 log.error("discover failed; the last good inventory stays: %s", self.error, exc_info=unexpected(error))
         else:
             self.error, self._allowed_when_found = None, allowed

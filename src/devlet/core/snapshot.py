@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
-from devlet.model.checks import COUNTERS_LIMIT, device_problems, publishable
+from devlet.model.checks import COUNTERS_LIMIT, as_text, checked_skipped, device_problems, publishable
 from devlet.model.device import Device, HardwareIndex, Skipped, is_exclusive, share_ids, slot_ids
 from devlet.model.edits import OciHook
 from devlet.model.names import dns_label, resource_problem
@@ -89,6 +89,14 @@ def _excluded_by(device: Device, earlier: HardwareIndex[Device]) -> Device | Non
     return None
 
 
+def _equal(one: object, other: object) -> bool:
+    """False also if the comparison raises, as it does for a numpy array in a device's `data`."""
+    try:
+        return one == other
+    except Exception:
+        return False
+
+
 def examine(
     found: Iterable[object], fixed_resources: Iterable[str] = (), known: Mapping[str, Device] | None = None
 ) -> Snapshot:
@@ -114,7 +122,7 @@ def examine(
 
     def accept(device: Device) -> None:
         same = known.get(device.id) if known and isinstance(device.id, str) else None
-        same = same if same == device else None
+        same = same if _equal(same, device) else None
         for problem in () if same else device_problems(device):
             raise ValueError(problem)
         if other := _excluded_by(device, hardware):
@@ -128,7 +136,8 @@ def examine(
         if size > _LIST_BYTES_LIMIT:
             raise ValueError(f"resource {device.resource} is over the kubelet's 4 MiB; use fewer shares or shorter ids")
         groups = _with_counters_of(device, totals)
-        devices[device.id], left_out = (same, []) if same else publishable(device)
+        checked, left_out = (same, []) if same else publishable(device)
+        devices[checked.id] = checked
         totals.update(groups)
         hardware.add(device.occupies or (), device)
         warnings.extend(f"device {device.id}: {problem}" for problem in left_out)
@@ -137,18 +146,19 @@ def examine(
 
     for item in found:
         if isinstance(item, Skipped):
-            skipped.append(item)
+            skipped.append(checked_skipped(item))
             continue
-        name = f"{item.id if isinstance(item, Device) else item!s:.100}"
+        name = as_text(item.id if isinstance(item, Device) else item, 100)
         try:
             if not isinstance(item, Device):
                 raise ValueError("discover must yield devlet.Device or devlet.Skipped")
             accept(item)
-        except ValueError as problem:
-            skipped.append(Skipped(name, str(problem)))
+        except Exception as error:  # A driver's own objects may raise anything when they are read or compared.
+            problem = as_text(str(error) if isinstance(error, ValueError) else error)
+            skipped.append(Skipped(name, problem))
             warnings.append(f"device {name} is not offered: {problem}")
     ordered = {id: devices[id] for id in sorted(devices, key=natural_order)}
-    problems = {resource: resource_problem(str(resource)) for resource in fixed_resources}
+    problems = {name: resource_problem(name) for name in map(as_text, fixed_resources)}
     warnings += [f"resource {name!r:.80} is not served: {problem}" for name, problem in problems.items() if problem]
     served = tuple(name for name in problems if not problems[name])
     return Snapshot(ordered, tuple(skipped), tuple(warnings), served, displaced)
@@ -160,10 +170,10 @@ def is_unchanged(found: Sequence[object], fixed_resources: Sequence[str], known:
     The order of the devices is ignored. It matters only when one is refused, and then there is a warning.
     """
     devices = {item.id: item for item in found if isinstance(item, Device) and isinstance(item.id, str)}
-    skipped = tuple(item for item in found if isinstance(item, Skipped))
+    skipped = tuple(checked_skipped(item) for item in found if isinstance(item, Skipped))
     if known.warnings or len(devices) + len(skipped) != len(found):
         return False
-    return (devices, skipped, tuple(fixed_resources)) == (known.devices, known.skipped, known.fixed_resources)
+    return _equal((devices, skipped, tuple(fixed_resources)), (known.devices, known.skipped, known.fixed_resources))
 
 
 def closed_devices(found: Snapshot, allowed: AllowedNamespaces) -> dict[str, str]:

@@ -6,13 +6,15 @@ phrase that says what is wrong and how to fix it.
 """
 
 import json
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
-from devlet.model.device import Counter, Device, Version
+from devlet.model.device import Counter, Device, Skipped, Version
 from devlet.model.edits import DeviceNode, Edits, Mount, OciHook, path_inside
+from devlet.model.errors import explain
 from devlet.model.names import attribute_name_problem, resource_problem
 from devlet.model.quantity import QUANTITY, quantity
 
@@ -25,6 +27,8 @@ OWN_ATTRIBUTES = ("id", "resource")
 # One device can consume this many counters, from this many groups. One group can also have `COUNTERS_LIMIT` counters.
 COUNTERS_LIMIT = 32
 GROUPS_LIMIT = 2
+# A fault or a reason goes into events and conditions, and Kubernetes limits an event's message to this.
+REASON_LIMIT = 1024
 
 _NUMBER = r"(?:0|[1-9][0-9]*)"
 _PRERELEASE = rf"(?:{_NUMBER}|[0-9]*[A-Za-z-][0-9A-Za-z-]*)"
@@ -39,6 +43,40 @@ def _is_text(value: object) -> bool:
     if not isinstance(value, str) or "\0" in value:
         return False
     return value.isascii() or not any("\ud800" <= char <= "\udfff" for char in value)
+
+
+def as_text(value: object, limit: int = REASON_LIMIT) -> str:
+    """Any value as text that passes `_is_text`. A driver may give an exception as a reason, or a Path as a name."""
+    try:
+        text = explain(value) if isinstance(value, BaseException) else f"{value!s}"
+    except Exception:
+        text = f"a {type(value).__name__} that cannot be shown"
+    return text[:limit].encode(errors="backslashreplace").decode().replace("\0", "\\x00")[:limit]
+
+
+def checked_skipped(skipped: Skipped) -> Skipped:
+    return Skipped(as_text(skipped.name), as_text(skipped.reason))
+
+
+def plain(value: Any) -> Any:
+    """`value` with each subclass of str or int, such as numpy.str_, as its base type. msgspec encodes no subclass.
+
+    A value that has no such part is returned itself, so devices that have the same edits still share them in memory.
+    """
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, str | int):
+        return str.__str__(value) if isinstance(value, str) else int(value)
+    if isinstance(value, Mapping):
+        items = tuple(value.items())
+        return value if (new := plain(items)) is items else dict(new)
+    if isinstance(value, tuple):
+        parts = tuple(map(plain, value))
+        return value if all(map(operator.is_, parts, value)) else parts
+    if isinstance(value, Version | Edits | DeviceNode | Mount | OciHook):
+        given = {field.name: getattr(value, field.name) for field in fields(value)}
+        return value if (new := plain(given)) is given else replace(value, **new)
+    return value
 
 
 def _is_int(value: object, low: int, high: int) -> bool:
@@ -97,7 +135,10 @@ def _consumes_problems(consumes: object) -> Iterator[str]:
         yield "it names one counter with two totals; give each counter one"
 
 
-def _env_problems(env: Mapping[str, str]) -> Iterator[str]:
+def _env_problems(env: object) -> Iterator[str]:
+    if not isinstance(env, Mapping):
+        yield f"env is {env!r:.60}; use a mapping of names to values"
+        return
     for name, value in env.items():
         if not _is_text(name) or not name or "=" in name:
             yield f"{name!r:.60} cannot name a variable; use text without '='"
@@ -107,7 +148,7 @@ def _env_problems(env: Mapping[str, str]) -> Iterator[str]:
 
 def _node_problems(node: DeviceNode) -> Iterator[str]:
     numbered = node.major is not None or node.minor is not None
-    if not _is_path(path_inside(node)) or not (numbered or _is_path(node.host_path)):
+    if not _is_path(path_inside(node)) or not (_is_path(node.host_path) or (numbered and _is_text(node.host_path))):
         yield f"device node {node.host_path or node.container_path!r} needs absolute paths without '..'"
     if numbered and not (_is_int(node.major, 1, 2**12 - 1) and _is_int(node.minor, 0, 2**20 - 1)):
         yield f"device node {path_inside(node)!r} needs a major of 1 to 4095 and a minor of 0 to 1048575"
@@ -140,6 +181,8 @@ def edits_problems(edits: object) -> Iterator[str]:
     for mount in edits.mounts:
         if not (isinstance(mount, Mount) and _is_path(mount.host_path) and _is_path(path_inside(mount))):
             yield f"mount {mount!r:.120} must be a devlet.Mount with absolute paths without '..'"
+        elif mount.read_only not in (True, False):
+            yield f"mount {mount.host_path!r:.80} has read_only={mount.read_only!r:.60}; use True or False"
     for name, value in edits.annotations.items():
         if not (name and _is_text(name) and _is_text(value)):
             yield f"annotation {name!r:.60} must have text for its name and value"
@@ -193,7 +236,7 @@ def publishable(device: Device) -> tuple[Device, list[str]]:
             if problem:
                 left_out.append(f"{kind} {name!r:.80} is left out: {problem}")
             else:
-                kept[name] = value
+                kept[plain(name)] = plain(value)
                 room -= 1
         return kept
 
@@ -203,10 +246,14 @@ def publishable(device: Device) -> tuple[Device, list[str]]:
         raise ValueError(f"its data must be JSON: {error}") from None
     copy = replace(
         device,
+        id=plain(device.id),
+        resource=plain(device.resource),
         capacity=keep("capacity", device.capacity, capacity_problem),
         attributes=keep("attribute", device.attributes, attribute_problem),
-        numa_node=None if device.numa_node == -1 else device.numa_node,  # In sysfs, -1 means unknown.
-        fault=str(device.fault) if device.fault else None,
+        edits=plain(device.edits),
+        shares=plain(device.shares),
+        numa_node=None if device.numa_node == -1 else plain(device.numa_node),  # In sysfs, -1 means unknown.
+        fault=(as_text(device.fault) or "unknown") if device.fault else None,
         slot_ids=device.slot_ids and tuple(device.slot_ids),
         occupies=None if device.occupies is None else tuple(device.occupies),
         data=data,
