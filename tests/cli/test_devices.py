@@ -72,3 +72,21 @@ async def test_config_that_the_survey_prints_offers_what_it_lists(devlet, host):
 
     assert {node["hostPath"] for device in driver["devices"] for node in device["deviceNodes"]} >= {"/dev/fuse"}
     assert all(driver["resources"].values())
+
+
+async def test_notes_cover_the_nodes_in_a_folder_and_the_console(devlet, host):
+    (host / "sys/class/tty/console").mkdir(parents=True)
+    (host / "sys/class/tty/console/active").write_text("tty0 ttyUSB0\n")
+    (host / "dev/dri/by-path").mkdir(parents=True)
+    os.mkfifo(node := host / "dev/dri/renderD128")
+    node.chmod(0o660)
+    config = host.parent / "devlet.yaml"
+    resources = "{a: {path: /dev/dri, containerPath: /dev/gpu}, b: {path: /dev/ttyUSB0}}"
+    config.write_text(f"drivers: [{{type: host, name: a.example.com, resources: {resources}}}]")
+
+    finished = await devlet("devices", f"--config={config}", f"--host-root={host}", "-o", "json")
+
+    [note], [console, _] = (device["notes"] for device in json.loads(finished.out)["drivers"][0]["devices"])
+    assert f"[{node.stat().st_gid}]" in note
+    assert note.endswith("/dev/gpu/renderD128")
+    assert "console" in console

@@ -6,7 +6,9 @@ agent does. It opens no socket and writes none of the agent's files, so it can r
 """
 
 import asyncio
+import contextlib
 import logging
+import os
 import stat
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -19,6 +21,7 @@ from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import discover
 from devlet.core.snapshot import Snapshot, closed_devices, on_offer
+from devlet.hardware.devices import console_nodes
 from devlet.kube.access import Access
 from devlet.kube.attachments import Attachments
 from devlet.model.allocation import DEVICE_PLUGIN
@@ -29,6 +32,7 @@ from devlet.model.errors import explain
 log = logging.getLogger(__name__)
 
 _HOOK_SECONDS = 30
+_PATHS_SHOWN = 4
 
 
 class DryHost(NodeHost):
@@ -48,23 +52,38 @@ class _WarningCollector(logging.Handler):
         self.messages.append(record.getMessage())
 
 
-def _access_notes(device: Device, host: NodeHost) -> Iterator[str]:
-    """Warn of device nodes that a non-root container could not open.
+def _node_files(device: Device, host: NodeHost) -> Iterator[tuple[str, str, os.stat_result]]:
+    """The host path, container path and status of each node that a container gets, including those in a folder."""
+    for node in device.edits.device_nodes:
+        with contextlib.suppress(OSError):
+            if node.major is None:
+                target = host.resolve(node.host_path)
+                top = host.path(target)
+                for file in sorted(top.rglob("*")) if top.is_dir() else [top]:
+                    status, below = file.lstat(), str(file).removeprefix(str(top))
+                    if not (stat.S_ISDIR(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+                        yield target + below, path_inside(node) + below, status
+
+
+def _notes(device: Device, host: NodeHost, device_plugin: bool) -> Iterator[str]:
+    """Warn of the kernel's console, and of device nodes that a non-root container could not open.
 
     With the Device Plugin API, the runtime copies a node's owner and mode from the host. With DRA, the container's
     user owns the node.
     """
-    for node in device.edits.device_nodes:
-        try:
-            status = host.path(host.resolve(node.host_path)).stat()
-        except OSError:
-            continue
-        if node.major is None and not stat.S_ISDIR(status.st_mode) and not status.st_mode & stat.S_IWOTH:
-            group = f"supplementalGroups: [{status.st_gid}], or " if status.st_mode & stat.S_IWGRP else ""
-            yield (
-                f"with the Device Plugin API, a non-root container needs {group}the runtime's "
-                f"device_ownership_from_security_context, to open {path_inside(node)}"
-            )
+    closed: dict[int | None, list[str]] = {}
+    for path, inside, status in _node_files(device, host):
+        if path in console_nodes(host):
+            yield f"{path} is the kernel's console; a pod could read or disturb logins on it"
+        if device_plugin and not status.st_mode & stat.S_IWOTH:
+            closed.setdefault(status.st_gid if status.st_mode & stat.S_IWGRP else None, []).append(inside)
+    for gid, paths in closed.items():
+        group = "" if gid is None else f"supplementalGroups: [{gid}], or "
+        more = f" and {len(paths) - _PATHS_SHOWN} more" if len(paths) > _PATHS_SHOWN else ""
+        yield (
+            f"with the Device Plugin API, a non-root container needs {group}the runtime's "
+            f"device_ownership_from_security_context, to open {', '.join(paths[:_PATHS_SHOWN])}{more}"
+        )
 
 
 def _describe(device: Device, host: NodeHost, device_plugin: bool) -> dict[str, Any]:
@@ -86,7 +105,7 @@ def _describe(device: Device, host: NodeHost, device_plugin: bool) -> dict[str, 
             {"hostPath": mount.host_path, "containerPath": path_inside(mount), "readOnly": mount.read_only}
             for mount in edits.mounts
         ],
-        "notes": list(_access_notes(device, host)) if device_plugin else [],
+        "notes": list(_notes(device, host, device_plugin)),
     }
 
 

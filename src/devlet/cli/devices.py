@@ -71,7 +71,8 @@ def _survey(host: Host, output: str) -> None:
         print(json.dumps({"found": [asdict(each) for each in found]}, indent=2))
         return
     rows = [[each.resource, each.kind, each.description, ", ".join(each.nodes)] for each in found]
-    print_table(f"Devices on {host.name}", ["RESOURCE", "KIND", "DESCRIPTION", "NODES"], rows)
+    warnings = [f"{each.resource}: {each.warning}" for each in found if each.warning]
+    print_table(f"Devices on {host.name}", ["RESOURCE", "KIND", "DESCRIPTION", "NODES"], rows, warnings)
     if found:
         entries = "\n".join(module.example_entry(own) for module, own in by_module.items() if own)
         print("# Save this as devlet.yaml, and keep only what pods may have: any namespace can ask for these.")

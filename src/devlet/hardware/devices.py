@@ -10,6 +10,7 @@ import os
 import posixpath
 import re
 import stat
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,9 @@ _NODE_FOLDERS = {"tty": "", "video4linux": "", "hidraw": "", "drm": "dri/", "acc
 _NODE_FOLDERS |= {"vfio-dev": "vfio/devices/"}
 # The search for nodes skips these many folders: power management, disk queues, USB endpoints and display connectors.
 _NOT_SEARCHED = re.compile("power|queue|mq|ep_.*|card[0-9]+-.*")
+_NOT_SEARCHED_FOR_OWN = re.compile(
+    f"{_NOT_SEARCHED.pattern}|{_PCI_ADDRESS.pattern}|usb[0-9]+"  # These are the devices behind a bridge or controller.
+)
 
 
 class SysfsDevice:
@@ -101,21 +105,32 @@ class SysfsDevice:
     @property
     def nodes(self) -> list[str]:
         """The host paths of the device nodes that sysfs names for this device and for all devices below it."""
-        nodes = []
-        # os.walk follows no links, which in sysfs lead to other devices.
-        for parent, folders, _ in os.walk(self.folder):
-            folders[:] = sorted((f for f in folders if not _NOT_SEARCHED.fullmatch(f)), key=sysfs.natural_order)
-            here = Path(parent)
-            if name := _uevent_in(here).get("DEVNAME"):
-                nodes.append(f"/dev/{name}")
-            elif here.parent.name in _NODE_FOLDERS:
-                nodes.append(f"/dev/{_NODE_FOLDERS[here.parent.name]}{here.name}")
-        return nodes
+        return [node for node, _ in _nodes_below(self.folder, _NOT_SEARCHED)]
 
     @property
     def owner(self) -> "UsbDevice | PciDevice | None":
         """The nearest USB or PCI device at or above this one. A virtual or platform device has none."""
         return owner_of_folder(self._host, self.path)
+
+
+def _nodes_below(top: Path, not_searched: re.Pattern[str]) -> Iterator[tuple[str, Path]]:
+    # os.walk follows no links, which in sysfs lead to other devices.
+    for parent, folders, _ in os.walk(top):
+        folders[:] = sorted((f for f in folders if not not_searched.fullmatch(f)), key=sysfs.natural_order)
+        here = Path(parent)
+        if name := _uevent_in(here).get("DEVNAME"):
+            yield f"/dev/{name}", here
+        elif here.parent.name in _NODE_FOLDERS:
+            yield f"/dev/{_NODE_FOLDERS[here.parent.name]}{here.name}", here
+
+
+def own_nodes(device: SysfsDevice) -> dict[str, str]:
+    """The nodes of a PCI function, or of a USB device that is not a hub, without those of the devices behind it.
+
+    Each value is the node's folder below the device's, such as sound/card0/controlC0, which shows the kind of node.
+    """
+    found = _nodes_below(device.folder, _NOT_SEARCHED_FOR_OWN)
+    return {node: str(folder.relative_to(device.folder)) for node, folder in found}
 
 
 def _uevent_in(folder: Path) -> dict[str, str]:
@@ -327,6 +342,21 @@ def drm_devices(host: HostFiles) -> list[DrmDevice]:
     return [DrmDevice(host, f"/sys/class/drm/{name}") for name in names if re.fullmatch("(card|renderD)[0-9]+", name)]
 
 
+def devices_with_nodes(host: HostFiles) -> Iterator[SysfsDevice]:
+    """Every device that has a device number. The `name` of each is that number, such as 188:0."""
+    for kind in ("char", "block"):
+        numbers = SysfsDevice(host, f"/sys/dev/{kind}")
+        yield from map(numbers.child, sysfs.names_in(numbers.folder))
+
+
+def console_nodes(host: HostFiles) -> set[str]:
+    """The terminals that show the kernel's messages. A login prompt usually runs on them too."""
+    try:
+        return {f"/dev/{name}" for name in SysfsDevice(host, "/sys/class/tty/console").read("active").split()}
+    except OSError:
+        return set()
+
+
 def device_at(host: HostFiles, node: str) -> SysfsDevice | None:
     """The device that a node, or a link to one, opens. None if there is no such node, or sysfs does not list it."""
     try:
@@ -339,12 +369,8 @@ def device_at(host: HostFiles, node: str) -> SysfsDevice | None:
         device = SysfsDevice(host, host.resolve(f"/sys/dev/{kind}/{sysfs.device_number(status.st_rdev)}"))
         return device if device.folder.exists() else None
     # On a simulated node a plain file stands in for a device node, and has only its name to go by.
-    for folder in ("/sys/dev/char", "/sys/dev/block"):
-        for number in sysfs.names_in(host.path(folder)):
-            device = SysfsDevice(host, host.resolve(f"{folder}/{number}"))
-            if f"/dev/{device.uevent.get('DEVNAME')}" == target:
-                return device
-    return None
+    named = (each for each in devices_with_nodes(host) if f"/dev/{each.uevent.get('DEVNAME')}" == target)
+    return next((SysfsDevice(host, each.path) for each in named), None)
 
 
 def owner_of(host: HostFiles, node: str) -> UsbDevice | PciDevice | None:

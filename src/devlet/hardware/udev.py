@@ -1,4 +1,4 @@
-"""Reads udev's database, and tells whether a link in /dev still leads to the disk that udev made it for.
+"""Reads udev's database, and tells whether a record or a link in /dev was made for the device that it leads to now.
 
 udev keeps one file, a record, for each device. It holds the links, tags and properties that udev's rules gave the
 device. The format is in systemd's src/libsystemd/sd-device/device-private.c.
@@ -15,8 +15,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from devlet.hardware import sysfs
-from devlet.hardware.devices import SysfsDevice
+from devlet.hardware.devices import SysfsDevice, UsbDevice
 from devlet.hardware.disks import Disk, disk_at, disk_named
+from devlet.hardware.serials import normalized
 from devlet.hardware.sysfs import HostFiles
 
 DATABASE = "/run/udev/data"
@@ -79,6 +80,27 @@ def _current_record(host: HostFiles, disk: Disk) -> UdevRecord | None:
         # The disk is read again, because `disk` may be older than the record.
         _first_seen_with[str(path)] = version, disk_named(host, disk.name).instance
     return record if _first_seen_with[str(path)][1] == disk.instance else None
+
+
+def is_outdated(host: HostFiles, device: SysfsDevice, record: UdevRecord) -> bool:
+    """True if udev wrote `record` for an earlier disk or USB device that had the same device number.
+
+    Raises OSError if the device has gone.
+    """
+    properties, owner = record.properties, device.owner
+    if properties["SUBSYSTEM"] == "block":
+        return _current_record(host, disk_named(host, posixpath.basename(device.path))) is None
+    if not isinstance(owner, UsbDevice) or properties.get("ID_BUS") != "usb":
+        return False
+    # udev's usb_id and path_id copy these from sysfs. ID_PATH has 0 in place of the number of the USB bus.
+    ports = re.findall("-usb-0:([0-9.]+)", properties.get("ID_PATH", ""))
+    pairs = [
+        (properties.get("ID_VENDOR_ID"), owner.vendor),
+        (properties.get("ID_MODEL_ID"), owner.product),
+        (properties.get("ID_SERIAL_SHORT"), owner.serial or ""),
+    ]
+    moved = bool(ports) and ports[-1] != owner.name.partition("-")[2]
+    return moved or any(recorded and normalized(recorded) != normalized(actual) for recorded, actual in pairs)
 
 
 def link_problem(host: HostFiles, link: str, disk: Disk) -> str | None:

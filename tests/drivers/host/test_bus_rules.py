@@ -159,3 +159,41 @@ def test_unreadable_stick_hides_no_other_and_is_not_offered_by_its_path(recorded
         found = discover(rule)
         assert list(found.devices) == [id]
         assert found.reasons.name(["1-1", os.strerror(errno.EISDIR)])
+
+
+@pytest.mark.parametrize("node", ["dvb/adapter0/frontend0", "usb/lp0", "cdc-wdm0"])
+@pytest.mark.parametrize("below", ["interface", "device"])
+def test_usb_match_brings_any_node_that_its_driver_makes(tree, discover, node, below):
+    raw = tree.plug("1-3", "2040:0265")
+    (tree.bind if below == "interface" else tree.bind_to_device)("1-3", node)
+    found = discover("a: {usb: {vendor: 2040}}")
+    assert (list(found.nodes["usb-1-3"]), found.reasons) == ([raw, f"/dev/{node}"], [])
+
+
+def test_nodes_that_are_left_out_are_named(recorded, discover):
+    found = discover("a: {usb: [{port: 1-2.2}, {port: 2-4}]}")
+    assert found.reasons.name(["/dev/input/event1"], ["/dev/sda", "/dev/sg0", "/dev/bsg/"])
+
+
+@pytest.mark.parametrize("node", ["apex_0", "uio0"])
+def test_pci_match_brings_its_drivers_nodes_but_none_that_the_host_depends_on(tree, discover, node):
+    tree.insert("0000:03:00.0", "1ac1:089a", node, "i2c-3", "watchdog0", "hidraw0", "input/event1", class_="088000")
+    found = discover("a: {pci: {vendor: 1ac1}}")
+    assert list(found.nodes["pci-0000:03:00.0"]) == [f"/dev/{node}"]
+    assert found.reasons.name(["i2c-3", "watchdog0", "hidraw0", "event1"])
+
+
+def test_of_all_recorded_functions_without_drm_or_vfio_only_the_sound_card_is_offered(recorded, discover):
+    """The others are disks' controllers, NICs, bridges and the USB controller."""
+    matches = ", ".join(f"{{class: '{code}'}}" for code in ("01", "02", "04", "06", "0c"))
+    nodes = discover(f"a: {{pci: [{matches}]}}").nodes
+    assert set(nodes) == {"pci-0000:00:05.0", f"pci-{BOUND_FUNCTION}"}
+    assert list(nodes["pci-0000:00:05.0"]) == [f"/dev/snd/{n}" for n in ("controlC0", "hwC0D0", "pcmC0D0c", "pcmC0D0p")]
+
+
+@pytest.mark.parametrize(("vendor", "gpu_nodes"), [("1002", ["dri/card1"]), ("1002", []), ("1ed5", ["dri/card1"])])
+def test_gpus_sound_function_is_offered_only_if_it_is_asked_for(tree, discover, vendor, gpu_nodes):
+    tree.insert("0000:03:00.0", f"{vendor}:744c", *gpu_nodes)
+    tree.insert("0000:03:00.1", f"{vendor}:ab30", "snd/controlC1", class_="040300")
+    assert list(discover(f"a: {{pci: {{vendor: {vendor}}}}}").devices) == ["pci-0000:03:00.0"] * len(gpu_nodes)
+    assert list(discover(f"a: {{pci: {{vendor: {vendor}, class: '04'}}}}").devices) == ["pci-0000:03:00.1"]

@@ -112,3 +112,49 @@ def test_every_folder_that_a_match_depends_on_is_watched(recorded, discover):
     driver = discover("a: {path: [/dev/v4l/*/*index0, /dev/snd, /dev/dri/by-path/*-card, /dev/not/yet]}").driver
     assert set(driver.watch_paths) >= {"/dev/v4l", "/dev/v4l/by-path", "/dev/snd/by-id", "/dev/dri", "/dev/not"}
     assert driver.fixed_resources == ("a",)
+
+
+def names(found):
+    return {id: [node.rpartition("/")[2] for node in nodes] for id, nodes in found.nodes.items()}
+
+
+@pytest.mark.parametrize("bus", ["pci", "platform"])
+def test_capture_recipe_passes_over_a_card_that_cannot_record(tree, discover, bus):
+    cards = [("snd/controlC0", "snd/pcmC0D3p"), ("snd/controlC1", "snd/pcmC1D0c")]
+    for number, nodes in enumerate(cards):
+        if bus == "pci":
+            tree.insert(f"0000:00:0{number}.0", "8086:0c0c", *nodes, class_="040300")
+        else:
+            tree.add(*(f"/dev/{node}" for node in nodes))
+    found = discover("a: {group: [/dev/snd/controlC*, /dev/snd/pcmC*D0c]}")
+    assert names(found) == {"snd/controlC1": ["controlC1", "pcmC1D0c"]}
+    assert found.reasons.name(["controlC0"])
+
+
+def test_speaker_does_not_get_another_cards_microphone(recorded, discover):
+    assert not discover("a: {group: [/dev/snd/by-id/*, /dev/snd/pcmC*D0c]}").devices
+
+
+def test_group_keeps_to_one_dvb_adapter(tree, discover):
+    tree.add("/dev/dvb/adapter0/frontend0", "/dev/dvb/adapter1/frontend0", "/dev/dvb/adapter1/ca0")
+    found = discover("a: {group: [/dev/dvb/adapter*/frontend0, /dev/dvb/adapter*/ca0]}")
+    assert list(found.devices) == ["dvb/adapter1/frontend0"]
+
+
+def test_group_keeps_to_one_pci_or_platform_device(recorded, discover):
+    """Only the GPU has a frame buffer, and only the camera has a CEC node. Each comes last among the leaders."""
+    recorded.add("/dev/dri/by-path/a-card", "/dev/video")
+    found = discover("a: {group: [/dev/dri/by-path/*-card, /dev/fb*]}", "b: {group: [/dev/video*, /dev/cec*]}")
+    assert sorted(names(found).values()) == [["pci-0000:00:06.0-card", "fb0"], ["video0", "cec0"]]
+
+
+def test_group_may_join_different_hardware(recorded, discover):
+    found = discover("a: {group: [/dev/video*, /dev/snd/pcmC*D0c, /dev/ttyUSB0, /dev/ttyUSB1]}")
+    assert names(found) == {"video0": ["video0", "pcmC0D0c", "ttyUSB0", "ttyUSB1"]}
+
+
+def test_nodes_that_only_a_usb_or_pci_rule_searches_for_keep_their_paths_as_ids(tree, discover):
+    tree.insert("0000:03:00.0", "1ac1:089a", "apex_0", class_="088000")
+    tree.plug("1-3", "2040:0265")
+    tree.bind_to_device("1-3", "dvb/adapter0/dvr0")
+    assert set(discover("a: {path: [/dev/apex_*, /dev/dvb/*/*]}").devices) == {"apex_0", "dvb/adapter0/dvr0"}

@@ -296,3 +296,34 @@ async def test_shared_device_follows_the_config_while_it_is_held(node, tree, ser
 
     await serve("b: {path: /dev/kvm}")
     await offers("a")
+
+
+async def test_restarted_container_opens_the_same_tuner_after_a_replug(node, tree, serve, run, offers):
+    tree.plug("3-1", "2040:0265", serial="A")
+    tree.bind_to_device("3-1", "dvb/adapter0/dvr0")
+    await serve("tv: {usb: {vendor: 2040}}")
+    pod = await run("tv")
+    tree.unplug("3-1")
+    await offers("tv")
+
+    raw = tree.plug("1-2", "2040:0265", serial="A")
+    tree.bind_to_device("1-2", "dvb/adapter1/dvr0")
+    await serve("tv: {usb: {vendor: 2040}}")
+    await offers("tv", "usb-2040-A")
+    await node.restart_container(pod)
+
+    assert set(opened(pod).values()) == {raw, "/dev/dvb/adapter1/dvr0"}
+
+
+async def test_stick_is_offered_when_udev_has_handled_it_and_keeps_its_attributes_while_held(node, tree, entry):
+    tree.plug("3-1", STICK, "ttyUSB0")
+    await node.start_agent(entry("a: {udev: {ROLE: meter}, attributes: {room: cellar}}"), api="dra")
+    tree.handle_with_udev("3-1", "ttyUSB0", ROLE="meter")
+    await node.until(lambda: node.published(NAME))
+    pod = await node.run_pod(claims=[node.claim(Request(NAME, "a", attributes={"room": "cellar"}))])
+
+    await node.stop_agent()
+    await node.start_agent(entry("b: {path: /dev/kvm}"), api="dra")
+
+    [device] = node.published(NAME).values()
+    assert (opened(pod), device["attributes"]["room"]) == ({"/dev/ttyUSB0": "/dev/ttyUSB0"}, {"string": "cellar"})

@@ -29,6 +29,7 @@ EXPECTED = [
     {"camera": {"/dev/video0"}},
     {"webcam": {"/dev/bus/usb/001/003", "/dev/video2", "/dev/video3", *SOUND}},
     {"capture": {*SOUND, "/dev/snd/timer"}},
+    {"meter": {"/dev/meter"}},
 ]
 
 
@@ -47,6 +48,7 @@ async def test_recipe_gives_a_pod_its_nodes(node, tree, entry, block, expected, 
     for index in (0, 1):
         tree.link(f"/dev/v4l/by-id/usb-046d_Logitech_BRIO-video-index{index}", f"../../video{index + 2}")
     tree.add("/dev/video4")
+    tree.handle_with_udev("2-2", "ttyACM0", ID_SERIAL_SHORT="A50285BI")
     tree.link("/dev/v4l/by-path/platform-vivid.0-video-index0", "../../video4")
     await node.start_agent(entry(block.rpartition("resources:\n")[2]), api=api)
 

@@ -22,6 +22,14 @@ CLASS_FOLDERS = {
     "dri/": "drm",
     "accel/": "accel",
     "vfio/devices/": "vfio-dev",
+    "dvb/": "dvb",
+    "usb/lp": "usbmisc",
+    "cdc-wdm": "usbmisc",
+    "apex_": "apex",
+    "uio": "uio",
+    "input/": "input/input2",
+    "i2c-": "{name}/i2c-dev",
+    "watchdog": "watchdog",
 }
 
 
@@ -96,6 +104,22 @@ class Tree:
         self._describe(folder / f"{port}:1.0", node)
         nodes.append(f"/dev/{node}")
         self.add(f"/dev/{node}")
+
+    def bind_to_device(self, port, *nodes):
+        """As `bind`, for a driver that puts its nodes below the USB device itself, as dvb_usb_v2 does."""
+        _, folder, listed = self._plugged[port]
+        for node in nodes:
+            self._describe(folder, node)
+            listed.append(f"/dev/{node}")
+            self.add(f"/dev/{node}")
+
+    def handle_with_udev(self, port, tty, **properties):
+        """Give a USB device's tty what a `udev` rule reads. Hand-made nodes have one number, so use it once."""
+        [folder] = self.sysfs(port).glob(f"**/tty/{tty}")
+        self._link_within_sysfs(folder / "subsystem", "/sys/class/tty")
+        self._link_within_sysfs(self.path("/sys/dev/char/1:3"), f"/{folder.relative_to(self.root)}")
+        lines = "\n".join(f"E:{name}={value}" for name, value in properties.items())
+        self._write(self.path("/run/udev/data"), **{"c1:3": lines})
 
     def unbind(self, port):
         """The USB device stays, with its raw node alone."""

@@ -13,12 +13,25 @@ from typing import Literal
 
 import devlet
 from devlet import hardware
-from devlet.hardware.sysfs import natural_order
+from devlet.hardware.devices import own_nodes
+from devlet.hardware.sysfs import PCI_DEVICES, USB_DEVICES, natural_order
 
 WHOLE = ""
 """The role of the node that opens a whole USB device."""
 VFIO_GROUP = "group"
 """The role of the node of a PCI function's IOMMU group."""
+
+# The sysfs classes whose nodes reach the host's data, keystrokes, screen, firmware, clocks, reset or RDMA fabric. A
+# config must name such a node to offer it.
+OPT_IN_CLASS = re.compile(
+    r"block|scsi_\w+|bsg|nvme.*|mmc_host|mtd|input[0-9]*|graphics|watchdog|tpm(rm)?|rtc|ptp|infiniband_mad"
+)
+# Below a PCI function these are the board's own keyboard, its management bus and its management engine.
+_OPT_IN_ON_PCI = {"hidraw", "i2c-dev", "mei"}
+_DISPLAY_CLASS = "03"
+_PCI_NODE_FOLDERS = ("drm", "accel", "vfio-dev")
+# The places that `BusDevice.nodes` covers: a USB device's own folder, its interfaces, and those of a PCI function.
+_READ_ALREADY = re.compile(rf"\.$|[0-9]+-[0-9.]+:|({'|'.join(_PCI_NODE_FOLDERS)})/")
 
 
 @dataclass(frozen=True)
@@ -37,13 +50,22 @@ class BusDevice:
     numa_node: int | None = None
     standard_attributes: Mapping[str, str | int] = field(default_factory=dict)
     nodes: Mapping[str, str] = field(default_factory=dict)
-    """The host path of each device node that sysfs names, by role."""
+    """By role, the nodes of a USB device and its interfaces, or a PCI function's DRM, accel and VFIO nodes.
+
+    A path rule names these nodes after this device, and others after their paths. Adding one here would change its ID.
+    """
     problem: str | None = None
     """Why the device could not be read. It keeps its nodes, so that no path rule offers them under another ID."""
 
     @property
     def is_hub(self) -> bool:
         return self.bus == "usb" and self.class_ == "09"
+
+    @property
+    def is_input(self) -> bool:
+        """True for a keyboard and the like. A camera's button is an input device too, but it has no hidraw node."""
+        kinds = ("/dev/hidraw", "/dev/input/")
+        return all(any(node.startswith(kind) for node in self.nodes.values()) for kind in kinds)
 
     @property
     def where(self) -> str:
@@ -104,7 +126,7 @@ def _read_pci(device: hardware.PciDevice) -> BusDevice:
     try:
         driver = device.driver or ""
         # Only these folders are searched, because a bridge's own folder holds every device behind it.
-        nodes = _by_role("", (node for kind in ("drm", "accel", "vfio-dev") for node in device.child(kind).nodes))
+        nodes = _by_role("", (node for kind in _PCI_NODE_FOLDERS for node in device.child(kind).nodes))
         if "vfio" in driver and (group := device.iommu_group):
             nodes = {VFIO_GROUP: group.node, **nodes}
         return BusDevice(
@@ -120,6 +142,34 @@ def _read_pci(device: hardware.PciDevice) -> BusDevice:
         )
     except (OSError, ValueError) as error:
         return _unreadable(BusDevice("pci", device.name, nodes=nodes), error)
+
+
+@dataclass(frozen=True)
+class OwnNodes:
+    """All nodes that sysfs names for one device."""
+
+    given: Mapping[str, str]
+    """By role, those that a `usb` or `pci` rule gives to a container."""
+    opt_in: tuple[str, ...] = ()
+
+
+def read_own_nodes(host: devlet.Host, device: BusDevice) -> OwnNodes:
+    """This searches the device's whole folder, so it is done only for a device that is matched or held."""
+    # A GPU's other nodes are the host's screen and the control buses of its monitors.
+    if device.is_hub or (device.bus == "pci" and device.class_.startswith(_DISPLAY_CLASS)):
+        return OwnNodes(device.nodes)
+    listed_at = f"{USB_DEVICES if device.bus == 'usb' else PCI_DEVICES}/{device.address}"
+    places = {hardware.escaped(node): place for node, place in own_nodes(hardware.SysfsDevice(host, listed_at)).items()}
+    opt_in = tuple(node for node, place in places.items() if _is_opt_in(device, node, place.split("/")))
+    # Some USB drivers, such as those of most TV tuners, put their nodes below the device and not below an interface.
+    further = (node for node, place in places.items() if not (_READ_ALREADY.match(place) or node in opt_in))
+    nodes = {**device.nodes, **_by_role("own/", further)}
+    return OwnNodes({role: node for role, node in nodes.items() if node not in opt_in}, opt_in)
+
+
+def _is_opt_in(device: BusDevice, node: str, folders: list[str]) -> bool:
+    on_board = device.bus == "pci" and not _OPT_IN_ON_PCI.isdisjoint(folders)
+    return on_board or node.startswith("/dev/input/") or any(map(OPT_IN_CLASS.fullmatch, folders))
 
 
 def read_usb_devices(host: devlet.Host) -> list[BusDevice]:

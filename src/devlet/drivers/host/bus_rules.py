@@ -21,19 +21,14 @@ from devlet.drivers.host.identity import Identities, KnownDevice
 from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import Pci, Rule, Usb, listed
 
-# The nodes that come with a USB device. Disks and input devices do not, because the host may be using them.
-_USB_CHILDREN = ("/dev/tty", "/dev/video", "/dev/media", "/dev/hidraw", "/dev/snd/")
-_INPUT_NODES = ("/dev/hidraw", "/dev/input/")
+# Intel, AMD (which has two IDs) and NVIDIA also make chipsets, and the sound functions of their GPUs.
+_CHIPSET_VENDORS = ("8086", "1002", "1022", "10de")
 _VFIO_CONTROL = "/dev/vfio/vfio"
 
 
 def container_nodes(hardware: BusDevice, scan: Scan) -> dict[str, str]:
     """The nodes that a container gets with `hardware`, by role. Only those that exist in /dev are included."""
-    return {
-        role: node
-        for role, node in hardware.nodes.items()
-        if (hardware.bus == "pci" or role == WHOLE or node.startswith(_USB_CHILDREN)) and scan.target(node)
-    }
+    return {role: node for role, node in scan.own_nodes(hardware).given.items() if scan.target(node)}
 
 
 def match_bus(
@@ -50,9 +45,16 @@ def match_bus(
     if not matched:
         yield devlet.Skipped(resource, _explain_miss(wanted, readable))
     for hardware in matched:
-        if problem := _why_unusable(rule, hardware, scan) or _input_device_problem(listed(rule.usb), hardware):
+        if problem := (
+            _why_unusable(rule, hardware, scan)
+            or _input_device_problem(listed(rule.usb), hardware)
+            or _other_kind_problem(listed(rule.pci), hardware, matched)
+        ):
             yield devlet.Skipped(resource, problem)
         else:
+            if left_out := ", ".join(scan.own_nodes(hardware).opt_in):
+                reason = f"{hardware} {hardware.where} comes without {left_out}, which the host may be using"
+                yield devlet.Skipped(resource, f"{reason}; to offer such a node, match it by 'path' or in a 'group'")
             # A device that loads firmware comes back as another product. Only its port is sure to stay the same.
             id = identities.id_of(hardware, by_port=len(aliases) > 1)
             yield _candidate(id, resource, rule, hardware, aliases, scan)
@@ -61,14 +63,27 @@ def match_bus(
 def _input_device_problem(wanted: Sequence[Usb], hardware: BusDevice) -> str | None:
     """Refuse an input device that was matched by its vendor alone.
 
-    A keyboard's raw node and hidraw node show everything that is typed on the host. A camera's button is an input
-    device too, but it has no hidraw node.
+    A keyboard's raw node and hidraw node show everything that is typed on the host.
     """
-    is_input = all(any(node.startswith(kind) for node in hardware.nodes.values()) for kind in _INPUT_NODES)
     matching = (match for match in wanted if not _differences(match, hardware))
-    if hardware.bus != "usb" or not is_input or any(each.product or each.serial or each.port for each in matching):
+    if not hardware.is_input or any(each.product or each.serial or each.port for each in matching):
         return None
     return f"{hardware} {hardware.where} is an input device, such as a keyboard; to offer it, add its product"
+
+
+def _other_kind_problem(wanted: Sequence[Pci], hardware: BusDevice, matched: Sequence[BusDevice]) -> str | None:
+    """Refuse a PCI function that is caught by a match for GPUs, accelerators or VFIO functions.
+
+    A resource's devices must be interchangeable. A pod that asks for a GPU must not get that GPU's sound function.
+    """
+    if hardware.bus != "pci" or hardware.nodes:
+        return None
+    for match in wanted:
+        too_broad = match.vendor in _CHIPSET_VENDORS and not (match.device or match.class_ or match.driver)
+        finds_others = any(other.nodes and not _differences(match, other) for other in matched)
+        if not (_differences(match, hardware) or too_broad or finds_others):
+            return None
+    return f"{hardware} {hardware.where} has no DRM, accel or VFIO node; to offer it, add its class, device or driver"
 
 
 def _why_unusable(rule: Rule, hardware: BusDevice, scan: Scan) -> str | None:
@@ -81,7 +96,9 @@ def _why_unusable(rule: Rule, hardware: BusDevice, scan: Scan) -> str | None:
     if rule.tty_path and hardware.tty_role not in nodes:
         return f"{subject} has no tty for ttyPath yet; check that its kernel driver is loaded"
     if not nodes:
-        return f"{subject} has no DRM, accel or VFIO node; its driver is {hardware.driver or 'not loaded'}"
+        if opt_in := ", ".join(scan.own_nodes(hardware).opt_in):
+            return f"{subject} has only {opt_in}, which the host may be using; to offer such a node, match it by 'path'"
+        return f"{subject} has no DRM, VFIO or other node; its driver is {hardware.driver or 'not loaded'}"
     if VFIO_GROUP in hardware.nodes and not (VFIO_GROUP in nodes and scan.target(_VFIO_CONTROL)):
         return f"{subject} needs {hardware.nodes[VFIO_GROUP]} and {_VFIO_CONTROL}, and one is missing"
     missing = (mount.path for mount in rule.mounts if not (scan.target(mount.path) or mount.optional))
@@ -93,15 +110,18 @@ def _candidate(
 ) -> Candidate:
     own = container_nodes(hardware, scan)
     tty = hardware.tty_role if rule.tty_path else None
-    sources = [
-        NodeSource(node, KnownDevice.of(hardware), role, required=hardware.bus == "pci" or role in (WHOLE, tty))
-        for role, node in own.items()
-    ]
+    required = {WHOLE, tty} if hardware.bus == "usb" else {next(iter(own)), *hardware.nodes}
+    known = KnownDevice.of(hardware)
+    sources = [NodeSource(node, known, role, role in required, named=role == tty) for role, node in own.items()]
     if VFIO_GROUP in own:
         sources.append(NodeSource(_VFIO_CONTROL, shared=True))
     nodes = [
         device_node(
-            s.path, path_in_container(s.path, rule.tty_path if s.role == tty else None), rule.permissions, rule.shares
+            s.path,
+            path_in_container(s.path, rule.tty_path if s.named else None),
+            rule.permissions,
+            rule.shares,
+            s.named,
         )
         for s in sources
     ]

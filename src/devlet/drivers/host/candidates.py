@@ -31,6 +31,8 @@ class NodeSource(msgspec.Struct, frozen=True):
     required: bool = True
     shared: bool = False
     """True for a control node such as /dev/kfd, which every device gets and none owns."""
+    named: bool = False
+    """True if the config gave the node its path in the container, which then never follows the host's name."""
 
 
 class DeviceOrigin(msgspec.Struct, frozen=True):
@@ -42,11 +44,15 @@ class DeviceOrigin(msgspec.Struct, frozen=True):
     whole: bool = False
     """True if a `usb` or `pci` rule matched the device, which then owns every node of its hardware."""
     aliases: tuple[str, ...] = ()
-    """The USB IDs that the device's resource lists, each as "vendor:product" or "vendor:"."""
+    """The USB IDs that the device's resource lists, each as "vendor:product" or "vendor:". A device that loads
+    firmware comes back with another of them, and must be recognised even if the config has changed since."""
     neighbours: tuple[str, ...] = ()
-    """For a shared device, all resources of the config at the time. This lets the driver recognise a rename."""
+    """For a device with `shares`, the names of all resources in the config that offered it. Comparing them with a
+    later config's shows whether its resource was renamed, or a second resource was added for the same hardware."""
     contents: int = 0
     """A checksum of the nodes in the device's folders, so that a change there counts as a change of the device."""
+    attributes: dict[str, str | int | bool] = {}
+    """The rule's own attributes, which a held device keeps when the rule has gone."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +71,13 @@ def path_in_container(path: str, container_path: str | None) -> str:
     return container_path or path
 
 
-def device_node(target: str, container_path: str, permissions: str, shares: int) -> devlet.DeviceNode:
-    """A shared node that keeps its name gets no container path: after a replug its holders know different names."""
-    unnamed = shares > 1 and container_path == target
+def device_node(target: str, container_path: str, permissions: str, shares: int, named: bool) -> devlet.DeviceNode:
+    """The node `target` as a container gets it. `named` is true if the config chose `container_path`.
+
+    Pods may get shares of one device before and after a replug, and so know its node as ttyUSB0 and as ttyUSB1. No
+    one container path suits them all, so such a node has none unless the config or a link gives it one.
+    """
+    unnamed = shares > 1 and container_path == target and not named
     return devlet.DeviceNode(target, None if unnamed else container_path, permissions=permissions)
 
 
@@ -107,9 +117,9 @@ def device_for(
     return devlet.Device(
         id=shortened(id) + (f"@{resource}" if rule.shares > 1 else ""),
         resource=resource,
-        attributes=attributes(path, hardware),
+        attributes={**attributes(path, hardware), **rule.attributes},
         shares=rule.shares,
         numa_node=hardware.numa_node if hardware else None,
         edits=devlet.Edits(rule.env, nodes, mounts),
-        data=msgspec.to_builtins(origin),
+        data=msgspec.to_builtins(msgspec.structs.replace(origin, attributes=dict(rule.attributes))),
     )

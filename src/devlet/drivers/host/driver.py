@@ -18,6 +18,7 @@ from devlet.drivers.host.identity import Identities
 from devlet.drivers.host.path_rules import match_paths
 from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import HostSettings, listed
+from devlet.hardware import udev
 from devlet.model.allocation import Params
 
 
@@ -38,7 +39,7 @@ class HostDevices(devlet.Driver[Params]):
     """The driver behind `type: host`. A subclass that takes claim parameters names them: `HostDevices[Params]`."""
 
     settings: HostSettings
-    watch_subsystems = ("usb", "pci", "tty", "video4linux", "hidraw", "sound", "drm", "accel", "vfio-dev")
+    watch_subsystems = ("usb", "pci", "tty", "video4linux", "hidraw", "sound", "dvb", "uio", "drm", "accel", "vfio-dev")
     # The kernel gives ttyUSB0 to the next adapter as soon as that name is free.
     discover_before_use = True
     _folders: Sequence[str] = ("/dev",)
@@ -59,9 +60,8 @@ class HostDevices(devlet.Driver[Params]):
     def manifests(self) -> devlet.Manifests:
         rules = [rule for rules in self.settings.resources.values() for rule in listed(rules)]
         members = [member for rule in rules for member in (*listed(rule.path), *(rule.group or ()), *rule.mounts)]
-        return devlet.Manifests.to_see(
-            "/dev", "/sys", *(each if isinstance(each, str) else each.path for each in members)
-        )
+        paths = [each if isinstance(each, str) else each.path for each in members]
+        return devlet.Manifests.to_see("/dev", "/sys", *paths, *(udev.DATABASE for rule in rules if rule.udev))
 
     def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
         scan = Scan(self.host)

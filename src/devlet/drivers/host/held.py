@@ -51,15 +51,15 @@ def _current_node(source: NodeSource, hardware: BusDevice | None, scan: Scan) ->
         return scan.target(source.path)
     if hardware is None:
         return None
-    node = hardware.nodes.get(source.role)
+    node = hardware.nodes.get(source.role) or scan.own_nodes(hardware).given.get(source.role)
     # A device that has switched to another product ID has other interfaces, so its tty has another role.
     if not node and source.role.endswith("/tty") and hardware.product != source.hardware.product:
         node = hardware.nodes.get(hardware.tty_role or source.role)
     return scan.target(node) if node else None
 
 
-def _repointed(node: devlet.DeviceNode, target: str, replayed: bool) -> devlet.DeviceNode:
-    keeps_host_name = node.container_path == node.host_path and not replayed
+def _repointed(node: devlet.DeviceNode, source: NodeSource, target: str, replayed: bool) -> devlet.DeviceNode:
+    keeps_host_name = node.container_path == node.host_path and not (replayed or source.named)
     return replace(node, host_path=target, container_path=target if keeps_host_name else node.container_path)
 
 
@@ -88,7 +88,7 @@ def refresh_held(recorded: devlet.Device, replayed: bool, scan: Scan, identities
             names.update(scan.hardware_names(target) if target else ())
             names.update([owner.hardware_name(source.role)] if owner else ())
         if target:
-            parts.append((source, _repointed(node, target, replayed)))
+            parts.append((source, _repointed(node, source, target, replayed)))
             path = target if node.host_path == recorded.attributes.get("path") else path
         elif source.required:
             gone, lacks_node = gone or not owner, lacks_node or bool(owner)
@@ -114,7 +114,7 @@ def refresh_held(recorded: devlet.Device, replayed: bool, scan: Scan, identities
     data = msgspec.structs.replace(origin, sources=tuple(s for s, _ in parts), contents=contents_checksum(nodes, scan))
     device = replace(
         recorded,
-        attributes=attributes(path, hardware),
+        attributes=attributes(path, hardware) | origin.attributes,
         edits=devlet.Edits(recorded.edits.env, nodes, recorded.edits.mounts),
         fault=fault,
         data=msgspec.to_builtins(data),

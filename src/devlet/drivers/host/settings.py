@@ -11,6 +11,7 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta
 
+from devlet.model.checks import ATTRIBUTES_LIMIT, attribute_problem
 from devlet.model.names import resource_problem
 
 T = TypeVar("T")
@@ -19,6 +20,13 @@ T = TypeVar("T")
 RESOURCES_LIMIT = 256
 SHARES_LIMIT = 10_000
 _NON_EMPTY = Meta(min_length=1, max_length=256)
+_STANDARD_ATTRIBUTES = [f"resource.kubernetes.io/{name}" for name in ("numaNode", "pciBusID", "pcieRoot")]
+_PCI_ATTRIBUTES = {"path", "bus", "vendor", "driver", "device", "class", "numaNode", *_STANDARD_ATTRIBUTES}
+_DRIVERS_ATTRIBUTES = {*_PCI_ATTRIBUTES, "product", "serial", "port"}
+_OWN_ATTRIBUTES_LIMIT = ATTRIBUTES_LIMIT - len(_PCI_ATTRIBUTES)
+
+Udev = Annotated[Mapping[str, str], Meta(min_length=1, max_length=32)]
+"""A glob for each udev property that a device node must have."""
 
 
 def listed(value: T | tuple[T, ...] | None) -> tuple[T, ...]:
@@ -55,6 +63,24 @@ def _check_paths(key: str, paths: str | tuple[str, ...] | None) -> None:
 def _check_permissions(permissions: str | None) -> None:
     if permissions is not None and not re.fullmatch("[rwm]{1,3}", permissions):
         raise ValueError(f"permissions: {permissions!r:.60} is not valid; use letters from 'rwm', such as 'rw'")
+
+
+def _check_udev(match: Udev) -> None:
+    for name, pattern in match.items():
+        if not re.fullmatch(r"[^\s=]+", name):
+            raise ValueError(f"udev: {name!r:.60} is not a property's name; write it like 'ID_SERIAL: A50*'")
+        if not 0 < len(pattern) <= 1024:
+            raise ValueError(f"udev: {name:.60} needs a value or a glob, of 1 to 1024 characters")
+
+
+def _check_attributes(attributes: Mapping[str, object]) -> None:
+    if len(attributes) > _OWN_ATTRIBUTES_LIMIT:
+        raise ValueError(f"attributes: Kubernetes leaves room for {_OWN_ATTRIBUTES_LIMIT}; remove some")
+    for name, value in attributes.items():
+        if name in _DRIVERS_ATTRIBUTES:
+            raise ValueError(f"attributes.{name}: the driver sets this one; choose another name")
+        if problem := attribute_problem(name, value):
+            raise ValueError(f"attributes.{name}: {problem}")
 
 
 @dataclass(frozen=True)
@@ -130,7 +156,7 @@ class HostMount:
 
 @dataclass(frozen=True)
 class Rule:
-    """What to match, by one of `path`, `group`, `usb` and `pci` (or by `mounts` alone), and what a container gets."""
+    """What to match, by `path`, `group`, `usb`, `pci` or `udev` (or by `mounts` alone), and what a container gets."""
 
     path: str | Annotated[tuple[str, ...], _NON_EMPTY] | None = None
     group: Annotated[tuple[str | Member, ...], _NON_EMPTY] | None = None
@@ -143,17 +169,22 @@ class Rule:
     mounts: tuple[HostMount, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     shares: Annotated[int, Meta(ge=1, le=SHARES_LIMIT)] = 1
+    udev: Udev | Annotated[tuple[Udev, ...], _NON_EMPTY] | None = None
+    attributes: Mapping[str, str | int | bool] = field(default_factory=dict)
+    """These are published with each device, for claims to select by."""
 
     def __post_init__(self) -> None:
-        kinds = [key for key in ("path", "group", "usb", "pci") if getattr(self, key) is not None]
+        kinds = [key for key in ("path", "group", "usb", "pci", "udev") if getattr(self, key) is not None]
         if len(kinds) > 1:
             raise ValueError(f"{kinds[1]}: it cannot go with {kinds[0]!r}; make the resource a list of two rules")
         if not (kinds or self.mounts):
-            raise ValueError("nothing is matched; add 'path', 'group', 'usb' or 'pci'")
-        if self.container_path is not None and self.path is None:
-            raise ValueError("containerPath: it goes with 'path'; put it on a group's member, or use 'ttyPath' for USB")
+            raise ValueError("nothing is matched; add 'path', 'group', 'usb', 'pci' or 'udev'")
+        if self.container_path is not None and self.path is None and self.udev is None:
+            raise ValueError(
+                "containerPath: it goes with 'path' or 'udev'; put it on a group's member, or use 'ttyPath'"
+            )
         if self.tty_path is not None and self.usb is None:
-            raise ValueError("ttyPath: it goes with 'usb'; use 'containerPath' for a path")
+            raise ValueError("ttyPath: it goes with 'usb'; use 'containerPath' with 'path' or 'udev'")
         if self.group and all(isinstance(member, Member) and member.shared for member in self.group):
             raise ValueError("group: every member is shared; leave one that is each device's own, or use 'shares'")
         if (self.usb or self.pci) and any(is_glob(mount.path) for mount in self.mounts):
@@ -163,6 +194,9 @@ class Rule:
         _check_paths("containerPath", self.container_path)
         _check_paths("ttyPath", self.tty_path)
         _check_permissions(self.permissions)
+        _check_attributes(self.attributes)
+        for match in listed(self.udev):
+            _check_udev(match)
         for name, value in self.env.items():
             if not name or "=" in name or "\0" in name + value:
                 raise ValueError(f"env.{name}: a variable needs a name without '=', and cannot hold a NUL byte")

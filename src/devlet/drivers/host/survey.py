@@ -2,11 +2,14 @@
 
 `devlet devices` prints this list when it is given no config. The list has USB devices, PCI functions with device
 nodes, and well-known nodes such as /dev/fuse. It leaves out what the agent would refuse, such as a USB disk in use.
+What the host probably needs for itself, such as its console, has a warning and is commented out in the config.
 """
 
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 import yaml
 
@@ -14,10 +17,12 @@ import devlet
 from devlet.drivers.host.bus_devices import BusDevice
 from devlet.drivers.host.bus_rules import container_nodes
 from devlet.drivers.host.scan import Scan
-from devlet.hardware import SysfsDevice
+from devlet.hardware import SysfsDevice, escaped
+from devlet.hardware.devices import console_nodes
 from devlet.hardware.disks import disks_behind
 from devlet.hardware.processes import process_uses
 from devlet.hardware.usage import DiskUsage
+from devlet.model.names import printable
 
 # Pattern, resource, description and shares. A node has shares if each open of it is independent of the others.
 _WELL_KNOWN = (
@@ -39,6 +44,7 @@ _WELL_KNOWN = (
     ("/dev/i2c-[0-9]*", "i2c", "I2C bus", 1),
 )
 _PCI_CLASSES = {"01": "storage", "02": "nic", "03": "gpu", "04": "media", "12": "accelerator"}
+_VIDEO = "/dev/video"
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Found:
     nodes: tuple[str, ...]
     resource: str
     config: dict[str, object]
+    warning: str | None = None
 
 
 def survey(host: devlet.Host) -> list[Found]:
@@ -60,8 +67,8 @@ def survey(host: devlet.Host) -> list[Found]:
     found = [
         *(_usb(device, usb, scan) for device in usb if not _has_used_disk(host, device)),
         *_pci(scan),
-        *_well_known(host, scan),
     ]
+    found += _well_known(host, scan, {node for each in found for node in each.nodes})
     # Resources need distinct names, so a repeated one gets a number.
     names: list[str] = []
     for each in found:
@@ -69,7 +76,33 @@ def survey(host: devlet.Host) -> list[Found]:
         while name in names:
             name = f"{each.resource}-{(number := number + 1)}"
         names.append(name)
-    return [replace(each, resource=name) for each, name in zip(found, names, strict=True)]
+    return [_finished(each, name, scan) for each, name in zip(found, names, strict=True)]
+
+
+def _finished(found: Found, name: str, scan: Scan) -> Found:
+    """`found` under its final name, with what is known about its cameras and consoles."""
+    config = found.config | ({"ttyPath": f"/dev/{name}"} if "ttyPath" in found.config else {})
+    cameras = dict.fromkeys(_camera_name(scan, node) for node in found.nodes if node.startswith(_VIDEO))
+    links = [link for node in found.nodes if (link := _camera_link(scan, node))]
+    details = [*filter(None, cameras), *(f"at {link}" for link in links[:1])]
+    warning = found.warning
+    if consoles := sorted(console_nodes(scan.host).intersection(found.nodes)):
+        warning = f"{consoles[0]} is the kernel's console; a pod could read or disturb logins on it"
+    description = printable(", ".join([found.description, *details]))
+    return replace(found, resource=name, config=config, description=description, warning=warning)
+
+
+def _camera_name(scan: Scan, node: str) -> str:
+    try:
+        return escaped(SysfsDevice(scan.host, f"/sys/class/video4linux/{posixpath.basename(node)}").read("name"))
+    except OSError:
+        return ""
+
+
+def _camera_link(scan: Scan, node: str) -> str | None:
+    """udev's link to a video node. The node's own number depends on the order in which drivers load."""
+    links = scan.glob("/dev/v4l/by-id/*") + scan.glob("/dev/v4l/by-path/*") if node.startswith(_VIDEO) else []
+    return next((link for link in links if scan.target(link) == node), None)
 
 
 def _has_used_disk(host: devlet.Host, device: BusDevice) -> bool:
@@ -93,10 +126,10 @@ def _usb(device: BusDevice, everything: Sequence[BusDevice], scan: Scan) -> Foun
     config: dict[str, object] = {"usb": match}
     if device.tty_role in nodes:
         config["ttyPath"] = f"/dev/{name}"
-    label = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in device.label)
-    description = f"{device} {device.where}" + (f", {label}" if label else "")
+    description = f"{device} {device.where}" + (f", {device.label}" if device.label else "")
     description += f", serial {device.serial!r}" if device.serial else ""
-    return Found("usb", description, tuple(nodes.values()), name, config)
+    warning = "it is an input device, such as a keyboard; a pod could read what is typed" if device.is_input else None
+    return Found("usb", description, tuple(nodes.values()), name, config, warning)
 
 
 def _pci(scan: Scan) -> Iterator[Found]:
@@ -109,14 +142,23 @@ def _pci(scan: Scan) -> Iterator[Found]:
         match = {"vendor": vendor, "device": product} | ({"driver": driver} if driver else {})
         description = f"{cards[0]} at {', '.join(card.address for card in cards)}, driver {driver or 'unknown'}"
         nodes = tuple(node for card in cards for node in container_nodes(card, scan).values())
-        yield Found("pci", description, nodes, _PCI_CLASSES.get(cards[0].class_[:2], "pci"), {"pci": match})
+        yield Found("pci", description, nodes, _pci_resource(cards[0], nodes), {"pci": match})
 
 
-def _well_known(host: devlet.Host, scan: Scan) -> Iterator[Found]:
+def _pci_resource(card: BusDevice, nodes: Sequence[str]) -> str:
+    if all(node.startswith("/dev/snd/") for node in nodes):
+        return "sound"
+    by_node = (resource for pattern, resource, *_ in _WELL_KNOWN if fnmatchcase(nodes[0], pattern))
+    return _PCI_CLASSES.get(card.class_[:2]) or next(by_node, "pci")
+
+
+def _well_known(host: devlet.Host, scan: Scan, listed: set[str]) -> Iterator[Found]:
     for pattern, resource, description, shares in _WELL_KNOWN:
         for path in scan.glob(pattern):
-            if not (scan.owner(scan.target(path) or path) or _is_vacant_port(host, path)):
+            if not (path in listed or scan.owner(scan.target(path) or path) or _is_vacant_port(host, path)):
                 config: dict[str, object] = {"path": path, "shares": shares} if shares > 1 else {"path": path}
+                if link := _camera_link(scan, path):
+                    config = {"path": link, "containerPath": f"{_VIDEO}0"}
                 yield Found("path", description, (path,), resource, config)
 
 
@@ -129,9 +171,10 @@ def _is_vacant_port(host: devlet.Host, path: str) -> bool:
 
 
 def example_entry(found: Sequence[Found]) -> str:
-    """Return a config entry that offers all of `found`, as YAML with one line for each resource."""
+    """Return a config entry with one line of YAML for each of `found`. One with a warning is commented out."""
     lines = ["- type: host", "  name: devices.example.com", "  resources:"]
     for each in found:
         mapping = yaml.safe_dump({each.resource: each.config}, default_flow_style=True, sort_keys=False, width=2**20)
-        lines.append(f"    {mapping.strip()[1:-1]}")
+        line = mapping.strip()[1:-1]
+        lines.append(f"    # {line}  # {each.warning}" if each.warning else f"    {line}")
     return "\n".join(lines)
