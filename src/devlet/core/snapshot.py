@@ -14,6 +14,7 @@ from typing import Any
 from devlet.model.checks import COUNTERS_LIMIT, as_text, checked_skipped, device_problems, publishable
 from devlet.model.device import Device, HardwareIndex, Skipped, is_exclusive, share_ids, slot_ids
 from devlet.model.edits import OciHook
+from devlet.model.extensions import HeldOnly
 from devlet.model.names import dns_label, resource_problem
 from devlet.model.namespaces import AllowedNamespaces
 from devlet.model.quantity import quantity
@@ -33,7 +34,7 @@ class Snapshot:
     fixed_resources: tuple[str, ...] = ()
     """The resources that are served even while they have no devices."""
     displaced: Mapping[str, Device] = field(default_factory=dict)
-    """By id, the devices that are not offered because an earlier one has the same hardware."""
+    """By id, the devices that are not offered because an earlier one has the same hardware, or that are `HeldOnly`."""
     start_checks: Mapping[str, tuple[OciHook, ...]] = field(default_factory=dict)
     """By id, the OCI hooks that refuse a claim's container if the disk has been replaced since this snapshot."""
 
@@ -125,6 +126,9 @@ def examine(
         same = same if _equal(same, device) else None
         for problem in () if same else device_problems(device):
             raise ValueError(problem)
+        if isinstance(device, HeldOnly):
+            displaced[device.id] = device
+            return
         if other := _excluded_by(device, hardware):
             displace(device, other)
             return

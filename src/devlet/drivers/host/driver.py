@@ -20,6 +20,7 @@ from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import HostSettings, listed
 from devlet.hardware import udev
 from devlet.model.allocation import Params
+from devlet.model.extensions import DeclaresSize, Size
 
 
 def _with_names(candidate: Candidate, serials: Mapping[str, str]) -> devlet.Device:
@@ -35,7 +36,7 @@ def _with_names(candidate: Candidate, serials: Mapping[str, str]) -> devlet.Devi
     return replace(candidate.device, occupies=tuple(sorted(names)))
 
 
-class HostDevices(devlet.Driver[Params]):
+class HostDevices(devlet.Driver[Params], DeclaresSize):
     """The driver behind `type: host`. A subclass that takes claim parameters names them: `HostDevices[Params]`."""
 
     settings: HostSettings
@@ -56,6 +57,11 @@ class HostDevices(devlet.Driver[Params]):
     @property
     def fixed_resources(self) -> Sequence[str]:  # type: ignore[override]
         return tuple(self.settings.resources)
+
+    @classmethod
+    def size_of(cls, settings: HostSettings) -> Size:
+        rules = [rule for rules in settings.resources.values() for rule in listed(rules)]
+        return Size(resources=len(settings.resources), devices=len(rules), shares=sum(rule.shares for rule in rules))
 
     def manifests(self) -> devlet.Manifests:
         rules = [rule for rules in self.settings.resources.values() for rule in listed(rules)]
