@@ -83,7 +83,7 @@ def test_agent_and_kubectl_read_the_same_kubeconfigs(cluster, node, driver, mock
 
     assert cluster.devices(driver)
     assert 0 < tunnels < len(proxy.asked)
-    for_kubectl, for_agent = map(json.loads, (tmp_path / "asked").read_text().split())
+    for_kubectl, for_agent = map(json.loads, filter(None, (tmp_path / "asked").read_text().splitlines()))
     assert for_agent == for_kubectl
 
 
