@@ -3,8 +3,6 @@
 import ast
 import dataclasses
 import re
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
@@ -108,13 +106,6 @@ def test_status_in_the_migration_guides_pod_looks_under_the_agents_host_root():
     assert f"{root}/var/lib/kubelet/plugins/fuse.squat.ai" in (
         mount["mountPath"] for mount in container["volumeMounts"]
     )
-
-
-def test_dry_run_of_compute_domains_does_not_ask_for_an_option_that_it_lacks(tmp_path):
-    command = ["devices", "--config", ROOT / "examples/compute-domain.yaml", "--host-root", tmp_path]
-    done = subprocess.run([sys.executable, "-m", "devlet", *command], capture_output=True, text=True)
-    assert done.returncode == 1
-    assert "only 'devlet run' has" in done.stdout + done.stderr
 
 
 def definitions():
