@@ -44,7 +44,12 @@ def doctor(node):
 
 
 def findings(checks):
-    return {each["check"]: f"{each['message']} | {each['fix']}" for each in checks if each["result"] == "finding"}
+    """By check, the text of all its findings."""
+    found = {}
+    for each in checks:
+        if each["result"] == "finding":
+            found[each["check"]] = f"{found.get(each['check'], '')}{each['message']} | {each['fix']}\n"
+    return found
 
 
 def test_sound_node_passes_every_check_and_a_rival_is_found(cluster, driver, mock_config, doctor, tmp_path):
