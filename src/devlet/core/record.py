@@ -48,6 +48,8 @@ class DraDetails:
 
     claim: Claim | None = None
     request: str = ""
+    subrequest: str = ""
+    """For a request with a prioritized list, the subrequest that the scheduler chose."""
     admin: bool = False
     """True for admin access, which sees its devices without holding them. No hook runs for it."""
     set_by_claim: list[str] = field(default_factory=list)
@@ -140,7 +142,7 @@ class Record:
 _RECORD_PATHS = """
     id api slots devices params dra.set_by_claim state dra.claim dra.request dra.admin device_plugin.resource pod
     pod_uids dra.consumed dra.pod_claim dra.has_metadata begun_boot prepared_boot edits device_plugin.answered
-    device_plugin.started dra.reports dra.reported dra.attachments releasing release_error
+    device_plugin.started dra.reports dra.reported dra.attachments releasing release_error dra.subrequest
 """
 _GETTERS = {path.rpartition(".")[2]: operator.attrgetter(path) for path in _RECORD_PATHS.split()}
 _FIELDS = {
