@@ -82,7 +82,8 @@ async def test_sharing_that_both_entries_ask_for_stays(node, mine, theirs):
     assert [pod.phase for pod in pods] == ["Running", "Running"]
 
 
-async def test_claim_that_loses_waits_and_is_not_overtaken(node, boards):
+@pytest.mark.parametrize("restart", [False, True])
+async def test_claim_that_loses_waits_and_is_not_overtaken(node, boards, restart):
     await node.start_agent(boards.entry(), other())
     node.dra.deadline = SHORT_DEADLINE
     waiting = node.create_pod(claims=[node.allocate(node.claim(Request(OTHER)))])
@@ -90,6 +91,9 @@ async def test_claim_that_loses_waits_and_is_not_overtaken(node, boards):
     with pytest.raises(PodFailure, match=f"as device b0 of {NAME}"):
         await node.sync_pod(waiting)
 
+    if restart:
+        await node.stop_agent()
+        await node.start_agent(boards.entry(), other())
     await node.delete_pod(holder)
     with pytest.raises(RpcError, match="reserved for claim"):
         await node.device_plugins.allocate(f"{NAME}/board", ["b0"])

@@ -1,11 +1,12 @@
 """No device has more holders than its shares, whichever API they come through."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from devlet.kubelet.server import RpcError
-from devlet.sim import PodFailure
+from devlet.sim import SHORT_TIMING, PodFailure
 from tests.boards import APIS, NAME, ONE, RESOURCE, SHORT_DEADLINE, Boards, board, ids, is_offered, request, run_by
 
 
@@ -49,7 +50,22 @@ async def test_device_asked_for_both_ways_at_once_has_one_holder_also_after_a_re
     assert boards.history() == ["prepare b0"]
 
 
-async def test_waiting_claim_gets_the_device_before_the_next_allocate(node, boards):
+@pytest.mark.parametrize("count", [65, 130])
+async def test_pairs_that_come_at_once_get_different_devices_however_the_slices_are_cut(node, count):
+    await node.start_agent(Boards([board(f"b{n}") for n in range(count)]).entry())
+    node.dra.deadline = SHORT_DEADLINE
+    claims = [node.allocate(node.claim(request())) for _ in range(8)]
+    assert f"b{count // 64 * 64}" in {claim.devices[0] for claim in claims}, "the scheduler tries any slice first"
+
+    for _ in claims:
+        await node.run_pod(limits=ONE)
+
+    for claim in claims:
+        assert (await node.run_pod(claims=[claim])).phase == "Running"
+
+
+@pytest.mark.parametrize("ending", [None, "stop_agent", "kill_agent"])
+async def test_waiting_claim_gets_the_device_before_the_next_allocate(node, boards, ending):
     await node.start_agent(boards.entry())
     holder = await node.run_pod(limits=ONE)
     node.dra.deadline = SHORT_DEADLINE
@@ -57,12 +73,37 @@ async def test_waiting_claim_gets_the_device_before_the_next_allocate(node, boar
     with pytest.raises(PodFailure, match="held by pod"):
         await node.sync_pod(waiting)
 
+    if ending:
+        await getattr(node, ending)()
+        await node.start_agent(boards.entry())
     await node.delete_pod(holder)
     with pytest.raises(RpcError, match=r"reserved.*default/next"):
         await node.device_plugins.allocate(RESOURCE, ["b0"])
 
     node.dra.deadline = 45
     assert (await node.sync_pod(waiting)).phase == "Running"
+
+
+@pytest.mark.parametrize("cause", ["unprepare", "time", "damage"])
+async def test_reservation_from_before_a_restart_ends(node, boards, cause):
+    boards.devices = [board("b0")]
+    await node.start_agent(boards.entry())
+    holder = await node.run_pod(limits=ONE)
+    node.dra.deadline = SHORT_DEADLINE
+    with pytest.raises(PodFailure) as failure:
+        await run_by(node, "dra", "b0")
+    await node.stop_agent()
+    [file] = node.path(f"/var/lib/kubelet/plugins/{NAME}").glob("reservations*")
+    if cause == "damage":
+        file.write_bytes(file.read_bytes()[:-9])
+
+    await node.start_agent(boards.entry(), timing=replace(SHORT_TIMING, reservation=0.1 if cause == "time" else 3600))
+    if cause == "unprepare":
+        await node.delete_pod(failure.value._pod)
+    await node.delete_pod(holder)
+
+    await node.until(lambda: is_offered(node) == (True, True) and not file.exists())
+    await node.run_pod(limits=ONE)
 
 
 async def test_reservation_ends_with_its_claim(node, boards):

@@ -119,20 +119,55 @@ def test_device_asked_for_both_ways_at_once_has_one_holder_also_after_a_restart(
     assert len(rig.noted("prepare")) == 1
 
 
-def test_claim_that_loses_its_device_waits_and_gets_it_next(namespace, make_rig):
-    rig = make_rig(1)
-    agent = rig.start_agent()
-    # The kubelet prepares a pod's claims only once it has its volumes.
-    waiting = rig.pod("waiting", "dra", hold(FOREVER))
-    waiting["spec"]["volumes"].append({"name": "gate", "configMap": {"name": "gate"}})
-    waiting["spec"]["containers"][0]["volumeMounts"].append({"name": "gate", "mountPath": "/gate"})
-    namespace.apply(waiting)
-    namespace.wait_event("waiting", "Scheduled")
+def schedule_gated_claim(rig, namespace, name):
+    """The kubelet prepares a pod's claims only once it has its volumes, which here include the ConfigMap `gate`."""
+    pod = rig.pod(name, "dra", hold(FOREVER))
+    pod["spec"]["volumes"].append({"name": "gate", "configMap": {"name": "gate"}})
+    pod["spec"]["containers"][0]["volumeMounts"].append({"name": "gate", "mountPath": "/gate"})
+    namespace.apply(pod)
+    namespace.wait_event(name, "Scheduled")
+    [status] = namespace.get("Pod", name)["status"]["resourceClaimStatuses"]
+    return namespace.allocated(status["resourceClaimName"])[0]["device"]
+
+
+@pytest.mark.slow
+def test_limits_avoid_the_devices_that_the_scheduler_has_just_picked_from_any_slice(namespace, make_rig):
+    rig = make_rig(65)
+    rig.start_agent()
+    claimed = {schedule_gated_claim(rig, namespace, f"claim-{n}") for n in range(8)}
+
+    taken = {rig.run(namespace, rig.pod(f"limit-{n}", "device-plugin", hold(FOREVER))) for n in range(8)}
+
+    assert claimed & taken == set()
+
+
+def lose_the_only_device(rig, namespace, agent):
+    schedule_gated_claim(rig, namespace, "waiting")
     rig.run(namespace, rig.pod("winner", "device-plugin", hold(FOREVER)))
 
     namespace.apply({"kind": "ConfigMap", "metadata": {"name": "gate"}})
     namespace.wait_for("the claim to wait", lambda: f"is held by pod {namespace.name}/winner" in agent.log)
     assert not rig.noted("start", "waiting")
+
+
+@pytest.mark.slow
+def test_waiting_claim_keeps_its_turn_when_the_agent_restarts(namespace, make_rig):
+    rig = make_rig(1)
+    agent = rig.start_agent()
+    lose_the_only_device(rig, namespace, agent)
+
+    agent.kill()
+    agent.start()
+    namespace.delete("winner")
+    namespace.wait_for("the release", lambda: rig.noted("released"))
+
+    assert_refused(rig, namespace, "device-plugin")
+    namespace.wait_for("the kubelet's next try", lambda: rig.noted("start", "waiting"), timeout=120)
+
+
+def test_claim_that_loses_its_device_waits_and_gets_it_next(namespace, make_rig):
+    rig = make_rig(1)
+    lose_the_only_device(rig, namespace, rig.start_agent())
 
     namespace.delete("winner")
     namespace.wait_phase("waiting", "Running")

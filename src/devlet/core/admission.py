@@ -21,6 +21,7 @@ from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.ownership import HardwareOwnership
 from devlet.core.record import Record
+from devlet.core.reservations import ReservationFile
 from devlet.core.timing import Timing
 from devlet.core.usage import MISSING, DeviceUsage
 from devlet.model.allocation import DRA
@@ -32,6 +33,9 @@ from devlet.platform.telemetry import about
 
 log = logging.getLogger(__name__)
 
+# The scheduler never allocates a claim again while a pod has it, however many other devices are free.
+_CLAIM_ADVICE = "; this claim is next, or delete its pods so that the scheduler picks a device again"
+
 
 @dataclass(frozen=True)
 class Conflict:
@@ -40,6 +44,8 @@ class Conflict:
     reason: str
     transient: bool = False
     """True if the conflict clears without a pod ending or a device recovering."""
+    is_held: bool = False
+    """True if it lasts for as long as another holder runs."""
 
 
 class Admission:
@@ -55,6 +61,7 @@ class Admission:
         self._timing = timing
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         """By record id, the timer that ends each reservation."""
+        self._reservation_file: ReservationFile | None = None
         self.is_open = False
         """True once devices may be given out. Until then the devices, or some of their holders, are not known."""
         self.contended = Signal()
@@ -96,7 +103,7 @@ class Admission:
                     self._ownership.publish(wanted)
                     return [self._take(record) for record in wanted]
             if time.monotonic() >= deadline or not (wait_if_held or conflict.transient):
-                raise Failure(conflict.reason)
+                raise Failure(conflict.reason + (_CLAIM_ADVICE if conflict.is_held and wanted[0].dra.claim else ""))
             if conflict.reason != reported:
                 reported = conflict.reason
                 log.info("waiting: %s", reported)
@@ -139,6 +146,11 @@ class Admission:
             log.info("adopted %s, which the kubelet lists as a holder", record.holder)
         await written(self._ledger.save(record))
 
+    def keep_reservations_in(self, file: ReservationFile) -> None:
+        """Restore the last agent's reservations. Each starts anew, as the kubelet could not call meanwhile."""
+        self._reservation_file = file
+        self._reserve(file.read(), time.monotonic())
+
     def _reserve(self, wanted: Sequence[Record], deadline: float) -> None:
         """Keep a waiting claim's devices from Device Plugin pods until after the kubelet's next try."""
         seconds = deadline - time.monotonic() + self._timing.reservation
@@ -147,13 +159,19 @@ class Admission:
                 if timer := self._expiries.get(record.id):
                     timer.cancel()
                 self._expiries[record.id] = asyncio.get_running_loop().call_later(seconds, self.unreserve, record.id)
-                self._ledger.reserved[record.id] = record
-                self._usage.changed.notify()
+                # With its devices, the record names their hardware to other drivers even before a discovery.
+                self._ledger.reserved[record.id] = replace(record, devices=self._usage.devices_in_slots(record))
+        self._on_reservations_changed()
 
     def unreserve(self, record_id: str) -> None:
         if self._ledger.reserved.pop(record_id, None):
             self._expiries.pop(record_id).cancel()
-            self._usage.changed.notify()
+            self._on_reservations_changed()
+
+    def _on_reservations_changed(self) -> None:
+        if self._reservation_file:
+            self._reservation_file.write(self._ledger.reserved.values())
+        self._usage.changed.notify()
 
     def blocked_devices(self) -> Collection[str]:
         """The ids of the devices whose hardware another driver holds at this moment, read afresh from the node."""
@@ -233,7 +251,7 @@ class Admission:
             return None
         staying = [record for record in holders if not record.releasing]
         if held := lacking(staying):
-            return Conflict(f"{held} is held by {_names(staying) or 'another request of this claim'}")
+            return Conflict(f"{held} is held by {_names(staying) or 'another request of this claim'}", is_held=True)
         if awaited := lacking([*staying, *waiting]):
             return Conflict(f"{awaited} is reserved for {_names(waiting)}")
         return Conflict(f"{what} is still being released from {_names(holders)}", transient=True)

@@ -81,7 +81,9 @@ async def open_core(
     ledger: Ledger | None = None
     with contextlib.ExitStack() as stack:
         # The summary tells other drivers what this one holds. It must stay unless the ledger is known to be empty.
-        stack.callback(lambda: summaries.close(leave_summary=ledger is None or not ledger.is_empty))
+        stack.callback(
+            lambda: summaries.close(leave_summary=ledger is None or not ledger.is_empty or bool(ledger.reserved))
+        )
         ledger = await in_thread(open_ledger)
         stack.callback(ledger.close)
         inventory.allocations = ledger.records.keys()

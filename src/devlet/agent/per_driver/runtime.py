@@ -31,6 +31,7 @@ from devlet.config.entry import Entry
 from devlet.core.attaching import AttachRunner
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import Inventory
+from devlet.core.reservations import ReservationFile
 from devlet.core.start_gate import ContainerStartGate
 from devlet.kube.access import Access
 from devlet.kubelet import checkpoints
@@ -107,6 +108,8 @@ class DriverRuntime:
             core = self.core = await stack.enter_async_context(
                 open_core(self._entry, self.driver, self._hooks, self.inventory, self._root, self._options)
             )
+            if self._dra:
+                core.admission.keep_reservations_in(ReservationFile(self._root.path(self._directory)))
             events = EventReporter(self._entry.name, self._context.access, core.usage, core.ledger, core.inventory)
             neighbours = await self._follow_other_drivers(core)
             await self._start_driver(core, neighbours)
@@ -267,6 +270,11 @@ class DriverRuntime:
         if self._context.access.has_credentials:
             await self._start_task("correcting the node's status", allocatable.run)
         allocator = Allocator(core.lifecycle, usage, core.ledger, core.inventory, core.params, pods, holders.links)
+
+        def published() -> list[list[str]]:
+            slices = self._dra.published_names() if self._dra else []
+            return [[device.id for device in map(holders.claims.device_named, names) if device] for names in slices]
+
         self.device_plugin = DevicePlugin(
             name=entry.name,
             domain=entry.domain,
@@ -275,7 +283,16 @@ class DriverRuntime:
             inventory=core.inventory,
             holders=pods,
             service=AllocationService(
-                self.driver, self._hooks, core.admission, usage, entry.traits, pods, allocator, self._root, self._timing
+                self.driver,
+                self._hooks,
+                core.admission,
+                usage,
+                entry.traits,
+                pods,
+                allocator,
+                self._root,
+                self._timing,
+                published,
             ),
             timing=self._timing,
             on_healthy_count=allocatable.set,

@@ -12,7 +12,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,7 @@ from devlet.platform.telemetry import about
 from devlet.plugins.deviceplugin.allocator import Allocator
 from devlet.plugins.deviceplugin.endpoint import Endpoint
 from devlet.plugins.deviceplugin.holders import HolderTracker, slots_of
-from devlet.plugins.deviceplugin.offers import choose
+from devlet.plugins.deviceplugin.offers import Slot, choose
 from devlet.plugins.deviceplugin.start_checks import check_other_resources
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,23 @@ log = logging.getLogger(__name__)
 _PRE_START_SECONDS = 30
 # How long the driver's `prefer` hook may take. Its advice is not worth holding up the node's admissions for longer.
 _ADVICE_SECONDS = 2
+
+
+def farthest_from_claims_last(
+    slots: dict[str, Slot], available: Collection[str], slices: Iterable[Sequence[str]]
+) -> dict[str, Slot]:
+    """Order the slots by how many claims could come before the scheduler picks their device.
+
+    `slices` has the device ids of each ResourceSlice's entries. The scheduler takes a slice's first free entry, but it
+    tries the slices in random order (GatherPools in k8s.io/dynamic-resource-allocation/structured, sorted only in some
+    configurations of 1.36). So the last device is the worst choice if it is alone in its slice.
+    """
+    free = {slot.device for id, slot in slots.items() if slot.healthy and id in available}
+    ahead: dict[str, int] = {}
+    for entries in slices:
+        # A shared device has an entry for each share, and only runs out at the last of them.
+        ahead.update((device, count) for count, device in enumerate(id for id in entries if id in free))
+    return dict(sorted(slots.items(), key=lambda item: ahead.get(item[1].device, 0)))
 
 
 class AllocationService:
@@ -54,7 +71,10 @@ class AllocationService:
         allocator: Allocator,
         root: HostRoot,
         timing: Timing,
+        published: Callable[[], Iterable[Sequence[str]]],
     ) -> None:
+        """`published` gives the device ids in each of the driver's ResourceSlices."""
+        self._published = published
         self._driver = driver
         self._hooks = hooks
         self._admission = admission
@@ -123,13 +143,16 @@ class AllocationService:
         reply = wire.PreferredAllocationResponse()
         for each in request.container_requests:
             available, required = set(each.available_deviceIDs), list(each.must_include_deviceIDs)
-            advice = await self._advice(endpoint, available, required, each.allocation_size)
+            slots = farthest_from_claims_last(endpoint.slots, available, self._published())
+            advice = await self._advice(slots, available, required, each.allocation_size)
             held = {slot for resource, slot in slots_of(self._holders.records()) if resource == endpoint.resource}
             chosen = required
             last_resort = self._slots_likely_to_be_refused(endpoint)
             for candidates in (available - last_resort, available):
                 chosen = choose(
-                    endpoint.slots,
+                    {
+                        id: endpoint.slots[id] for id in slots if id in endpoint.slots
+                    },  # They may have changed meanwhile.
                     candidates,
                     chosen,
                     each.allocation_size,
@@ -150,18 +173,17 @@ class AllocationService:
         blocked = self._admission.blocked_devices()
         return in_use | {id for id, slot in endpoint.slots.items() if slot.device in blocked} if blocked else in_use
 
-    async def _advice(self, endpoint: Endpoint, available: set[str], required: list[str], count: int) -> list[str]:
+    async def _advice(self, slots: dict[str, Slot], available: set[str], required: list[str], count: int) -> list[str]:
         """The ids of the devices that the driver's `prefer` hook picks. Empty if the hook fails or is still busy."""
         if "prefer" not in self._traits.hooks or (self._advising and not self._advising.done()):
             return []
 
         def devices(ids: Sequence[str]) -> list[Device]:
-            found = dict.fromkeys(endpoint.slots[id].device for id in ids if id in endpoint.slots)
+            found = dict.fromkeys(slots[id].device for id in ids if id in slots)
             return list(filter(None, map(self._usage.device, found)))
 
-        # The scheduler gives ResourceClaims the first free device. The order is reversed here, so that a driver with
-        # no opinion between two devices picks the other one.
-        offered = [id for id in reversed(endpoint.slots) if id in available and endpoint.slots[id].healthy]
+        # A driver with no opinion between two devices picks the first, which must be the farthest from claims.
+        offered = [id for id in reversed(slots) if id in available and slots[id].healthy]
         call = self._hooks.call(self._driver.prefer, devices([*offered, *required]), devices(required), count)
         self._advising = asyncio.create_task(call)
         try:

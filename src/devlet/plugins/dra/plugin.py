@@ -114,6 +114,9 @@ class DraPlugin:
         if self._publisher:
             await self._publisher.caught_up(SLOWEST_RETRY_SECONDS)
 
+    def published_names(self) -> list[list[str]]:
+        return self._publisher.published_names() if self._publisher else []
+
     async def _connect(self) -> ResourceApi:
         """Wait until the API server answers and serves DRA."""
         backoff = Backoff(self._timing.first_retry, SLOWEST_RETRY_SECONDS)

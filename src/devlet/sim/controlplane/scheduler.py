@@ -4,9 +4,13 @@ It follows Kubernetes' allocator (k8s.io/dynamic-resource-allocation/structured)
 and consumable capacity, and it ignores a pool that is incomplete or invalid. Unlike the real one it takes the first
 devices that fit and never backtracks, and it runs only when a test calls it. It reads nothing but the API server's
 objects, so it sees only what the agent has published.
+
+The real one tries a pool's slices in the order of a Go map, and sorts them only from 1.36, in some configurations
+(GatherPools). This one shuffles them for each request, with a fixed seed.
 """
 
 import math
+import random
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -146,10 +150,12 @@ class Scheduler:
         """The UIDs of the pods that a NoExecute taint would evict. It is up to the test to delete them."""
         self._api = api
         self._node_name = node_name
+        self._random = random.Random(0)
         api.slices.on_write = self._note_evictions
 
-    def pools(self, driver: str) -> list[Pool]:
-        return list(_valid_pools(self._api.slices.select({"driver": driver, "nodeName": self._node_name})))
+    def pools(self, driver: str, *, shuffled: bool = False) -> list[Pool]:
+        slices = self._api.slices.select({"driver": driver, "nodeName": self._node_name})
+        return list(_valid_pools(self._random.sample(slices, len(slices)) if shuffled else slices))
 
     def offered(self, driver: str) -> Iterator[tuple[str, Json]]:
         """Every device that can be allocated, with the name of its pool."""
@@ -203,7 +209,7 @@ class Scheduler:
             known = {device["name"]: device for _, device in self.offered(request.driver)}
             return [self._result(request, self._node_name, known.get(name, {"name": name})) for name in request.devices]
         found = []
-        for pool in self.pools(request.driver):
+        for pool in self.pools(request.driver, shuffled=True):
             pool.results = [r for r in taken if (r["driver"], r["pool"]) == (request.driver, pool.name)]
             for device in (device for device in pool.devices.values() if _matches_request(device, request)):
                 result = self._result(request, pool.name, device)

@@ -5,6 +5,7 @@ import pytest
 import devlet
 from devlet.config import entry_for
 from devlet.sim import SHORT_TIMING
+from devlet.sim.controlplane.apiserver import ApiError
 
 NAME = "gpu.example.com"
 # With the checks for a stalled watch off, only the watch can tell the agent of a change.
@@ -182,6 +183,22 @@ async def test_slices_deleted_while_the_api_server_is_out_of_reach_return(node, 
     await node.until(lambda: "cannot reach the API server" in caplog.text)
     node.api.come_back()
     await published(node, 2)
+
+
+@pytest.mark.parametrize(("verb", "status"), [("watch", 401), ("watch", 403), ("watch", 404), ("create", 404)])
+async def test_request_that_keeps_failing_is_reported_once(node, caplog, monkeypatch, verb, status):
+    authorize, refused = node.api._authorize, []
+
+    def refuse(call, request):
+        if (call.verb, call.resource) == (verb, "resourceslices"):
+            refused.append(call)
+            raise ApiError(status, "Refused", "the proxy says no")
+        authorize(call, request)
+
+    monkeypatch.setattr(node.api, "_authorize", refuse)
+    await start(node, gpus(2), wait=False, timing=replace(WATCH_ONLY, sweep=0.01, first_retry=0.002))
+    await node.until(lambda: len(refused) > 6)
+    assert caplog.text.count("the proxy says no") == 1
 
 
 async def test_missing_right_is_named_and_keeps_the_agent_unready_until_it_is_granted(node, caplog):

@@ -82,7 +82,7 @@ class Pool:
     """True if `allowedNamespaces` restricts any of its devices. The slices then get a label that says so."""
 
     def slice_name(self, index: int) -> str:
-        """A fixed name makes a duplicate create fail. The index is first because the scheduler sorts slices by name."""
+        """A fixed name makes a duplicate create fail. The index is first, as the 1.36 scheduler may sort by name."""
         readable = f"{index:04}-{self.node}-{self.driver}"[:240].rstrip("-.")
         return f"{readable}-{digest(f'{self.node} {self.driver}', 6)}"
 

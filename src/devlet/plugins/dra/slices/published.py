@@ -7,7 +7,6 @@ can never make the agent create a slice twice.
 
 import asyncio
 import contextlib
-import logging
 import random
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -20,8 +19,6 @@ from devlet.platform.signal import Signal
 from devlet.platform.tasks import background
 from devlet.platform.telemetry import meters
 from devlet.plugins.dra.slices.plan import Plan, Pool, in_safe_order
-
-log = logging.getLogger(__name__)
 
 # Half of the client's connections stay free, so that prepares can read their claims while many slices are written.
 _WRITES_AT_ONCE = CONCURRENT_REQUESTS // 2
@@ -39,6 +36,8 @@ class PublishedSlices:
         self._own_writes: set[tuple[str, str]] = set()
         """The name and resourceVersion of each write of ours whose event has not been looked at."""
         self._watch_is_open = True
+        self.watch_error: ApiError | None = None
+        """Why the watch has failed, unless it has only fallen too far behind."""
         self.slices: dict[str, Object] = {}
 
     @contextlib.asynccontextmanager
@@ -108,8 +107,9 @@ class PublishedSlices:
                 if time.monotonic() - began < seconds - 1:
                     return  # The watch was cut short, for example by an API server that stops for an upgrade.
         except ApiError as error:
-            if error.status == 403:
-                log.warning("cannot watch slices, so their deletion by the kubelet is noticed late: %s", error)
+            self.watch_error = None if error.status == 410 else error
+            if error.status == 403:  # A new list would not help, so the slices are kept up to date without a watch.
+                self._wake.notify()
                 await asyncio.sleep(self._timing.sweep)
         finally:
             self._watch_is_open = False

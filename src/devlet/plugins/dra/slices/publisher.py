@@ -41,6 +41,8 @@ _MANY_ALLOCATIONS = 100
 _PROBE_SLICE_INDEX = 9999
 # Somebody else has deleted or changed a slice. Listing the slices again resolves that.
 _STALE_STATUSES = (404, 409)
+# If it has not after this many tries in a row, the status has another cause, and is reported.
+_STALE_TRIES = 5
 
 
 class _State(NamedTuple):
@@ -98,6 +100,8 @@ class SlicePublisher:
         self._features: Features | None = None
         """None until an offer needs them."""
         self._warned: set[str] = set()
+        self._published: PublishedSlices | None = None
+        self._failed_tries = 0
         self._written_state: _State | None = None
         self._written = Signal()
         self.problem: str | None = NOT_PUBLISHED
@@ -107,6 +111,11 @@ class SlicePublisher:
         self._wipe_possible_until = time.monotonic() + self._timing.wipe_window
         self._must_list_again = True
         self._wake.notify()
+
+    def published_names(self) -> list[list[str]]:
+        """The device names in each slice, in the order in which the scheduler tries them."""
+        slices = self._published.slices.values() if self._published else ()
+        return [[device["name"] for device in slice["spec"]["devices"]] for slice in slices]
 
     async def caught_up(self, seconds: float) -> None:
         if not await self._written.until(lambda: self._written_state == self._state(), seconds):
@@ -122,7 +131,9 @@ class SlicePublisher:
                     await self._list_and_maintain()
                 except ApiError as error:
                     pause = error.retry_after * random.uniform(1, 1.25)
-                    if error.status not in _STALE_STATUSES and self.problem != (problem := f"cannot publish: {error}"):
+                    self._failed_tries += 1
+                    is_stale = error.status in _STALE_STATUSES and self._failed_tries < _STALE_TRIES
+                    if not is_stale and self.problem != (problem := f"cannot publish: {error}"):
                         self.problem = problem
                         log.warning("%s", problem)
                 if time.monotonic() - began > SLOWEST_RETRY_SECONDS:
@@ -130,7 +141,9 @@ class SlicePublisher:
                     # When an API server stops, every node's watch ends at once. The jitter spreads out their lists.
                     await asyncio.sleep(max(pause, random.uniform(0, self._timing.first_retry)))
                 else:  # The backoff also slows down a fight with another writer of the same slices.
-                    await asyncio.sleep(max(pause, backoff.next() if self.problem else min(backoff.next(), 1)))
+                    watch_error = self._published and self._published.watch_error
+                    is_failing = self.problem or (watch_error and watch_error.status)
+                    await asyncio.sleep(max(pause, backoff.next() if is_failing else min(backoff.next(), 1)))
 
     async def _pool(self) -> Pool:
         """The Node owns the slices. It is read at every list, because a Node that is created again has a new UID."""
@@ -154,6 +167,7 @@ class SlicePublisher:
         pool = await self._pool()
         published = PublishedSlices(self._api, pool, self._wake, self._timing)
         async with published.watching():
+            self._published = published
             self._evictions.resume(published.devices())
             check_at = time.monotonic() + self._timing.wipe_check
             while True:
@@ -162,6 +176,8 @@ class SlicePublisher:
                     await self._write(pool, published, state)
                     self._written_state = state
                     self._written.notify()
+                if (error := published.watch_error) and error.status:  # A lost connection shows in the next list.
+                    self._warn_once({f"cannot watch slices, so their deletion by the kubelet is noticed late: {error}"})
                 if self._must_list_again or published.may_be_stale():
                     return
                 # While a wipe is likely, the slices are polled too, in case the watch has stalled.
@@ -215,4 +231,4 @@ class SlicePublisher:
             created = created or any("resourceVersion" not in slice["metadata"] for slice in plan.write)
         if self.problem or created:
             log.info("published %d devices in %d slices", len(published.devices()), len(published.slices))
-        self.problem = None
+        self.problem, self._failed_tries = None, 0
