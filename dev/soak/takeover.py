@@ -1,6 +1,7 @@
 """python -m dev.soak.takeover: measure how long the Device Plugin API is unserved when one agent replaces another.
 
-The kubelet rejects any pod that it admits in that gap. The gap is read from the kubelet's own log.
+The kubelet rejects any pod that it admits in that gap. The gap is read from the kubelet's own log, and is 0 if the
+kubelet never marked the devices unhealthy.
 """
 
 import re
@@ -14,27 +15,35 @@ from dev.soak.rig import APIS, FOREVER, Rig, hold
 
 ROUNDS = 20
 _DRIVER = "takeover.example.com"
+_UNHEALTHY, _LISTED = "Mark all resources Unhealthy", "Processed device updates"
 
 
-def _gaps(node: harness.Node) -> list[float]:
-    """In milliseconds, from each time that the kubelet lost the plugin's stream until it had a list again."""
-    gaps, lost = [], None
-    pattern = r'^\w\d+ (\S+) .*"(ListAndWatch ended|Processed device updates)'
-    for time, what in re.findall(pattern, (node.logs / "kubelet.log").read_text(errors="replace"), re.MULTILINE):
+def _events(node: harness.Node) -> list[tuple[str, str]]:
+    log = (node.logs / "kubelet.log").read_text(errors="replace")
+    return re.findall(rf'^\w\d+ (\S+) .*"({_UNHEALTHY}|{_LISTED})', log, re.MULTILINE)
+
+
+def gaps(node: harness.Node) -> list[float]:
+    """In milliseconds, from each time that the kubelet marked all devices unhealthy until it had a list again."""
+    found, lost = [], None
+    for time, what in _events(node):
         at = datetime.strptime(time, "%H:%M:%S.%f")
-        if what == "ListAndWatch ended":
+        if what == _UNHEALTHY:
             lost = lost or at
         elif lost:
-            gaps.append((at - lost).total_seconds() % 86400 * 1000)  # the day may have changed
+            found.append((at - lost).total_seconds() % 86400 * 1000)  # the day may have changed
             lost = None
-    return gaps
+    return found
 
 
 def _hand_over(rig: Rig, agent: harness.Agent, ending: str) -> tuple[harness.Agent, float]:
     node = rig.cluster.node
-    successor, earlier = rig.start_agent(), len(_gaps(node))
+    successor, earlier = rig.start_agent(), len(gaps(node))
     getattr(agent, ending)()
-    return successor, harness.wait_for("the takeover", lambda: _gaps(node)[earlier:], explain=successor.describe)[0]
+    harness.wait_for("the takeover", lambda: f"registered {rig.resource}" in successor.log, explain=successor.describe)
+    successor.wait_ready()
+    harness.wait_for("the kubelet to have the list", lambda: _events(node)[-1][1] == _LISTED)
+    return successor, sum(gaps(node)[earlier:])
 
 
 def main() -> None:
@@ -45,11 +54,11 @@ def main() -> None:
         for api in APIS:
             rig.run(namespace, rig.pod(api, api, hold(FOREVER)))
         for ending, signal in [("terminate", "SIGTERM"), ("kill", "SIGKILL")]:
-            gaps = []
+            times = []
             for _ in range(ROUNDS):
                 agent, gap = _hand_over(rig, agent, ending)
-                gaps.append(gap)
-            print(f"{signal}: median {statistics.median(gaps):.0f} ms, longest {max(gaps):.0f} ms, of {ROUNDS}")
+                times.append(gap)
+            print(f"{signal}: median {statistics.median(times):.0f} ms, longest {max(times):.0f} ms, of {ROUNDS}")
 
 
 if __name__ == "__main__":

@@ -137,10 +137,13 @@ async def test_holder_of_a_slot_that_no_longer_exists_still_takes_a_share(node, 
     await node.restart_container(pod)
 
 
-async def test_driver_that_acts_on_its_settings_at_start_is_started_again(node, config):
+async def test_driver_that_acts_on_its_settings_at_start_is_started_again_with_no_gap(node, config, monkeypatch):
     await node.start_agent_from(config.write(shared(type="shared.py:Stateful")))
+    gaps = []
+    monkeypatch.setattr(node.device_plugins, "_mark_unhealthy", gaps.append)
     config.write(shared(type="shared.py:Stateful", shares=3))
     await node.until(lambda: len(node.healthy(GPU)) == len(node.published(NAME)) == 3)
+    assert gaps == []
 
 
 async def test_api_that_a_holder_needs_is_served_until_it_has_gone(node, config):

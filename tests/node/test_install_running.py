@@ -6,15 +6,12 @@ import os
 import re
 import subprocess
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 
 import pytest
 import yaml
 
 from dev import harness
-from dev.soak.judge import is_refusal_without_plugin
 
 MOCK, HOST, VOLUMES = (f"{kind}.running.example.com" for kind in ("mock", "host", "volumes"))
 # Cards are asked for by limit and chips by claim, so that the two APIs never want the same device.
@@ -34,9 +31,6 @@ drivers:
       chip: {{count: 64}}
 """
 AT_ONCE = 3
-# A handover has taken up to 0.7 s on two busy cores, and has cost one pod at most. A pod's times are in whole seconds.
-# The kubelet rejects a pod so quickly that each of the clients could lose two in one gap.
-LONGEST_GAP_SECONDS, MOST_REFUSALS = 3, 2 * AT_ONCE
 LINK = "/dev/disk/by-id/virtio-vol-late1"
 
 
@@ -177,10 +171,8 @@ def test_rolling_update_disturbs_no_running_pod_and_no_claim(cluster, install, n
         traffic = [pool.submit(come_and_go, api) for api in ended for _ in range(AT_ONCE)]
         try:
             wait_for_more_pods()
-            began = time.time()
             install.kubectl("rollout", "restart", f"daemonset/{install.name}")
             harness.wait_for("the update", lambda: install.wait_ready()["metadata"]["uid"] != old, timeout=120)
-            finished = time.time() + LONGEST_GAP_SECONDS  # The new agent is ready before it has taken over.
             wait_for_more_pods()
         finally:
             updated.set()
@@ -189,14 +181,5 @@ def test_rolling_update_disturbs_no_running_pod_and_no_claim(cluster, install, n
 
     assert held() == before
     assert {each["metadata"]["uid"] for each in cluster.slices(MOCK)} == slices
-    assert {status["phase"] for status in ended["claim"]} == {"Succeeded"}
+    assert [status for statuses in ended.values() for status in statuses if status["phase"] != "Succeeded"] == []
     assert "FailedPrepare" not in namespace.describe()
-    # The kubelet has no way to wait for a device plugin, so it rejects the pods that it admits during the handover.
-    # No pod may fail in any other way, or at any other time.
-    refused = [status for status in ended["limit"] if status["phase"] == "Failed"]
-    for status in refused:
-        assert is_refusal_without_plugin(f"{status.get('reason')}: {status.get('message')}"), status
-    times = sorted(datetime.fromisoformat(status["startTime"]).timestamp() for status in refused)
-    assert all(int(began) <= at <= min(finished, times[0] + LONGEST_GAP_SECONDS) for at in times), (began, times)
-    assert len(refused) <= MOST_REFUSALS
-    print(f"{len(refused)} of {len(ended['limit'])} pods by limit were refused; {len(ended['claim'])} by claim ran")

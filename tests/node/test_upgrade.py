@@ -1,8 +1,12 @@
 """A second agent starts beside the first, and takes over when that one ends."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from dev import harness
 from dev.soak.rig import APIS, FOREVER, hold
+from dev.soak.takeover import gaps
 
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
@@ -69,6 +73,58 @@ def test_second_agent_waits_to_register_where_the_kubelet_takes_only_one(cluster
     namespace.delete(*APIS)
     namespace.wait_for("the releases", lambda: {line.device for line in rig.noted("released")} == held)
     assert "Traceback" not in first.log + second.log
+
+
+SLOW_TO_START = """
+import asyncio, pathlib
+import devlet
+
+class Cards(devlet.Driver):
+    async def discover(self):
+        while pathlib.Path(__file__).with_name("hold").exists():
+            await asyncio.sleep(0.05)
+        return [devlet.Device(f"card-{n}", "card") for n in range(4)]
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_pods_with_limits_wait_while_neither_agent_serves(cluster, namespace, driver, config, tmp_path):
+    (tmp_path / "cards.py").write_text(SLOW_TO_START)
+    file, card = config({"type": f"{tmp_path}/cards.py:Cards", "name": driver}), f"{driver}/card"
+    first, second = cluster.start_agent("--config", file), cluster.start_agent("--config", file)
+    cluster.wait_allocatable(card, 4)
+    earlier, pods = gaps(cluster.node), ["a", "b", "c"]
+    (tmp_path / "hold").touch()
+
+    with ThreadPoolExecutor() as pool:
+        stopping = pool.submit(first.terminate)
+        namespace.wait_for("the second to get the lock", lambda: "taking over" in second.log)
+        namespace.apply(*(harness.pod(name, limits={card: 1}, nodeName=cluster.node.name) for name in pods))
+        log = cluster.node.logs / "kubelet.log"
+        namespace.wait_for("the kubelet to admit a pod", lambda: f'["{namespace.name}/a"]' in log.read_text())
+        (tmp_path / "hold").unlink()
+    assert stopping.result() == 0
+
+    for name in pods:
+        namespace.wait_phase(name, "Running")
+    assert gaps(cluster.node) == earlier
+    second.terminate()
+    cluster.wait_allocatable(card, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_devices_turn_unhealthy_if_the_second_agent_never_serves(cluster, driver, config, tmp_path):
+    (tmp_path / "cards.py").write_text(SLOW_TO_START)
+    file = config({"type": f"{tmp_path}/cards.py:Cards", "name": driver})
+    first, _ = cluster.start_agent("--config", file), cluster.start_agent("--config", file)
+    cluster.wait_allocatable(f"{driver}/card", 4)
+    (tmp_path / "hold").touch()
+
+    assert first.terminate() == 0
+
+    cluster.wait_allocatable(f"{driver}/card", 0)
 
 
 def test_second_agent_that_gives_up_leaves_the_first_serving(namespace, make_rig, plugin_sockets):

@@ -83,7 +83,11 @@ class Agent:
             finally:
                 await cancel([serving, stopped])
             log.info("stopping; running pods keep their devices")
-            await asyncio.gather(*(supervisor.drain() for supervisor in self.supervisors))
+            await asyncio.gather(*(self._stop_driver(supervisor) for supervisor in self.supervisors))
+
+    async def _stop_driver(self, supervisor: DriverSupervisor) -> None:
+        async with supervisor.leaving():
+            await cancel([self._running[supervisor.entry.name][1]])
 
     async def _serve(self, context: AgentContext) -> None:
         await self._apply_config(context, self._entries)
@@ -118,14 +122,17 @@ class Agent:
         for name in current.keys() - wanted.keys():
             current[name].retire()
         for name, new in wanted.items():
-            if name in current:
-                if current[name].change_in_place(new):
-                    continue
+            if name not in current:
+                self._start_driver(context, new)
+            elif not current[name].change_in_place(new):
                 log.info("starting %s again, as its config has changed", name)
-                await current[name].drain()
-                await cancel([self._running[name][1]])
-            context.starting.add(name)
-            self._running[name] = new, asyncio.create_task(new.run())
+                async with current[name].leaving(new):
+                    await cancel([self._running[name][1]])
+                    self._start_driver(context, new)
+
+    def _start_driver(self, context: AgentContext, supervisor: DriverSupervisor) -> None:
+        context.starting.add(supervisor.entry.name)
+        self._running[supervisor.entry.name] = supervisor, asyncio.create_task(supervisor.run())
 
 
 async def run_until_signalled(run: Callable[[asyncio.Event], Awaitable[None]]) -> None:

@@ -34,7 +34,7 @@ from devlet.plugins.dra.registration import INSTANCE_LENGTH
 
 _CALL_SECONDS = 3
 # The names of the sockets on which devlet serves DRA.
-_OUR_ENDPOINT = re.compile(rf".*/(dra|devlet-\w{{8}})-\w{{{INSTANCE_LENGTH}}}\.sock")
+_OUR_ENDPOINT = re.compile(rf".*/(dra-\w{{{INSTANCE_LENGTH}}}|devlet-\w{{8}}-[\w-]+)\.sock")
 _RIVAL_FIX = "stop the other plugin on this node, or give this driver another name or domain"
 
 HasResource = Callable[[str, str], Awaitable[bool]]

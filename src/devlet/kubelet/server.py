@@ -157,7 +157,9 @@ class _GrpclibService:
 
 
 @contextlib.asynccontextmanager
-async def _serving(listener: socket.socket, routes: _GrpclibService, limit: int | None = None) -> AsyncIterator[None]:
+async def _serving(
+    listener: socket.socket, routes: _GrpclibService, limit: int | None = None
+) -> AsyncIterator[_GrpclibServer]:
     server = _GrpclibServer(routes, limit)
     try:
         await server.start(sock=listener)
@@ -165,7 +167,7 @@ async def _serving(listener: socket.socket, routes: _GrpclibService, limit: int 
         listener.close()
         raise
     try:
-        yield
+        yield server
     finally:
         # A newly accepted connection needs two turns of the event loop to get its transport. It would leak if the
         # server closed first.
@@ -181,7 +183,7 @@ async def _serving(listener: socket.socket, routes: _GrpclibService, limit: int 
         await server.wait_closed()
 
 
-def serve_tcp(listener: socket.socket, routes: Iterable[Route]) -> contextlib.AbstractAsyncContextManager[None]:
+def serve_tcp(listener: socket.socket, routes: Iterable[Route]) -> contextlib.AbstractAsyncContextManager[object]:
     """Use this only for the health service. No method that changes anything may be served on a network."""
     return _serving(listener, _GrpclibService(routes, metered=False), _TCP_CONNECTIONS_LIMIT)
 
@@ -193,6 +195,7 @@ class Server:
         self.path = path
         self._routes = _GrpclibService(routes, metered=True)
         self._identity: sockets.Identity | None = None
+        self._server: _GrpclibServer | None = None
         self._stack = contextlib.AsyncExitStack()
 
     def serves(self, method: Method[Any, Any]) -> bool:
@@ -203,11 +206,15 @@ class Server:
         """Whether the socket file is still ours. A starting kubelet deletes those of device plugins."""
         return self._identity is not None and sockets.identity(self.path) == self._identity
 
+    @property
+    def has_clients(self) -> bool:
+        return self._server is not None and not all(each.handler.closing for each in self._server.connections)
+
     async def __aenter__(self) -> "Server":
         listener = sockets.listen(self.path)
         self._identity = sockets.identity(self.path)
         try:
-            await self._stack.enter_async_context(_serving(listener, self._routes))
+            self._server = await self._stack.enter_async_context(_serving(listener, self._routes))
         except BaseException:
             self.unlink()
             raise

@@ -146,6 +146,16 @@ async def test_old_streams_end_disconnects_its_successor_up_to_1_36(make_node, d
     assert len(node.device_plugins.devices[THING]) == 3
 
 
+async def test_streams_end_goes_unnoticed_after_a_failed_registration(node, device_plugin):
+    plugin = await device_plugin(node, "old.sock")
+    request = dp.RegisterRequest(version="v1beta1", endpoint="absent.sock", resource_name=THING)
+    with Client(node.device_plugins.folder / "kubelet.sock") as kubelet, pytest.raises(RpcError):
+        await kubelet.call(methods.REGISTER, request, 5)
+    plugin.leaving.set()
+    await node.until(lambda: not node.device_plugins.endpoint(THING).streaming)
+    assert node.healthy(THING) == ["a", "b", "c"]
+
+
 async def test_registration_fails_if_the_plugin_is_not_serving_yet(node):
     request = dp.RegisterRequest(version="v1beta1", endpoint="absent.sock", resource_name=THING)
     with Client(node.device_plugins.folder / "kubelet.sock") as kubelet, pytest.raises(RpcError, match="absent"):

@@ -5,13 +5,15 @@ driver, and the other waits to take over. The lock's holder runs a `DriverRuntim
 or change allocations. One driver's failure never affects the agent's other drivers.
 
 The DRA plugin belongs to the supervisor and not to the runtime. It can therefore register with the kubelet while this
-agent still waits for the lock, and keep the kubelet's calls waiting until there is a runtime to answer them.
+agent still waits for the lock, and keep the kubelet's calls waiting until there is a runtime to answer them. The
+Device Plugin API is the other way round: the agent that leaves holds the calls, in `plugins.deviceplugin.bridge`. It
+does so only if a successor waits, which that one shows by holding a second lock.
 """
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,8 +30,9 @@ from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.errors import Failure, explain
 from devlet.platform.files import FileLock
 from devlet.platform.signal import Signal
-from devlet.platform.tasks import supervised
+from devlet.platform.tasks import background, from_any_thread, supervised
 from devlet.platform.telemetry import about
+from devlet.plugins.deviceplugin.bridge import bridging
 
 if TYPE_CHECKING:
     from devlet.plugins.dra.plugin import DraPlugin
@@ -37,6 +40,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _WAITING = "another agent still serves this driver, and this one is waiting to take over"
+_SUCCESSOR_LOCK = "successor.lock"
+# How long a leaving agent waits for a hook on a thread. Only the agent's exit frees the lock from one that hangs.
+_LAST_HOOK_SECONDS = 2
 
 
 class DriverSupervisor:
@@ -48,7 +54,9 @@ class DriverSupervisor:
         self._context = context
         self._timing = context.options.timing
         self._dra: DraPlugin | None = None
+        self._folder = context.root.path(driver_dir(context.options.kubelet_dir, entry.name))
         self._is_waiting_for_lock = False
+        self._unlocked = asyncio.Event()
         self._why_not_serving = "it is starting"
         self._is_retired = False
         self._retirement = Signal()
@@ -91,7 +99,13 @@ class DriverSupervisor:
         return DraPlugin(self.entry.name, self._context.access, registrar, self._timing)
 
     async def _run_under_lock(self) -> None:
-        hooks = Hooks()
+        hooks, loop, unlocked = Hooks(), asyncio.get_running_loop(), asyncio.Event()
+        self._unlocked = unlocked
+
+        def unlock() -> None:
+            lock.close()
+            from_any_thread(loop, unlocked.set)
+
         try:
             lock = self._open_lock_file()
             try:
@@ -103,14 +117,13 @@ class DriverSupervisor:
                 self._context.starting.discard(self.entry.name)
                 # A hook that runs in a thread cannot be cancelled. The lock is kept until it returns, so that the
                 # next agent does not run another hook on the same device.
-                hooks.when_idle(lock.close)
+                hooks.when_idle(unlock)
         except Exception as error:
             self._set_why_not_serving(f"the driver cannot start: {explain(error)}")
             raise
 
     def _open_lock_file(self) -> FileLock:
-        root, kubelet_dir = self._context.root, self._context.options.kubelet_dir
-        folder, shared = root.path(driver_dir(kubelet_dir, self.entry.name)), root.path(holds_dir(kubelet_dir))
+        folder, shared = self._folder, self._context.root.path(holds_dir(self._context.options.kubelet_dir))
         # The agent's pod mounts the shared folder and each driver's folder separately. In such a pod, a folder that
         # the agent made for a newly added driver would not be on the host.
         if not folder.exists() and f" {shared} " in Path("/proc/self/mountinfo").read_text(errors="replace"):
@@ -128,11 +141,30 @@ class DriverSupervisor:
             self._set_why_not_serving(_WAITING)
             self._is_waiting_for_lock = True
             try:
-                await lock.acquire()
+                async with self._as_successor():
+                    await lock.acquire()
             finally:
                 self._is_waiting_for_lock = False
             log.info("taking over")
         self._set_why_not_serving("the driver is starting")
+
+    @contextlib.asynccontextmanager
+    async def _as_successor(self) -> AsyncIterator[None]:
+        """Inside this block, the lock's holder can see that this agent will serve the Device Plugin API next."""
+        async with contextlib.AsyncExitStack() as stack:
+            if DEVICE_PLUGIN in self.apis:
+                lock = stack.enter_context(contextlib.closing(FileLock(self._folder / _SUCCESSOR_LOCK)))
+                if not lock.try_acquire():
+                    await stack.enter_async_context(background(lock.acquire()))
+            yield
+
+    def _has_successor(self) -> bool:
+        path = self._folder / _SUCCESSOR_LOCK
+        with contextlib.suppress(OSError):
+            if path.exists():
+                with contextlib.closing(FileLock(path)) as lock:
+                    return not lock.try_acquire()
+        return False
 
     def _set_why_not_serving(self, reason: str) -> None:
         """The reason shows in the readiness probe, and in the error of a DRA call that has waited for too long."""
@@ -165,16 +197,28 @@ class DriverSupervisor:
             *(device_plugin.servers() if device_plugin else ()),
         ]
 
-    async def drain(self) -> None:
-        """Stop taking the kubelet's calls, before a stop.
+    @contextlib.asynccontextmanager
+    async def leaving(self, replacement: "DriverSupervisor | None" = None) -> AsyncIterator[None]:
+        """Stop taking the kubelet's calls. Cancel `run` inside this block, and start any `replacement` there.
 
-        DRA goes first, since the kubelet can send those calls to the next agent. The Device Plugin API has no such
-        handover, so it is served for as long as possible.
+        DRA goes first, since the kubelet can send those calls to the next agent. If the Device Plugin API has a
+        successor, the end of the block waits until that has got the calls which came in between.
         """
         if self._dra:
             await self._dra.registrar.leave()
-        if self.runtime and self.runtime.device_plugin:
-            await self.runtime.device_plugin.drain()
+        plugin, context = self.runtime and self.runtime.device_plugin, self._context
+        has_successor = (replacement and DEVICE_PLUGIN in replacement.apis) or self._has_successor()
+        resources = plugin.registered_resources() if plugin and has_successor else []
+        folder = context.root.path(context.options.device_plugin_dir)
+        async with bridging(self.entry.name, resources, folder, context.folders, self._timing) as give_up:
+            if plugin:
+                await plugin.drain()
+            yield
+            try:
+                if resources:
+                    await asyncio.wait_for(self._unlocked.wait(), min(_LAST_HOOK_SECONDS, self._timing.drain))
+            except TimeoutError:
+                give_up()
 
     def _records(self) -> list[Record]:
         """The driver's allocations: one record for each pod or claim that holds its devices."""

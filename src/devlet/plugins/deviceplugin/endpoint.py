@@ -45,6 +45,29 @@ def socket_prefix(driver: str) -> str:
     return f"devlet-{digest(driver, 8)}-"
 
 
+def resource_prefix(driver: str, resource: str) -> str:
+    """How the names of one resource's sockets begin, by which an agent finds its successor's."""
+    return socket_prefix(driver) + digest(resource, 8)
+
+
+def new_socket_name(prefix: str, suffix: str = ".sock") -> str:
+    """The name is new each time, because from 1.37 the kubelet refuses a path that it still takes for connected."""
+    return f"{prefix}{secrets.token_hex(4)}{suffix}"
+
+
+async def register(socket: Path, resource: str) -> None:
+    request = wire.RegisterRequest(version="v1beta1", endpoint=socket.name, resource_name=resource, options=_OPTIONS)
+    with Client(socket.with_name(KUBELET_SOCKET)) as client:
+        await client.call(methods.REGISTER, request, _REGISTER_SECONDS)
+
+
+async def _options(_: wire.Empty, __: float | None) -> wire.DevicePluginOptions:
+    return _OPTIONS
+
+
+OPTIONS_ROUTE = unary(methods.GET_OPTIONS, _options)
+
+
 def _list_response(slots: dict[str, Slot]) -> wire.ListAndWatchResponse:
     message = wire.ListAndWatchResponse()
     for id, slot in slots.items():
@@ -63,11 +86,11 @@ class Endpoint:
         self._problem: str | None = "it has not registered yet"
         self.wake = Signal()  # Notify this when the kubelet's socket or ours may have changed.
         self.server: Server | None = None
-        self._prefix = socket_prefix(driver)
+        self._prefix = resource_prefix(driver, resource)
         self._folder = folder
         self._timing = timing
         self._routes = [
-            unary(methods.GET_OPTIONS, self._options),
+            OPTIONS_ROUTE,
             streaming(methods.LIST_AND_WATCH, self._list_and_watch),
             *routes(self),
         ]
@@ -90,9 +113,6 @@ class Endpoint:
         """The reason why the kubelet cannot use this endpoint, if any."""
         watched = self.server and self.server.reachable and self._open_streams and self._sent is not None
         return self._problem or (None if watched else "the kubelet is not watching its devices")
-
-    async def _options(self, _: wire.Empty, __: float | None) -> wire.DevicePluginOptions:
-        return _OPTIONS
 
     async def _list_and_watch(self, _: wire.Empty) -> AsyncGenerator[wire.ListAndWatchResponse, None]:
         self._open_streams += 1
@@ -133,19 +153,16 @@ class Endpoint:
 
     async def _register_and_serve(self, kubelet: sockets.Identity) -> None:
         """Returns when that kubelet has gone or has closed its stream."""
-        # The name is new each time, because from 1.37 the kubelet refuses a path that it still takes for connected.
-        name = f"{self._prefix}{secrets.token_hex(4)}.sock"
-        request = wire.RegisterRequest(version="v1beta1", endpoint=name, resource_name=self.resource, options=_OPTIONS)
         opened, self._sent = self._streams_ever_opened, None
-        async with Server(self._folder / name, self._routes) as server:
+        async with Server(self._folder / new_socket_name(self._prefix), self._routes) as server:
             self.server = server
 
             def replaced() -> bool:
                 return not server.reachable or self._is_new_kubelet(kubelet)
 
-            with Client(self._folder / KUBELET_SOCKET) as client:
-                await client.call(methods.REGISTER, request, _REGISTER_SECONDS)
+            await register(server.path, self.resource)
             self._problem = None
+            self.wake.notify()
             meters.get().registration(DEVICE_PLUGIN)
             log.info("registered %s with the kubelet", self.resource)
             # The kubelet opens its stream a moment after it has answered.

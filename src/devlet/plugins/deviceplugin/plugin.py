@@ -24,6 +24,7 @@ from devlet.kubelet.server import Server
 from devlet.platform.folders import FolderEvents
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import cancel, keep_running
+from devlet.plugins.deviceplugin.bridge import replacing_bridges
 from devlet.plugins.deviceplugin.endpoint import KUBELET_SOCKET, Endpoint, socket_prefix
 from devlet.plugins.deviceplugin.holders import HolderTracker
 from devlet.plugins.deviceplugin.offers import OfferPlanner, Slot
@@ -69,6 +70,9 @@ class DevicePlugin:
         problems = ((resource, endpoint.unready()) for resource, (endpoint, _) in self._endpoints.items())
         return [f"{resource}: {problem}" for resource, problem in problems if problem]
 
+    def registered_resources(self) -> list[str]:
+        return [resource for resource, (endpoint, _) in self._endpoints.items() if not endpoint.unready()]
+
     def servers(self) -> list[Server]:
         return [endpoint.server for endpoint, _ in self._endpoints.values() if endpoint.server]
 
@@ -90,18 +94,24 @@ class DevicePlugin:
 
         try:
             with folders.subscribe([self._folder], wake_endpoints):
-                while True:
-                    usage_seen, inventory_seen = self._usage.changed.count, self._inventory.changed.count
-                    await self._update_endpoints()
-                    await self._usage.changed.wait(usage_seen, self._timing.departure if self._gone_since else None)
-                    # If only the holders have changed, let the call that changed them be answered first.
-                    await self._inventory.changed.wait(inventory_seen, self._timing.answer_first)
+                await self._update_endpoints()
+                endpoints = {resource: endpoint for resource, (endpoint, _) in self._endpoints.items()}
+                async with replacing_bridges(self._name, self._folder, endpoints):
+                    await self._follow_changes()
         finally:
-            # No empty list is sent. Another agent is likely to take over, and until then the kubelet marks the devices
-            # of a closed stream unhealthy (markResourceUnhealthy in pkg/kubelet/cm/devicemanager/manager.go).
+            # No empty list is sent, as another agent is likely to take over. Without a bridge, the kubelet marks the
+            # devices of a closed stream unhealthy (markResourceUnhealthy in pkg/kubelet/cm/devicemanager/manager.go).
             await cancel([*(task for _, task in self._endpoints.values()), *self._service.tasks()])
             self._endpoints.clear()
             self._started = False
+
+    async def _follow_changes(self) -> None:
+        while True:
+            usage_seen, inventory_seen = self._usage.changed.count, self._inventory.changed.count
+            await self._update_endpoints()
+            await self._usage.changed.wait(usage_seen, self._timing.departure if self._gone_since else None)
+            # If only the holders have changed, let the call that changed them be answered first.
+            await self._inventory.changed.wait(inventory_seen, self._timing.answer_first)
 
     async def _update_endpoints(self) -> None:
         offers, now = self._planner.plan(), time.monotonic()

@@ -36,6 +36,7 @@ class Endpoint:
     socket_name: str
     client: Client
     listed: bool = False
+    streaming: bool = True
 
 
 class DevicePlugins:
@@ -56,6 +57,8 @@ class DevicePlugins:
         self.on_list: Callable[[], None] = lambda: None
         self._release = release
         self.endpoints: list[Endpoint] = []
+        self._tracked: dict[str, Endpoint] = {}
+        """Up to 1.36, the client that the end of any of a resource's streams disconnects."""
         self._tasks = Tasks()
         self._serving = contextlib.AsyncExitStack()
 
@@ -72,6 +75,7 @@ class DevicePlugins:
         await self._tasks.stop()
         for endpoint in list(self.endpoints):
             self._disconnect(endpoint)
+        self._tracked.clear()
         self.options.clear()
         self.devices = {resource: {} for resource in self.devices}
 
@@ -83,7 +87,7 @@ class DevicePlugins:
 
     def caught_up(self) -> bool:
         """True if every connected plugin has sent its first list of devices."""
-        return all(endpoint.listed for endpoint in self.endpoints)
+        return all(endpoint.listed or not endpoint.streaming for endpoint in self.endpoints)
 
     def endpoint(self, resource: str) -> Endpoint | None:
         """The newest connection for `resource`, which is the one that gets the calls."""
@@ -119,6 +123,7 @@ class DevicePlugins:
         if self._release.minor >= 37 and (resource, request.endpoint) in connected:
             raise RpcError("UNKNOWN", "device plugin already connected")
         with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._tracked.pop, resource, None)  # `connectClient` in handler.go
             client = on_failure.enter_context(Client(self.folder / request.endpoint.lstrip("/")))
             try:
                 # A real kubelet sends no deadline and would wait for ever. The simulator gives up, so tests end.
@@ -131,12 +136,16 @@ class DevicePlugins:
             on_failure.pop_all()
         endpoint = Endpoint(resource, request.endpoint, client)
         self.options[resource] = options
+        # A client whose stream has ended gets no more calls, but those in flight go on.
+        self.endpoints = [each for each in self.endpoints if each.resource != resource or each.streaming]
         self.endpoints.append(endpoint)
+        self._tracked[resource] = endpoint
+        self._serving.callback(client.close)
         self._tasks.start(self._follow_device_list(endpoint))
         return dp.Empty()
 
     async def _follow_device_list(self, endpoint: Endpoint) -> None:
-        with contextlib.suppress(RpcError), endpoint.client:
+        with contextlib.suppress(RpcError):
             async with contextlib.aclosing(endpoint.client.stream(methods.LIST_AND_WATCH, dp.Empty())) as lists:
                 async for message in lists:
                     if message.ByteSize() > MESSAGE_BYTES_LIMIT or endpoint not in self.endpoints:
@@ -145,15 +154,26 @@ class DevicePlugins:
                     self.lists.setdefault(endpoint.resource, []).append(message)
                     self.devices[endpoint.resource] = {device.ID: device for device in message.devices}
                     self.on_list()
+        endpoint.streaming = False
         if endpoint in self.endpoints:
-            # Up to 1.36 the kubelet looks the plugin up by resource name when a stream ends, and so disconnects a
-            # newer plugin too (`runClient` in pkg/kubelet/cm/devicemanager/plugin/v1beta1/handler.go).
-            by_name = self._release.minor <= 36
-            for other in list(self.endpoints):
-                if other is endpoint or (by_name and other is self.endpoint(endpoint.resource)):
-                    self._disconnect(other)
-            if by_name or not self.endpoint(endpoint.resource):
-                self._mark_unhealthy(endpoint.resource)
+            self._on_stream_end(endpoint)
+
+    def _on_stream_end(self, endpoint: Endpoint) -> None:
+        """Up to 1.36 the kubelet looks the plugin up by resource name (`runClient` in handler.go).
+
+        So it disconnects a newer plugin. If it finds none, it does nothing, and goes on calling the newest.
+        """
+        resource = endpoint.resource
+        if self._release.minor >= 37:
+            self._disconnect(endpoint)
+            if not self.endpoint(resource):
+                self._mark_unhealthy(resource)
+            return
+        if endpoint is not self.endpoint(resource):
+            self.endpoints.remove(endpoint)
+        if tracked := self._tracked.pop(resource, None):
+            self._disconnect(tracked)
+            self._mark_unhealthy(resource)
 
     def _disconnect(self, endpoint: Endpoint) -> None:
         self.endpoints.remove(endpoint)
