@@ -169,6 +169,6 @@ def test_stored_keys_keep_their_order():
     keys = """
         id api slots devices params set_by_claim state claim request admin resource pod pod_uids consumed pod_claim
         has_metadata begun_boot prepared_boot edits answered started reports reported attachments releasing
-        release_error
+        release_error subrequest
     """
     assert list(json.loads(encode(Record(id="a", api="dra", slots={})))) == keys.split()
