@@ -20,7 +20,7 @@ from devlet.platform.tasks import background
 from devlet.platform.telemetry import meters
 from devlet.plugins.dra.slices.plan import Plan, Pool, in_safe_order
 
-# Half of the client's connections stay free, so that prepares can read their claims while many slices are written.
+# Half of the client's connections for writes stay free, so that a claim's status does not wait behind many slices.
 _WRITES_AT_ONCE = CONCURRENT_REQUESTS // 2
 
 
