@@ -96,6 +96,8 @@ async def test_agent_whose_hook_hangs_exits_and_leaves_no_device_on_offer(node, 
 
     with pytest.raises(PodFailure, match="no healthy devices"):
         await node.run_pod(limits=ONE)
+    gate.set()
+    await node.until(lambda: node.healthy(RESOURCE) == ["b0"])
 
 
 async def test_call_that_reaches_the_successor_early_is_held_until_it_owns_the_driver(node, boards):
