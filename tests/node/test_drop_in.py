@@ -88,3 +88,25 @@ def test_running_pod_keeps_its_device_and_new_pods_are_served(cluster, node, nam
     namespace.delete("old")
     namespace.wait_for("the adopted hold to end", lambda: holders() == [f"{namespace.name}/new"])
     assert "Traceback" not in agent.log
+
+
+def test_container_restarts_after_another_device_of_its_group_is_plugged_in(cluster, node, namespace, driver, tmp_path):
+    resource, plugged = f"{driver}/meters", f"/dev/{namespace.name}"
+    group = {"count": 3, "paths": [{"path": path, "optional": True} for path in ("/dev/zero", plugged)]}
+    (tmp_path / "config.yaml").write_text(json.dumps({"devices": [{"name": "meters", "groups": [group]}]}))
+    agent = cluster.start_agent("--config", tmp_path / "config.yaml", env={"DOMAIN": driver})
+    cluster.wait_allocatable(resource, 3)
+    namespace.run(harness.pod("first", limits={resource: 1}, script=SCRIPT, restartPolicy="Always"))
+
+    node.run("mknod", plugged, "c", "1", "3")
+    namespace.wait_for("the agent to see the new device", lambda: "1 went" in agent.log)
+    namespace.exec("first", "(sleep 0.2; touch /dev/shm/exit) >/dev/null 2>&1 &")
+    namespace.wait_for(
+        "the container to start again",
+        lambda: (status := namespace.container("first"))["restartCount"] == 1 and "running" in status["state"],
+    )
+
+    cluster.wait_allocatable(resource, 2)  # The first pod takes a share of the new device too.
+    namespace.run(harness.pod("second", limits={resource: 1}))
+    has_it = f"test -c {plugged} && echo yes || echo no"
+    assert [namespace.exec(pod, has_it) for pod in ("first", "second")] == ["no", "yes"]

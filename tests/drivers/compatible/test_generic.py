@@ -9,6 +9,7 @@ from devlet import Device, Skipped
 from devlet.agent.dryrun import DryHost
 from devlet.config.source import Source
 from devlet.drivers.compatible import globs
+from devlet.drivers.compatible.units import Matcher
 from devlet.sim import Machine, Request
 from tests.drivers.compatible.samples import (
     GITOPS,
@@ -142,6 +143,51 @@ async def test_claims_are_served_when_asked_for(node):
     pod = await node.run_pod(claims=[node.claim(Request("meter.devic.es"))])
 
     assert nodes_of(pod) == {"/dev/ttyUSB0": "/dev/ttyUSB1"}
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("by_claim", [False, True])
+@pytest.mark.parametrize("kind", ["optional", "usb", "pairs"])
+async def test_holder_restarts_after_a_plug_changes_its_group(node, kind, by_claim, count):
+    for name in ("ttyS0", "video1", "media1"):
+        node.machine.write(f"/dev/{name}")
+    plug_usb(node.machine, "1-1", "0403:6001", 2)
+    group = {
+        "optional": paths({"path": "/dev/ttyS0", "optional": True}, {"path": "/dev/video0", "optional": True}),
+        "usb": {"usb": [{"vendor": "0403", "product": "6001"}]},
+        "pairs": paths("/dev/video*", "/dev/media*"),
+    }[kind]
+    entries = from_flags(json.dumps({"name": "thing", "groups": [{**group, "count": count}]}))
+    await node.start_agent(*entries, api="both")
+    limits = {"devic.es/thing": 1}
+    pod = await node.run_pod(**{"claims": [node.claim(Request("thing.devic.es"))]} if by_claim else {"limits": limits})
+    had, ids = nodes_of(pod), set(node.device_plugins.devices["devic.es/thing"])
+
+    node.machine.write("/dev/video0")
+    plug_usb(node.machine, "1-2", "0403:6001", 3)
+    await node.until(lambda: set(node.device_plugins.devices["devic.es/thing"]) - ids)
+    assert ids.isdisjoint(node.healthy("devic.es/thing"))
+    await node.restart_container(pod)
+    assert nodes_of(pod) == had
+
+    await node.stop_agent()
+    await node.start_agent(*entries, api="both")
+    await node.restart_container(pod)
+    assert nodes_of(pod) == had
+
+    await node.delete_pod(pod)
+    await node.until(lambda: len(node.healthy("devic.es/thing")) == count)
+    assert set(nodes_of(await node.run_pod(limits=limits))) & {"/dev/video0", "/dev/bus/usb/001/003"}
+
+
+def test_held_files_are_not_kept_once_one_has_gone_or_is_another_device(machine, driver_for):
+    plug_usb(machine, "1-1", "0403:6001", 2)
+    machine.write("/dev/a")
+    driver = driver_for({"usb": [{"vendor": "1111", "product": "2222"}]}, paths("/dev/a", "/dev/b"))
+    matcher, resource = Matcher(driver.host), driver.settings.resource
+    assert matcher.still_matches(resource, {"/dev/a"})
+    assert not matcher.still_matches(resource, {"/dev/a", "/dev/b"})
+    assert not matcher.still_matches(resource, {"/dev/bus/usb/001/002"})
 
 
 def test_ids_are_those_of_the_original(match):

@@ -2,6 +2,9 @@
 
 It offers the same device IDs and gives a container the same files as that plugin does, so that running pods keep their
 devices when devlet replaces it. A "unit" is one set of matched files that a container gets together.
+
+A unit's ID is made of its paths, so plugging in a device can replace a unit that a pod holds with another. That plugin
+never checks a container that restarts, but devlet does. So a held unit stays for its pods while its files do.
 """
 
 import os
@@ -11,14 +14,20 @@ import devlet
 from devlet.drivers.compatible.generic_settings import GenericSettings
 from devlet.drivers.compatible.overlaps import WarningLog, overlap_warnings
 from devlet.drivers.compatible.units import Matcher, Unit
+from devlet.model.extensions import DeclaresSize, HeldOnly, Size
 
 # The longest device id that devlet takes, and the longest attribute value that a ResourceSlice takes.
 _ID_LIMIT = 256
 _ATTRIBUTE_BYTES = 64
 
 
-class GenericDevicePlugin(devlet.Driver[None]):
+class GenericDevicePlugin(devlet.Driver[None], DeclaresSize):
     settings: GenericSettings
+
+    @classmethod
+    def size_of(cls, settings: GenericSettings) -> Size:
+        groups = settings.resource.groups
+        return Size(resources=1, devices=len(groups), shares=sum(group.count for group in groups))
 
     def __init__(self) -> None:
         self._warnings = WarningLog()
@@ -47,7 +56,17 @@ class GenericDevicePlugin(devlet.Driver[None]):
             warnings += overlap_warnings(self.host, {(resource, node.host_path) for resource, node in nodes})
         self._warnings.update(warnings)
         yield from skipped
-        yield from (_device(name, unit) for unit in units)
+        devices = [_device(name, unit) for unit in units]
+        yield from devices
+        held = {device.id: device for allocation in self.allocations for device in allocation.devices}
+        for id in sorted(held.keys() - {device.id for device in devices}):
+            if matcher.still_matches(settings.resource, _files(held[id])):
+                yield HeldOnly(id, name, edits=held[id].edits, occupies=held[id].occupies, shares_hardware=True)
+                yield devlet.Skipped(id, "its files are grouped differently now, so only the pods that hold it have it")
+
+
+def _files(device: devlet.Device) -> set[str]:
+    return {node.host_path for node in device.edits.device_nodes} | {mount.host_path for mount in device.edits.mounts}
 
 
 def _merged_usb_warnings(resource: str, units: Sequence[Unit]) -> Iterator[str]:

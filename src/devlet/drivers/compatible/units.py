@@ -5,6 +5,7 @@ path, and so on. A path's `limit` says how many units may reuse each of its matc
 of all that it matches. Each unit is offered `count` times, under IDs that must stay the same as the original's.
 """
 
+import contextlib
 import difflib
 import hashlib
 import os
@@ -68,6 +69,16 @@ class Matcher:
             except TooBroad as error:
                 skipped.append(devlet.Skipped(name, str(error)))
         return list(units.values()), skipped
+
+    def still_matches(self, resource: Resource, files: set[str]) -> bool:
+        """True if the rules of one group match all of `files`, in whichever of its units they are now."""
+        for group in resource.groups:
+            with contextlib.suppress(TooBroad):
+                matches = {path for rule in group.paths for path in self.scan.glob(rule.path)}
+                matches |= {device.node for rule in group.usb for device in self._usb if device.fits(rule)}
+                if files and files <= matches:
+                    return True
+        return False
 
     def _by_usb(self, group: Group) -> Iterator[Unit | str]:
         found: list[usb.UsbDevice] = []
