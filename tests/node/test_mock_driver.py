@@ -41,10 +41,13 @@ def test_config_file_serves_a_claim_and_a_limit(cluster, namespace, cdi_files):
         && device.attributes['gpu.example.com'].cores > 4096
         && device.capacity['gpu.example.com'].memory.compareTo(quantity('80Gi')) == 0
     """
-    namespace.apply(harness.device_class("gpu.example.com"), harness.claim("gpu", "gpu.example.com", cel=selector))
+    parameters = {"sharing": {"strategy": "by 'time' é", "slices": [1, 2]}}
+    claim = harness.claim("gpu", "gpu.example.com", cel=selector, parameters=parameters)
+    namespace.apply(harness.device_class("gpu.example.com"), claim)
     namespace.run(harness.pod("by-claim", claims=["gpu"]))
     assert opened(namespace, "by-claim") == [f"gpu-{index}"]
     assert namespace.env("by-claim")["MOCK_GPU"] == f"gpu-{index}"
+    assert json.loads(namespace.env("by-claim")["MOCK_GPU_PARAMS"]) == parameters
 
     assert len(cdi_files("gpu")) == 1
     namespace.delete("by-claim")

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from devlet.drivers.mock.driver import part_of
 from devlet.model import checks
 from devlet.model.errors import ConfigError
 from devlet.platform.root import HostRoot
+from devlet.sim import Request
 from tests.config.conftest import assert_names
 
 MOCK = "drivers:\n- type: mock\n  name: a.example.com\n  resources:\n"
@@ -50,6 +52,26 @@ async def test_each_resource_of_an_allocation_gets_a_variable_with_its_sorted_id
     held = (devices[2], devices[11], devices[10], devices[0])
     edits = await driver.prepare(devlet.Allocation(id="a", devices=held, exclusive=held, params=None, api="dra"))
     assert edits == devlet.Edits(env={"MOCK_GPU": "gpu-0,gpu-10,gpu-2", "MOCK_FAST_NIC_V2": "fast-nic.v2-0"})
+
+
+async def test_container_sees_any_parameters_as_one_line_of_json(node, configured):
+    await node.start_agent(configured(f"{MOCK}    gpu: {{count: 2}}")[0])
+    odd = {"LD_PRELOAD": "$(a)\n😀\0", "": [None, 1.5, {"a=b": True}]}
+    parameters = {"apiVersion": "a/v1", "kind": "A", "sharing": {"count": 10}, **odd}
+    request = Request("a.example.com", class_parameters={"sharing": {"count": 2, "by": "time"}}, parameters=parameters)
+
+    env = (await node.run_pod(claims=[node.claim(request)])).main.env
+
+    assert env.keys() == {"MOCK_GPU", "MOCK_GPU_PARAMS"}
+    assert json.loads(env["MOCK_GPU_PARAMS"]) == {"sharing": {"count": 10, "by": "time"}, **odd}
+    assert (await node.run_pod(limits={"a.example.com/gpu": 1})).main.env.keys() == {"MOCK_GPU"}
+
+
+async def test_parameters_too_long_for_a_variable_are_refused(configured):
+    _, driver, devices = configured(f"{MOCK}    gpu:")
+    params = {str(n): "é" * 5000 for n in range(5)}
+    with pytest.raises(devlet.Rejected, match="65536"):
+        await driver.prepare(devlet.Allocation(id="a", devices=tuple(devices), exclusive=(), params=params, api="dra"))
 
 
 def test_parts_divide_their_whole_and_share_its_fault(configured):

@@ -1,11 +1,13 @@
 """The mock driver: pretend devices, made entirely from its settings.
 
-A container gets /dev/null under the name /dev/mock/<id>, and variables that list its devices. The settings can make the
-hooks slow or make them fail, and `devlet mock` can fail or unplug a device while the agent runs. A partitioned device
-and its parts draw on one counter, so a pod cannot get a part while another pod has the whole.
+A container gets /dev/null under the name /dev/mock/<id>, and variables that list its devices and show its claim's
+parameters, which can be anything and have no other effect. The settings can make the hooks slow or make them fail, and
+`devlet mock` can fail or unplug a device while the agent runs. A partitioned device and its parts draw on one counter,
+so a pod cannot get a part while another pod has the whole.
 """
 
 import asyncio
+import json
 import logging
 import math
 import re
@@ -19,15 +21,28 @@ from typing import Any
 import devlet
 from devlet.drivers.mock.manual_changes import ManualChanges
 from devlet.drivers.mock.settings import WHOLE, HookBehaviour, MockResource, MockSettings, filled_in, variable_name
-from devlet.model.extensions import HandlesCommands
+from devlet.model.extensions import DeclaresSize, HandlesCommands, Size
 
 log = logging.getLogger(__name__)
 
 _UNITS = {1024: ("", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"), 1000: ("n", "u", "m", "", "k", "M", "G", "T", "P", "E")}
+# Linux starts no program that has a variable of over 128 KiB (MAX_ARG_STRLEN in execve(2)).
+_PARAMS_BYTES_LIMIT = 64 * 1024
+
+Params = dict[str, Any]
 
 
-class Mock(devlet.Driver[None], HandlesCommands):
+class Mock(devlet.Driver[Params], HandlesCommands, DeclaresSize):
     settings: MockSettings
+
+    @classmethod
+    def size_of(cls, settings: MockSettings) -> Size:
+        resources = settings.resources.values()
+        return Size(
+            resources=sum(1 + len(each.partitions) for each in resources),
+            devices=sum(each.devices for each in resources),
+            shares=sum(each.devices * each.shares for each in resources),
+        )
 
     @property
     def fixed_resources(self) -> Sequence[str]:  # type: ignore[override]
@@ -61,7 +76,7 @@ class Mock(devlet.Driver[None], HandlesCommands):
             case _:
                 raise ValueError(f"this agent does not know the command {command!r:.40}; it may be of an older release")
 
-    async def prepare(self, allocation: devlet.Allocation[None]) -> devlet.Edits:
+    async def prepare(self, allocation: devlet.Allocation[Params]) -> devlet.Edits:
         await self._act_as_configured("prepare", allocation)
         ids: dict[str, list[str]] = defaultdict(list)
         granted: dict[str, float] = defaultdict(int)
@@ -72,12 +87,14 @@ class Mock(devlet.Driver[None], HandlesCommands):
             if device.data:
                 allocation.report(device, **device.data["report"])
         amounts = {name: str(round(amount, 9)).removesuffix(".0") for name, amount in granted.items()}
-        return devlet.Edits(env=amounts | {name: ",".join(sorted(held)) for name, held in ids.items()})
+        return devlet.Edits(
+            env=_params_variables(allocation) | amounts | {name: ",".join(sorted(held)) for name, held in ids.items()}
+        )
 
-    async def release(self, allocation: devlet.Allocation[None]) -> None:
+    async def release(self, allocation: devlet.Allocation[Params]) -> None:
         await self._act_as_configured("release", allocation)
 
-    async def _act_as_configured(self, hook: str, allocation: devlet.Allocation[None]) -> None:
+    async def _act_as_configured(self, hook: str, allocation: devlet.Allocation[Params]) -> None:
         held = {device.resource for device in allocation.devices}
         for name, resource in self.settings.resources.items():
             if held.isdisjoint(resource.resources(name)):
@@ -90,6 +107,16 @@ class Mock(devlet.Driver[None], HandlesCommands):
             if (failed := allocation.state.get(key := f"{name}/{hook}", 0)) < behaviour.failures:
                 await allocation.update_state({key: failed + 1})
                 raise devlet.NotYet(f"this is mock failure {failed + 1} of {behaviour.failures}")
+
+
+def _params_variables(allocation: devlet.Allocation[Params]) -> dict[str, str]:
+    """A pod's author writes the parameters, so they become one value in JSON, and never a variable's name."""
+    if not allocation.params:
+        return {}
+    text = json.dumps(allocation.params, sort_keys=True, separators=(",", ":"))
+    if len(text) > _PARAMS_BYTES_LIMIT:
+        raise devlet.Rejected(f"the parameters take {len(text)} bytes in all; keep them within {_PARAMS_BYTES_LIMIT}")
+    return {variable_name(device.resource, "params"): text for device in allocation.devices}
 
 
 def part_of(amount: str | int, parts: int) -> str:

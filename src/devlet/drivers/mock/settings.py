@@ -5,6 +5,7 @@ entirely in the file, so they are checked while it loads. A ValueError that star
 line. A device with `partitions` is offered both whole and in parts, like a GPU that can be split.
 """
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -21,6 +22,8 @@ DEVICES_LIMIT = 10_000
 RESOURCES_LIMIT = 256
 # The kubelet accepts a device list of at most 4 MiB for each resource, and each share is an item of it.
 SHARES_LIMIT = 50_000
+# Each device keeps a copy of its report. This limits the copies of one entry together.
+REPORT_BYTES_LIMIT = 2 * 2**20
 WHOLE = "whole"
 """The attribute that holds the id of the whole device, on that device and on each of its parts."""
 
@@ -106,6 +109,11 @@ class MockResource:
                 _refuse_unpublishable("report", str(error))
 
     @property
+    def devices(self) -> int:
+        """How many devices there are, whole ones and parts."""
+        return self.count * (1 + sum(self.partitions.values()))
+
+    @property
     def last_index(self) -> int:
         return max(self.count - 1, 0)
 
@@ -131,7 +139,7 @@ class MockSettings:
     faults: Mapping[str, Reason] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        total = 0
+        total = report_bytes = 0
         owners: dict[str, str] = {}
         for name, resource in self.resources.items():
             for each in resource.resources(name):
@@ -140,8 +148,11 @@ class MockSettings:
             if resource.partitions:
                 longest_id = f"{name}-{resource.last_index}"
                 _refuse_unpublishable(f"resources.{name}", checks.attribute_problem(WHOLE, longest_id))
-            if (total := total + resource.count * (1 + sum(resource.partitions.values()))) > DEVICES_LIMIT:
+            if (total := total + resource.devices) > DEVICES_LIMIT:
                 raise ValueError(f"resources.{name}: this makes {total} devices; keep to {DEVICES_LIMIT} in all")
+            report_bytes += resource.devices * len(json.dumps(asdict(resource.report))) if resource.report else 0
+            if report_bytes > REPORT_BYTES_LIMIT:
+                raise ValueError(f"resources.{name}: the devices' reports take over 2 MiB in all; report less")
             for each in map(variable_name, resource.resources(name)):
                 if each in owners:
                     clash = f"its variable {each} is also that of {owners[each]!r}"
