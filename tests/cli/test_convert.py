@@ -1,5 +1,6 @@
 import fnmatch
 import re
+import socket
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import yaml
 
 from devlet.config import load_config
 from devlet.drivers.compatible.globs import as_python_glob, compile_part
+from tests.cli.test_run import get
 from tests.drivers.compatible.samples import GITOPS, SERIAL_DEVICES, SMARTER, USB, counts, furnish, nodes_of
 
 GROUPS = """\
@@ -23,6 +25,9 @@ devices:
       - paths:
           - {path: "/dev/ttyUSB[^a-z]", mountPath: /dev/modem}
           - {path: /dev/net/tun, limit: 10}
+  - name: playback
+    groups:
+      - paths: [{path: /dev/snd/controlC0}, {path: /dev/bus/usb/001/002}]
   - name: files
     groups:
       - {count: 2, paths: [{path: /dev/dri, type: Mount}]}
@@ -104,6 +109,34 @@ async def test_overlap_ends_with_one_holder_for_each_stick(converted, served):
     assert "offered by the first alone" in new.read_text()
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "warned"),
+    [
+        ("paths: [{path: /dev/absent}]", "paths: [{path: /dev/absent}]", ["two loses /dev/absent"]),
+        ("paths: [{path: '/dev/abs*'}]", "paths: [{path: /dev/absent}]", ["two loses /dev/absent"]),
+        ("paths: [{path: /dev/dri}]", "paths: [{path: /dev/dri/card0}]", ["two loses", "two goes from 1 to 0"]),
+        ("usb: [{vendor: 1a6e, product: 089a}]", "usb: [{vendor: 1a6e, product: 089a}]", ["two loses the USB"]),
+        ("paths: [{path: /dev/ttyUSB1}]", "paths: [{path: /dev/ttyUSB-meter}]", ["two goes from 1 to 0"]),
+        ("count: 2, paths: [{path: /dev/dri}]", "count: 2, paths: [{path: /dev/dri}]", []),
+    ],
+)
+async def test_resource_that_loses_devices_is_named(node, devlet, saved, first, second, warned):
+    furnish(node.machine)
+    node.machine.make_fifos()
+    old = f"domain: a.io\ndevices: [{{name: one, groups: [{{{first}}}]}}, {{name: two, groups: [{{{second}}}]}}]"
+    result = await devlet("convert", "--config", saved(old), "--host-root", node.folder)
+    lines = result.err.splitlines()
+    assert (result.status, len(lines)) == (0, len(warned)), result.err
+    assert all(words in line for words, line in zip(warned, lines, strict=True))
+
+
+@pytest.mark.parametrize("command", [["devices"], ["convert"], ["manifests", "--image=a"]], ids=lambda each: each[0])
+async def test_other_commands_take_a_daemonsets_old_arguments(devlet, command):
+    old = ["--log-level=warn", "--listen", ":8080", "--plugin-directory=/var/lib/kubelet/device-plugins"]
+    result = await devlet(*command, *SERIAL_FLAGS, *old)
+    assert (result.status, "squat.ai" in result.out) == (0, True), result.err
+
+
 async def test_simple_device_plugin_becomes_the_mock(saved, converted, served):
     node = await served(await converted("--config", saved("resourceName: a.example/widget\nnumberDevicesOnNode: 3")))
     assert len(node.healthy("a.example/widget")) == 3
@@ -152,6 +185,24 @@ async def test_edit_of_an_imported_file_is_served_without_disturbing_a_holder(no
     await node.until(lambda: counts(node) == {"audio": 1, "tunnel": 1000, "transcode": 6, "any-usb": 1}, 30)
     await node.restart_container(pod)
     assert sorted(nodes_of(pod)) == ["/dev/dri/card0", "/dev/dri/renderD128"]
+
+
+async def test_run_reads_the_old_plugins_variables_only_with_its_config(node, start_devlet, devlet, saved):
+    furnish(node.machine)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    env = {"DOMAIN": "a.io", "LISTEN": f"127.0.0.1:{port}", "LOG_LEVEL": "none", "PLUGIN_DIRECTORY": "/elsewhere"}
+    env["DEVLET_DEVICE_PLUGIN_DIR"] = "/var/lib/kubelet/device-plugins"
+    old = await start_devlet("run", *node.flags(), "--config", saved(GITOPS), env=env)
+    own = saved("drivers: [{type: mock, name: b.io, resources: {gpu: {}}}]", "own.yaml")
+    await start_devlet("run", *node.flags(), "--config", own, env={"LISTEN": "bad", "LOG_LEVEL": "bad"})
+
+    await node.until(lambda: node.healthy("a.io/tunnel") and node.healthy("b.io/gpu"), 30)
+    assert (await get(port, "/health"))[0] == 200
+    old.terminate()
+    assert (await old.communicate())[1] == b""
+    refused = await devlet("run", *node.flags(), "--config", saved(GITOPS), env={"LOG_LEVEL": "loud"})
+    assert (refused.status, "$LOG_LEVEL" in refused.err) == (2, True)
 
 
 def test_configs_in_the_guide_load(saved):

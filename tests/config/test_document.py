@@ -53,9 +53,35 @@ def test_json_may_be_indented_with_tabs(load, monkeypatch):
     assert load(json.dumps(DATA, indent="\t").encode())[0].settings == load(CLEAN)[0].settings
 
 
-def test_escaped_surrogate_pair_is_refused_at_its_line(refusal, monkeypatch):
-    monkeypatch.setattr(document, "_PARSER", yaml.CSafeLoader)
-    assert_names(refusal(json.dumps({"a": "😀"}, indent=1)), "devlet.yaml:2", ["escape"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("escaped", [True, False])
+def test_text_in_json_is_what_a_json_parser_reads(encoding, escaped):
+    texts = ["😀 é", r"\ud83d\ude00", "\\😀", '"a" // b', "\x85\u2028\t\x1b", "http://a/*"]
+    content = json.dumps({"😀": texts}, indent=1, ensure_ascii=escaped).replace("\n", "\r\n").encode(encoding)
+    parsed = document.parse_document(Path("a.json"), content)
+    assert [each.value for each in parsed.root["😀"]] == texts
+    assert parsed.place(("😀", 5)) == "a.json:8"
+
+
+def test_yaml_keeps_escapes_where_it_has_none():
+    assert document.parse_document(Path("a"), rb"""{a: '"\ud83d\ude00"'}""").root["a"].value == r'"\ud83d\ude00"'
+
+
+@pytest.mark.parametrize("name", ["devlet.json", "devlet.yaml"])
+@pytest.mark.parametrize(
+    ("line", "comment"), [(1, "// the lab's cards"), (1, "/* a\n b */"), (2, "  // note: one"), (5, "  // a")]
+)
+def test_comment_with_slashes_is_named_at_its_line(write, name, line, comment):
+    lines = json.dumps(DATA, indent=2).split("\n")
+    lines.insert(line - 1, comment)
+    with pytest.raises(ConfigError) as caught:
+        load_config(write(name, "\n".join(lines).encode()))
+    assert_names(str(caught.value), f"{name}:{line}", ["'//'"])
+
+
+def test_comment_after_a_json_value_does_not_become_a_part_of_it():
+    with pytest.raises(ConfigError, match=r"a\.json:2: .*'//'"):
+        document.parse_document(Path("a.json"), b'{\n"cores": 2 // or 4\n}')
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -90,11 +116,23 @@ def test_what_is_not_plain_yaml_is_refused_at_its_line(refusal, content, line, c
     assert_names(refusal(content), f"devlet.yaml:{line}", [cause])
 
 
+def many_entries(resources, count=256):
+    entries = "".join(f"- {{type: mock, name: n{n}.io, resources: *r}}\n" for n in range(count))
+    return f"x-r: &r {resources}\ndrivers:\n{entries}"
+
+
 PAST_LIMITS = {
     "over 1 MiB": "#" * (2**20 + 1),
     "nested more than 32 deep": "[" * 500_000,
     "over 50000 values": "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(20)),
     "more than 32 deep": "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(200)),
+    "over 2 MiB of text": f"a: &a {'x' * 500_000}\nb: [{'*a, ' * 20_000}]",
+    "60000 devices in all": many_entries("{gpu: {count: 10000}}"),
+    "550000 shares in all": many_entries("{gpu: {count: 5, shares: 10000}}"),
+    "1100 resources in all": many_entries("{" + ", ".join(f"r{n}: " for n in range(100)) + "}", 20),
+    "reports take over 2 MiB": many_entries(f"{{gpu: {{count: 10000, report: {{data: {{a: {[[]] * 2000}}}}}}}}}", 1),
+    "510000 shares in all": "x-g: &g [{count: 10000}]\ndevices:\n"
+    + "".join(f"- {{name: r{n}, groups: *g}}\n" for n in range(256)),
     "keep at most 256": "drivers: [" + "{}, " * 257 + "]",
 }
 
@@ -102,6 +140,11 @@ PAST_LIMITS = {
 @pytest.mark.parametrize("cause", PAST_LIMITS)
 def test_file_past_a_limit_is_refused(refusal, cause):
     assert cause in refusal(PAST_LIMITS[cause])
+
+
+def test_entries_that_share_a_name_count_once_against_the_limits(load):
+    entry = "- {{type: mock, name: a.io, when: {{names: n{}}}, resources: {{gpu: {{count: 10000}}}}}}\n"
+    assert len(load("drivers:\n" + "".join(map(entry.format, range(6))))) == 6
 
 
 def test_file_that_cannot_be_read_says_why(tmp_path):

@@ -24,6 +24,8 @@ Callback = Callable[..., None]
 APIS = click.Choice(["device-plugin", "dra", "both"])
 # The start of the Python name of each option that belongs to another plugin.
 _FOREIGN = "foreign_"
+# Another plugin's arguments may have these options of `devlet run`. The other commands take the same arguments.
+_AGENT_OPTIONS = ("--listen", "--log-level", "--plugin-directory")
 
 
 def host_path(path: str) -> str:
@@ -87,6 +89,11 @@ def foreign_option(flag: Flag) -> Callable[[Callback], Callback]:
     return click.option(flag.name, name, multiple=True, metavar=flag.metavar, help=flag.help)
 
 
+def _ignore(context: click.Context, option: click.Parameter, value: str | None) -> None:
+    if value is not None and not context.resilient_parsing:
+        click.echo(f"devlet: {option.opts[0]} has no effect here, but 'devlet run' takes it", err=True)
+
+
 def config_source(*, driver: bool = True, foreign: bool = True) -> Callable[[Callback], Callback]:
     """Add the parameters that say where the config comes from, and pass them to the command as one `source`.
 
@@ -104,6 +111,9 @@ def config_source(*, driver: bool = True, foreign: bool = True) -> Callable[[Cal
         # Click shows the parameters in the reverse of the order in which they are added.
         for flag in reversed(foreign_flags() if foreign else []):
             foreign_option(flag)(with_source)
+        own = {name for parameter in getattr(command, "__click_params__", ()) for name in parameter.opts}
+        for name in (name for name in _AGENT_OPTIONS if foreign and name not in own):
+            click.option(name, hidden=True, expose_value=False, callback=_ignore)(with_source)
         click.option(
             "--config", envvar="DEVLET_CONFIG", type=click.Path(path_type=Path), metavar="FILE", help="A config file."
         )(with_source)

@@ -7,15 +7,17 @@ only YAML, so that it can be piped to kubectl, and notes go to standard error.
 import contextlib
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import click
 
 from devlet.cli import flags
-from devlet.config.entry import ApiChoice
+from devlet.config.document import read_document
+from devlet.config.entry import ApiChoice, Entry
 from devlet.config.source import Source
 from devlet.deploy.presets import PRESETS, Preset
+from devlet.drivers import optional_modules
 from devlet.model.errors import ConfigError
 from devlet.model.names import is_dns_label, is_dns_subdomain, printable
 
@@ -39,16 +41,28 @@ def _folder(path: str) -> str:
     return flags.host_path(re.sub("^/+", "/", path))
 
 
-def _folder_option(name: str, help: str) -> Callable[[flags.Callback], flags.Callback]:
-    return click.option(name, type=_folder, metavar="DIR", help=f"{help} This overrides the preset.")
+def _folder_option(*names: str, help: str) -> Callable[[flags.Callback], flags.Callback]:
+    return click.option(*names, type=_folder, metavar="DIR", help=f"{help} This overrides the preset.")
 
 
 def _note(text: str) -> None:
     print(f"devlet: {printable(text)}", file=sys.stderr)
 
 
+def _files(source: Source, entries: Sequence[Entry]) -> dict[str, str]:
+    """The ConfigMap's data. The agent's pod lacks this command's flags and variables, so the file must say it all."""
+    from devlet.deploy.config_map import CONFIG_KEY, config_map_data
+
+    document = read_document(source.config) if source.config else None
+    for module in optional_modules("formats"):
+        if text := module.as_file(entries, document, source.flags):
+            _note(f"the ConfigMap has the config written anew as one file, for the domain {entries[0].domain}")
+            return {CONFIG_KEY: text}
+    return config_map_data(source)
+
+
 @click.command()
-@flags.config_source(foreign=False)
+@flags.config_source()
 @click.option("--image", metavar="IMAGE", help="The container image of the agent.")
 @click.option(
     "--name", type=_name, default="devlet", metavar="NAME", help="The name of the objects, and of the Helm release."
@@ -67,9 +81,9 @@ def _note(text: str) -> None:
     metavar="NAME",
     help=f"Use the folders of a Kubernetes distribution: {', '.join(PRESETS)}.",
 )
-@_folder_option("--kubelet-dir", "The kubelet's --root-dir.")
-@_folder_option("--device-plugin-dir", "The folder that holds kubelet.sock.")
-@_folder_option("--cdi-dir", "A folder from which the runtime reads CDI spec files.")
+@_folder_option("--kubelet-dir", help="The kubelet's --root-dir.")
+@_folder_option("--device-plugin-dir", "--plugin-directory", help="The folder that holds kubelet.sock.")
+@_folder_option("--cdi-dir", help="A folder from which the runtime reads CDI spec files.")
 @click.option("--disks", is_flag=True, help="Add what the agent needs to check a disk, even if the config shows none.")
 @click.option("--samples", is_flag=True, help="Print only a sample pod for each resource and API.")
 @click.option("--helm-values", is_flag=True, help="Print the values for the Helm chart instead of the objects.")
@@ -93,7 +107,6 @@ def manifests(
     Example: devlet manifests --config devlet.yaml --image example.com/devlet:1 | kubectl apply -f -
     """
     from devlet.deploy import output
-    from devlet.deploy.config_map import config_map_data
     from devlet.deploy.install import Install
     from devlet.deploy.needs import needs_of
     from devlet.deploy.objects import installed_objects
@@ -133,7 +146,7 @@ def manifests(
                 cdi_dir=cdi_dir or chosen.cdi_dir,
             ),
             drivers=drivers,
-            files=config_map_data(source),
+            files=_files(source, [each.entry for each in drivers]),
             resource_api=resource_api,
         )
         folders = {"kubeletDir": kubelet_dir, "devicePluginDir": device_plugin_dir, "cdiDir": cdi_dir}

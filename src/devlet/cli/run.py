@@ -6,9 +6,12 @@ this module imports stays in memory on every node, so it imports nothing that on
 
 import asyncio
 import gc
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from devlet.agent.options import Options
 from devlet.cli import flags
@@ -26,6 +29,20 @@ def _listen_address(given: str | None, flag: str) -> tuple[str, int] | None:
     if not (colon and port.isascii() and port.isdecimal() and len(port) <= 5 and 0 < int(port) < 2**16):
         raise ConfigError(f"{flag} {given!r:.80} is not HOST:PORT; write it like 127.0.0.1:8080, or :8080 for all")
     return host.strip("[]"), int(port)
+
+
+def _from_old_variables(variables: Mapping[str, str]) -> dict[str, Any]:
+    """Read the variables of the plugin that devlet replaces. An option or a variable of devlet's own wins over them."""
+    context, values = click.get_current_context(), {}
+    for option in context.command.params:
+        variable = next(filter(None, map(variables.get, option.opts)), "")
+        is_unset = option.name and context.get_parameter_source(option.name) is ParameterSource.DEFAULT
+        if is_unset and (text := os.environ.get(variable)):
+            try:
+                values[str(option.name)] = option.type_cast_value(context, text)
+            except click.BadParameter as error:
+                raise ConfigError(f"${variable}: {error.message:.200}") from None
+    return values
 
 
 class _RunCommand(click.Command):
@@ -104,19 +121,24 @@ def run(
 
     # The modules stay for good. Without this, each full garbage collection would walk them and delay a kubelet's call.
     gc.freeze()
+    logs.configure(_LEVEL_ALIASES.get(log_level, log_level), as_json=log_format == "json")
+    entries = source.load()
+    old = _from_old_variables(entries[0].option_variables)
+    if level := old.pop("log_level", None):
+        logs.configure(_LEVEL_ALIASES.get(level, level), as_json=log_format == "json")
+    old_listen = _listen_address(old.pop("listen", None), "$LISTEN")
     options = Options(
         node_name=flags.checked_node_name(node_name),
         kubeconfig=flags.existing_kubeconfigs(kubeconfig),
-        listen=_listen_address(listen, "--listen"),
+        listen=_listen_address(listen, "--listen") or old_listen,
         listen_grpc=_listen_address(listen_grpc, "--listen-grpc"),
-        **other_options,
+        **(other_options | old),
     )
-    logs.configure(_LEVEL_ALIASES.get(log_level, log_level), as_json=log_format == "json")
     if program is None:
-        asyncio.run(run_until_signalled(Agent(source.load(), options, source).run))
+        asyncio.run(run_until_signalled(Agent(entries, options, source).run))
         return
     from devlet.agent.programs import Programs
 
     if options.listen_grpc:
         raise ConfigError("a program serves no gRPC probes; use --listen in place of --listen-grpc")
-    asyncio.run(run_until_signalled(Programs(program, source.load(), options).run))
+    asyncio.run(run_until_signalled(Programs(program, entries, options).run))

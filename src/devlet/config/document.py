@@ -3,11 +3,16 @@
 `yaml.safe_load` would not do. It forgets lines, lets a duplicate key win silently, and turns the USB ID `0403` into
 the number 259. Here each scalar stays a `Written`, which takes its type later from the key that it belongs to. The tree
 is built from the parser's events, so a file is refused as soon as it passes a limit, before it can use much memory.
+
+A file has one YAML document, unless all of its documents are Kubernetes objects. The root is then the list of them.
 """
 
+import contextlib
 import io
+import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +28,25 @@ BYTES_LIMIT = 1024 * 1024
 DEPTH_LIMIT = 32
 # An alias counts as all the values that it stands for, because a few nested aliases can stand for billions.
 VALUES_LIMIT = 50_000
+# An alias also counts as all of its text, because whatever checks or prints a value does so once for each alias.
+CHARACTERS_LIMIT = 2 * BYTES_LIMIT
 
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq", "merge")}
 _TOO_DEEP = f"values are nested more than {DEPTH_LIMIT} deep; flatten them"
 _NO_BREAK_SPACE = "this line has a no-break space, as text from a web page may; use plain spaces"
+_SLASH_COMMENT = (
+    "neither JSON nor YAML has comments that start with '//' or '/*'; remove this one, or start it with '#'"
+)
+_JSON_STRING = r'"(?:[^"\\]++|\\.)*+"?'
+
+
+@dataclass
+class Totals:
+    """How much has been parsed, with aliases expanded. Texts that share one of these share the limits."""
+
+    values: int = 0
+    characters: int = 0
 
 
 class _Mapping(dict[str, Any]):
@@ -53,10 +72,10 @@ def read_document(file: Path) -> Document:
     return parse_document(file, content)
 
 
-def parse_document(file: Path, content: bytes) -> Document:
-    """Parse `content`, or raise ConfigError. `file` only names the place in messages."""
+def parse_document(file: Path, content: bytes, totals: Totals | None = None) -> Document:
+    """Parse `content`, or raise ConfigError. `file` names the place in messages. An empty file has the root None."""
     try:
-        return Document(file, *_parse(content))
+        return Document(file, *_parse(content, totals or Totals(), named_json=file.suffix in (".json", ".jsonc")))
     except _Mistake as mistake:
         raise ConfigError(printable(f"{file}:{mistake.line}: {mistake}")) from None
 
@@ -66,29 +85,54 @@ def text_of(content: bytes) -> str:
     return io.TextIOWrapper(io.BytesIO(content), yaml.reader.Reader(content).encoding).read().removeprefix("\ufeff")
 
 
-def _parse(content: bytes) -> tuple[Any, int]:
+def _parse(content: bytes, totals: Totals, named_json: bool) -> tuple[Any, int]:
     """Return the root value and its line."""
     if len(content) > BYTES_LIMIT:
         raise _Mistake(1, "the file is over 1 MiB; check that it is the config file, or shorten it")
-    found = None
-    events = yaml.parse(content, _PARSER)
+    lines: list[str] = []
+    # For bytes that are not text, the parser below reports the place. For text that is not JSON, nothing is to be done.
+    with contextlib.suppress(yaml.reader.ReaderError, ValueError, RecursionError):
+        lines = (text := text_of(content)).split("\n")
+        json.loads(text)
+        content = re.sub(_JSON_STRING, _as_yaml_string, text).encode()
+    # YAML may take such a comment for a part of the value before it, and report nothing.
+    if named_json and (comment := _slash_comment(lines)):
+        raise comment
     try:
-        for event in events:
-            if isinstance(event, yaml.NodeEvent):
-                if isinstance(event, yaml.ScalarEvent) and not event.value:
-                    continue  # a '---' with nothing after it makes an empty document
-                if found:
-                    raise _Mistake(_line(event), "a second YAML document starts here; join them, without '---'")
-                found = _TreeBuilder(events).value(event, 1), _line(event)
+        return _root(yaml.parse(content, _PARSER), totals)
     except yaml.reader.ReaderError as error:
         cause = f"this is not text that YAML allows ({error.reason})"
         line = content.count(b"\n", 0, error.position) + 1
         raise _Mistake(line, f"{cause}; save the file as UTF-8, with no control characters") from None
     except yaml.MarkedYAMLError as error:
-        raise _syntax_mistake(error, content.decode(errors="replace").split("\n")) from None
-    if not found:
-        raise _Mistake(1, "the file is empty; list the drivers to run under 'drivers:'")
-    return found
+        raise _syntax_mistake(error, lines) from None
+
+
+def _as_yaml_string(string: re.Match[str]) -> str:
+    """JSON escapes an emoji as a surrogate pair, which libyaml refuses. YAML has the escapes that Python has."""
+    return '"' + str(json.loads(string[0])).encode("unicode_escape").decode().replace('"', '\\"') + '"'
+
+
+def _root(events: Iterator[Any], totals: Totals) -> tuple[Any, int]:
+    documents = _List()
+    documents.lines = {}
+    for event in events:
+        # A '---' with nothing after it makes a document that is an empty scalar.
+        if isinstance(event, yaml.NodeEvent) and getattr(event, "value", None) != "":
+            documents.lines[len(documents)] = _line(event)
+            documents.append(_TreeBuilder(events, totals).value(event, 1))
+    if len(documents) < 2:
+        return documents[0] if documents else None, documents.lines.get(0, 1)
+    if not all(isinstance(each, dict) and "apiVersion" in each for each in documents):
+        raise _Mistake(documents.lines[1], "a second YAML document starts here; join them, without '---'")
+    return documents, documents.lines[0]
+
+
+def _slash_comment(lines: list[str]) -> _Mistake | None:
+    for number, line in enumerate(lines, 1):
+        if re.search(r"(?<![^\s,{}\[\]])/[/*]", re.sub(f"{_JSON_STRING}|'[^']*'?|#.*", " ", line)):
+            return _Mistake(number, _SLASH_COMMENT)
+    return None
 
 
 def _line(event: Any) -> int:
@@ -104,6 +148,8 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, lines: list[str]) -> _Mistake:
     problem, fix = str(error.problem), "check the indentation, quotes and brackets here"
     if "nesting depth" in problem:  # libyaml reads ahead, so it may reach its own limit before we reach ours
         return _Mistake(index + 1, _TOO_DEEP)
+    if comment := _slash_comment(lines[: stopped + 1]):
+        return comment
     line_at = dict(enumerate(lines))
     for suspect in (index, stopped):
         if re.match(r"[ -]*\t", line_at.get(suspect, "")) and not is_unclosed:
@@ -115,17 +161,17 @@ def _syntax_mistake(error: yaml.MarkedYAMLError, lines: list[str]) -> _Mistake:
         fix = "write the character itself in place of its escape, and a backslash as two"
     elif symbol := re.search(r"^[ -]*([@`%])|[:-] +([*@`%]|\{(?=\w+\}))", line_at.get(index, "")):
         fix = f"remove this {symbol[1] or symbol[2]!r}, or put the value that starts with it in quotes"
-    return _Mistake(min(index + 1, len(lines)), f"this is not valid YAML ({problem}); {fix}")
+    return _Mistake(min(index + 1, len(lines) or index + 1), f"this is not valid YAML ({problem}); {fix}")
 
 
 class _TreeBuilder:
-    """Builds one document from the parser's events, and counts its values and its depth against the limits."""
+    """Builds one document from the parser's events, and counts its values, text and depth against the limits."""
 
-    def __init__(self, events: Iterator[Any]) -> None:
+    def __init__(self, events: Iterator[Any], totals: Totals) -> None:
         self._events = events
-        # For each anchor: its value, how many values that contains, and how deep they are nested in it.
-        self._anchors: dict[str, tuple[Any, int, int]] = {}
-        self._count = 0
+        self._totals = totals
+        # For each anchor: its value, how much that contains, and how deep values are nested in it.
+        self._anchors: dict[str, tuple[Any, Totals, int]] = {}
         self._deepest = 0
 
     def value(self, event: Any, depth: int) -> Any:
@@ -133,29 +179,34 @@ class _TreeBuilder:
             if event.anchor not in self._anchors:
                 fix = f"define &{event.anchor:.60} above it and outside it, or put the value in quotes"
                 raise _Mistake(_line(event), f"*{event.anchor:.60} refers to nothing; {fix}")
-            value, count, height = self._anchors[event.anchor]
-            self._count_values(event, count, depth + height)
+            value, size, height = self._anchors[event.anchor]
+            self._count(event, size.values, size.characters, depth + height)
             return value
         if event.tag not in (None, "!", *_CORE_TAGS):
             raise _Mistake(_line(event), f"the tag {event.tag!r:.60} means nothing here; remove it, or use quotes")
-        count, deepest, self._deepest = self._count, self._deepest, 0
-        self._count_values(event, 1, depth)
+        values, characters = self._totals.values, self._totals.characters
+        deepest, self._deepest = self._deepest, 0
+        self._count(event, 1, len(getattr(event, "value", "")), depth)
         if isinstance(event, yaml.ScalarEvent):
             is_text = event.tag in ("!", "tag:yaml.org,2002:str") if event.tag else event.style
             value = Written(event.value, event.value, quoted=True) if is_text else read_scalar(event.value)
         else:
             value = self._mapping(depth) if isinstance(event, yaml.MappingStartEvent) else self._list(depth)
         if event.anchor:
-            self._anchors[event.anchor] = value, self._count - count, self._deepest - depth
+            size = Totals(self._totals.values - values, self._totals.characters - characters)
+            self._anchors[event.anchor] = value, size, self._deepest - depth
         self._deepest = max(deepest, self._deepest)
         return value
 
-    def _count_values(self, event: Any, count: int, depth: int) -> None:
-        self._count += count
+    def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
+        self._totals.values += values
+        self._totals.characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > DEPTH_LIMIT:
             raise _Mistake(_line(event), _TOO_DEEP)
-        if self._count > VALUES_LIMIT:
+        if self._totals.characters > CHARACTERS_LIMIT:
+            raise _Mistake(_line(event), "there is over 2 MiB of text, with aliases expanded; use less")
+        if self._totals.values > VALUES_LIMIT:
             raise _Mistake(_line(event), f"there are over {VALUES_LIMIT} values, with aliases expanded; use fewer")
 
     def _list(self, depth: int) -> _List:
@@ -176,6 +227,8 @@ class _TreeBuilder:
                 raise _Mistake(line, "a list or mapping is used as a key; put text with brackets in quotes")
             if "\xa0" in key.text and not getattr(event, "style", None):
                 raise _Mistake(line, _NO_BREAK_SPACE)
+            if re.match(r"//|/\* ", key.text) and not key.quoted:
+                raise _Mistake(line, _SLASH_COMMENT)
             if key.text in written:
                 raise _Mistake(line, f"the key {key.text!r:.80} is already on line {written[key.text]}; keep one")
             written[key.text] = line

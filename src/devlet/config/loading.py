@@ -5,12 +5,13 @@ built-in drivers that have a `formats.py` are asked to read it. They are not imp
 Every failure is a ConfigError that gives the place, the cause and the fix.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from devlet.config.document import parse_document, read_document
+from devlet.config.document import Totals, parse_document, read_document
 from devlet.config.driver_class import class_error, source_place
 from devlet.config.entry import Entry, When
 from devlet.config.entry_keys import build_entry
@@ -18,11 +19,13 @@ from devlet.config.importing import import_driver
 from devlet.drivers import BUILT_IN, optional_modules
 from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError
-from devlet.model.extensions import Document, FlagValues
+from devlet.model.extensions import DeclaresSize, Document, FlagValues, Size
 from devlet.model.names import printable
 from devlet.model.schema import Invalid, decode, shape_of, unknown_key
 
 ENTRIES_LIMIT = 256
+# Each driver limits one entry. This limits their sum, which a file of a few kilobytes could take into the millions.
+SIZE_LIMIT = Size(resources=1024, devices=50_000, shares=500_000)
 
 
 def load_config(path: Path, flags: FlagValues | None = None) -> list[Entry]:
@@ -38,6 +41,9 @@ def load_document(document: Document, flags: FlagValues | None = None) -> list[E
         is_own = isinstance(document.root, dict) and "drivers" in document.root
         if not is_own and (entries := load_foreign(document, flags or {})):
             return entries
+        if not document.root:
+            fix = "check that it is the right one, with devlet's 'drivers:' or with another plugin's devices"
+            raise Invalid((), f"the file is empty, or all of it is commented out; {fix}")
         if flags:
             raise Invalid((), f"{next(iter(flags))} is for another plugin's config, and not this file; leave it out")
         return _own_entries(document)
@@ -47,11 +53,33 @@ def load_document(document: Document, flags: FlagValues | None = None) -> list[E
 
 def load_foreign(document: Document | None, flags: FlagValues) -> list[Entry]:
     """Return the entries for another plugin's file and flags, or none if no built-in driver recognises them."""
+    # Each flag, and each text in a manifest, is parsed as a file is. Together they have the limits of one file.
+    parse = functools.partial(parse_document, totals=Totals())
     for module in optional_modules("formats"):
-        if found := module.read(document, flags, parse_document):
+        if found := module.read(document, flags, parse):
             # Those plugins serve only this API, and their pods have no credentials for DRA.
-            return [Entry(**vars(entry), api="device-plugin") for entry in found]
+            entries = [Entry(**vars(entry), api="device-plugin") for entry in found]
+            sizes = _Sizes()
+            for entry in entries:
+                sizes.add(entry)
+            return entries
     return []
+
+
+class _Sizes:
+    """Adds up the sizes of a config's entries. Of the entries with one name a node runs one, so the largest counts."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Size] = {}
+
+    def add(self, entry: Entry) -> None:
+        if not issubclass(entry.driver, DeclaresSize):
+            return
+        size = entry.driver.size_of(entry.settings)
+        self._by_name[entry.name] = Size(*map(max, size, self._by_name.get(entry.name, size)))
+        for what, limit in SIZE_LIMIT._asdict().items():
+            if (total := sum(getattr(each, what) for each in self._by_name.values())) > limit:
+                raise ConfigError(printable(f"{entry.place}: this makes {total} {what} in all; keep to {limit}"))
 
 
 def load_driver(reference: str) -> Entry:
@@ -86,8 +114,6 @@ def _own_entries(document: Document) -> list[Entry]:
         raise Invalid((), "the file is not a mapping; list the drivers to run under 'drivers:'")
     if "drivers" not in root and "type" in root:
         raise Invalid((), "this is one driver's entry; make it an item of a list under 'drivers:'")
-    if "drivers" not in root and "apiVersion" in root:
-        raise Invalid((), "this is a Kubernetes object; give the config file itself, which starts with 'drivers:'")
     for key in root:
         # Keys that start with "x-" are ignored so that they can hold YAML anchors, as in Compose files.
         if key != "drivers" and not key.startswith("x-"):
@@ -98,15 +124,19 @@ def _own_entries(document: Document) -> list[Entry]:
     if len(listed) > ENTRIES_LIMIT:
         raise Invalid(("drivers",), f"{len(listed)} drivers are listed; keep at most {ENTRIES_LIMIT}")
     entries: list[Entry] = []
+    sizes = _Sizes()
     for index, keys in enumerate(listed):
         try:
             entries.append(_entry(document, keys, document.place(("drivers", index)), entries))
         except Invalid as error:
             raise document.error(error, under=("drivers", index)) from None
+        sizes.add(entries[-1])
     return entries
 
 
 def _entry(document: Document, keys: Any, place: str, earlier: list[Entry]) -> Entry:
+    if isinstance(keys, dict) and "groups" in keys and "type" not in keys:
+        raise Invalid((), "this is another plugin's device, with no 'type'; list it under 'devices:', not 'drivers:'")
     if not isinstance(keys, dict) or "type" not in keys:
         raise Invalid((), f"this entry has no 'type'; set it to FILE.py:Class or one of {', '.join(BUILT_IN)}")
     driver = import_driver(decode(shape_of(str), keys["type"], ("type",)), document.file.parent)

@@ -3,8 +3,8 @@
 No code outside this package names a driver. A command that needs something particular to a driver calls
 `optional_modules`, and each folder that has a module of that name supplies it:
 
-- `formats.py` reads the config of other plugins. It has `FLAGS`, `read(document, flags, parse)` and
-  `convert(entries, host)`. Both functions return None for a config that is not theirs.
+- `formats.py` reads the config of other plugins. It has `FLAGS`, `read(document, flags, parse)`,
+  `convert(entries, host)` and `as_file(entries, document, flags)`. Each returns None for a config that is not its own.
 - `commands.py` adds subcommands to `devlet`. It has `COMMANDS`, a list of Click commands that each return a
   `ControlRequest`. The driver's class extends `HandlesCommands` to carry them out.
 - `doctor.py` adds checks to `devlet doctor`.

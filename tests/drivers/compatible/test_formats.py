@@ -79,6 +79,11 @@ def test_likely_mistake_loads_with_a_warning(load, content, line, named):
     ("content", "line", "named"),
     [
         ("devices:\n  # - name: tpu\n", 1, ["'devices:'", "commented"]),
+        ("domain: a.b\n# devices:\n", 1, ["'devices:'", "commented"]),
+        ("# devices:\n", 1, ["empty", "another plugin"]),
+        ("[]", 1, ["empty", "another plugin"]),
+        ("devices:\n- {type: mock, name: a.b}\n", 1, ["'drivers:'", "'devices:'"]),
+        (f"drivers:\n- {FUSE}\n", 2, ["'drivers:'", "'devices:'"]),
         ("devices: {name: a}", 1, ["devices", "a list"]),
         ("devices:\n- name: A\n", 2, ["devices[0].name", "'A'"]),
         ("devices:\n- fuse\n", 2, ["devices[0]", "'fuse'", "mapping"]),
@@ -119,6 +124,15 @@ def test_bad_flag_is_refused_with_its_number(text, line, named):
     with pytest.raises(ConfigError) as caught:
         from_flags(FUSE, text)
     assert_names(str(caught.value), f"--device #2:{line}", named)
+
+
+def test_flags_go_with_an_empty_file(write):
+    assert [entry.name for entry in from_flags(FUSE, domain="a.b", config=write("c.yaml", "# none\n"))] == ["fuse.a.b"]
+
+
+def test_flags_share_the_limits_of_one_file():
+    with pytest.raises(ConfigError, match="over 50000 values"):
+        from_flags(*[f"{{name: ab, x-a: &a {[1] * 100}, x-b: [{'*a, ' * 100}]}}"] * 6)
 
 
 @pytest.mark.parametrize("flag", ["--device", "--domain"])

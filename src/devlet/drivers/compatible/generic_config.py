@@ -12,7 +12,7 @@ from typing import Any
 
 from devlet.drivers.compatible.generic import GenericDevicePlugin
 from devlet.drivers.compatible.generic_settings import GenericSettings, Resource
-from devlet.drivers.compatible.reading import LenientReader, name_for_one_resource
+from devlet.drivers.compatible.reading import Given, LenientReader, name_for_one_resource
 from devlet.model import names
 from devlet.model.errors import ConfigError
 from devlet.model.extensions import BaseEntry, Document, Parse
@@ -22,12 +22,16 @@ DEFAULT_DOMAIN = "devic.es"
 RESOURCES_LIMIT = 256
 # These keys configure the process. devlet reloads the file while it runs, so it takes them only as flags.
 _FLAG_KEYS = ["plugin-directory", "listen", "log-level"]
+_OPTION_VARIABLES = {f"--{key}": key.upper().replace("-", "_") for key in _FLAG_KEYS}
+DOMAIN_VARIABLES = ("DEVLET_DOMAIN", "DOMAIN")
 _WHOLE_BUS = re.compile(r"/dev(/bus(/usb(/[^/]+)?)?)?")
 
 
-def read(document: Document | None, devices: Sequence[str], domain: str | None, parse: Parse) -> list[BaseEntry]:
-    """`devices` and `domain` are the values of --device and --domain. They replace what the file says."""
-    readers = [LenientReader(_parse_flag(number, text, parse)) for number, text in enumerate(devices, 1)]
+def read(
+    document: Document | None, devices: Sequence[Given], given_domain: Given | None, parse: Parse
+) -> list[BaseEntry]:
+    """`devices` and `given_domain` are the values of --device and --domain. They replace what the file says."""
+    readers = [LenientReader(_parse_flag(device, parse)) for device in devices]
     listed: list[tuple[LenientReader, KeyPath]] = [(reader, ()) for reader in readers]
     keys: dict[str, str] = {}
     if document:
@@ -42,7 +46,7 @@ def read(document: Document | None, devices: Sequence[str], domain: str | None, 
             file.warn((key,), "these devices are not served, as --device replaces them")
     if len(listed) > RESOURCES_LIMIT:
         raise ConfigError(f"{len(listed)} devices are listed; keep at most {RESOURCES_LIMIT}")
-    domain, warnings = _domain(domain, document, keys.get("domain"))
+    domain, warnings = _domain(given_domain, document, keys.get("domain"))
     found: dict[str, tuple[Resource, str]] = {}
     for reader, path in listed:
         resource = _resource(reader, path)
@@ -60,13 +64,14 @@ def read(document: Document | None, devices: Sequence[str], domain: str | None, 
             settings=GenericSettings(resource, None if index else tuple(resources[1:])),
             place=place,
             warnings=() if index else tuple(warnings),
+            option_variables=_OPTION_VARIABLES,
         )
         for index, (resource, place) in enumerate(found.values())
     ]
 
 
-def _parse_flag(number: int, text: str, parse: Parse) -> Document:
-    document = parse(Path(f"--device #{number}"), os.fsencode(text if text.strip() else "~"))
+def _parse_flag(device: Given, parse: Parse) -> Document:
+    document = parse(Path(device.place), os.fsencode(device.text))
     if not isinstance(document.root, dict):
         example = "{name: fuse, groups: [{paths: [{path: /dev/fuse}]}]}"
         raise document.error(Invalid((), f"this is not one device; write it like '{example}'"))
@@ -74,6 +79,11 @@ def _parse_flag(number: int, text: str, parse: Parse) -> Document:
 
 
 def _device_paths(devices: Any, key: str) -> list[KeyPath]:
+    items = devices if isinstance(devices, list) else [devices]
+    if any(isinstance(item, dict) and "type" in item and "groups" not in map(str.lower, item) for item in items):
+        raise Invalid(
+            (key,), f"an entry with a 'type' is in devlet's own format; write 'drivers:' in place of '{key}:'"
+        )
     if isinstance(devices, dict) or (isinstance(devices, Written) and devices.value is not None):
         raise Invalid((key,), f"{key} is not a list; start each device with '- name: ...'")
     if not isinstance(devices, list) or not devices:
@@ -81,9 +91,10 @@ def _device_paths(devices: Any, key: str) -> list[KeyPath]:
     return [(key, index) for index in range(len(devices))]
 
 
-def _domain(flag: str | None, document: Document | None, key: str | None) -> tuple[str, list[str]]:
+def _domain(flag: Given | None, document: Document | None, key: str | None) -> tuple[str, list[str]]:
     """Return the first domain that is set anywhere. If none is, return the default with a warning."""
-    given = [("--domain", flag), *((f"${name}", os.environ.get(name)) for name in ("DEVLET_DOMAIN", "DOMAIN"))]
+    given: list[tuple[str, str | None]] = [flag] if flag else []
+    given += [(f"${name}", os.environ.get(name)) for name in DOMAIN_VARIABLES]
     if document and key:
         given.append((document.place((key,)), decode(shape_of(str | None), document.root[key], (key,))))
     for place, domain in given:

@@ -5,11 +5,18 @@ still load, so an unknown key is a warning here, although it is an error in devl
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from devlet.model.extensions import Document
 from devlet.model.names import dns_label, driver_name_problem, printable
 from devlet.model.schema import Invalid, KeyPath, Shape, decode, dotted, fields_of, shape_of, suggestion
+
+
+class Given(NamedTuple):
+    """The value of a flag or a variable, and where it was given, for messages."""
+
+    place: str
+    text: str
 
 
 def name_for_one_resource(resource: str, domain: str) -> str:
