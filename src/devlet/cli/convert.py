@@ -66,7 +66,7 @@ def convert(source: Source, host_root: Path) -> None:
     shortfalls = _shortfalls(entries, converted, host)
     for warning in (*(warning for entry in entries for warning in entry.warnings), *result.losses, *shortfalls):
         print(f"devlet: warning: {printable(warning)}", file=sys.stderr)
-    print(result.text, end="")
+    click.echo(result.text.encode(), nl=False)  # Bytes, so that the file is UTF-8 in any locale.
 
 
 @click.command()
