@@ -15,7 +15,7 @@ from devlet.core.database import LedgerError
 from devlet.core.record import DevicePluginDetails, DraDetails, Record, encode, from_fields, to_fields
 from tests.boards import APIS, Boards, board, is_offered, run_by
 from tests.core.ledger_files import SAMPLE, content, copies, folder_of, hold, opened, sql
-from tests.core.ledgers import format_1, format_1_owners, format_1_sandboxes
+from tests.core.ledgers import format_1, format_1_owners, format_1_sandboxes, format_1_subrequest
 
 
 @pytest.fixture
@@ -61,6 +61,12 @@ def test_sample_with_hardware_names_and_a_lost_ledger_opens_whole(tmp_path):
         ledger.clear(seen, ())
         ledger.doubt_unseen([seen, "new"])
         assert set(ledger.quarantined) == {"new"}
+
+
+def test_sample_with_a_subrequest_opens_whole(tmp_path):
+    shutil.copy(SAMPLE.with_name("format-1-subrequest.db"), tmp_path / "ledger.db")
+    with opened(tmp_path) as ledger:
+        assert ledger.records["dra-chosen"].dra == format_1_subrequest.DETAILS
 
 
 def test_every_field_is_written_so_that_format_1_readers_find_it(sample, tmp_path_factory):

@@ -142,7 +142,7 @@ def test_report_reaches_the_claims_status_and_the_metadata_file(cluster, namespa
 
 
 def test_every_kind_of_request_gets_its_devices(cluster, namespace, driver, serve, node):
-    serve({"count": 4})
+    serve({"count": 4}, metadataFile=True)
 
     def request(name, *ids, **fields):
         return harness.request(name, driver, cel=f"device.attributes['{driver}'].id in {list(ids)}", **fields)
@@ -159,6 +159,9 @@ def test_every_kind_of_request_gets_its_devices(cluster, namespace, driver, serv
 
     assert namespace.exec("all", "ls /dev/mock").split() == ["gpu-0", "gpu-1", "gpu-2", "gpu-3"]
     assert namespace.exec("sharer", "ls /dev/mock") == "gpu-3"
+    path = f"/var/run/kubernetes.io/dra-device-attributes/resourceclaims/last/c/{driver}-metadata.json"
+    [listed] = json.loads(namespace.exec("sharer", f"head -1 {path}"))["requests"]
+    assert listed["name"] == ("c/spare" if cluster.has_gate("DRAPrioritizedList") else "c")
     if cluster.minor == 31 or cluster.has_gate("DRAAdminAccess"):
         namespace.allow_admin_access()
         namespace.apply(harness.claim("admin", driver, requests=[request("a", "gpu-0", adminAccess=True)]))

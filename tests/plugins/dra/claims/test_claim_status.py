@@ -150,7 +150,7 @@ async def test_metadata_file_is_mounted_on_request_and_goes_with_the_claim(make_
     newest, *_ = documents(node.path(mount.host_path).read_text())
     assert mount.read_only
     assert (newest["kind"], newest["metadata"]["uid"]) == ("DeviceMetadata", claim.uid)
-    [[device]] = [entry["devices"] for entry in newest["requests"] if entry["name"] == "any"]
+    [[device]] = [entry["devices"] for entry in newest["requests"] if entry["name"] == "any/small"]
     assert (device["driver"], device["pool"], device["name"]) == (NAME, "node-1", "b0")
     assert (device["attributes"]["model"], device["networkData"]["interfaceName"]) == ({"string": "x1"}, "net1")
 

@@ -112,6 +112,7 @@ def wanted_records(
                 dra=DraDetails(
                     claim=claim,
                     request=request,
+                    subrequest=result["request"].partition("/")[2],
                     admin=result.get("adminAccess") is True,
                     pod_claim=_pod_claim_name(found),
                     set_by_claim=params.names_in(from_claim),

@@ -49,11 +49,13 @@ class MetadataFiles:
             network = {key: value for key, value in record.dra.reports.get(id, {}).items() if key == "networkData"}
             listed.append({**entry, "attributes": attributes(by_id[id]), **network})
         claim = record.dra.claim
+        # Only the file's path leaves out a prioritized list's subrequest (api/metadata/types.go).
+        request = "/".join(filter(None, [record.dra.request, record.dra.subrequest]))
         body = {
             "kind": "DeviceMetadata",
             "metadata": {"name": claim.name, "namespace": claim.namespace, "uid": claim.uid, "generation": generation},
             **({"podClaimName": record.dra.pod_claim} if record.dra.pod_claim else {}),
-            "requests": [{"name": record.dra.request, "devices": listed}],
+            "requests": [{"name": request, "devices": listed}],
         }
         return "".join(json.dumps({"apiVersion": version, **body}) + "\n" for version in _VERSIONS).encode()
 
