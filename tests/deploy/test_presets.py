@@ -57,3 +57,24 @@ def test_command_warns_that_a_preset_is_untried(manifests, mock, name):
     notes = manifests(f"--preset={name}", config=mock).notes
     assert f"preset {name} " in notes
     assert PRESETS[name].note in notes
+
+
+@pytest.mark.parametrize("preset", ["cri-o", "openshift"])
+def test_agent_on_crio_can_write_cdi_files_without_dra(manifests, mock, preset):
+    printed = manifests(f"--preset={preset}", "--api=device-plugin", config=mock)
+    assert printed.env["DEVLET_DEVICE_PLUGIN_CDI"] == "true"
+    assert not printed.mounts[printed.env["DEVLET_CDI_DIR"]]["readOnly"]
+
+
+def test_preset_sets_only_its_own_variables(manifests, mock):
+    standard = manifests(config=mock).env
+    added = {
+        preset: {
+            key: value for key, value in manifests(f"--preset={preset}", config=mock).env.items() if key not in standard
+        }
+        for preset in ("talos", "microk8s")
+    }
+    assert added == {
+        "talos": {"DEVLET_NO_HOST_SHELL": "true"},
+        "microk8s": {"CNI_PATH": "/var/snap/microk8s/current/opt/cni/bin"},
+    }
