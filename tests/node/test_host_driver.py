@@ -22,9 +22,9 @@ def reads(namespace, pod, path):
     return namespace.exec(pod, f"od -An -N1 -tx1 {path} 2>&1 || true")
 
 
-def minor(namespace, pod):
+def minor(namespace, pod, path="/dev/zigbee"):
     """Which stick the container has, once it has opened it."""
-    return int(namespace.exec(pod, ": </dev/zigbee; stat -c %T /dev/zigbee"))
+    return int(namespace.exec(pod, f": <{path}; stat -c %T {path}"))
 
 
 def selector(driver, resource):
@@ -94,8 +94,9 @@ def test_restarted_container_opens_its_replugged_stick_at_the_same_path(
     cluster, namespace, driver, config, usb, cdi_files
 ):
     sticks = {"limit": "A", "claim": "B"}
+    paths = {"limit": "/dev/zigbee", "claim": "/dev/ttyUSB1"}  # The second is also the stick's first name on the host.
     resources = {
-        name: {"usb": {"vendor": "10c4", "serial": serial}, "ttyPath": "/dev/zigbee"} for name, serial in sticks.items()
+        name: {"usb": {"vendor": "10c4", "serial": serial}, "ttyPath": paths[name]} for name, serial in sticks.items()
     }
     usb.plug("3-1", "10c4:ea60", "ttyUSB0", serial="A")
     usb.plug("3-2", "10c4:ea60", "ttyUSB1", serial="B")
@@ -107,7 +108,7 @@ def test_restarted_container_opens_its_replugged_stick_at_the_same_path(
         harness.pod("limit", limits={f"{driver}/limit": 1}, **restarting),
         harness.pod("claim", claims=["stick"], **restarting),
     )
-    assert [minor(namespace, pod) for pod in sticks] == [5, 5]
+    assert [minor(namespace, pod, paths[pod]) for pod in sticks] == [5, 5]
 
     usb.unplug("3-1")
     usb.unplug("3-2")
@@ -120,7 +121,7 @@ def test_restarted_container_opens_its_replugged_stick_at_the_same_path(
     namespace.wait_for(
         "the claim's CDI file to follow", lambda: any("ttyUSB3" in f.read_text() for f in cdi_files("stick"))
     )
-    assert [minor(namespace, pod) for pod in sticks] == [5, 5]
+    assert [minor(namespace, pod, paths[pod]) for pod in sticks] == [5, 5]
 
     for pod in sticks:
         container = namespace.container(pod)["containerID"].rpartition("/")[2]
@@ -130,7 +131,7 @@ def test_restarted_container_opens_its_replugged_stick_at_the_same_path(
         return all((now := namespace.container(pod))["restartCount"] and "running" in now["state"] for pod in sticks)
 
     namespace.wait_for("the containers to restart", restarted)
-    assert [minor(namespace, pod) for pod in sticks] == [3, 7]
+    assert [minor(namespace, pod, paths[pod]) for pod in sticks] == [3, 7]
 
 
 def test_container_whose_claimed_stick_is_unplugged_says_so_and_starts_once_it_is_back(

@@ -143,6 +143,22 @@ async def test_restarted_container_opens_the_same_stick_after_a_replug(node, tre
     assert set(opened(pod).values()) == {{old: new, "/dev/ttyUSB0": "/dev/ttyUSB1"}[path] for path in before}
 
 
+@pytest.mark.parametrize("shares", [1, 2])
+@pytest.mark.parametrize("rule", ["usb: {vendor: 10c4}, ttyPath", "path: /dev/ttyUSB*, containerPath"])
+async def test_chosen_path_that_equals_the_hosts_outlasts_a_replug(node, tree, serve, run, rule, shares):
+    tree.plug("3-1", STICK, "ttyUSB0", serial="A")
+    resource = f"a: {{{rule}: /dev/ttyUSB0, shares: {shares}}}"
+    await serve(resource)
+    pod = await run("a")
+
+    tree.unplug("3-1")
+    tree.plug("1-2", STICK, "ttyUSB2", serial="A")
+    await serve(resource)
+    await node.restart_container(pod)
+
+    assert {inside: host for inside, host in opened(pod).items() if "tty" in inside} == {"/dev/ttyUSB0": "/dev/ttyUSB2"}
+
+
 async def test_holder_does_not_get_the_stick_that_took_its_port_and_name(node, tree, serve, run, offers, monkeypatch):
     tree.plug("3-1", STICK, "ttyUSB0")
     await serve("a: {path: /dev/ttyUSB*}")
