@@ -82,3 +82,10 @@ def test_agent_loads_no_other_command_and_no_other_driver(tmp_path):
     assert {name.split(".")[2] for name in loaded if name.startswith("devlet.cli.")} == {"app", "flags", "run"}
     assert {name.split(".")[2] for name in loaded if name.startswith("devlet.drivers.")} == {"mock"}
     assert not loaded & {"rich", "re2", "devlet.deploy", "devlet.doctor", "devlet.checker", "devlet.sim"}
+
+
+async def test_text_that_the_terminal_cannot_show_is_escaped(devlet, tmp_path):
+    config = "drivers: [{type: host, name: a.io, resources: {x: {path: /dev/null, env: {A: é}}}}]"
+    (tmp_path / "c.yaml").write_bytes(config.encode())
+    result = await devlet("devices", "--config", tmp_path / "c.yaml", env={"PYTHONIOENCODING": "ascii"})
+    assert (result.status, "A=\\xe9" in result.out) == (0, True), result.err

@@ -3,6 +3,7 @@
 Whatever the subcommand, a `Failure` is shown as one line with no traceback.
 """
 
+import io
 import sys
 
 from devlet.model.errors import ConfigError, Failure
@@ -13,6 +14,8 @@ __all__ = ["main"]
 
 def main() -> None:
     """Exit with 0 if all is fine, 1 for a finding or a failure, and 2 for bad usage or a bad config."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A device's text may not fit the terminal's encoding.
     try:
         # `disk-users` is not for people. It runs in a second container of every agent that can offer a disk. It has no
         # options, so it does not need Click in its memory.

@@ -99,7 +99,9 @@ def attribute_problem(name: object, value: object) -> str | None:
     if isinstance(value, int):
         return None if -(2**63) <= value < 2**63 else "it does not fit in 64 bits; make it a string"
     text = value.text if isinstance(value, Version) else value
-    if not isinstance(text, str) or not _is_text(text):
+    if isinstance(text, str) and not _is_text(text):
+        return f"{text!r:.60} has a NUL or a character that is not Unicode; remove that"
+    if not isinstance(text, str):
         return f"use text, an int, a bool or a devlet.Version, not {value!r:.60}"
     if len(text.encode()) > VALUE_BYTES_LIMIT:
         return f"its value is over {VALUE_BYTES_LIMIT} bytes; shorten it"
