@@ -90,3 +90,21 @@ async def test_notes_cover_the_nodes_in_a_folder_and_the_console(devlet, host):
     assert f"[{node.stat().st_gid}]" in note
     assert note.endswith("/dev/gpu/renderD128")
     assert "console" in console
+
+
+@pytest.mark.parametrize(("content", "is_running_host", "offered"), [("", False, 1), ("text", False, 0), ("", True, 0)])
+async def test_only_a_blank_file_in_a_copy_of_a_host_counts_as_a_device_node(
+    devlet, host, content, is_running_host, offered
+):
+    (host / "dev/ttyUSB0").unlink()
+    (host / "dev/ttyUSB0").write_text(content)
+    root = f"--host-root={host}"
+    if is_running_host:
+        root = "--host-root=/"
+        source = DRIVER.replace('"/dev/ttyUSB0"', repr(str(host / "dev/ttyUSB0")))
+        (host.parent / "radio.py").write_text(source)
+
+    text = (await devlet("devices", f"{host.parent}/radio.py:Radio", root)).out
+
+    assert f"radio.example.com/radio: {2 * offered}" in text
+    assert ("blank files" in text) == bool(offered)

@@ -7,17 +7,20 @@ agent does. It opens no socket and writes none of the agent's files, so it can r
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import stat
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from devlet.agent.host import NodeHost
 from devlet.agent.per_driver.disk_guard import DiskGuard
 from devlet.agent.per_driver.instance import make_driver
 from devlet.config.entry import Entry
+from devlet.core.device_nodes import NodeTest, is_device_node
 from devlet.core.hooks import Hooks
 from devlet.core.inventory import discover
 from devlet.core.snapshot import Snapshot, closed_devices, on_offer
@@ -109,13 +112,32 @@ def _describe(device: Device, host: NodeHost, device_plugin: bool) -> dict[str, 
     }
 
 
+def _node_test(host: NodeHost) -> NodeTest:
+    """In a copy of a host's files, a blank file in /dev counts as a device node, because only root can make a real one.
+
+    A running host has /dev or /sys mounted, so its dry run accepts just what the agent would.
+    """
+    dev = host.path("/dev")
+    if os.path.ismount(dev) or os.path.ismount(host.path("/sys")):
+        return is_device_node
+    warn_once = functools.cache(log.warning)
+
+    def is_node(path: Path, status: os.stat_result) -> bool:
+        if stat.S_ISREG(status.st_mode) and status.st_size <= len("\n") and path.is_relative_to(dev):
+            warn_once("blank files in this copy of /dev are shown as device nodes; an agent would not offer them")
+            return True
+        return is_device_node(path, status)
+
+    return is_node
+
+
 async def _run_hooks(entry: Entry, host: NodeHost) -> Snapshot:
     driver, hooks = make_driver(entry, host), Hooks()
     await asyncio.wait_for(hooks.call(driver.start), _HOOK_SECONDS)
     access = Access(None, host.name)
     guard = DiskGuard(host, Attachments(access, lambda: None) if access.has_credentials else None)
     try:
-        snapshot = await asyncio.wait_for(discover(driver, hooks, guard=guard), _HOOK_SECONDS)
+        snapshot = await asyncio.wait_for(discover(driver, hooks, guard=guard, is_node=_node_test(host)), _HOOK_SECONDS)
         if not access.has_credentials and not guard.devices.isdisjoint(snapshot.devices):
             log.warning("the agent also withholds disks that Kubernetes has attached; only its pod can check that")
         return snapshot
