@@ -48,8 +48,9 @@ async def serve_requests(
         connections[task] = writer
         task.add_done_callback(lambda _: connections.pop(task, None))
 
-    server = await asyncio.start_server(accept, sock=listener, limit=max_line_bytes)
+    server = await asyncio.start_server(accept, sock=listener, limit=max_line_bytes, start_serving=False)
     try:
+        await server.start_serving()  # This can be cancelled, so it comes where the socket will be closed.
         yield
     finally:
         server.close()
