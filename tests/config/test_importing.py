@@ -76,6 +76,7 @@ def test_installed_driver_is_found_by_module_or_entry_point(write, load, refusal
         (DRIVER + "    rescan_seconds = 0", 7, ["rescan_seconds", "0"]),
         (DRIVER + "    watch_paths = '/dev'", 7, ["watch_paths", "'/dev'", "list"]),
         (DRIVER + "    watch_paths = ['dev']", 7, ["watch_paths", "['dev']", "absolute"]),
+        (DRIVER + "    watch_subsystems = 'usb'", 7, ["watch_subsystems", "'usb'", "list"]),
         (DRIVER + "    settings: Absent", 7, ["Fpga.settings", "'Absent'"]),
         (DRIVER + "    settings: int", 7, ["Fpga.settings", "dataclass"]),
         (DRIVER + SETTINGS + "    size: complex", 7, ["Fpga.settings", "Settings.size", "complex"]),

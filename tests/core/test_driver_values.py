@@ -102,3 +102,15 @@ def test_value_that_cannot_be_compared_is_checked_afresh():
     known, found = examine([board("b0", data=1), board("b1")]), [board("b0", data=Hostile()), board("b1")]
     assert not is_unchanged(found, (), known)
     assert list(examine(found, (), known.devices).devices) == ["b1"]
+
+
+async def test_prepare_and_quarantine_take_values_that_only_act_as_text(node):
+    boards = Boards(on_prepare=lambda allocation: devlet.Edits({Text("KEY"): Text("value")}))
+    await node.start_agent(boards.entry())
+    await node.until(lambda: is_offered(node, "b1") == (True, True))
+
+    await asyncio.to_thread(boards.driver.quarantine, Path("b1"), OSError("too hot"))
+    pod = await node.run_pod(claims=[node.claim(request("b0"))])
+
+    assert pod.main.env["KEY"] == "value"
+    await node.until(lambda: is_offered(node, "b1") == (False, False))

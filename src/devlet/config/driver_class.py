@@ -95,6 +95,9 @@ def _problems(cls: type[Driver[Any]]) -> Iterator[tuple[str, str]]:
     paths: Any = cls.watch_paths
     if not hasattr(paths, "__get__") and not (isinstance(paths, list | tuple) and all(map(_is_absolute, paths))):
         yield "watch_paths", f"watch_paths is {paths!r:.80}; use a list of absolute paths, such as ['/dev']"
+    subsystems: Any = cls.watch_subsystems
+    if isinstance(subsystems, str):
+        yield "watch_subsystems", f"watch_subsystems is {subsystems!r:.80}; use a list, such as ['usb']"
 
 
 def _is_absolute(path: object) -> bool:

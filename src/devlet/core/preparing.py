@@ -23,7 +23,7 @@ from devlet.core.record import Record
 from devlet.core.state import durable_state
 from devlet.core.usage import DeviceUsage
 from devlet.model.allocation import Allocation, Api
-from devlet.model.checks import edits_problems
+from devlet.model.checks import edits_problems, plain
 from devlet.model.device import Device
 from devlet.model.driver import Driver, DriverTraits
 from devlet.model.edits import NO_EDITS, Edits
@@ -153,5 +153,5 @@ def _checked(result: object) -> Edits:
         return NO_EDITS
     for problem in edits_problems(result):
         raise Rejected(f"the driver's prepare returned something unusable: {problem}")
-    assert isinstance(result, Edits)
-    return result
+    edits: Edits = plain(result)
+    return edits

@@ -17,6 +17,7 @@ from devlet.core.inventory import Inventory
 from devlet.kube.access import Access
 from devlet.kube.objects import DriverKube
 from devlet.model.allocation import Allocation
+from devlet.model.checks import as_text
 from devlet.model.driver import HOOKS, Driver
 from devlet.model.errors import ConfigError
 from devlet.platform.folders import FolderEvents
@@ -59,8 +60,9 @@ class AgentLink:
         return [self._core.runner.allocation(r) for r in records if not (r.releasing or r.dra.admin)]
 
     def quarantine(self, device_id: str, reason: str) -> None:
+        device_id, reason = as_text(device_id), as_text(reason)
         log.warning("device %s is quarantined: %s", device_id, reason)
-        written = self._core.ledger.quarantine(device_id, str(reason))
+        written = self._core.ledger.quarantine(device_id, reason)
         from_any_thread(self._loop, self._core.usage.changed.notify)
         written.result()
 
