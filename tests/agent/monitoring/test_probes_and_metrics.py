@@ -74,7 +74,7 @@ async def test_outage_of_the_kubelet_and_api_server_makes_the_agent_unready_and_
 
 
 @pytest.mark.parametrize("which", [0, 1, 2], ids=["DRA endpoint", "registration", "device plugin"])
-async def test_own_socket_that_no_longer_answers_fails_the_liveness_probe(node, which):
+async def test_own_socket_that_no_longer_answers_fails_the_liveness_probe(node, which, monkeypatch):
     http = free_address()
     running = await node.start_agent(Boards().entry(), listen=http)
     server = running.agent.supervisors[0].servers()[which]
@@ -83,7 +83,7 @@ async def test_own_socket_that_no_longer_answers_fails_the_liveness_probe(node, 
         raise RuntimeError("wedged")
 
     for route in server._routes.routes:
-        object.__setattr__(route, "answer", broken)
+        monkeypatch.setitem(vars(route), "answer", broken)  # A route is frozen, and agents share some.
 
     assert await get(http, "/healthz") == (503, "RuntimeError: wedged\n")
 
