@@ -162,6 +162,32 @@ async def test_claim_that_may_have_caused_its_own_failure_withholds_nothing(node
     assert (await status(node))["state"] == "free"
 
 
+async def test_claim_for_several_devices_withholds_none_of_them(node):
+    boards = Boards(on_prepare=raising(devlet.Rejected("at most one")))
+    await node.start_agent(boards.entry(), timing=TIMING)
+    with pytest.raises(PodFailure, match="at most one") as failure:
+        await node.run_pod(claims=[node.claim(request(count=2))])
+    await node.delete_pod(failure.value._pod)
+
+    assert [(await status(node, id))["state"] for id in ("b0", "b1")] == ["free", "free"]
+
+
+@pytest.mark.parametrize(
+    ("devices", "shares", "asked", "left_to_limits"),
+    [(2, 1, 2, 0), (1, 4, 1, 0), (1, 4, 2, 4)],
+    ids=["several devices", "one share", "some shares"],
+)
+async def test_failed_limit_leaves_a_device_that_may_be_good_to_claims(node, devices, shares, asked, left_to_limits):
+    boards = Boards([board(f"b{n}", shares=shares) for n in range(devices)], on_prepare=failing_on("b0"))
+    await node.start_agent(boards.entry(), timing=TIMING)
+    with pytest.raises(PodFailure, match="no firmware"):
+        await node.run_pod(limits={RESOURCE: asked})
+
+    await node.until(lambda: not node.agents[0].agent.runtimes[0].core.ledger.records)
+    await node.until(lambda: len(node.published(NAME)) == devices * shares)
+    await node.until(lambda: len(node.healthy(RESOURCE)) == left_to_limits)
+
+
 @pytest.mark.parametrize("api", APIS)
 async def test_unwritable_disk_withholds_the_free_devices_and_makes_the_agent_unready(node, api):
     boards, address = Boards([board(f"b{n}", occupies=[f"test/{n}"]) for n in range(3)]), free_address()

@@ -90,6 +90,8 @@ class Withholding:
         self._working: set[str] = set()
         """The devices whose last prepare succeeded."""
         self._failed_claims: dict[Record, str] = {}
+        self._failed_together: set[str] = set()
+        """The devices whose last failure was that of a limit for several, so that any of them may be good."""
 
     def devices(self, *, but: str = "") -> dict[str, Withheld]:
         """The withheld devices by id, leaving out what the allocation with the id `but` holds or causes."""
@@ -123,8 +125,17 @@ class Withholding:
         return f"its release from {record.holder} has taken over {self.timing.prompt:g} s"
 
     def from_claims(self) -> set[str]:
-        """The ids that leave the ResourceSlices. A claim can wait its turn behind another's hook at no cost."""
-        return {id for id, why in self.devices().items() if why.cause != SLOW_HOOK}
+        """The ids that leave the ResourceSlices.
+
+        A claim can wait its turn behind another's hook at no cost. A failed claim is not replaced at once either, so a
+        failed prepare keeps a device from claims only if that device is surely the cause and has no other shares.
+        """
+
+        def may_work(id: str) -> bool:
+            return id in self._failed_together or self._inventory.snapshot.devices[id].shares > 1
+
+        withheld = ((id, why.cause) for id, why in self.devices().items())
+        return {id for id, cause in withheld if not (cause == SLOW_HOOK or (cause == FAILED_PREPARE and may_work(id)))}
 
     def counts(self) -> Counter[str]:
         """How many devices are withheld for each cause."""
@@ -173,14 +184,20 @@ class Withholding:
         """A claim keeps its devices while the kubelet retries, so their pause begins only with its release.
 
         A claim's author must not be able to withhold a device from others. So a failure does not count if the claim's
-        parameters may have caused it, or if the device is shared.
+        parameters or its number of devices may have caused it, or if the device is shared.
         """
-        if not record.dra.set_by_claim and all(device.shares == 1 for device in record.devices):
+        if not record.dra.set_by_claim and [device.shares for device in record.devices] == [1]:
             self._failed_claims[record] = reason
 
     def note_failure(self, record: Record, reason: str, waited: float = 0) -> None:
         """Pause the record's devices. The failure kept the kubelet from admitting other pods for `waited` seconds."""
+        # The size of a request may be what failed. Its pod must not take more off offer than it could have held.
+        if len(record.slots) > 1 and any(record.shares[device.id] < device.shares for device in record.devices):
+            return
         at_least = waited * _PAUSE_PER_SECOND_WAITED
+        self._failed_together -= record.shares.keys()
+        if len(record.slots) > 1:
+            self._failed_together |= record.shares.keys()
         log.warning("%s gets no new holder for a while, because its prepare failed", ", ".join(record.shares))
         for device in record.devices:
             self._working.discard(device.id)
@@ -203,6 +220,7 @@ class Withholding:
         resource = device.resource if (device := self._inventory.snapshot.devices.get(id)) else ""
         was_paused = id in self._device_pauses.running or resource in self._resource_pauses.running
         self._failed_in_a_row.pop(resource, None)
+        self._failed_together.discard(id)
         self._device_pauses.forget(id)
         self._resource_pauses.forget(resource)
         return was_paused
