@@ -197,3 +197,12 @@ def test_gpus_sound_function_is_offered_only_if_it_is_asked_for(tree, discover, 
     tree.insert("0000:03:00.1", f"{vendor}:ab30", "snd/controlC1", class_="040300")
     assert list(discover(f"a: {{pci: {{vendor: {vendor}}}}}").devices) == ["pci-0000:03:00.0"] * len(gpu_nodes)
     assert list(discover(f"a: {{pci: {{vendor: {vendor}, class: '04'}}}}").devices) == ["pci-0000:03:00.1"]
+
+
+def test_hosts_nic_needs_more_than_its_vendor_and_comes_without_its_management_nodes(tree, discover):
+    tree.insert(
+        "0000:03:00.0", "15b3:101d", "infiniband/uverbs0", "fwctl/fwctl0", "ipmi0", "gpiochip0", class_="020000"
+    )
+    assert not discover("a: {pci: {vendor: 15b3}}").devices
+    found = discover("a: {pci: {vendor: 15b3, device: 101d}}")
+    assert list(found.nodes["pci-0000:03:00.0"]) == ["/dev/infiniband/uverbs0"]

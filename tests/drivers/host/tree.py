@@ -30,6 +30,10 @@ CLASS_FOLDERS = {
     "input/": "input/input2",
     "i2c-": "{name}/i2c-dev",
     "watchdog": "watchdog",
+    "ipmi": "ipmi",
+    "fwctl/": "fwctl",
+    "gpiochip": ".",
+    "infiniband/": "infiniband_verbs",
 }
 
 

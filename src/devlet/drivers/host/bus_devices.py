@@ -25,9 +25,10 @@ VFIO_GROUP = "group"
 # config must name such a node to offer it.
 OPT_IN_CLASS = re.compile(
     r"block|scsi_\w+|bsg|nvme.*|mmc_host|mtd|input[0-9]*|graphics|watchdog|tpm(rm)?|rtc|ptp|infiniband_mad"
+    r"|ipmi|iLO|fwctl"
 )
-# Below a PCI function these are the board's own keyboard, its management bus and its management engine.
-_OPT_IN_ON_PCI = {"hidraw", "i2c-dev", "mei"}
+# Below a PCI function these are the board's own keyboard, its management engine, and its pins and buses.
+_OPT_IN_ON_PCI = re.compile(r"hidraw|mei|i2c-dev|spidev|gpiochip[0-9]+")
 _DISPLAY_CLASS = "03"
 _PCI_NODE_FOLDERS = ("drm", "accel", "vfio-dev")
 # The places that `BusDevice.nodes` covers: a USB device's own folder, its interfaces, and those of a PCI function.
@@ -168,7 +169,7 @@ def read_own_nodes(host: devlet.Host, device: BusDevice) -> OwnNodes:
 
 
 def _is_opt_in(device: BusDevice, node: str, folders: list[str]) -> bool:
-    on_board = device.bus == "pci" and not _OPT_IN_ON_PCI.isdisjoint(folders)
+    on_board = device.bus == "pci" and any(map(_OPT_IN_ON_PCI.fullmatch, folders))
     return on_board or node.startswith("/dev/input/") or any(map(OPT_IN_CLASS.fullmatch, folders))
 
 

@@ -23,6 +23,8 @@ from devlet.drivers.host.settings import Pci, Rule, Usb, listed
 
 # Intel, AMD (which has two IDs) and NVIDIA also make chipsets, and the sound functions of their GPUs.
 _CHIPSET_VENDORS = ("8086", "1002", "1022", "10de")
+# The classes of storage, network and management controllers, which the host itself is likely to be using.
+_HOSTS_CLASSES = ("01", "02", "0c")
 _VFIO_CONTROL = "/dev/vfio/vfio"
 
 
@@ -79,7 +81,8 @@ def _other_kind_problem(wanted: Sequence[Pci], hardware: BusDevice, matched: Seq
     if hardware.bus != "pci" or hardware.nodes:
         return None
     for match in wanted:
-        too_broad = match.vendor in _CHIPSET_VENDORS and not (match.device or match.class_ or match.driver)
+        may_be_the_hosts = match.vendor in _CHIPSET_VENDORS or hardware.class_.startswith(_HOSTS_CLASSES)
+        too_broad = may_be_the_hosts and not (match.device or match.class_ or match.driver)
         finds_others = any(other.nodes and not _differences(match, other) for other in matched)
         if not (_differences(match, hardware) or too_broad or finds_others):
             return None
