@@ -6,9 +6,11 @@ it cannot ask the user to log in. No error raised here shows what it printed on 
 
 import asyncio
 import base64
+import contextlib
 import json
 import math
 import os
+import signal
 from datetime import datetime
 from typing import NamedTuple
 
@@ -59,18 +61,21 @@ async def run_exec_plugin(plugin: Object, cluster: Object, authority: bytes) -> 
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
+            process_group=0,
         )
     except FileNotFoundError:
         fix = plugin.get("installHint") or "install it"
         raise ValueError(f"there is no exec plugin {plugin['command']}; {fix}") from None
     try:
         output, errors = await asyncio.wait_for(process.communicate(), _PLUGIN_SECONDS)
-    except TimeoutError:
+    except (TimeoutError, asyncio.CancelledError) as error:
+        # A plugin is often a script. Its children hold the pipes open, and `wait` waits for those too.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
+        if isinstance(error, asyncio.CancelledError):
+            raise
         raise ValueError(f"the exec plugin took over {_PLUGIN_SECONDS} s; if it needs a login, run kubectl") from None
-    finally:
-        if process.returncode is None:
-            process.kill()
-            await process.wait()
     if process.returncode:
         said = errors.decode(errors="replace")[-200:]
         raise ValueError(f"the exec plugin ended with status {process.returncode}: {said}")
