@@ -38,3 +38,13 @@ def test_pod_serves_what_the_command_was_given(tmp_path, monkeypatch, text, flag
     (tmp_path / "pod.yaml").write_text(data["devlet.yaml"])
     served = load_config(tmp_path / "pod.yaml")
     assert [(e.name, e.domain, e.settings) for e in served] == [(e.name, e.domain, e.settings) for e in expected]
+
+
+def test_values_beside_a_plugins_devices_do_not_reach_the_config_map(tmp_path):
+    values = tmp_path / "values.yaml"
+    values.write_text("devices: [{name: fuse, groups: [{paths: [{path: /dev/fuse}]}]}]\nlogin: {password: hunter2}\n")
+
+    result = CliRunner().invoke(app, ["manifests", "--image=a", f"--config={values}"], catch_exceptions=False)
+
+    assert "/dev/fuse" in result.stdout
+    assert "hunter2" not in result.output

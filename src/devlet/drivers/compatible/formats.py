@@ -68,7 +68,9 @@ def as_file(entries: Sequence[BaseEntry], document: Document | None, flags: Flag
     from devlet.drivers.compatible import conversion, generic_config
 
     has_variable = any(map(os.environ.get, generic_config.DOMAIN_VARIABLES))
-    if document and _is_plain(document.root) and not flags and not has_variable:
+    # A key that has no effect gets a warning. It may be part of a chart's values, such as a password, so it is dropped.
+    has_other_keys = any(entry.warnings for entry in entries)
+    if document and _is_plain(document.root) and not (flags or has_variable or has_other_keys):
         return None
     return conversion.as_file(entries)
 
