@@ -12,6 +12,7 @@ server/sandbox_stop_linux.go). So the agent keeps each attached namespace open, 
 gets the path of that file descriptor under /proc. Only an agent that shares the host's process IDs can do that.
 """
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -113,7 +114,16 @@ class AttachRunner:
                 if netns:  # A slow hook may be waiting for the kernel to hand an interface back to the host.
                     kept.close()
                 netns = netns or _descriptor_path(descriptor)
-            yield netns
+            try:
+                yield netns
+            except asyncio.CancelledError:
+                # A plain hook goes on using the path. The descriptor's number must not come to name another pod's
+                # namespace, so it stays open, on /dev/null.
+                if descriptor is not None and netns == _descriptor_path(descriptor):
+                    with open(os.devnull) as nothing:
+                        os.dup2(nothing.fileno(), descriptor, inheritable=False)
+                    kept.pop_all()
+                raise
 
     def _sandbox(
         self, record: Record, attachment: Attachment, netns: str, others: Sequence[Allocation[Any]] = ()
