@@ -23,6 +23,7 @@ def _require_room(folders: Sequence[Path]) -> None:
     import tempfile
 
     for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
             file.write(os.urandom(_ROOM_BYTES))  # A file system may compress zeros to nothing.
             file.flush()

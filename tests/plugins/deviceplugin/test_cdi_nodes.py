@@ -1,5 +1,9 @@
 """With --device-plugin-cdi, an answer names a CDI device in place of its device nodes."""
 
+import errno
+import tempfile
+from unittest import mock
+
 import pytest
 
 import devlet
@@ -57,3 +61,19 @@ async def test_clash_between_two_resources_is_still_refused(node, boards):
     await node.start_agent(boards.entry(), device_plugin_cdi=True)
     with pytest.raises(PodFailure, match="/dev/video0"):
         await node.run_pod(limits={**ONE, RESOURCE.replace("board", "other"): 1})
+
+
+async def test_devices_stay_withheld_while_the_cdi_folder_is_unwritable(node, boards):
+    running = await node.start_agent(boards.entry(), device_plugin_cdi=True)
+    create, refusals = tempfile.TemporaryFile, []
+
+    def unless_in_cdi_folder(dir):
+        if dir.name == "cdi":
+            refusals.append(dir)
+            raise OSError(errno.EROFS, "Read-only file system")
+        return create(dir=dir)
+
+    with mock.patch("tempfile.TemporaryFile", unless_in_cdi_folder):
+        running.agent.runtimes[0].core.usage.withholding.note_disk("Read-only file system")
+        await node.until(lambda: len(refusals) > 1 and not node.healthy(RESOURCE))
+    await node.until(lambda: node.healthy(RESOURCE))

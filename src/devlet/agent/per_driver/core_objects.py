@@ -101,7 +101,8 @@ async def open_core(
             changed=usage.changed,
             rediscover=inventory.stale,
         )
-        check_disk = partial(follow_disk, ledger, usage.withholding, [folder, summaries.folder], lifecycle.retry_now)
+        written_in = [folder, summaries.folder, *([root.path(options.cdi_dir)] if options.device_plugin_cdi else [])]
+        check_disk = partial(follow_disk, ledger, usage.withholding, written_in, lifecycle.retry_now)
         async with supervised("checking the disk", check_disk, options.timing.first_retry):
             with inventory.changed.calling(admission.on_inventory_change):
                 yield Core(inventory, ledger, summaries, ownership, usage, admission, params, runner, lifecycle)

@@ -57,6 +57,12 @@ def _without_host_side(item: DeviceNode | Mount) -> DeviceNode | Mount:
     return replace(item, host_path="")
 
 
+def _is_same_inside(old: DeviceNode | Mount, new: DeviceNode | Mount) -> bool:
+    if path_inside(old) == path_inside(new):  # One may name the path that the other has by default.
+        old = replace(old, container_path=new.container_path)
+    return _without_host_side(old) == _without_host_side(new)
+
+
 def difference(answered: Edits, current: Edits) -> str | None:
     """The first change that a link cannot make up for, in words for a message."""
     for kind, old, new in (
@@ -66,8 +72,9 @@ def difference(answered: Edits, current: Edits) -> str | None:
         for name in sorted(old.keys() | new.keys()):
             if old.get(name) != new.get(name):
                 return f"{kind} {name}"
-    before, after = ([_without_host_side(item) for item in _nodes_and_mounts(each)] for each in (answered, current))
-    return "the set of device nodes and mounts" if before != after else None
+    before, after = _nodes_and_mounts(answered), _nodes_and_mounts(current)
+    is_same = len(before) == len(after) and all(map(_is_same_inside, before, after))
+    return None if is_same else "the set of device nodes and mounts"
 
 
 def moved_by_prepare(answered: Edits, prepared: Edits) -> str | None:
