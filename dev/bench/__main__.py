@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from dev import harness
-from dev.bench import deviceplugin, domains, dra, footprint, growth, report
+from dev.bench import commands, deviceplugin, domains, dra, footprint, growth, report
 from dev.bench.rig import Rig
 
 # The measures that leave the node busy come last, so that they do not slow the others.
@@ -25,6 +25,7 @@ MEASURES: dict[str, Callable[[Rig], Iterator[report.Row | str]]] = {
     "burst": dra.burst,
     "pods": dra.pods,
     "kubelet": deviceplugin.kubelet,
+    "tables": commands.tables,
     "cycles": growth.cycles,
     "claims": growth.claims,
     "devices": growth.devices,
