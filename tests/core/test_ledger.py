@@ -134,6 +134,18 @@ async def test_clear_on_a_full_disk_fails_and_changes_nothing(node, disk):
     assert await command(node, "clear", device="b0")
 
 
+async def test_cordon_and_uncordon_on_a_full_disk_fail_and_change_nothing(node, disk):
+    await node.start_agent(Boards().entry())
+    await command(node, "cordon", device="b0")
+    disk.full = True
+
+    for name, id in [("uncordon", "b0"), ("cordon", "b1")]:
+        with pytest.raises(Failure, match=FULL):
+            await command(node, name, device=id)
+
+    assert [bool(device["cordons"]) for device in (await command(node, "status"))["devices"]] == [True, False]
+
+
 async def test_agent_that_cannot_repair_its_ledger_says_why_and_starts_when_there_is_room(node, disk, caplog):
     folder_of(node).mkdir(parents=True)
     with opened(folder_of(node)) as ledger:

@@ -24,6 +24,8 @@ _MODULES = {
     "manifests": "manifests",
     "status": "status",
     "clear": "status",
+    "cordon": "cordon",
+    "uncordon": "cordon",
     "doctor": "doctor",
     "schema": "convert",
     "check": "check",

@@ -34,6 +34,8 @@ class Entry(BaseEntry):
     extended_resources: Mapping[str, str] = field(default_factory=dict)
     """For each resource, the `extendedResourceName` of its DeviceClass. Pods can put that name in their limits."""
     allowed_namespaces: AllowedNamespaces = field(default_factory=AllowedNamespaces)
+    pod_metrics: bool = False
+    """True if the metrics name the pods that hold each device."""
     when: When = field(default_factory=When)
 
     @functools.cached_property

@@ -54,6 +54,7 @@ class EntryKeys:
     share_policy: Literal["spread", "pack"] | None = None
     evict_after_seconds: Annotated[float, Meta(ge=0)] | None = None
     metadata_file: bool | None = None
+    pod_metrics: bool = False
     extended_resources: Mapping[str, str] = field(default_factory=dict)
     allowed_namespaces: Mapping[str, tuple[str, ...] | str] = field(default_factory=dict)
 
@@ -112,6 +113,7 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
         allowed_namespaces=AllowedNamespaces(
             own.namespaces_by_resource, required=bool(driver.requires_allowed_namespaces)
         ),
+        pod_metrics=own.pod_metrics,
         when=When(_as_tuple(own.when.names), own.when.labels),
         place=place,
     )

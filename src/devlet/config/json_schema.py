@@ -36,6 +36,7 @@ _ENTRY_KEYS: dict[str, Json] = {
     "when": {"description": "The nodes that the entry is for: any of the names (globs), and all of the labels."},
     "sharePolicy": {"description": "Whether the Device Plugin API fills the least used devices first, or the most."},
     "evictAfterSeconds": {"description": "Evict the pods whose claims hold a device with a fault this old."},
+    "podMetrics": {"description": "Serve a metric that names the pods that hold each device."},
     "metadataFile": {"description": "Mount the standard file of device metadata into containers with a claim."},
     "extendedResources": {"description": "By resource, the name in pods' limits that DRA is to serve."},
     "allowedNamespaces": {"description": "By resource, the namespaces that may use it. Both may be globs."},

@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from devlet.core.amounts import capacity_of, draws, short_counter, total
+from devlet.core.cordons import describe
 from devlet.core.database import written
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 # The scheduler never allocates a claim again while a pod has it, however many other devices are free.
 _CLAIM_ADVICE = "; this claim is next, or delete its pods so that the scheduler picks a device again"
+_CORDONED_CLAIM_ADVICE = "; delete this claim's pods so that the scheduler picks another device"
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,9 @@ class Admission:
 
     async def open(self) -> None:
         """Call this once the inventory is known, and the holders that the kubelet lists have been adopted."""
+        for id, cordon in self._ownership.inherited_cordons().items() if self._ledger.lost else ():
+            if id not in self._ledger.cordons:
+                await written(self._ledger.save_cordon(id, cordon))
         if self._ledger.lost or not self._ledger.complete:
             await written(self._ledger.mark_complete(self._inventory.snapshot.devices))
         self.is_open = True
@@ -216,6 +221,10 @@ class Admission:
             device = self._usage.device(id)
             if device is None or (device.fault and not (wanted.dra.admin and device.fault != MISSING)):
                 return Conflict(f"device {id} is unusable: {device.fault if device else MISSING}")
+        cordons = self._usage.cordons() if new and not wanted.dra.admin else {}
+        for id in filter(cordons.__contains__, new):
+            advice = _CORDONED_CLAIM_ADVICE if wanted.dra.claim else ""
+            return Conflict(f"device {id} cannot be given out: {describe(id, cordons[id])}{advice}")
         # A holder that has had its devices in this boot keeps them, even if an older release gave them out twice.
         has_them = begun and known is not None and (known.device_plugin.started or known.api == DRA)
         for id in () if wanted.dra.admin else new if has_them else wanted.slots.values():
@@ -276,7 +285,7 @@ class Admission:
         lasting = self._overlap(devices, (record for record in records if record.release_error or not record.releasing))
         device, others = lasting or any_overlap
         holders = [record for record in records if not record.shares.keys().isdisjoint(others)]
-        whose = f"which {_names(holders)} has" if holders else "which is quarantined, or asked for with it"
+        whose = f"which {_names(holders)} has" if holders else "which is quarantined, cordoned or asked for with it"
         return Conflict(f"device {device.id} overlaps {', '.join(others[:3])}, {whose}", transient=not lasting)
 
 

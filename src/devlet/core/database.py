@@ -41,6 +41,7 @@ MIGRATIONS = [
     CREATE TABLE meta (key TEXT PRIMARY KEY, value NOT NULL);
     INSERT INTO meta VALUES ('version', 0), ('oldest_reader', 1), ('commits', 0);
     """,
+    "CREATE TABLE cordons (device TEXT PRIMARY KEY, body BLOB NOT NULL, crc INTEGER NOT NULL)",
 ]
 MARK_LOST = "INSERT OR REPLACE INTO meta (key, value) VALUES ('lost', ?)"
 DELETED = "deleted"
@@ -121,6 +122,7 @@ class Database:
 
     allocations: list[tuple[Any, ...]]
     quarantine: list[tuple[Any, ...]]
+    cordons: list[tuple[Any, ...]]
     lost: str | None
     complete: bool
     unchecked: str | None
@@ -188,6 +190,7 @@ class Database:
         body = "CAST(body AS BLOB), crc"
         self.allocations = execute(f"SELECT id, {body}, CAST(devices AS BLOB), devices_crc FROM allocations").fetchall()
         self.quarantine = execute(f"SELECT device, {body} FROM quarantine").fetchall()
+        self.cordons = execute(f"SELECT device, {body} FROM cordons").fetchall() if version >= 2 else []
         return int(version)
 
     def commit(self, statements: Iterable[Statement], sync: bool) -> None:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import msgspec
 
+from devlet.core.cordons import Cordon
 from devlet.core.database import LedgerError
 from devlet.platform import files
 
@@ -40,6 +41,8 @@ class Hold(msgspec.Struct, frozen=True, kw_only=True):
     """True for a claim that the scheduler has bound to the device, and that does not have it yet."""
     active: bool = True
     """False for a holder from before a reboot that has not been given its device again."""
+    cordon: Cordon | None = None
+    """Set if this stands for a cordon and not for a holder. Such a hold is never `active`, so it stops no holder."""
 
 
 class HoldSummaries:

@@ -1,8 +1,8 @@
 """The ledger: a driver's one record of who holds which device on the node, for both kubelet APIs.
 
-It has a `Record` for each allocation, and the devices that are quarantined. Decisions read the copy in memory, which
-only the event loop adds to or removes from. The copy on disk lets the next agent carry on. Most methods that write
-return a future, so that both hooks on threads and tasks on the loop can wait for the disk.
+It has a `Record` for each allocation, and the devices that are quarantined or cordoned. Decisions read the copy in
+memory, whose records only the event loop adds or removes. The copy on disk lets the next agent carry on. Most methods
+that write return a future, so that both hooks on threads and tasks on the loop can wait for the disk.
 
 A lost record may have been about a device that was never cleaned. So if the driver has a `release` hook, every device
 that a loss may affect is "in doubt": it stays quarantined, even across reboots, until an operator runs `devlet clear`.
@@ -19,6 +19,7 @@ from typing import Any
 
 import msgspec
 
+from devlet.core.cordons import Cordon
 from devlet.core.database import (
     DELETED,
     MARK_LOST,
@@ -48,6 +49,10 @@ _QUARANTINE = """
     INSERT INTO quarantine (device, body, crc) VALUES (?, ?, ?) ON CONFLICT (device) DO UPDATE
     SET body = excluded.body, crc = excluded.crc
 """
+_CORDON = """
+    INSERT INTO cordons (device, body, crc) VALUES (?, ?, ?) ON CONFLICT (device) DO UPDATE
+    SET body = excluded.body, crc = excluded.crc
+"""
 _MARK_COMPLETE: list[Statement] = [
     ("DELETE FROM meta WHERE key = 'lost'", ()),
     ("INSERT OR REPLACE INTO meta (key, value) VALUES ('complete', 1)", ()),
@@ -74,6 +79,15 @@ def _forget(record_id: str) -> Statement:
     return "DELETE FROM allocations WHERE id = ?", (record_id,)
 
 
+def _stored_cordon(device: str, body: bytes, crc: int) -> Cordon:
+    """A damaged row still shows that the device is cordoned."""
+    try:
+        return msgspec.json.decode(_verified(body, crc), type=Cordon)
+    except (ValueError, msgspec.MsgspecError) as error:
+        log.error("the ledger's cordon of device %s is damaged: %s", device, error)
+        return Cordon(reason="the stored reason is damaged")
+
+
 def _unindex(index: dict[str, dict[str, Record]], key: str, record: Record) -> None:
     del index[key][record.id]
     if not index[key]:
@@ -89,6 +103,8 @@ class Ledger:
         """The claims that wait for a device, in memory only. No Device Plugin pod may take it before them."""
         self.quarantined: dict[str, str] = {}
         """The reason for each quarantine, by device id."""
+        self.cordons: dict[str, Cordon] = {}
+        """By device id. The writer's thread replaces this dict, and nothing changes it in place."""
         self.on_report: Callable[[], None] = lambda: None
         """Called after `save_report`, on the thread of the hook that reported."""
         self.on_write_error: Callable[[BaseException], object] = lambda _: None
@@ -124,6 +140,7 @@ class Ledger:
                 )
             except msgspec.MsgspecError:  # This row is damaged too, so every device is put in doubt again.
                 self.unchecked = FILE_NAME
+        self.cordons = {str(row[0]): _stored_cordon(*row) for row in database.cordons}
         bad_quarantines = [row[0] for row in database.quarantine if not self._load_quarantine(*row)]
         bad_records = [row for row in database.allocations if not self._load_record(*row[:3])]
         if not bad_quarantines and not bad_records:
@@ -284,6 +301,21 @@ class Ledger:
         with self._order:
             return self._submit([self._quarantine(device, reason, self.boot)], sync=True)
 
+    def save_cordon(self, device: str, cordon: Cordon | None) -> PendingWrite:
+        """Set the device's cordon, or lift it with None. `cordons` changes only once the disk has the change."""
+
+        def apply(done: PendingWrite) -> None:
+            if not done.exception():
+                self.cordons = {id: each for id, each in {**self.cordons, device: cordon}.items() if each}
+
+        statement: Statement = ("DELETE FROM cordons WHERE device = ?", (device,))
+        if cordon:
+            statement = _CORDON, (device, *_with_checksum(msgspec.json.encode(cordon)))
+        with self._order:
+            write = self._submit([statement], sync=True)
+            write.add_done_callback(apply)
+            return write
+
     def save_clearance(self, device: str, holders: Iterable[Record]) -> PendingWrite:
         """On disk only, lift the device's quarantine and take the device away from `holders`."""
         with self._order:
@@ -335,7 +367,7 @@ class Ledger:
     @property
     def is_empty(self) -> bool:
         """True if deleting the ledger would lose nothing."""
-        return not (self.records or self.quarantined or self.lost or self.unchecked)
+        return not (self.records or self.quarantined or self.cordons or self.lost or self.unchecked)
 
     def close(self) -> None:
         with self._order:

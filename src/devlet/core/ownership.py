@@ -4,7 +4,7 @@ Two drivers on a node may offer the same hardware, such as one GPU for container
 names the hardware that it occupies. This module reads the driver's ledger, which is its database of allocations, and
 publishes the names that its pods hold. That list of holds is the driver's summary, in a folder that the node's drivers
 share. The module also finds the others' holds that block this driver's devices. A hold of this driver's own blocks too,
-if it is under a device ID that the driver no longer offers.
+if it is under a device ID that the driver no longer offers. Quarantines and cordons are published as holds too.
 
 A grant is the step of Allocate or NodePrepareResources that gives a device to a pod, before any hook runs. It must
 check and publish inside one `granting` block, so that two drivers cannot both find the hardware free.
@@ -14,12 +14,13 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from devlet.core.cordons import Cordon, CordonedAs, with_hardware
 from devlet.core.database import LedgerError
 from devlet.core.holds import Hold, HoldSummaries
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
-from devlet.model.device import is_exclusive
+from devlet.model.device import Device, is_exclusive
 
 
 class BlockingHold(NamedTuple):
@@ -31,6 +32,8 @@ class BlockingHold(NamedTuple):
 
     def __str__(self) -> str:
         through = f" of {self.driver}" if self.driver else ""
+        if self.hold.cordon:
+            return f"its hardware is cordoned, as device {self.hold.device}{through}"
         verb = "reserved for" if self.hold.waiting else "held by"
         return f"its hardware is {verb} {self.hold.holder}, as device {self.hold.device}{through}"
 
@@ -47,6 +50,8 @@ class HardwareOwnership:
         self._known_for = 0
         self._blocking: dict[str, list[BlockingHold]] = {}
         self._blocking_inputs: tuple[object, ...] = ()
+        self._cordon_holds = [hold for hold in summaries.inherited if hold.cordon]
+        self._cordon_inputs: tuple[object, ...] = ()
 
     def _holds(self, record: Record, *, waiting: bool = False) -> Iterator[Hold]:
         snapshot = self._inventory.for_allocation(record.id)
@@ -97,6 +102,35 @@ class HardwareOwnership:
             if names := next((tuple(each.occupies) for each in known if each and each.occupies), None):
                 yield Hold(device=id, occupies=names, exclusive=True, holder="a quarantine", needs_release=True)
 
+    def _holds_of_cordons(self) -> list[Hold]:
+        """A cordoned device that is absent, as it is before the first discovery, keeps the names that it last had."""
+        cordons, snapshot = self._ledger.cordons, self._inventory.snapshot
+        if (inputs := (self._inventory.changed.count, cordons)) == self._cordon_inputs:
+            return self._cordon_holds
+        last = {hold.device: hold.cordon for hold in self._cordon_holds if hold.cordon}
+        self._cordon_holds, self._cordon_inputs = [], inputs
+        for id, stored in cordons.items():
+            seen = last.get(id, stored)
+            is_same = (seen.since, seen.reason) == (stored.since, stored.reason)
+            cordon = with_hardware(seen if is_same else stored, id, snapshot)
+            self._cordon_holds += [
+                Hold(
+                    device=id,
+                    occupies=names,
+                    exclusive=names == cordon.own_hardware,
+                    holder="a cordon",
+                    needs_release=True,
+                    active=False,
+                    cordon=cordon,
+                )
+                for names in dict.fromkeys([cordon.occupies, cordon.own_hardware])
+            ]
+        return self._cordon_holds
+
+    def inherited_cordons(self) -> dict[str, Cordon]:
+        """By device id, the cordons in the previous agent's summary. They can refill a ledger that was lost."""
+        return {hold.device: hold.cordon for hold in self._summaries.inherited if hold.cordon}
+
     def publish(self, new: Sequence[Record] = ()) -> None:
         """Tell the other drivers what is held, including the `new` records of a grant. Raises `LedgerError`."""
         # A prepared record has this boot as its `begun_boot`, which makes it active. It can leave this set.
@@ -107,7 +141,7 @@ class HardwareOwnership:
         # If the ledger was damaged or deleted, the agent rebuilds it from the kubelet's state. Until it has done so,
         # only the previous agent's summary says who holds what.
         unadopted = self._summaries.inherited if self._ledger.lost else ()
-        self._summaries.write([*held, *waiting, *self._quarantines(), *unadopted])
+        self._summaries.write([*held, *waiting, *self._quarantines(), *self._holds_of_cordons(), *unadopted])
 
     def try_to_publish(self) -> None:
         """Outside a grant, a failed write can wait: the next grant publishes everything, or is refused."""
@@ -144,17 +178,35 @@ class HardwareOwnership:
             for hold in self._holds(record)
             if hold.device == id and self._inventory.for_allocation(record.id).find(id)
         ]
+        own += [BlockingHold(None, hold) for hold in self._holds_of_cordons() if snapshot.find(hold.device)]
         if (inputs := (snapshot.hardware, self._summaries.others, own)) != self._blocking_inputs:
             self._blocking, self._blocking_inputs = {}, inputs
             others = [BlockingHold(driver, hold) for driver, holds in self._summaries.others.items() for hold in holds]
-            for blocking in sorted([*others, *own], key=lambda each: each.hold.waiting):
+            for blocking in sorted([*others, *own], key=lambda each: (bool(each.hold.cordon), each.hold.waiting)):
                 for device in snapshot.hardware.overlapping(blocking.hold.occupies):
-                    if blocking.hold.exclusive or is_exclusive(device):
+                    if self._excludes(blocking, device):
                         self._blocking.setdefault(device.id, []).append(blocking)
         return self._blocking
 
+    def _excludes(self, blocking: BlockingHold, device: Device) -> bool:
+        """`device` has some of the hold's hardware. Between two partitions of one driver, their counters decide."""
+        if blocking.hold.cordon and not blocking.driver:
+            cordoned = self._inventory.snapshot.find(blocking.hold.device)
+            if not cordoned or cordoned.id == device.id or (cordoned.consumes and device.consumes):
+                return False
+        return blocking.hold.exclusive or is_exclusive(device)
+
+    def cordons(self) -> dict[str, list[CordonedAs]]:
+        """By device id, the device's own cordon and then those of other devices that are the same hardware."""
+        found = {id: [CordonedAs(None, id, cordon)] for id, cordon in self._ledger.cordons.items()}
+        for id, blockers in self._blocking_by_device().items():
+            if blockers[-1].hold.cordon:  # Cordons come last.
+                others = (CordonedAs(driver, hold.device, hold.cordon) for driver, hold in blockers if hold.cordon)
+                found.setdefault(id, []).extend(dict.fromkeys(others))
+        return found
+
     def holds_against(self, id: str) -> Sequence[BlockingHold]:
-        """Every hold that excludes the device. Those of real holders come before those of waiting claims."""
+        """Every hold that excludes the device. Those of real holders come first, and those of cordons last."""
         return self._blocking_by_device().get(id, ())
 
     def blocking_holds(self) -> dict[str, BlockingHold]:

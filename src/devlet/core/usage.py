@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from devlet.core.amounts import Draws, capacity_of, draws, even_share, short_counter, total
+from devlet.core.cordons import CordonedAs
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.ownership import BlockingHold, HardwareOwnership
@@ -72,6 +73,10 @@ class DeviceUsage:
         """By id, the devices whose hardware is held as some other device, usually one of another driver."""
         return self._ownership.blocking_holds()
 
+    def cordons(self) -> dict[str, list[CordonedAs]]:
+        """By id, the devices that an operator keeps from new holders. Some may not be on the node any more."""
+        return self._ownership.cordons()
+
     def out_of_service(self, id: str) -> str | None:
         """Why devlet gives the device to no new holder, even if the driver finds it healthy."""
         for holder in self._ledger.holders(id):
@@ -87,10 +92,11 @@ class DeviceUsage:
     def occupied(self, records: Iterable[Record]) -> dict[str, Draws]:
         """By id, what each partition that `records` hold takes from the counters that it shares with others.
 
-        A quarantined partition counts too, because the part of the hardware that it covers may not be clean.
+        A quarantined partition counts too, because the part of the hardware that it covers may not be clean. So
+        does a cordoned one, because a partition that overlaps it would give that part to somebody new.
         """
         snapshot = self._inventory.snapshot
-        versions: dict[str, list[Device]] = {id: [] for id in self._ledger.quarantined}
+        versions: dict[str, list[Device]] = {id: [] for id in (*self._ledger.quarantined, *self._ledger.cordons)}
         for record in records:
             if snapshot.partitions or any(old.consumes for old in record.devices):
                 for id in record.shares:

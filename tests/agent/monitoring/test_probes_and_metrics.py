@@ -15,7 +15,8 @@ from devlet.drivers.computedomain.status import export_metrics
 from devlet.kubelet.proto.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from devlet.platform.tasks import cancel
 from devlet.sim import PodFailure
-from tests.boards import NAME, ONE, Boards, board, raising, run_by
+from tests.boards import NAME, ONE, Boards, board, raising, request, run_by
+from tests.core.ledger_files import command
 
 ROOT = Path(__file__).parents[3]
 
@@ -106,8 +107,9 @@ async def test_idle_connections_do_not_shut_out_a_probe(node):
 
 async def test_metrics_count_what_happened_and_are_the_ones_that_the_manual_and_rules_name(node):
     boards, http = Boards([board("b0"), board("b1"), board("b2", fault="hot")]), free_address()
-    await node.start_agent(boards.entry(), listen=http)
+    await node.start_agent(boards.entry(podMetrics=True), listen=http)
     await node.run_pod(limits=ONE)
+    await command(node, "cordon", device="b2", reason='the "fan"')
     boards.on_prepare = raising(devlet.Rejected("no"))
     with pytest.raises(PodFailure):
         await run_by(node, "dra")
@@ -119,6 +121,7 @@ async def test_metrics_count_what_happened_and_are_the_ones_that_the_manual_and_
         ("devlet_devices", "board", "held"): 1,
         ("devlet_devices", "board", "faulty"): 1,
         ("devlet_holders", "device-plugin"): 1,
+        ("devlet_device_cordoned", "b2", 'the "fan"', "board"): 1,
         ("devlet_ready",): 1,
         ("devlet_calls_total", "Allocate", "ok"): 1,
         ("devlet_calls_total", "NodePrepareResources", "error"): 1,
@@ -139,6 +142,31 @@ async def test_metrics_count_what_happened_and_are_the_ones_that_the_manual_and_
     assert names((ROOT / "docs/monitoring.md").read_text().partition("### Programs")[0]) == served
     assert names(json.dumps(yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text()))) <= served
     assert names((ROOT / "deploy/dashboard.json").read_text()) <= served
+
+
+@pytest.mark.parametrize("asked", [False, True])
+async def test_metrics_name_each_pod_of_a_device_only_if_the_entry_asks_for_that(node, asked):
+    http = free_address()
+    await node.start_agent(Boards([board("b0", shares=3)]).entry(**{"podMetrics": True} if asked else {}), listen=http)
+    await node.run_pod("web", limits={f"{NAME}/board": 2}, namespace="shop")
+    await node.until(lambda: len(node.published(NAME)) == 1)
+    claim = node.claim(request(), name="job")
+    first, *_ = [await node.run_pod(name, claims=[claim]) for name in ("first", "second", "third")]
+    await node.delete_pod(first)
+
+    found = {key[1:]: value for key, value in (await scrape(http)).items() if key[0] == "devlet_device_holder"}
+
+    expected = {
+        ("device-plugin", "", "b0", "web", "shop", "board"): 2,
+        ("dra", "job", "b0", "second", "default", "board"): 1,
+        ("dra", "job", "b0", "third", "default", "board"): 1,
+    }
+    assert found == (expected if asked else {})
+    [device] = (await command(node, "status"))["devices"]
+    assert [(each["namespace"], [pod["name"] for pod in each["pods"]]) for each in device["holders"]] == [
+        ("shop", ["web"]),
+        ("default", ["second", "third"]),
+    ]
 
 
 async def test_controllers_gauges_are_served_only_while_it_exports_them():

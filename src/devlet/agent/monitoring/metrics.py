@@ -3,7 +3,8 @@
 Gauges are read from the drivers at each scrape. Counters and histograms are fed through the `Meters` interface, so the
 rest of devlet never imports prometheus-client, and an agent without `--listen` does not load it.
 
-The names and labels are public. No label takes its value from a pod or a claim, so users cannot create series.
+The names and labels are public. Unless an entry has `podMetrics`, no label takes its value from a pod or a claim, so
+users cannot create series and a scrape names none of their pods.
 """
 
 import contextlib
@@ -11,7 +12,8 @@ import logging
 import time
 from collections import Counter as Tally
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -38,6 +40,17 @@ def _driver() -> str:
     return subject.get().get("driver", "")
 
 
+def _shares_by_pod(devices: Iterable[dict[str, Any]]) -> Tally[tuple[str, ...]]:
+    """Keyed by the labels of `devlet_device_holder` that follow `driver`. What is not known yet is left empty."""
+    shares: Tally[tuple[str, ...]] = Tally()
+    for device in devices:
+        for holder in device["holders"]:
+            labels = device["resource"], device["id"], holder["api"], (holder["claim"] or "").partition("/")[2]
+            for name in {pod["name"] or "" for pod in holder["pods"]} or {""}:
+                shares[*labels, holder["namespace"] or "", name] += holder["shares"]
+    return shares
+
+
 class _StateGauges(Collector):
     def __init__(
         self, supervisors: Callable[[], list[DriverSupervisor]], config_problem: Callable[[], str | None]
@@ -58,11 +71,25 @@ class _StateGauges(Collector):
         withheld = GaugeMetricFamily(
             "devlet_withheld_devices", "Devices that cannot be granted promptly.", labels=["driver", "cause"]
         )
+        cordoned = GaugeMetricFamily(
+            "devlet_device_cordoned", "1 for each cordoned device.", labels=["driver", "resource", "device", "reason"]
+        )
+        # Prometheus gives each series the `namespace` and `pod` of the agent itself, so these labels have other names.
+        used = GaugeMetricFamily(
+            "devlet_device_holder",
+            "The shares of a device that a pod has.",
+            labels=["driver", "resource", "device", "api", "claim", "pod_namespace", "pod_name"],
+        )
         for supervisor in self._supervisors():
             name = supervisor.entry.name
             ready.add_metric([name], not supervisor.unready())
             if (runtime := supervisor.runtime) and (core := runtime.core):
-                counts = Tally((self._label(name, d["resource"]), d["state"]) for d in runtime.devices_status())
+                status = runtime.devices_status()
+                for device in (device for device in status if device["cordons"]):
+                    cordoned.add_metric([name, device["resource"], device["id"], device["cordons"][0]["reason"]], 1)
+                for labels, shares in _shares_by_pod(status if supervisor.entry.pod_metrics else ()).items():
+                    used.add_metric([name, *labels], shares)
+                counts = Tally((self._label(name, d["resource"]), d["state"]) for d in status)
                 fixed = (self._label(name, resource) for resource in core.inventory.snapshot.fixed_resources)
                 for resource in sorted({*fixed, *(resource for resource, _ in counts)}):
                     for state in DEVICE_STATES:
@@ -73,7 +100,7 @@ class _StateGauges(Collector):
                 causes = core.usage.withholding.counts()
                 for cause in CAUSES:
                     withheld.add_metric([name, cause], causes[cause])
-        yield from (devices, holders, ready, withheld)
+        yield from (devices, holders, ready, withheld, cordoned, used)
         applied = not self._config_problem()
         yield GaugeMetricFamily(
             "devlet_config_applied", "0 while an edit of the config file has not been applied.", applied

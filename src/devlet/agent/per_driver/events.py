@@ -1,7 +1,7 @@
 """Creates Kubernetes Events about one driver's devices.
 
-An event is sent when a device fails, is quarantined or withheld, cannot be released or recovers, and when a pod's
-container started before the driver's `attach` hook had run. The reasons, such as DeviceFailed, are public.
+An event is sent when a device fails, is quarantined, withheld or cordoned, cannot be released or recovers, and when a
+pod's container started before the driver's `attach` hook had run. The reasons, such as DeviceFailed, are public.
 
 Events are rate-limited, so that a flapping device cannot flood etcd. The reporter compares each device's present state
 with the last one that it reported. Changes during a wait therefore collapse into one event, or none.
@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from devlet.core.cordons import Cordon
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
@@ -50,6 +51,8 @@ class Notice:
 
 
 _RECOVERED = Notice("DeviceRecovered", "is back in service")
+_CORDONED, _UNCORDONED = "DeviceCordoned", "DeviceUncordoned"
+_NORMAL_REASONS = {_RECOVERED.reason, _CORDONED, _UNCORDONED}
 _REASON_BY_CAUSE = {SLOW_RELEASE: "ReleaseSlow", FAILED_PREPARE: "PrepareFailed"}
 # Stands in for a device's id in the one event about all of a driver's devices. No device has an empty id.
 _EVERY_DEVICE = ""
@@ -88,6 +91,14 @@ def _unreported(
     yield from ((id, _RECOVERED) for id in reported if id not in problems and (id in present or id == _EVERY_DEVICE))
 
 
+def _unreported_cordons(reported: Mapping[str, Cordon], cordons: Mapping[str, Cordon]) -> Iterator[tuple[str, Notice]]:
+    """Cordons are followed apart from problems, because a device can have both."""
+    for id, cordon in cordons.items():
+        if reported.get(id) != cordon:
+            yield id, Notice(_CORDONED, f"is cordoned: {cordon.reason}" if cordon.reason else "is cordoned")
+    yield from ((id, Notice(_UNCORDONED, "is uncordoned")) for id in reported if id not in cordons)
+
+
 class EventReporter:
     def __init__(self, driver: str, access: Access, usage: DeviceUsage, ledger: Ledger, inventory: Inventory) -> None:
         self._driver = driver
@@ -96,6 +107,7 @@ class EventReporter:
         self._ledger = ledger
         self._inventory = inventory
         self._reported: dict[str, str] = {}
+        self._reported_cordons: dict[str, Cordon] = {}
         self._burst_restored_at = 0.0
         self._late_attaches: deque[tuple[str, Notice]] = deque(maxlen=_QUEUE_LIMIT)
 
@@ -118,7 +130,7 @@ class EventReporter:
             "kind": "Event",
             "metadata": {"generateName": "devlet-", "namespace": about.get("namespace", "default")},
             "involvedObject": about,
-            "type": "Normal" if notice is _RECOVERED else "Warning",
+            "type": "Normal" if notice.reason in _NORMAL_REASONS else "Warning",
             "reason": notice.reason,
             "message": printable(f"{subject} of {self._driver} on {node} {notice.message}")[:_MESSAGE_LIMIT],
             "source": {"component": "devlet", "host": node},
@@ -164,6 +176,11 @@ class EventReporter:
                     self._reported[id] = notice.reason
                     if notice is _RECOVERED:
                         del self._reported[id]
+            elif item := next(_unreported_cordons(self._reported_cordons, cordons := self._ledger.cordons), None):
+                id, notice = item
+                if await self._send(id, notice):
+                    self._reported_cordons.pop(id, None)
+                    self._reported_cordons |= {id: cordons[id]} if id in cordons else {}
             elif self._late_attaches:
                 if not await self._send(*(item := self._late_attaches.popleft())):
                     self._late_attaches.appendleft(item)

@@ -68,7 +68,9 @@ class Neighbours:
         for id, blocker in self._ownership.blocking_holds().items():
             if blocker.driver in stopped:
                 fix = f"put {blocker.driver} back in the config"
-                if blocker.hold.needs_release:
+                if blocker.hold.cordon:
+                    fix += f" and uncordon that device, or run 'devlet clear' for {id}"
+                elif blocker.hold.needs_release:
                     fix += f" so that it can release the device, or clean it yourself and run 'devlet clear' for {id}"
                 else:
                     fix += ", or end that pod"

@@ -51,6 +51,7 @@ from devlet.plugins.deviceplugin.service import AllocationService
 from devlet.plugins.dra.claims.cdi_files import CdiSpecFiles
 from devlet.plugins.dra.claims.clashes import CrossDriverClashes
 from devlet.plugins.dra.claims.garbage_collector import ClaimGarbageCollector
+from devlet.plugins.dra.claims.holding_pods import HoldingPods
 from devlet.plugins.dra.claims.metadata import MetadataFiles
 
 if TYPE_CHECKING:
@@ -100,6 +101,9 @@ class DriverRuntime:
         self.device_plugin: DevicePlugin | None = None
         self._nri: NriConnection | None = None
         self._attach_errors: dict[str, str] = {}
+        self._claim_checkpoint = checkpoints.Checkpoint(
+            context.pods.kubelet_folder / checkpoints.CLAIM_CHECKPOINT, checkpoints.parse_claims
+        )
         self._stack = contextlib.AsyncExitStack()
 
     async def run(self) -> None:
@@ -188,9 +192,7 @@ class DriverRuntime:
         node_specs = NodeSpecFiles(name, root, options.cdi_dir)
         links = DevicePathLinks(root, self._directory, node_specs, through_cdi=options.device_plugin_cdi)
 
-        claim_checkpoint = checkpoints.Checkpoint(
-            pods.kubelet_folder / checkpoints.CLAIM_CHECKPOINT, checkpoints.parse_claims
-        )
+        claim_checkpoint = self._claim_checkpoint
         claims = ClaimGarbageCollector(
             name, core.lifecycle, core.admission, core.ledger, core.inventory, pods, claim_checkpoint, self._timing
         )
@@ -311,7 +313,8 @@ class DriverRuntime:
         return problems
 
     def devices_status(self) -> list[dict[str, Any]]:
-        return commands.devices_status(self.core, self._attach_errors) if self.core else []
+        holding = HoldingPods(self._context.pods, self._claim_checkpoint)
+        return commands.devices_status(self.core, self._attach_errors, holding) if self.core else []
 
     def _status(self, core: Core, neighbours: Neighbours) -> dict[str, Any]:
         others = [self._dra and self._dra.unready(owner=True), self._context.config_problem()]
@@ -327,14 +330,22 @@ class DriverRuntime:
         skipped = [{"name": each.name, "reason": each.reason} for each in core.inventory.snapshot.skipped]
         return {"name": self._entry.name, "problems": problems, "devices": self.devices_status(), "skipped": skipped}
 
+    async def _answer_cordon(self, id: str, changed: bool) -> dict[str, Any]:
+        warning = await commands.publish_cordons(self.device_plugin, self._dra)
+        device = next((device for device in self.devices_status() if device["id"] == id), None)
+        return {"changed": changed, "warning": warning, "device": device}
+
     async def _answer_command(self, core: Core, neighbours: Neighbours, request: dict[str, Any]) -> object:
         match request:
             case {"command": "status"}:
                 return self._status(core, neighbours)
             case {"command": "clear", "device": str(id)}:
-                if core.usage.device(id) is None and id not in core.ledger.quarantined:
-                    raise Failure(f"{self._entry.name} has no device {id!r:.100}; 'devlet status' lists them")
+                commands.check_device_is_known(core, id)
                 return await neighbours.clear(id) | await core.lifecycle.clear(id)  # not `or`: both must run
+            case {"command": "cordon", "device": str(id)}:
+                return await self._answer_cordon(id, await commands.cordon(core, id, request.get("reason")))
+            case {"command": "uncordon", "device": str(id)}:
+                return await self._answer_cordon(id, await commands.uncordon(core, id))
             case {"command": "clear-doubts"}:  # devlet clear --after-loss
                 return await core.lifecycle.clear_doubts()
             case {"command": str(command), **arguments}:

@@ -73,7 +73,10 @@ class OfferPlanner:
         withheld, out_of_service, missing = usage.withheld(), usage.out_of_service_ids(), usage.missing()
         records = self._holders.records()
         outdated = self._outdated_slots(records)
-        not_prompt, suspects = usage.withholding.devices(), usage.withholding.suspects()
+        not_prompt, suspects = set(usage.withholding.devices()), usage.withholding.suspects()
+        # A cordon is treated alike, so that its holders' slots stay healthy. After a reboot the kubelet rejects a pod
+        # whose slots are not (devicesToAllocate in pkg/kubelet/cm/devicemanager/manager.go).
+        not_prompt.update(filter(self._inventory.snapshot.devices.__contains__, usage.cordons()))
         withheld = dict(Counter(outdated.values()) + Counter(withheld))
         withheld |= {id: self._inventory.snapshot.devices[id].shares for id in not_prompt}
         held = {

@@ -54,6 +54,8 @@ class DevicePlugin:
         self._folder = folder
         self._usage = usage
         self._inventory = inventory
+        self._planned, self._planned_for = Signal(), -1
+        """Notified when the endpoints have new lists, with the count of `usage.changed` that those were made for."""
         self._planner = OfferPlanner(domain, usage, inventory, holders)
         self._service = service
         self._timing = timing
@@ -82,6 +84,8 @@ class DevicePlugin:
 
     async def caught_up(self) -> None:
         """Wait until the kubelet has been sent the lists as they are now."""
+        seen = self._usage.changed.count
+        await self._planned.until(lambda: self._planned_for >= seen)
         await asyncio.gather(*(endpoint.flush() for endpoint, _ in self._endpoints.values()))
 
     async def run(self, folders: FolderEvents) -> None:
@@ -109,6 +113,8 @@ class DevicePlugin:
         while True:
             usage_seen, inventory_seen = self._usage.changed.count, self._inventory.changed.count
             await self._update_endpoints()
+            self._planned_for = usage_seen
+            self._planned.notify()
             await self._usage.changed.wait(usage_seen, self._timing.departure if self._gone_since else None)
             # If only the holders have changed, let the call that changed them be answered first.
             await self._inventory.changed.wait(inventory_seen, self._timing.answer_first)

@@ -85,10 +85,11 @@ class SliceInputs:
     usage: Mapping[str, ShareUsage] = field(default_factory=dict)
     out_of_service: frozenset[str] = frozenset()
     """The devices that are quarantined or withheld, or whose release has failed."""
+    cordoned: frozenset[str] = frozenset()
     lost: Sequence[Device] = ()
     """The devices that claims hold and that the driver has stopped finding."""
     occupied: Mapping[str, Draws] = field(default_factory=dict)
-    """What each held or quarantined partition takes from its counters."""
+    """What each held, quarantined or cordoned partition takes from its counters."""
     awaited: Mapping[str, Draws] = field(default_factory=dict)
     """The same for each partition that a claim is waiting for."""
 
@@ -156,6 +157,7 @@ def slice_inputs(usage: DeviceUsage, ledger: Ledger, inventory: Inventory) -> Sl
     return SliceInputs(
         usage={id: each for id, each in shares.items() if each is not UNUSED and each != UNUSED},
         out_of_service=frozenset({*usage.out_of_service_ids(), *usage.withholding.from_claims()}),
+        cordoned=frozenset(usage.cordons()),
         lost=_lost_devices(usage, ledger),
         occupied=usage.occupied(ledger.records.values()),
         awaited={device.id: draws(device) for device in devices if device.id in waiting and device.consumes},

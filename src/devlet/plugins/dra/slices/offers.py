@@ -178,13 +178,15 @@ class OfferBuilder:
         unusable = bool(device.fault) or device.id in self._inputs.out_of_service
         effects = ["NoSchedule"] * unusable + ["NoExecute"] * (unusable and device.id in self._evicting)
         taints = [{"key": f"{self._driver}/fault", "effect": effect} for effect in effects]
+        # A cordon has a key of its own, so that a claim which tolerates faults is not bound to the device.
+        taints += [{"key": f"{self._driver}/cordon", "effect": "NoSchedule"}] * (device.id in self._inputs.cordoned)
         may_be_single = features.sharing and _can_be_single(device)
         single = may_be_single if usage.single_form is None else usage.single_form
         entries = (_as_single if single else _as_slots)(device, usage, taints)
         if device.shares > 1 and not features.sharing:
             self._offer.warnings.add(NO_SHARING)
-        if unusable and not features.taints:
-            self._offer.warnings.add(NO_TAINTS)
+        if taints and not features.taints:
+            self._offer.warnings.update([NO_TAINTS] * unusable)
             return dict.fromkeys(entries)
         # Claims may hold the single form when it can no longer be published. The device then stays withdrawn, because
         # the scheduler would not count those claims against its slots.
@@ -193,7 +195,8 @@ class OfferBuilder:
     def _is_counted(self, device: Device) -> bool:
         """True if the scheduler subtracts what this held partition draws from the counters, exactly once."""
         published = any(self._entries[device.id].values())
-        return published and device.shares == 1 and device.id not in self._inputs.out_of_service
+        is_tainted = device.id in self._inputs.out_of_service or device.id in self._inputs.cordoned
+        return published and device.shares == 1 and not is_tainted
 
     def _with_counters(
         self, family: Sequence[Device], uncounted: Collection[str], taken: Mapping[tuple[str, str], Fraction]
@@ -225,4 +228,4 @@ class OfferBuilder:
 def needs_features(devices: Sequence[Device], inputs: SliceInputs) -> bool:
     """True if the offer depends on the cluster's optional features, which take an API request to find out."""
     special = (device.fault or device.shares > 1 or device.consumes for device in devices)
-    return bool(inputs.out_of_service or inputs.lost) or any(special)
+    return bool(inputs.out_of_service or inputs.cordoned or inputs.lost) or any(special)
