@@ -24,6 +24,8 @@ def test_agent_controller_and_daemon_run_and_serve_the_samples(cluster, image, n
     install.wait_ready()
     samples = shlex.join(install.manifests_command("--config", file, "--samples"))
     kubectl = f"{samples} | sed 's|busybox:.*|{harness.objects.IMAGE}|' | kubectl --namespace {namespace.name}"
+    restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
+    namespace.apply({"kind": "Namespace", "metadata": {"name": namespace.name, "labels": restricted}})
 
     cluster.node.run("bash", "-o", "pipefail", "-c", f"{kubectl} apply -f -")
 

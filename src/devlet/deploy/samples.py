@@ -2,6 +2,7 @@
 
 Under the Device Plugin API a pod asks for a device with a limit, and under DRA with a ResourceClaimTemplate. Each pod
 prints its environment and /dev, and then sleeps. The objects name no namespace, so they go to kubectl's current one.
+The pods pass the restricted Pod Security level.
 A driver whose `manifests()` has samples of its own gets those instead.
 """
 
@@ -12,6 +13,7 @@ from devlet.deploy.install import Object
 from devlet.deploy.needs import DriverNeeds
 from devlet.deploy.objects import identity_of
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
+from devlet.model.kube import restricted_context
 from devlet.model.names import dns_label
 
 
@@ -21,6 +23,7 @@ def _pod(name: str, resources: Object, **spec: object) -> Object:
         "image": "busybox:1.37",
         "command": ["sh", "-c", "env; ls -l /dev; exec sleep 86400"],
         "resources": resources,
+        "securityContext": restricted_context(),
     }
     body = {"terminationGracePeriodSeconds": 1, **spec, "containers": [container]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": body}

@@ -95,6 +95,18 @@ class Manifests:
         return cls(mounts=mounts, disks=any(map(_DISK_PATH.match, paths)))
 
 
+def restricted_context() -> dict[str, Any]:
+    """A container's `securityContext` that passes the restricted Pod Security level, for a sample pod."""
+    return {
+        "runAsNonRoot": True,
+        "runAsUser": 65534,
+        "runAsGroup": 65534,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+
+
 def _mount_that_shows(path: str) -> str:
     parts = [part for part in path.split("/") if part not in ("", ".")]
     fixed = list(itertools.takewhile(lambda part: not re.search(r"[*?[\\]", part), parts))

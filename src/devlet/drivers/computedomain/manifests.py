@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import devlet
 from devlet.drivers.computedomain.names import CHANNEL, DAEMON, DOMAIN, DRIVER_VARIABLE, MEMBER, Names, Object
+from devlet.model.kube import restricted_context
 from devlet.model.names import dns_label
 
 _RBAC = "rbac.authorization.k8s.io"
@@ -248,6 +249,7 @@ def _samples(names: Names) -> list[Object]:
         "image": "busybox:1.37",
         "command": ["sh", "-c", "env; cat $COMPUTE_DOMAIN_NODES; exec sleep 86400"],
         "resources": {"claims": [{"name": CHANNEL}]},
+        "securityContext": restricted_context(),
     }
     claims = [{"name": CHANNEL, "resourceClaimTemplateName": name}]
     pod = {"terminationGracePeriodSeconds": 1, "resourceClaims": claims, "containers": [container]}
