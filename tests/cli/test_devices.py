@@ -46,7 +46,8 @@ async def test_dry_run_shows_what_a_container_gets_and_what_is_left_out_and_chan
     assert "radio.example.com/radio: 2\nradio.example.com/spare: 0\n" in text
     assert "not offered: r1: it has no antenna" in text
     assert "the firmware is old" in text
-    assert f"non-root container needs supplementalGroups: [{(host / 'dev/ttyUSB0').stat().st_gid}]" in text
+    assert 'mode: "0666"' in text
+    assert f"supplementalGroups: [{(host / 'dev/ttyUSB0').stat().st_gid}]" in text
     assert set(host.rglob("*")) == before
 
 
@@ -88,7 +89,7 @@ async def test_notes_cover_the_nodes_in_a_folder_and_the_console(devlet, host):
 
     [note], [console, _] = (device["notes"] for device in json.loads(finished.out)["drivers"][0]["devices"])
     assert f"[{node.stat().st_gid}]" in note
-    assert note.endswith("/dev/gpu/renderD128")
+    assert note.count("/dev/") == note.count("/dev/gpu/renderD128") == 1
     assert "console" in console
 
 

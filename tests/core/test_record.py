@@ -15,7 +15,14 @@ from devlet.core.database import LedgerError
 from devlet.core.record import DevicePluginDetails, DraDetails, Record, encode, from_fields, to_fields
 from tests.boards import APIS, Boards, board, is_offered, run_by
 from tests.core.ledger_files import SAMPLE, content, copies, folder_of, hold, opened, sql
-from tests.core.ledgers import format_1, format_1_owners, format_1_sandboxes, format_1_subrequest, format_2
+from tests.core.ledgers import (
+    format_1,
+    format_1_mode,
+    format_1_owners,
+    format_1_sandboxes,
+    format_1_subrequest,
+    format_2,
+)
 
 
 @pytest.fixture
@@ -77,6 +84,12 @@ def test_sample_of_format_2_opens_whole_in_any_boot_and_for_a_reader_of_format_1
             hold(ledger, "a")
     with opened(tmp_path, "boot-2") as ledger:
         assert (ledger.cordons, list(ledger.records), ledger.lost) == (format_2.CORDONS, ["a"], None)
+
+
+def test_sample_with_a_mode_opens_whole(tmp_path):
+    shutil.copy(SAMPLE.with_name("format-1-mode.db"), tmp_path / "ledger.db")
+    with opened(tmp_path) as ledger:
+        assert ledger.records["dp-mode"].edits == format_1_mode.EDITS
 
 
 def test_every_field_is_written_so_that_format_1_readers_find_it(sample, tmp_path_factory):

@@ -213,7 +213,7 @@ async def test_link_that_cannot_be_made_for_lack_of_room_is_blamed_on_the_disk(n
     edits = devlet.Edits(device_nodes=[devlet.DeviceNode("/dev/null", "/dev/board")])
     await node.start_agent(Boards([board("b0", edits=edits, occupies=[])]).entry(), timing=TIMING)
 
-    with mock.patch("devlet.plugins.deviceplugin.answers._make_link", side_effect=OSError(errno.ENOSPC, "No space")):
+    with mock.patch("devlet.plugins.deviceplugin.answers.make_link", side_effect=OSError(errno.ENOSPC, "No space")):
         await refused(node, "device-plugin", match="No space")
 
     await events_are(node, "LedgerUnwritable", "DeviceRecovered")

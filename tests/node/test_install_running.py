@@ -21,6 +21,7 @@ drivers:
     name: {HOST}
     resources:
       stick: {{path: /dev/late-stick*, shares: 2}}
+      closed: {{path: /dev/late-closed*, containerPath: /dev/closed, mode: 0666}}
   - type: volumes
     name: {VOLUMES}
     allowedNamespaces: {{vol-*: [test-*]}}
@@ -101,10 +102,15 @@ def test_volume_that_is_attached_later_reaches_a_pod_through_each_api(cluster, n
         assert [disk.read(512).rstrip(b"\0") for _ in asks] == [b"by-limit", b"by-claim"]
 
 
-def test_sample_pods_get_their_devices(cluster, install, config_file, namespace):
+def test_sample_pods_get_their_devices_at_the_restricted_pod_security_level(cluster, install, config_file, namespace):
     command = install.manifests_command("--config", config_file, "--samples")
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     samples = yaml.safe_load_all(printed.replace("busybox:1.37", harness.IMAGE))
+
+    restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
+    namespace.apply({"kind": "Namespace", "metadata": {"name": namespace.name, "labels": restricted}})
+    with pytest.raises(harness.ApiError, match="PodSecurity"):
+        namespace.apply(harness.pod("as-root"))
 
     namespace.apply(*(each for each in samples if "-mock-" in each["metadata"]["name"]))
 
@@ -114,6 +120,16 @@ def test_sample_pods_get_their_devices(cluster, install, config_file, namespace)
         listed = namespace.wait_for("its variables", lambda pod=pod: re.findall(r"MOCK_(\w+)=", namespace.logs(pod)))
         got.add((pod.partition("-")[0], *listed))
     assert got >= {(api, resource) for api in ("limit", "claim") for resource in ("CARD", "CHIP")}
+
+
+def test_agent_in_a_pod_can_apply_a_mode(cluster, node, install, namespace):
+    node.run("mknod", "-m", "600", "/dev/late-closed0", "c", "1", "7")
+    cluster.wait_allocatable(f"{HOST}/closed", 1)
+
+    namespace.run(harness.pod("user", limits={f"{HOST}/closed": 1}, securityContext={"runAsUser": 1000}))
+
+    assert namespace.exec("user", ": <>/dev/closed; stat -c '%a %T' /dev/closed") == "666 7"
+    node.run("rm", "/dev/late-closed0")
 
 
 def test_edit_of_the_configmap_adds_a_resource_without_a_restart(cluster, install, config_file, namespace):

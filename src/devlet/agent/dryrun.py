@@ -55,8 +55,11 @@ class _WarningCollector(logging.Handler):
         self.messages.append(record.getMessage())
 
 
-def _node_files(device: Device, host: NodeHost) -> Iterator[tuple[str, str, os.stat_result]]:
-    """The host path, container path and status of each node that a container gets, including those in a folder."""
+def _node_files(device: Device, host: NodeHost) -> Iterator[tuple[str, str, int, int | None]]:
+    """The host path, container path, mode and host's group of each node that a container gets, also in a folder.
+
+    A node whose mode devlet sets does not keep the host's group.
+    """
     for node in device.edits.device_nodes:
         with contextlib.suppress(OSError):
             if node.major is None:
@@ -65,7 +68,8 @@ def _node_files(device: Device, host: NodeHost) -> Iterator[tuple[str, str, os.s
                 for file in sorted(top.rglob("*")) if top.is_dir() else [top]:
                     status, below = file.lstat(), str(file).removeprefix(str(top))
                     if not (stat.S_ISDIR(status.st_mode) or stat.S_ISLNK(status.st_mode)):
-                        yield target + below, path_inside(node) + below, status
+                        access = (status.st_mode, status.st_gid) if node.mode is None else (node.mode, None)
+                        yield target + below, path_inside(node) + below, *access
 
 
 def _notes(device: Device, host: NodeHost, device_plugin: bool) -> Iterator[str]:
@@ -75,17 +79,17 @@ def _notes(device: Device, host: NodeHost, device_plugin: bool) -> Iterator[str]
     user owns the node.
     """
     closed: dict[int | None, list[str]] = {}
-    for path, inside, status in _node_files(device, host):
+    for path, inside, mode, gid in _node_files(device, host):
         if path in console_nodes(host):
             yield f"{path} is the kernel's console; a pod could read or disturb logins on it"
-        if device_plugin and not status.st_mode & stat.S_IWOTH:
-            closed.setdefault(status.st_gid if status.st_mode & stat.S_IWGRP else None, []).append(inside)
+        if device_plugin and not mode & stat.S_IWOTH:
+            closed.setdefault(gid if mode & stat.S_IWGRP else None, []).append(inside)
     for gid, paths in closed.items():
-        group = "" if gid is None else f"supplementalGroups: [{gid}], or "
+        group = "" if gid is None else f", or give the pod supplementalGroups: [{gid}]"
         more = f" and {len(paths) - _PATHS_SHOWN} more" if len(paths) > _PATHS_SHOWN else ""
         yield (
-            f"with the Device Plugin API, a non-root container needs {group}the runtime's "
-            f"device_ownership_from_security_context, to open {', '.join(paths[:_PATHS_SHOWN])}{more}"
+            f"with the Device Plugin API, a non-root container cannot use {', '.join(paths[:_PATHS_SHOWN])}{more}; "
+            f'set mode: "0666" on the rule or the DeviceNode{group}'
         )
 
 
@@ -101,7 +105,12 @@ def _describe(device: Device, host: NodeHost, device_plugin: bool) -> dict[str, 
         "capacity": {name: str(amount) for name, amount in device.capacity.items()},
         "env": dict(edits.env),
         "deviceNodes": [
-            {"hostPath": node.host_path, "containerPath": path_inside(node), "permissions": node.permissions}
+            {
+                "hostPath": node.host_path,
+                "containerPath": path_inside(node),
+                "permissions": node.permissions,
+                "mode": None if node.mode is None else f"{node.mode:04o}",
+            }
             for node in edits.device_nodes
         ],
         "mounts": [

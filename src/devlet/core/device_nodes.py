@@ -53,7 +53,7 @@ def with_hardware_names(found: Sequence[T | Device], host: Host) -> list[T | Dev
 
 
 def _source(node: DeviceNode) -> DeviceNode:
-    """The node without its container path and permissions, so that two uses of one host file are equal."""
+    """The node without its container path, permissions and mode, so that two uses of one host file are equal."""
     return DeviceNode(node.host_path, type=node.type, major=node.major, minor=node.minor)
 
 

@@ -158,6 +158,8 @@ def _node_problems(node: DeviceNode) -> Iterator[str]:
         yield f"device node {path_inside(node)!r} has type {node.type!r}; use 'c' or 'b'"
     if not isinstance(node.permissions, str) or not re.fullmatch("[rwm]{1,3}", node.permissions):
         yield f"device node {path_inside(node)!r} has permissions {node.permissions!r}; use letters from 'rwm'"
+    if node.mode is not None and not (_is_int(node.mode, 0, 0o666) and not node.mode & 0o111):
+        yield f"device node {path_inside(node)!r} has mode {node.mode!r:.60}; use read and write bits, such as 0o666"
 
 
 def _hook_problems(hook: object) -> Iterator[str]:

@@ -41,6 +41,8 @@ class DeviceNode:
     type: Literal["c", "b"] = "c"
     major: int | None = None
     minor: int | None = None
+    mode: int | None = None
+    """The permission bits of the container's node, such as 0o666. The host's node keeps its own."""
 
     def __post_init__(self) -> None:
         _set_fields(self, host_path=_text(self.host_path), container_path=_text(self.container_path))

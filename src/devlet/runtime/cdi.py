@@ -11,6 +11,7 @@ import posixpath
 import re
 import stat
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from devlet.model.edits import DeviceNode, Edits, OciHook, is_stand_in, path_inside, refusal_path
@@ -44,17 +45,23 @@ def _device_nodes(node: DeviceNode, root: HostRoot) -> Iterator[dict[str, Any]]:
     if not folder.is_dir():
         yield {"path": inside, "hostPath": target}
         return
+    for relative, _ in nodes_below(folder):
+        yield {"path": posixpath.join(inside, relative), "hostPath": posixpath.join(target, relative)}
+
+
+def nodes_below(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """The relative path and the status of each node that a container gets for a folder. Links are left out."""
     for parent, folders, names in os.walk(folder):
         folders.sort()
         for name in sorted(names):
             path = os.path.join(parent, name)
             try:
-                mode = os.lstat(path).st_mode
+                status = os.lstat(path)
             except FileNotFoundError:
                 continue
             relative = os.path.relpath(path, folder)
-            if (stat.S_ISCHR(mode) or stat.S_ISBLK(mode)) and not _NOT_UTF8.search(relative):
-                yield {"path": posixpath.join(inside, relative), "hostPath": posixpath.join(target, relative)}
+            if stat.S_IFMT(status.st_mode) in (stat.S_IFCHR, stat.S_IFBLK) and not _NOT_UTF8.search(relative):
+                yield relative, status
 
 
 def _hook(hook: OciHook) -> dict[str, Any]:
@@ -67,7 +74,7 @@ def container_edits(edits: Edits, root: HostRoot) -> dict[str, Any]:
     fields = {
         "env": _env_list(edits.env),
         "deviceNodes": [
-            {**entry, "permissions": node.permissions}
+            {**entry, "permissions": node.permissions, **({} if node.mode is None else {"fileMode": node.mode})}
             for node in edits.device_nodes
             for entry in _device_nodes(node, root)
         ],

@@ -30,6 +30,7 @@ EXPECTED = [
     {"webcam": {"/dev/bus/usb/001/003", "/dev/video2", "/dev/video3", *SOUND}},
     {"capture": {*SOUND, "/dev/snd/timer"}},
     {"meter": {"/dev/meter"}},
+    {"serial": {"/dev/ttyACM0"}},
 ]
 
 

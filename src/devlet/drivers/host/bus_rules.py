@@ -119,13 +119,7 @@ def _candidate(
     if VFIO_GROUP in own:
         sources.append(NodeSource(_VFIO_CONTROL, shared=True))
     nodes = [
-        device_node(
-            s.path,
-            path_in_container(s.path, rule.tty_path if s.named else None),
-            rule.permissions,
-            rule.shares,
-            s.named,
-        )
+        device_node(s.path, path_in_container(s.path, rule.tty_path if s.named else None), rule, s.named)
         for s in sources
     ]
     mounts = [

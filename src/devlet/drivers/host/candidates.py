@@ -14,7 +14,7 @@ import msgspec
 import devlet
 from devlet.drivers.host.bus_devices import BusDevice
 from devlet.drivers.host.identity import KnownDevice, shortened
-from devlet.drivers.host.settings import Rule
+from devlet.drivers.host.settings import Member, Rule
 
 # Kubernetes limits an attribute's value to this. A longer one is left out: if cut short, it could equal another's.
 _ATTRIBUTE_BYTES = 64
@@ -71,14 +71,20 @@ def path_in_container(path: str, container_path: str | None) -> str:
     return container_path or path
 
 
-def device_node(target: str, container_path: str, permissions: str, shares: int, named: bool) -> devlet.DeviceNode:
+def device_node(
+    target: str, container_path: str, rule: Rule, named: bool, member: Member | None = None
+) -> devlet.DeviceNode:
     """The node `target` as a container gets it. `named` is true if the config chose `container_path`.
 
     Pods may get shares of one device before and after a replug, and so know its node as ttyUSB0 and as ttyUSB1. No
     one container path suits them all, so such a node has none unless the config or a link gives it one.
     """
-    unnamed = shares > 1 and container_path == target and not named
-    return devlet.DeviceNode(target, None if unnamed else container_path, permissions=permissions)
+    unnamed = rule.shares > 1 and container_path == target and not named
+    permissions = (member.permissions if member else None) or rule.permissions
+    mode = (member.mode if member else None) or rule.mode
+    return devlet.DeviceNode(
+        target, None if unnamed else container_path, permissions, mode=int(mode, 8) if mode else None
+    )
 
 
 def attributes(path: str, hardware: BusDevice | None) -> dict[str, str | int]:

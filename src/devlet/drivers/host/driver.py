@@ -17,7 +17,7 @@ from devlet.drivers.host.held import HeldDevice, merge_with_held, refresh_held
 from devlet.drivers.host.identity import Identities
 from devlet.drivers.host.path_rules import match_paths
 from devlet.drivers.host.scan import Scan
-from devlet.drivers.host.settings import HostSettings, listed
+from devlet.drivers.host.settings import HostSettings, Member, Rule, listed
 from devlet.hardware import udev
 from devlet.model.allocation import Params
 from devlet.model.extensions import DeclaresSize, Size
@@ -67,7 +67,10 @@ class HostDevices(devlet.Driver[Params], DeclaresSize):
         rules = [rule for rules in self.settings.resources.values() for rule in listed(rules)]
         members = [member for rule in rules for member in (*listed(rule.path), *(rule.group or ()), *rule.mounts)]
         paths = [each if isinstance(each, str) else each.path for each in members]
-        return devlet.Manifests.to_see("/dev", "/sys", *paths, *(udev.DATABASE for rule in rules if rule.udev))
+        mounts = devlet.Manifests.to_see("/dev", "/sys", *paths, *(udev.DATABASE for rule in rules if rule.udev))
+        # Under the Device Plugin API, the agent applies a mode by making a copy of the node.
+        has_mode = any(each.mode for each in (*rules, *members) if isinstance(each, Rule | Member))
+        return replace(mounts, capabilities=["MKNOD"]) if has_mode else mounts
 
     def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
         scan = Scan(self.host)

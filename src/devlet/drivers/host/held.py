@@ -129,7 +129,7 @@ def _new_nodes(parts: Sequence[_Part], hardware: BusDevice, scan: Scan) -> list[
     return [
         (
             NodeSource(path, first_source.hardware, role, required=False),
-            devlet.DeviceNode(path, path, permissions=first_node.permissions),
+            devlet.DeviceNode(path, path, permissions=first_node.permissions, mode=first_node.mode),
         )
         for role, path in container_nodes(hardware, scan).items()
         if path not in known

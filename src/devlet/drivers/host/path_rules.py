@@ -168,7 +168,7 @@ def _candidate(
             mounts.append(devlet.Mount(match.path, place, read_only=member.read_only))
         else:
             named = member.container_path is not None and not member.container_path.endswith("/")
-            nodes.append(device_node(match.target, place, member.permissions or rule.permissions, rule.shares, named))
+            nodes.append(device_node(match.target, place, rule, named, member))
             seen = KnownDevice.of(match.hardware) if match.hardware else None
             sources.append(NodeSource(match.path, seen, match.role, not member.optional, member.shared, named))
     own_mounts = tuple(match.target for match in own if isinstance(match.member, HostMount))

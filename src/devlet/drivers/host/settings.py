@@ -65,6 +65,21 @@ def _check_permissions(permissions: str | None) -> None:
         raise ValueError(f"permissions: {permissions!r:.60} is not valid; use letters from 'rwm', such as 'rw'")
 
 
+def _normalize_mode(owner: "Member | Rule") -> None:
+    """Spell the mode as four octal digits."""
+    if (written := owner.mode) is None:
+        return
+    # A YAML tool turns an unquoted 0644 into 420, and no mode into a number from 600. So only 6xx may lack the zero.
+    if not re.fullmatch("(0o?[0246]|6)[0246]{2}", written):
+        cause = "it is not an octal mode"
+        if re.fullmatch("[1-5][0-9]{2}", written):
+            cause = f"it may be octal, or what a YAML tool has made of {int(written):04o}"
+        elif re.fullmatch("(0o?)?[0-7]{3,4}", written):
+            cause = "a device node has no use for execute, setuid, setgid or sticky bits"
+        raise ValueError(f'mode: {written!r:.60} cannot be used, as {cause}; write it in quotes, like "0666"')
+    object.__setattr__(owner, "mode", f"0{written[-3:]}")
+
+
 def _check_udev(match: Udev) -> None:
     for name, pattern in match.items():
         if not re.fullmatch(r"[^\s=]+", name):
@@ -133,11 +148,14 @@ class Member:
     optional: bool = False
     shared: bool = False
     """Every device gets all of its matches, and none owns them: a control node such as /dev/kfd."""
+    mode: str | None = None
+    """By default, the rule's."""
 
     def __post_init__(self) -> None:
         _check_paths("path", self.path)
         _check_paths("containerPath", self.container_path)
         _check_permissions(self.permissions)
+        _normalize_mode(self)
 
 
 @dataclass(frozen=True)
@@ -172,6 +190,8 @@ class Rule:
     udev: Udev | Annotated[tuple[Udev, ...], _NON_EMPTY] | None = None
     attributes: Mapping[str, str | int | bool] = field(default_factory=dict)
     """These are published with each device, for claims to select by."""
+    mode: str | None = None
+    """The mode of the nodes in the container, in octal, such as "0666". The host's nodes keep their own."""
 
     def __post_init__(self) -> None:
         kinds = [key for key in ("path", "group", "usb", "pci", "udev") if getattr(self, key) is not None]
@@ -189,6 +209,9 @@ class Rule:
             raise ValueError("group: every member is shared; leave one that is each device's own, or use 'shares'")
         if (self.usb or self.pci) and any(is_glob(mount.path) for mount in self.mounts):
             raise ValueError("mounts: a glob cannot be paired with a USB or PCI device; write the whole path")
+        if self.mode is not None and not kinds:
+            raise ValueError("mode: it is for device nodes, and this rule has only mounts; remove it")
+        _normalize_mode(self)
         _check_paths("path", self.path)
         _check_paths("group", tuple(member for member in self.group or () if isinstance(member, str)))
         _check_paths("containerPath", self.container_path)

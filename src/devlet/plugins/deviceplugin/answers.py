@@ -3,15 +3,14 @@
 The kubelet stores that answer and replays it at every start of the container, even after a reboot
 (GetDeviceRunContainerOptions in pkg/kubelet/cm/devicemanager/manager.go). By then a device may have another path on the
 host. So each host path in an answer is a link in the agent's own folder, which PreStartContainer can point elsewhere.
+For a node with a `mode`, PreStartContainer puts a fresh copy of the node in place of the link.
 Nothing else in an answer can be corrected, and `difference` finds the changes for which a start must be refused.
 
 Stored answers contain the links' paths, so the way in which links are named must never change.
 """
 
-import os
 import shutil
-import stat
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,17 +21,13 @@ from devlet.kubelet.checkpoints import NODES_ANNOTATION
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
 from devlet.model.clashes import resolve_clashes
 from devlet.model.device import Device
-from devlet.model.edits import NO_EDITS, DeviceNode, Edits, Mount, combine, is_stand_in, path_inside, refusal_reason
+from devlet.model.edits import NO_EDITS, DeviceNode, Edits, Mount, combine, path_inside, refusal_reason
 from devlet.model.errors import Failure
 from devlet.model.names import digest
 from devlet.platform import files
 from devlet.platform.root import HostRoot
 from devlet.plugins.deviceplugin.cdi_nodes import NodeSpecFiles
-
-# The number of a stand-in, which takes the place of a device node that has gone. No driver can have major 0, which asks
-# the kernel to pick one, so opening it fails with ENXIO. It is also the number of an overlay's whiteout, which Linux
-# 5.8 and later let a process make without CAP_MKNOD (vfs_mknod in fs/namei.c).
-_NO_DEVICE = os.makedev(0, 0)
+from devlet.plugins.deviceplugin.link_files import copy_with_mode, make_link
 
 
 def edits_for(record: Record, devices: Iterable[Device]) -> Edits:
@@ -53,7 +48,7 @@ def _nodes_and_mounts(edits: Edits) -> Sequence[DeviceNode | Mount]:
 
 def _without_host_side(item: DeviceNode | Mount) -> DeviceNode | Mount:
     if isinstance(item, DeviceNode):
-        return replace(item, host_path="", type="c", major=None, minor=None)
+        return replace(item, host_path="", type="c", major=None, minor=None, mode=None)
     return replace(item, host_path="")
 
 
@@ -99,6 +94,7 @@ class DevicePathLinks:
     """
 
     def __init__(self, root: HostRoot, directory: str, specs: NodeSpecFiles, *, through_cdi: bool) -> None:
+        self._root = root
         self._specs = specs
         self._through_cdi = through_cdi
         self._host_folder = f"{directory}/links"
@@ -114,7 +110,7 @@ class DevicePathLinks:
         nodes = self._linked_nodes(resource, slots, edits)
         if nodes and self._through_cdi:
             name = _cdi_name(resource, slots)
-            answer.cdi_devices.add(name=self._write_spec(resource, slots, nodes))
+            answer.cdi_devices.add(name=self._write_spec(resource, slots, nodes, {}))
             # Checks for clashes, and an agent that adopts the pod, read the nodes from the kubelet's checkpoint.
             answer.annotations[NODES_ANNOTATION + name] = msgspec.json.encode(nodes).decode()
         else:
@@ -141,30 +137,42 @@ class DevicePathLinks:
     def _nodes_file(self, resource: str, slots: Collection[str]) -> Path:
         return self._folder / _slot_folder(resource, min(slots)) / f"{_cdi_name(resource, slots)}.json"
 
-    def _write_spec(self, resource: str, slots: Collection[str], nodes: list[dict[str, str]]) -> str:
+    def _write_spec(
+        self, resource: str, slots: Collection[str], nodes: list[dict[str, str]], modes: Mapping[str, int]
+    ) -> str:
+        """`modes` are by link. Older runtimes ignore the mode of a CDI device's host file, so the spec states it."""
         try:
             files.ensure_content(self._nodes_file(resource, slots), msgspec.json.encode(nodes))
         except OSError as error:
             raise Failure(f"cannot write a file in {self._host_folder}: {error.strerror}") from None
-        return self._specs.write(_cdi_name(resource, slots), msgspec.convert(nodes, list[DeviceNode]))
+        listed = [replace(node, mode=modes.get(node.host_path)) for node in msgspec.convert(nodes, list[DeviceNode])]
+        return self._specs.write(_cdi_name(resource, slots), listed)
 
     def update(self, resource: str, slots: Collection[str], answered: Edits, current: Edits) -> None:
         """Point each link of `answered` at its counterpart in `current`. Raises `Failure` if a node has gone."""
         _refuse_missing(current.device_nodes)
         self._make_links(resource, slots, answered, current)
+        # Copies are made only here, as the kubelet retries this call, and an error in Allocate would fail the pod.
+        modes, mounted = {}, {mount.host_path for mount in answered.mounts}
+        for old, new in zip(answered.device_nodes, current.device_nodes, strict=True):
+            # A path that is also mounted has one link for both, and the mount must stay the host's own file.
+            if new.mode is not None and old.host_path not in mounted:
+                copy_with_mode(self._folder / _link_name(resource, slots, old), new, new.mode, self._root)
+                modes[self._link(resource, slots, old)] = new.mode
         try:
             # `answered` covers all of the pod's containers, and the file only this one.
             nodes = msgspec.json.decode(self._nodes_file(resource, slots).read_bytes())
         except (OSError, ValueError):  # The answer lists its nodes itself, or a release or a power cut took the file.
             nodes = self._linked_nodes(resource, slots, answered) if self._through_cdi else []
         if nodes:
-            self._write_spec(resource, slots, nodes)
+            self._write_spec(resource, slots, nodes, modes)
 
     def _make_links(self, resource: str, slots: Collection[str], answered: Edits, current: Edits) -> None:
         try:
             for old, new in zip(_nodes_and_mounts(answered), _nodes_and_mounts(current), strict=True):
                 self._folder.mkdir(0o700, exist_ok=True)
-                _make_link(self._folder / _link_name(resource, slots, old), new)
+                self._folder.chmod(0o700)  # This keeps the host's users from the device nodes that are made in it.
+                make_link(self._folder / _link_name(resource, slots, old), new)
         except OSError as error:
             raise Failure(f"cannot make a link or device node in {self._host_folder}: {error.strerror}") from None
 
@@ -198,29 +206,3 @@ def _link_name(resource: str, slots: Collection[str], item: DeviceNode | Mount) 
 def _refuse_missing(nodes: Iterable[DeviceNode]) -> None:
     for reason in filter(None, map(refusal_reason, nodes)):
         raise Failure(reason)
-
-
-def _make_link(path: Path, item: DeviceNode | Mount) -> None:
-    """An answer cannot carry device numbers. So for a node that is given by its numbers, make a node and not a link."""
-    if isinstance(item, DeviceNode) and is_stand_in(item):
-        try:
-            _make_node(path, stat.S_IFCHR, _NO_DEVICE)
-        except PermissionError:
-            raise Failure(
-                f"the node behind {path_inside(item)} has gone, and the agent may not make a stand-in for it; "
-                "replace the pod, or before Linux 5.8 give the agent the capability MKNOD"
-            ) from None
-    elif isinstance(item, Mount) or item.major is None or item.minor is None:
-        files.ensure_link(path, item.host_path)
-    else:
-        _make_node(path, stat.S_IFBLK if item.type == "b" else stat.S_IFCHR, os.makedev(item.major, item.minor))
-
-
-def _make_node(path: Path, kind: int, number: int) -> None:
-    """The runtime copies this node's numbers and mode. The private folder keeps the host's users from opening it."""
-
-    def make(node: Path) -> None:
-        os.mknod(node, kind, number)
-        node.chmod(0o666)
-
-    files.replace_with(path, make)
