@@ -91,6 +91,22 @@ async def test_holder_keeps_a_shared_device_through_restarts_and_a_reboot_and_is
     await node.until(lambda: boards.history()[-1] == "release b0" and offered() == ([], []))
 
 
+async def test_drain_takes_the_holders_slot_out_of_the_count_but_lets_the_holder_restart(node, boards):
+    await node.start_agent(boards.entry())
+    pod = await run_by(node, "device-plugin")
+
+    await command(node, NAME, "cordon", device="b0", draining=True)
+    await node.until(lambda: node.healthy(RESOURCE) == [])
+    await node.restart_container(pod)
+    await node.reboot()
+    await node.start_agent(boards.entry())
+    assert (await node.sync_pod(pod)).phase == "Running"
+    await node.until(lambda: node.healthy(RESOURCE) == [])
+
+    await cordon(node)
+    await node.until(lambda: node.healthy(RESOURCE) == ["b0"])
+
+
 async def test_cordon_is_shown_while_its_device_is_away_and_applies_when_it_returns(node, boards):
     await node.start_agent(boards.entry())
     await cordon(node)

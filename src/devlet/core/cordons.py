@@ -23,6 +23,8 @@ class Cordon(msgspec.Struct, frozen=True, kw_only=True):
     reason: str = ""
     since: str = ""
     """When the device was cordoned, in the form of RFC 3339."""
+    draining: bool = False
+    """True if the operator is about to evict the holders. That changes only what `OfferPlanner` tells the kubelet."""
     resource: str = ""
     occupies: tuple[str, ...] = ()
     """The names of the device's hardware. They stand in for the device while `discover` does not find it."""

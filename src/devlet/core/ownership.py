@@ -14,6 +14,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from devlet.core.cordons import Cordon, CordonedAs, with_hardware
 from devlet.core.database import LedgerError
 from devlet.core.holds import Hold, HoldSummaries
@@ -111,8 +113,8 @@ class HardwareOwnership:
         self._cordon_holds, self._cordon_inputs = [], inputs
         for id, stored in cordons.items():
             seen = last.get(id, stored)
-            is_same = (seen.since, seen.reason) == (stored.since, stored.reason)
-            cordon = with_hardware(seen if is_same else stored, id, snapshot)
+            seen = replace(stored, occupies=seen.occupies, own_hardware=seen.own_hardware)
+            cordon = with_hardware(seen, id, snapshot)
             self._cordon_holds += [
                 Hold(
                     device=id,

@@ -77,6 +77,13 @@ class DeviceUsage:
         """By id, the devices that an operator keeps from new holders. Some may not be on the node any more."""
         return self._ownership.cordons()
 
+    def being_drained(self) -> set[Record]:
+        """The holders that are about to be evicted. One that is not prepared since a reboot is left out."""
+        ids = (id for id, each in self.cordons().items() if any(one.cordon.draining for one in each))
+        return {
+            record for id in ids for record in self._ledger.holders(id) if record.prepared_boot == self._ledger.boot
+        }
+
     def out_of_service(self, id: str) -> str | None:
         """Why devlet gives the device to no new holder, even if the driver finds it healthy."""
         for holder in self._ledger.holders(id):

@@ -136,7 +136,7 @@ def check_device_is_known(core: Core, id: str) -> None:
         raise Failure(f"{core.summaries.driver} has no device {id!r:.100}; {fix}")
 
 
-async def cordon(core: Core, id: str, reason: object) -> bool:
+async def cordon(core: Core, id: str, reason: object, *, draining: bool) -> bool:
     """Without a `reason`, a device that is cordoned already keeps the one that it has. False if nothing changed."""
     check_device_is_known(core, id)
     if not (reason is None or (isinstance(reason, str) and len(reason) <= REASON_LIMIT)):
@@ -146,8 +146,7 @@ async def cordon(core: Core, id: str, reason: object) -> bool:
     names = tuple(held.occupies or ()) if held else ()
     now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     new = old or Cordon(since=now, resource=held.resource if held else "", occupies=names, own_hardware=names)
-    if reason is not None:
-        new = msgspec.structs.replace(new, reason=printable(reason))
+    new = msgspec.structs.replace(new, reason=new.reason if reason is None else printable(reason), draining=draining)
     if new == old:
         return False
     await written(core.ledger.save_cordon(id, with_hardware(new, id, core.inventory.snapshot)))

@@ -94,7 +94,7 @@ def _unreported(
 def _unreported_cordons(reported: Mapping[str, Cordon], cordons: Mapping[str, Cordon]) -> Iterator[tuple[str, Notice]]:
     """Cordons are followed apart from problems, because a device can have both."""
     for id, cordon in cordons.items():
-        if reported.get(id) != cordon:
+        if id not in reported or (reported[id].since, reported[id].reason) != (cordon.since, cordon.reason):
             yield id, Notice(_CORDONED, f"is cordoned: {cordon.reason}" if cordon.reason else "is cordoned")
     yield from ((id, Notice(_UNCORDONED, "is uncordoned")) for id in reported if id not in cordons)
 

@@ -343,7 +343,8 @@ class DriverRuntime:
                 commands.check_device_is_known(core, id)
                 return await neighbours.clear(id) | await core.lifecycle.clear(id)  # not `or`: both must run
             case {"command": "cordon", "device": str(id)}:
-                return await self._answer_cordon(id, await commands.cordon(core, id, request.get("reason")))
+                reason, draining = request.get("reason"), request.get("draining") is True
+                return await self._answer_cordon(id, await commands.cordon(core, id, reason, draining=draining))
             case {"command": "uncordon", "device": str(id)}:
                 return await self._answer_cordon(id, await commands.uncordon(core, id))
             case {"command": "clear-doubts"}:  # devlet clear --after-loss

@@ -79,11 +79,14 @@ class OfferPlanner:
         not_prompt.update(filter(self._inventory.snapshot.devices.__contains__, usage.cordons()))
         withheld = dict(Counter(outdated.values()) + Counter(withheld))
         withheld |= {id: self._inventory.snapshot.devices[id].shares for id in not_prompt}
+        # The scheduler gives an ended pod's slot to a waiting pod before the agent knows, and that pod fails.
+        # So the slots of a pod that is about to be evicted turn unhealthy beforehand.
+        leaving = usage.being_drained()
         held = {
             (record.device_plugin.resource, slot)
             for record in records
             for slot, id in record.slots.items()
-            if id in withheld and not (record.releasing and id in not_prompt)
+            if id in withheld and not ((record.releasing or record in leaving) and id in not_prompt)
         }
         # The kubelet takes these for free, and would give them to one pod after another. But their pods still run, or
         # their release is slow.
