@@ -70,16 +70,14 @@ def test_fault_shows_in_its_holders_status_and_the_next_claim_avoids_it(
         namespace.wait_for("the recovery in the pod's status", lambda: health(namespace, "holder") == ["Healthy"])
 
 
-def test_holder_of_an_unplugged_device_is_evicted_where_there_are_taints(cluster, namespace, serve, mock, claiming):
+def test_holder_of_an_unplugged_device_is_evicted_with_or_without_taints(cluster, namespace, serve, mock, claiming):
     agent = serve({"count": 1}, evictAfterSeconds=1)
     namespace.run(claiming("holder"))
 
     mock("unplug", "gpu-0")
 
-    if cluster.has_gate("DRADeviceTaints"):
-        namespace.wait_for("the eviction", lambda: "holder" not in namespace.pods())
-    else:
-        assert "evicts nobody" in agent.log
+    namespace.wait_for("the eviction", lambda: "holder" not in namespace.pods())
+    assert ("evicted pod" in agent.log) != cluster.has_gate("DRADeviceTaints")
 
 
 def test_halves_and_their_whole_never_run_together(cluster, namespace, driver, serve, claiming):

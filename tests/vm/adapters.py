@@ -12,6 +12,8 @@ trap exit TERM
 while read -r line; do echo "$line"; echo "$HOSTNAME got $line" >&3; done <&3 & wait
 exit 1
 """
+# This one runs on with its dead node, and exits with 0 when it is told to stop.
+ANSWER_OR_HANG = ANSWER.replace("trap exit TERM", "trap 'exit 0' TERM").replace("exit 1", "sleep 2147483647 & wait")
 SERIALS = {"limit": "A1", "claim": "B2"}
 _MESSAGES = itertools.count()
 
@@ -30,7 +32,7 @@ def exchange(namespace, adapter, pod):
 
 
 @contextlib.contextmanager
-def pods_with_adapters(cluster, guest, namespace, also=None):
+def pods_with_adapters(cluster, guest, namespace, also=None, script=ANSWER):
     """Run the pods "limit" and "claim", each with one of two like adapters. Yields the adapters by pod.
 
     The first pod's adapter is ttyUSB0 on port 2, and the second's is ttyUSB1 on port 1. With `also`, each pod has a
@@ -41,7 +43,7 @@ def pods_with_adapters(cluster, guest, namespace, also=None):
         for number, (api, adapter) in enumerate(adapters.items()):
             assert adapter.plug(port=2 - number) == f"ttyUSB{number}"
             cluster.wait_allocatable(f"{HOST}/adapter", number + 1)
-            pod = pod_with(namespace, api, HOST, "adapter", script=ANSWER, restartPolicy="Always")
+            pod = pod_with(namespace, api, HOST, "adapter", script=script, restartPolicy="Always")
             if also:
                 ask_for(namespace, pod, api, also, api)
             namespace.apply(pod)

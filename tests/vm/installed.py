@@ -34,6 +34,7 @@ drivers:
 - {{type: volumes, name: {VOLUMES}, allowedNamespaces: {{vol-*: [test-*]}}}}
 - type: host
   name: {HOST}
+  onReplug: restart
   resources:
 """
     return entries + textwrap.indent("".join(resources), "    ")

@@ -4,12 +4,14 @@ A host path is a path as the kubelet and the container runtime see it. An agent 
 host root. The commands that deploy or examine an agent use these paths too, so they are defined only here.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from devlet.config.entry import ApiChoice
 from devlet.core.device_nodes import NodeTest, is_device_node
 from devlet.core.timing import Timing
+from devlet.kubelet.containers import signal_container
 
 KUBELET_DIR = "/var/lib/kubelet"
 # The kubelet hard-codes this path: its --root-dir does not move it.
@@ -55,3 +57,5 @@ class Options:
     timing: Timing = field(default_factory=Timing)
     is_device_node: NodeTest = is_device_node
     """Tells whether the container runtime accepts a file as a device node. The simulator replaces it."""
+    signal_container: Callable[[str, int], bool] = signal_container
+    """Sends a signal to the container with this ID. The simulator replaces it too."""

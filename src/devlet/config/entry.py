@@ -14,6 +14,7 @@ from devlet.model.extensions import BaseEntry
 from devlet.model.namespaces import AllowedNamespaces
 
 ApiChoice = Literal["device-plugin", "dra", "both"]
+OnReplug = Literal["ignore", "restart"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,17 @@ class Entry(BaseEntry):
     pod_metrics: bool = False
     """True if the metrics name the pods that hold each device."""
     when: When = field(default_factory=When)
+    on_replug: OnReplug = "ignore"
+
+    @property
+    def restarts(self) -> bool:
+        """Whether the agent may restart containers for this entry."""
+        return self.on_replug == "restart"
+
+    @property
+    def evicts(self) -> bool:
+        """Whether the agent may evict pods for this entry. A property of the driver's class counts as a number."""
+        return self.attributes.get("evict_after_seconds", self.driver.evict_after_seconds) is not None
 
     @functools.cached_property
     def traits(self) -> DriverTraits:

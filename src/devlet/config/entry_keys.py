@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from devlet.config.allowed_namespaces import check_globs, check_keys_match
 from devlet.config.driver_class import check_class, class_error, settings_shape
-from devlet.config.entry import ApiChoice, Entry, When
+from devlet.config.entry import ApiChoice, Entry, OnReplug, When
 from devlet.model import names, schema
 from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.driver import Driver, DriverTraits
@@ -53,6 +53,7 @@ class EntryKeys:
     when: _WhenKeys = field(default_factory=_WhenKeys)
     share_policy: Literal["spread", "pack"] | None = None
     evict_after_seconds: Annotated[float, Meta(ge=0)] | None = None
+    on_replug: OnReplug | None = None
     metadata_file: bool | None = None
     pod_metrics: bool = False
     extended_resources: Mapping[str, str] = field(default_factory=dict)
@@ -115,6 +116,7 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
         ),
         pod_metrics=own.pod_metrics,
         when=When(_as_tuple(own.when.names), own.when.labels),
+        on_replug=own.on_replug or "ignore",
         place=place,
     )
     if "allowed_namespaces" in spellings:

@@ -57,5 +57,9 @@ class Timing:
     health_resend: float = 10
     # Once `discover` has run for this long, the health of every claimed device is reported as unknown.
     hung_discover: float = 20
+    # A fault that is there when a driver starts evicts nobody before this. The driver may still be finding its devices.
+    evict_after_start: float = 30
+    # A replugged device must have stayed for this long before its container is restarted. udev takes about a second.
+    replug_settle: float = 2
     # How long calls in flight, and then the stop hook, each get at shutdown. A pod has 30 s by default.
     drain: float = 5

@@ -2,7 +2,7 @@
 
 All nodes' agents share one service account, so RBAC alone would let a compromised node write every node's objects.
 ValidatingAdmissionPolicies close that gap. They read the node's name from the pod's token, and allow a write only to
-that node's ResourceSlices, claims and Node object, and only under the names of the configured drivers.
+that node's ResourceSlices, claims, pods and Node object, and only under the names of the configured drivers.
 """
 
 import json
@@ -29,7 +29,14 @@ def rbac_rules(install: Install) -> list[Object]:
     """The rules of the agent's ClusterRole. If there are none, its pod gets no token."""
     drivers_by_right: dict[Right, set[str]] = {}
     for driver in install.drivers:
-        for right in rights_for(driver.apis, node_labels=bool(driver.entry.when.labels), attaches=driver.attaches):
+        entry = driver.entry
+        for right in rights_for(
+            driver.apis,
+            node_labels=bool(entry.when.labels),
+            attaches=driver.attaches,
+            evicts=entry.evicts,
+            restarts=entry.restarts,
+        ):
             # A right is granted once, even if it is optional for one driver and required for another.
             drivers_by_right.setdefault(replace(right, required=True), set()).add(driver.entry.name)
     rights = sorted(drivers_by_right, key=lambda right: (right.resource, right.group))
@@ -116,6 +123,28 @@ def own_node_policies(install: Install) -> Iterator[Object]:
                 _changes_only_status("allocatable"): "devlet may change nothing of its node but status.allocatable",
                 _same_except("status.allocatable", f'k.contains("/") && k.split("/")[0] in {domains}'): (
                     f"devlet may change only the counts of its own resources; {_APPLY_AGAIN}"
+                ),
+            },
+        )
+    if drivers := [driver for driver in install.drivers if driver.entry.evicts]:
+        domains = _cel_list(driver.entry.domain for driver in drivers)
+        yield from _policy(
+            install,
+            "pods",
+            resource_rule("", ["pods"], "DELETE"),
+            {
+                "pod": "dyn(oldObject)",
+                "containers": "variables.pod.spec.containers + variables.pod.spec.?initContainers.orValue([])",
+            },
+            {
+                'variables.pod.spec.?nodeName.orValue("") == variables.node': (
+                    "devlet may delete only the pods of the node that it runs on"
+                ),
+                # A pod does not say which driver its claims are for.
+                "has(variables.pod.spec.resourceClaims) || has(variables.pod.status.extendedResourceClaimStatus) || "
+                "variables.containers.exists(c, c.?resources.?limits.orValue({}).exists(k, "
+                f'k.contains("/") && k.split("/")[0] in {domains}))': (
+                    f"devlet may delete only pods that have a claim or one of its resources; {_APPLY_AGAIN}"
                 ),
             },
         )

@@ -61,6 +61,8 @@ def _security_context(install: Install) -> Object:
         "allowPrivilegeEscalation": "SYS_ADMIN" in added,
         "capabilities": {"drop": ["ALL"], **({"add": added} if added else {})},
         **_PROFILES,
+        # The runtimes' default profile lets a container signal only processes that have the same profile.
+        **({"appArmorProfile": {"type": "Unconfined"}} if any(d.entry.restarts for d in install.drivers) else {}),
     }
 
 

@@ -55,7 +55,10 @@ def needs_of(entry: Entry, api: ApiChoice | None, *, disks: bool = False) -> Dri
     except (TypeError, ValueError) as error:
         raise class_error(cls, "fixed_resources", f"{cls.__name__}.fixed_resources cannot be used: {error}") from None
     try:
-        return DriverNeeds(entry, apis, resources, _with_disk_checks(_checked_manifests(asked), disks))
+        asked = _with_disk_checks(_checked_manifests(asked), disks)
+        if entry.restarts:  # The agent restarts a container by signalling its main process.
+            asked = replace(asked, host_pid=True, capabilities=[*asked.capabilities, "KILL"])
+        return DriverNeeds(entry, apis, resources, asked)
     except (TypeError, ValueError) as error:
         raise class_error(cls, hook, f"what {cls.__name__}.manifests returns cannot be used: {error}") from None
 

@@ -33,11 +33,19 @@ class Right:
         return {"apiGroups": [self.group], "resources": [self.resource], **names, "verbs": list(self.verbs)}
 
 
-def rights_for(apis: Collection[Api], *, node_labels: bool = False, attaches: bool = False) -> list[Right]:
+def rights_for(
+    apis: Collection[Api],
+    *,
+    node_labels: bool = False,
+    attaches: bool = False,
+    evicts: bool = False,
+    restarts: bool = False,
+) -> list[Right]:
     """The rights needed to serve one driver through `apis`.
 
     `node_labels` says that the config selects the driver's nodes by `when.labels`. `attaches` says that the driver has
-    an `attach` hook, which must run on a pod's sandbox before the pod's containers start.
+    an `attach` hook, which must run on a pod's sandbox before the pod's containers start. `evicts` and `restarts` say
+    that it has `evictAfterSeconds` and `onReplug: restart`.
     """
     rights = []
     if DRA in apis or node_labels:
@@ -58,8 +66,13 @@ def rights_for(apis: Collection[Api], *, node_labels: bool = False, attaches: bo
                 by_driver=True,
                 since=(1, 36),
             ),
-            Right("", "events", ("create",), "report failed devices", required=False),
         ]
+    if DRA in apis or evicts or restarts:
+        rights.append(Right("", "events", ("create",), "report failed devices", required=False))
+    if evicts:
+        rights.append(Right("", "pods", ("delete",), "evict the pods of a faulty device", required=False))
+    if restarts:
+        rights.append(Right("", "pods", ("get",), "tell whether a container would restart", required=False))
     if DRA in apis and attaches:
         rights.append(Right("", "pods", ("get",), "refuse a pod that could start unattached", required=False))
     if DRA in apis and DEVICE_PLUGIN in apis:

@@ -14,6 +14,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 CGROUP_DIR = "/sys/fs/cgroup"
 CONTAINER_LINKS_DIR = "/var/log/containers"
@@ -24,8 +25,7 @@ _POD = re.compile(r"(?:.*-)?pod([0-9a-f_-]{32,36})(?:\.slice)?")
 # "<ID>", "cri-containerd-<ID>.scope", "crio-<ID>.scope" or "system.slice:cri-containerd:<ID>".
 _CONTAINER = re.compile(r"(?!crio-conmon-)(?:.*[-:])?([0-9a-f]{64})(?:\.scope)?")
 # A link is named "<POD>_<NAMESPACE>_<CONTAINER>-<ID>.log". It leads to ".../<NAMESPACE>_<POD>_<UID>/<CONTAINER>/0.log".
-_LINK = re.compile(r".*-([0-9a-f]{64})\.log")
-_TARGET = re.compile(r".*/([^/_]+)_([^/_]+)_([^/_]+)/[^/]+/[^/]+")
+_TARGET = re.compile(r".*/([^/_]+)_([^/_]+)_([^/_]+)/([^/]+)/[^/]+")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ def hierarchy(mount: Path) -> Path | None:
     return mount / "pids" if (mount / "pids").is_dir() else None
 
 
+def container_of(name: str) -> str | None:
+    """The ID of the container that has a cgroup of this name."""
+    return found[1] if (found := _CONTAINER.fullmatch(name)) else None
+
+
 def find_cgroups(tree: Path, *, inside_pods: bool) -> Cgroups:
     """Search the whole tree, because the kubelet's cgroupRoot can be anywhere. Raises OSError if it cannot be read."""
     found, pending = Cgroups(), [str(tree)]
@@ -55,8 +60,8 @@ def find_cgroups(tree: Path, *, inside_pods: bool) -> Cgroups:
         for child in children:
             if pod := _POD.fullmatch(child.name):
                 found.pods[pod[1].replace("_", "-")] = Path(child.path)
-            elif container := _CONTAINER.fullmatch(child.name):
-                found.containers[container[1]] = Path(child.path)
+            elif container := container_of(child.name):
+                found.containers[container] = Path(child.path)
             if inside_pods or not pod:
                 pending.append(child.path)
     return found
@@ -85,20 +90,39 @@ class StartedPod:
     """None stands for a container whose ID the kubelet has cut off, to fit a long name into a file's name."""
 
 
-def started_pods(folder: Path) -> dict[str, StartedPod] | None:
-    """The pods that have a log link in `folder`, by UID. None if the folder cannot be read."""
+class LogLink(NamedTuple):
+    pod: str
+    """NAMESPACE/NAME."""
+    pod_uid: str
+    container: str
+    id_prefix: str
+    """As much of the container's ID as fits in the link's name."""
+
+
+def log_links(folder: Path) -> list[LogLink] | None:
+    """One for each container that the kubelet has started and not yet removed. None if the folder cannot be read."""
     try:
         names = os.listdir(folder)
     except OSError:
         return None
-    pods: dict[str, StartedPod] = {}
+    links = []
     for name in names:
         try:
             target = _TARGET.fullmatch(os.readlink(f"{folder}/{name}"))
         except OSError:  # The file has gone, or is not a link.
             continue
         if target:
-            pod = pods.setdefault(target[3], StartedPod(f"{target[1]}/{target[2]}"))
-            link = _LINK.fullmatch(name)
-            pod.container_ids.add(link[1] if link else None)
+            namespace, pod, uid, container = target.groups()
+            id_prefix = name.removesuffix(".log")[len(f"{pod}_{namespace}_{container}-") :]
+            links.append(LogLink(f"{namespace}/{pod}", uid, container, id_prefix))
+    return links
+
+
+def started_pods(folder: Path) -> dict[str, StartedPod] | None:
+    """The pods that have a log link in `folder`, by UID. None if the folder cannot be read."""
+    if (links := log_links(folder)) is None:
+        return None
+    pods: dict[str, StartedPod] = {}
+    for link in links:
+        pods.setdefault(link.pod_uid, StartedPod(link.pod)).container_ids.add(container_of(link.id_prefix))
     return pods

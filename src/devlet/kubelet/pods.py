@@ -26,6 +26,7 @@ from devlet.kubelet.cgroups import (
     started_pods,
 )
 from devlet.kubelet.client import Client
+from devlet.kubelet.containers import RunningContainer, running_containers
 from devlet.kubelet.proto import podresources_pb2 as wire
 from devlet.kubelet.server import RpcError
 from devlet.platform.root import HostRoot
@@ -98,13 +99,27 @@ class Pods:
             }
         return None
 
-    async def has_finished(self, pod: str) -> bool:
-        """Whether Get finds the pod and List does not, which from 1.34 means that it has finished. False before."""
+    async def _get(self, pod: str) -> wire.PodResources | None:
+        """Unlike List, this call is safe at any time. The kubelet answers it from 1.34."""
         namespace, _, name = pod.partition("/")
         request = wire.GetPodResourcesRequest(pod_namespace=namespace, pod_name=name)
         try:
-            await self._client.call(methods.GET_POD, request, _CALL_SECONDS)
+            return (await self._client.call(methods.GET_POD, request, _CALL_SECONDS)).pod_resources
         except RpcError:
+            return None
+
+    async def claims_by_container(self, pod: str) -> dict[str, set[str]]:
+        """The names of the claims that each app container and sidecar uses. Empty if the kubelet does not say."""
+        found = await self._get(pod)
+        containers = () if found is None else found.containers
+        return {each.name: {claim.claim_name for claim in each.dynamic_resources} for each in containers}
+
+    def running_containers(self, pod_uids: Collection[str]) -> list[RunningContainer]:
+        return running_containers(self.links_folder, self._cgroup_mount, pod_uids)
+
+    async def has_finished(self, pod: str) -> bool:
+        """Whether Get finds the pod and List does not, which from 1.34 means that it has finished. False before."""
+        if await self._get(pod) is None:
             return False
         # The List must come after the Get. A restarted kubelet may have learnt of the pod since any earlier List.
         listing = await self.listed()

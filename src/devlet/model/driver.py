@@ -89,7 +89,7 @@ class Driver(Generic[Params]):
     share_policy: Literal["spread", "pack"] = "spread"
     """Whether the Device Plugin API gives out shares of the least used devices first, or of the most used."""
     evict_after_seconds: float | None = None
-    """Evict the pods whose claims hold a device that has had a fault for this long. It needs device taints."""
+    """Evict the pods that hold a device that has had a fault, or been missing, for this long."""
     metadata_file: bool = False
     """Mount Kubernetes' standard file of device metadata into each container that has a claim."""
     requires_allowed_namespaces: bool = False

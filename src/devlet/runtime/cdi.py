@@ -26,7 +26,7 @@ def _env_list(env: Mapping[str, str]) -> list[str]:
     return [f"{name}={value}" for name, value in env.items()]
 
 
-def _device_nodes(node: DeviceNode, root: HostRoot) -> Iterator[dict[str, Any]]:
+def device_nodes(node: DeviceNode, root: HostRoot) -> Iterator[dict[str, Any]]:
     """The CDI entries for a device node, or for every node in a folder. CDI itself resolves neither links nor folders.
 
     Unless the driver gave device numbers, the runtime reads them as it creates the container, so they are never stale.
@@ -76,7 +76,7 @@ def container_edits(edits: Edits, root: HostRoot) -> dict[str, Any]:
         "deviceNodes": [
             {**entry, "permissions": node.permissions, **({} if node.mode is None else {"fileMode": node.mode})}
             for node in edits.device_nodes
-            for entry in _device_nodes(node, root)
+            for entry in device_nodes(node, root)
         ],
         "mounts": [
             {

@@ -37,6 +37,8 @@ SHORT_TIMING = Timing(
     wipe_window=5,
     wipe_check=0.3,
     drain=1,
+    evict_after_start=0.3,
+    replug_settle=0.05,
     health_resend=0.1,
 )
 

@@ -10,6 +10,7 @@ import itertools
 import os
 import secrets
 import shutil
+import signal
 import stat
 import uuid
 from pathlib import Path
@@ -41,6 +42,7 @@ class Machine:
         self._pids = itertools.count(1000)
         self._stand_ins: set[Path] = set()
         self._container_cgroups: dict[int, str] = {}
+        self._running: dict[int, tuple[Pod, str]] = {}
 
     def path(self, host_path: str) -> Path:
         """Where the test can open `host_path`. Links are followed as the host would follow them."""
@@ -140,6 +142,7 @@ class Machine:
         pod.pids[name] = next(self._pids)
         self._write_process(pod.pids[name], "sleep", cgroup, _CONTAINER_MOUNT)
         self._container_cgroups[pod.pids[name]] = cgroup
+        self._running[pod.pids[name]] = pod, name
         for each in (self._pod_cgroup(pod), cgroup):
             self._write_cgroup(each, populated=True)
         # The kubelet cuts the name to fit the limit of 255 bytes, which can take part of the container's ID.
@@ -148,9 +151,20 @@ class Machine:
 
     def stop_container(self, pod: Pod, name: str) -> None:
         pid = pod.pids.pop(name)
+        del self._running[pid]
         shutil.rmtree(self.path(f"/proc/{pid}"))
         shutil.rmtree(self.path(CGROUP_DIR + self._container_cgroups.pop(pid)))
         self._write_cgroup(self._pod_cgroup(pod), populated=bool(pod.pids))
+
+    def signal_container(self, id: str, number: int) -> bool:
+        """Stands in for the agent's function of this name. A container that the signal ends stays so until a sync."""
+        for pid, (pod, name) in self._running.items():
+            if self._container_cgroups[pid].endswith(f"/{id}"):
+                pod.signals.append((name, number))
+                if number == signal.SIGKILL or not pod.ignores_sigterm:
+                    self.stop_container(pod, name)
+                return True
+        return False
 
     def remove_pod(self, pod: Pod) -> None:
         """Remove a deleted pod's files. Its log folder stays, as a kubelet leaves that to garbage collection."""

@@ -98,6 +98,7 @@ class Node:
             "cdi_dir": self.cdi_dir,
             "timing": SHORT_TIMING,
             "is_device_node": self.machine.is_device_node,
+            "signal_container": self.machine.signal_container,
         }
         return Options(**defaults | overrides)
 
@@ -165,8 +166,8 @@ class Node:
         return self.kubelet.health_of(pod.containers[0])
 
     def evicted(self, pod: Pod) -> bool:
-        """True if a NoExecute taint has ever applied to the pod. It keeps running until `delete_pod`."""
-        return pod.uid in self.scheduler.evicted
+        """True if a NoExecute taint has ever applied to the pod, or the agent deleted it. It runs till `delete_pod`."""
+        return pod.uid in self.scheduler.evicted or pod.uid in self.api.deleted_pods
 
     def cdi_files(self) -> list[Path]:
         return cdi.files(self.path(self.cdi_dir))
@@ -221,7 +222,8 @@ class Node:
             self.scheduler.allocate(claim)
         for claim in pod.claims:
             self.scheduler.reserve(claim, pod.name, pod.uid)
-        if host_network:  # the agent reads no other field of a pod, so other pods need no API object
+        self.api.pods[namespace, pod.name] = pod.api_object()
+        if host_network:
             metadata = {"namespace": namespace, "name": pod.name, "uid": pod.uid}
             self.api.objects["pods"].append({"metadata": metadata, "spec": {"hostNetwork": True}})
         return pod
@@ -256,13 +258,18 @@ class Node:
     async def delete_pod(self, pod: Pod) -> None:
         """Stop and delete a pod, even a force-deleted one. If an unprepare fails, call this again to retry."""
         await self.finish_pod(pod)
-        pod.deleted = True
+        self._remove_from_api(pod)
         await self.kubelet.clean_up(pod)
 
     def force_delete_pod(self, pod: Pod) -> None:
         """The cluster forgets the pod and frees its devices, while its containers run on until `delete_pod`."""
-        pod.deleted = True
+        self._remove_from_api(pod)
         self._unreserve(pod)
+
+    def _remove_from_api(self, pod: Pod) -> None:
+        if not pod.deleted:
+            self.api.pods.pop((pod.namespace, pod.name), None)
+        pod.deleted = True
 
     def _unreserve(self, pod: Pod) -> None:
         for claim in pod.claims:

@@ -189,6 +189,25 @@ class Pod:
     """The latest sandbox. A pod gets a new one after a reboot, or if the sandbox dies."""
     held: set[str] = field(default_factory=set)
     """The names of the containers that are created, but cannot start until an OCI hook returns."""
+    signals: list[tuple[str, int]] = field(default_factory=list)
+    """Each signal that the agent has sent, with its container's name."""
+    ignores_sigterm: bool = False
+
+    def api_object(self) -> Json:
+        """The fields of the Pod that the agent reads."""
+
+        def described(container: Container) -> Json:
+            claims = [{"name": claim.name, **({"request": name} if name else {})} for claim, name in container.uses]
+            return {"name": container.name, "resources": {"claims": claims}}
+
+        spec = {
+            "containers": list(map(described, self.containers)),
+            "initContainers": list(map(described, self.init_containers)),
+            "resourceClaims": [{"name": claim.name, "resourceClaimName": claim.name} for claim in self.claims],
+            "restartPolicy": "Always",
+            "terminationGracePeriodSeconds": 30,
+        }
+        return {"metadata": {"namespace": self.namespace, "name": self.name, "uid": self.uid}, "spec": spec}
 
     @property
     def main(self) -> ContainerConfig:

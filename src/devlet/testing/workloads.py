@@ -110,7 +110,7 @@ class SimulatedPod:
 
     @property
     def evicted(self) -> bool:
-        """True if a device's taint would make Kubernetes evict the pod. It keeps running until `delete`."""
+        """True if the agent or a device's taint has evicted the pod. It keeps running until `delete`."""
         return self._thread.read(lambda: self._node.evicted(self._pod))
 
     def start(self) -> None:

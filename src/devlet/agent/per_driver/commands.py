@@ -31,11 +31,12 @@ from devlet.plugins.deviceplugin.plugin import DevicePlugin
 from devlet.plugins.dra.claims.holding_pods import HoldingPods
 
 if TYPE_CHECKING:
+    from devlet.agent.per_driver.recovery.stale_nodes import StaleNodes
     from devlet.plugins.dra.plugin import DraPlugin
 
 log = logging.getLogger(__name__)
 
-DEVICE_STATES = ("free", "held", "preparing", "releasing", "withheld", "cordoned", "faulty", "out-of-service")
+DEVICE_STATES = ("free", "held", "stale", "preparing", "releasing", "withheld", "cordoned", "faulty", "out-of-service")
 # The control socket gives up after 30 s. Answering earlier lets the message say which step is late.
 _PUBLISH_SECONDS = 25
 # A cordon is in force once it is stored, so its answer waits less long for Kubernetes.
@@ -177,6 +178,16 @@ async def publish_cordons(device_plugin: DevicePlugin | None, dra: "DraPlugin | 
     except (TimeoutError, Failure):
         return "the change is in force on the node, but Kubernetes has not been told yet; 'devlet status' says why"
     return None
+
+
+def mark_stale(devices: list[dict[str, Any]], stale: "StaleNodes | None") -> list[dict[str, Any]]:
+    """Add to `devices_status` the containers whose device nodes are stale."""
+    for device in devices:
+        for holder in device["holders"]:
+            holder["stale"] = stale.status(holder["allocation"], device["id"]) if stale else []
+            if holder["stale"] and device["state"] == "held":
+                device["state"], device["reason"] = "stale", holder["stale"][0]["reason"]
+    return devices
 
 
 def run_driver_command(driver: Driver[Any], command: str, arguments: dict[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """Creates Kubernetes Events about one driver's devices.
 
 An event is sent when a device fails, is quarantined, withheld or cordoned, cannot be released or recovers, and when a
-pod's container started before the driver's `attach` hook had run. The reasons, such as DeviceFailed, are public.
+pod's container started before the driver's `attach` hook had run, has stale device nodes, or is restarted or evicted.
+The reasons, such as DeviceFailed, are public.
 
 Events are rate-limited, so that a flapping device cannot flood etcd. The reporter compares each device's present state
 with the last one that it reported. Changes during a wait therefore collapse into one event, or none.
@@ -62,6 +63,12 @@ def _reference(api_version: str, kind: str, to: "Claim | PodSandbox") -> Object:
     return {"apiVersion": api_version, "kind": kind, "namespace": to.namespace, "name": to.name, "uid": to.uid}
 
 
+def pod_reference(pod: str, uid: str) -> Object:
+    """`pod` is NAMESPACE/NAME."""
+    namespace, _, name = pod.partition("/")
+    return {"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid}
+
+
 def _device_problems(usage: DeviceUsage, ledger: Ledger, faults: Mapping[str, str]) -> dict[str, Notice]:
     """A notice for each device that cannot be used at present, by device ID."""
     missing = {device.id: device.fault for device in usage.missing()}
@@ -109,14 +116,17 @@ class EventReporter:
         self._reported: dict[str, str] = {}
         self._reported_cordons: dict[str, Cordon] = {}
         self._burst_restored_at = 0.0
-        self._late_attaches: deque[tuple[str, Notice]] = deque(maxlen=_QUEUE_LIMIT)
+        self._queued: deque[tuple[str, Notice]] = deque(maxlen=_QUEUE_LIMIT)
 
     def report_late_attach(self, pod: "PodSandbox", record: Record) -> None:
         message = f"is attached late: a container of this pod started before claim {record.dra.claim} was attached"
         log.warning("pod %s/%s has a container that started before its attach", pod.namespace, pod.name)
-        item = ",".join(record.shares), Notice("AttachedLate", message, _reference("v1", "Pod", pod))
-        if item not in self._late_attaches:
-            self._late_attaches.append(item)
+        self.report(",".join(record.shares), Notice("AttachedLate", message, _reference("v1", "Pod", pod)))
+
+    def report(self, device: str, notice: Notice) -> None:
+        """Queue an event about something that has happened once, and is not a state of the device."""
+        if (item := (device, notice)) not in self._queued:
+            self._queued.append(item)
             self._usage.changed.notify()
 
     def _event(self, id: str, notice: Notice) -> Object:
@@ -181,8 +191,8 @@ class EventReporter:
                 if await self._send(id, notice):
                     self._reported_cordons.pop(id, None)
                     self._reported_cordons |= {id: cordons[id]} if id in cordons else {}
-            elif self._late_attaches:
-                if not await self._send(*(item := self._late_attaches.popleft())):
-                    self._late_attaches.appendleft(item)
+            elif self._queued:
+                if not await self._send(*(item := self._queued.popleft())):
+                    self._queued.appendleft(item)
             else:
                 await self._usage.changed.wait(seen)

@@ -27,6 +27,7 @@ from devlet.agent.per_driver.disk_guard import DiskGuard, make_guard
 from devlet.agent.per_driver.events import EventReporter
 from devlet.agent.per_driver.instance import AgentLink, make_driver, watch_hardware
 from devlet.agent.per_driver.neighbours import Neighbours, StartingDrivers
+from devlet.agent.per_driver.recovery.stale_nodes import StaleNodes
 from devlet.config.entry import Entry
 from devlet.core.attaching import AttachRunner
 from devlet.core.hooks import Hooks
@@ -55,6 +56,7 @@ from devlet.plugins.dra.claims.holding_pods import HoldingPods
 from devlet.plugins.dra.claims.metadata import MetadataFiles
 
 if TYPE_CHECKING:
+    from devlet.agent.per_driver.recovery.evictions import PodEvictor
     from devlet.plugins.dra.plugin import DraPlugin
     from devlet.plugins.dra.sandboxes.nri_connection import NriConnection
 
@@ -104,6 +106,8 @@ class DriverRuntime:
         self._claim_checkpoint = checkpoints.Checkpoint(
             context.pods.kubelet_folder / checkpoints.CLAIM_CHECKPOINT, checkpoints.parse_claims
         )
+        self._stale: StaleNodes | None = None
+        self._evictor: PodEvictor | None = None
         self._stack = contextlib.AsyncExitStack()
 
     async def run(self) -> None:
@@ -126,6 +130,7 @@ class DriverRuntime:
             await core.usage.changed.until(lambda: core.inventory.known)
             await self._adopt_holders(core, holders)
             await disk_guard.start(core.inventory)
+            await self._start_recovery(core, holders, events)
             self._repair_holders_files(core, holders)
             await self._open_admission(core)
             if self._context.access.has_credentials:
@@ -247,6 +252,25 @@ class DriverRuntime:
         self._stack.enter_context(core.inventory.changed.calling(adopter.follow_changed_ids))
         await holders.claims.adopt()
 
+    async def _start_recovery(self, core: Core, holders: _HolderParts, events: EventReporter) -> None:
+        """Follow which containers have stale device nodes. If the config asks for it, restart those, and evict pods."""
+        access, timing, pods = self._context.access, self._timing, (holders.pods, holders.claims.claim_pods)
+        advice = "devlet is about to restart it" if self._entry.restarts else "restart it, or set 'onReplug: restart'"
+        stale = self._stale = StaleNodes(core, self._root, self._directory, *pods, events, timing, advice)
+        self._stack.enter_context(stale.comparing())
+        await self._start_task("looking for stale device nodes", partial(stale.run, self._context.folders))
+        if self._entry.restarts:
+            from devlet.agent.per_driver.recovery.restarts import ContainerRestarter
+
+            restarter = ContainerRestarter(core, stale, access, events, self._options.signal_container, timing)
+            await self._start_task("restarting containers", restarter.run)
+        if (seconds := self.driver.evict_after_seconds) is not None:
+            from devlet.agent.per_driver.recovery.evictions import PodEvictor
+
+            has_taints = self._dra.has_taints if self._dra else lambda: False
+            self._evictor = PodEvictor(seconds, core, *pods, access, events, has_taints, timing)
+            await self._start_task("evicting pods", self._evictor.run)
+
     def _repair_holders_files(self, core: Core, holders: _HolderParts) -> None:
         """Bring the links and CDI files in line with the ledger. A crash or a reboot may have left them out of step."""
         holders.links.remove_strays(holders.pods.records())
@@ -314,7 +338,8 @@ class DriverRuntime:
 
     def devices_status(self) -> list[dict[str, Any]]:
         holding = HoldingPods(self._context.pods, self._claim_checkpoint)
-        return commands.devices_status(self.core, self._attach_errors, holding) if self.core else []
+        devices = commands.devices_status(self.core, self._attach_errors, holding) if self.core else []
+        return commands.mark_stale(devices, self._stale)
 
     def _status(self, core: Core, neighbours: Neighbours) -> dict[str, Any]:
         others = [self._dra and self._dra.unready(owner=True), self._context.config_problem()]
@@ -322,6 +347,7 @@ class DriverRuntime:
         if core.admission.is_open and core.inventory.error:
             problems.append(f"discover has failed: {core.inventory.error}")
         problems += neighbours.problems()
+        problems += self._evictor.problems.values() if self._evictor else ()
         if core.ledger.unchecked:
             problems.append(
                 "the ledger was lost, so each device is quarantined when it first appears; once you have checked "

@@ -114,6 +114,10 @@ class DraPlugin:
         if self._publisher:
             await self._publisher.caught_up(SLOWEST_RETRY_SECONDS)
 
+    def has_taints(self) -> bool | None:
+        """Whether the cluster has device taints. It is known once a fault has been published."""
+        return self._publisher.has_taints if self._publisher else None
+
     def published_names(self) -> list[list[str]]:
         return self._publisher.published_names() if self._publisher else []
 

@@ -99,6 +99,10 @@ class ApiServer:
         self.attachments = AttachmentStore()
         self.claims: dict[tuple[str, str], Json] = {}
         """The ResourceClaims, by namespace and name."""
+        self.pods: dict[tuple[str, str], Json] = {}
+        """The pods that the node was given, by namespace and name. A client can get and delete each, but not list."""
+        self.deleted_pods: set[str] = set()
+        """The UIDs of those that a client has deleted. They stay Terminating until the test ends them."""
         self.objects: dict[str, list[Json]] = {
             "pods": [],
             "deviceclasses": [],
@@ -220,6 +224,8 @@ class ApiServer:
             return self.attachments.answer(request.query)
         if call.version in ("", *self.versions) and (found := self._read_plain_objects(call, request.query)):
             return 200, found
+        if (call.version, call.verb, call.resource) == ("", "delete", "pods"):
+            return 200, self._delete_pod(call, body.get("preconditions") or {})
         if call.resource.startswith("/"):
             return 200, self._discovery(call.resource)
         if not call.version and call.resource in ("nodes", "nodes/status"):
@@ -236,6 +242,16 @@ class ApiServer:
                 self._apply_status(call, claim, body, request.headers.get("content-type", ""))
             return 200, served_claim(claim, call.version)
         raise ApiError(*_NO_SUCH_PATH)
+
+    def _delete_pod(self, call: ApiCall, preconditions: Json) -> Json:
+        if not (pod := self.pods.get((call.namespace, call.name))):
+            raise not_found("pods", call.name)
+        metadata = pod["metadata"]
+        if preconditions.get("uid", metadata["uid"]) != metadata["uid"]:
+            raise ApiError(409, "Conflict", f"Precondition failed: UID in object meta: {metadata['uid']}")
+        metadata.setdefault("deletionTimestamp", time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
+        self.deleted_pods.add(metadata["uid"])
+        return pod
 
     def _apply_status(self, call: ApiCall, claim: Json, body: Json, content_type: str) -> None:
         if "apply-patch+yaml" not in content_type:
@@ -273,6 +289,8 @@ class ApiServer:
         if call.verb == "get" and call.resource in self.objects:
             if found := next((item for item in items if item["metadata"]["name"] == call.name), None):
                 return found
+            if call.resource == "pods" and (call.namespace, call.name) in self.pods:
+                return self.pods[call.namespace, call.name]
             raise not_found(call.resource, call.name)
         return None
 

@@ -213,5 +213,7 @@ class PodResources:
                 for assignment in self._manager.assignments(pod, container)
                 for ids in assignment.ids_by_numa_node.values()
             ]
-            described.containers.add(name=container.name, devices=devices)
+            uses = container.uses if self._release.minor >= 34 else []
+            claims = [api.DynamicResource(claim_name=claim.name) for claim, _ in uses]
+            described.containers.add(name=container.name, devices=devices, dynamic_resources=claims)
         return described

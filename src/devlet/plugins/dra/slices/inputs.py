@@ -5,16 +5,13 @@ Device Plugin API, or that devlet has taken a device out of service, so the slic
 gathers these facts from the ledger, the agent's record of who holds what. It is a plain value: while it stays equal,
 there is nothing to write.
 
-`Features` says which optional fields the cluster accepts, and `EvictionTimers` says which faults have lasted long
-enough to evict pods.
+`Features` says which optional fields the cluster accepts.
 """
 
-import math
-import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Literal
 
 from devlet.core.amounts import Draws, capacity_of, draws, total
 from devlet.core.inventory import Inventory
@@ -24,8 +21,7 @@ from devlet.core.usage import DeviceUsage
 from devlet.kube.api import Object
 from devlet.model.allocation import DRA
 from devlet.model.device import Device
-from devlet.model.driver import Driver
-from devlet.plugins.dra.devices import all_names, device_name_of, share_id_of, slot_names
+from devlet.plugins.dra.devices import device_name_of, share_id_of, slot_names
 
 
 @dataclass(frozen=True)
@@ -162,45 +158,3 @@ def slice_inputs(usage: DeviceUsage, ledger: Ledger, inventory: Inventory) -> Sl
         occupied=usage.occupied(ledger.records.values()),
         awaited={device.id: draws(device) for device in devices if device.id in waiting and device.consumes},
     )
-
-
-class EvictionTimers:
-    """Times each device's fault. After the driver's `evict_after_seconds` the device is due a NoExecute taint."""
-
-    def __init__(self, usage: DeviceUsage, ledger: Ledger, inventory: Inventory, driver: Driver[Any]) -> None:
-        self._usage = usage
-        self._ledger = ledger
-        self._inventory = inventory
-        self._driver = driver
-        self._due_at: dict[str, float] = {}
-
-    @property
-    def enabled(self) -> bool:
-        return self._driver.evict_after_seconds is not None
-
-    def _faulty(self) -> list[Device]:
-        found = self._inventory.snapshot.devices.values()
-        return [*(device for device in found if device.fault), *_lost_devices(self._usage, self._ledger)]
-
-    def update(self) -> None:
-        """Call this whenever the discovered devices change, so that two short faults never count as one long one."""
-        due_at = time.monotonic() + (self._driver.evict_after_seconds or 0)
-        faulty = self._faulty() if self.enabled else []
-        self._due_at = {device.id: self._due_at.get(device.id, due_at) for device in faulty}
-
-    def resume(self, published: Iterable[Object]) -> None:
-        """Keep the NoExecute taints that an earlier agent published.
-
-        Removing one at a restart would reset the timers of the pods that tolerate it for a while.
-        """
-        tainted = {each["name"] for each in published for t in each.get("taints") or () if t["effect"] == "NoExecute"}
-        for device in self._faulty() if tainted and self.enabled else ():
-            if not tainted.isdisjoint(all_names(device)):
-                self._due_at[device.id] = 0
-
-    def due(self) -> frozenset[str]:
-        now = time.monotonic()
-        return frozenset(id for id, at in self._due_at.items() if at <= now)
-
-    def next_due_at(self, already_due: Collection[str]) -> float:
-        return min((at for id, at in self._due_at.items() if id not in already_due), default=math.inf)

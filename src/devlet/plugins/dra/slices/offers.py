@@ -24,7 +24,7 @@ from devlet.plugins.dra.devices import SHARES_CAPACITY, attributes, single_name,
 from devlet.plugins.dra.slices.inputs import UNUSED, Features, ShareUsage, SliceInputs
 from devlet.plugins.dra.slices.plan import Bundle, fits_one_slice
 
-NO_TAINTS = "the cluster has no device taints (DRADeviceTaints), so a faulty device is withdrawn and evicts nobody"
+NO_TAINTS = "the cluster has no device taints (DRADeviceTaints), so a faulty device is withdrawn instead"
 NO_SHARING = "the cluster has no consumable capacity (DRAConsumableCapacity), so each share is a device of its own"
 NO_COUNTERS = (
     "the cluster has no counters (DRAPartitionableDevices), so only partitions that cannot overlap are offered"

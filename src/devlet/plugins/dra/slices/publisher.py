@@ -10,12 +10,12 @@ driver has registered again (pkg/kubelet/cm/dra/plugin).
 
 import asyncio
 import logging
-import math
 import random
 import time
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from devlet.core.eviction_timers import EvictionTimers
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.timing import Timing
@@ -27,8 +27,9 @@ from devlet.model.driver import Driver
 from devlet.model.errors import Failure
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff
-from devlet.plugins.dra.slices.inputs import EvictionTimers, Features, SliceInputs, slice_inputs
-from devlet.plugins.dra.slices.offers import NO_TAINTS, OfferBuilder, needs_features
+from devlet.plugins.dra.devices import all_names
+from devlet.plugins.dra.slices.inputs import Features, SliceInputs, slice_inputs
+from devlet.plugins.dra.slices.offers import OfferBuilder, needs_features
 from devlet.plugins.dra.slices.plan import Pool, plan_slices
 from devlet.plugins.dra.slices.published import PublishedSlices
 
@@ -96,7 +97,9 @@ class SlicePublisher:
         self._wake = Signal()
         self._wipe_possible_until = 0.0
         self._must_list_again = False
-        self._evictions = EvictionTimers(usage, ledger, inventory, driver)
+        self._evictions = EvictionTimers(driver.evict_after_seconds, usage, ledger, inventory, timing)
+        self.has_taints: bool | None = None
+        """Whether the cluster had device taints at the last write. None if no offer has depended on that."""
         self._features: Features | None = None
         """None until an offer needs them."""
         self._warned: set[str] = set()
@@ -123,8 +126,7 @@ class SlicePublisher:
 
     async def run(self) -> None:
         backoff = Backoff(self._timing.first_retry, SLOWEST_RETRY_SECONDS)
-        self._evictions.update()
-        with self._usage.changed.calling(self._wake.notify), self._inventory.changed.calling(self._evictions.update):
+        with self._usage.changed.calling(self._wake.notify), self._evictions.running(self._wake.notify):
             while True:
                 began, pause = time.monotonic(), 0.0
                 try:
@@ -168,7 +170,7 @@ class SlicePublisher:
         published = PublishedSlices(self._api, pool, self._wake, self._timing)
         async with published.watching():
             self._published = published
-            self._evictions.resume(published.devices())
+            self._keep_eviction_taints(published)
             check_at = time.monotonic() + self._timing.wipe_check
             while True:
                 seen = self._wake.count
@@ -186,14 +188,21 @@ class SlicePublisher:
                     check_at = time.monotonic() + self._timing.wipe_check
                     if not await published.matches_server():
                         return
-                due = min(self._evictions.next_due_at(state.evicting), check_at if polling else math.inf)
-                await self._wake.wait(seen, None if due == math.inf else due - time.monotonic())
+                await self._wake.wait(seen, check_at - time.monotonic() if polling else None)
                 if len(self._ledger.records) >= _MANY_ALLOCATIONS:
                     await asyncio.sleep(self._timing.answer_first)
 
+    def _keep_eviction_taints(self, published: PublishedSlices) -> None:
+        """Removing an earlier agent's NoExecute taint would reset the timers of pods that tolerate it for a while."""
+        entries = published.devices()
+        if tainted := {
+            each["name"] for each in entries for t in each.get("taints") or () if t["effect"] == "NoExecute"
+        }:
+            self._evictions.resume(lambda device: not tainted.isdisjoint(all_names(device)))
+
     def _state(self) -> _State:
         inputs = slice_inputs(self._usage, self._ledger, self._inventory)
-        return _State(self._inventory.changed.count, inputs, self._evictions.due())
+        return _State(self._inventory.changed.count, inputs, self._evictions.due)
 
     async def _find_features(self, pool: Pool) -> Features:
         try:
@@ -213,22 +222,21 @@ class SlicePublisher:
         devices = list(self._inventory.snapshot.devices.values())
         resources = {device.resource for device in devices}
         pool = replace(pool, restricted=any(map(self._inventory.allowed.restricts, resources)))
-        if self._features is None and (self._evictions.enabled or needs_features(devices, state.inputs)):
+        if self._features is None and (state.evicting or needs_features(devices, state.inputs)):
             self._features = await self._find_features(pool)
         created, used = False, None
         # If the API server drops a field from a write, the offer is made again without that feature.
         while used != (features := self._features or Features()):
             used = features
             offer = OfferBuilder(self._driver, state.inputs, features, state.evicting).build(devices)
-            self._warn_once(
-                offer.warnings | ({NO_TAINTS} if self._evictions.enabled and not features.taints else set())
-            )
+            self._warn_once(offer.warnings)
             plan = plan_slices(pool, offer.bundles, published.slices)
             await published.apply(plan)
             for sent in plan.write:
                 stored = published.slices[sent["metadata"]["name"]]
                 self._features = self._features and self._features.without_dropped(sent["spec"], stored["spec"])
             created = created or any("resourceVersion" not in slice["metadata"] for slice in plan.write)
+        self.has_taints = self._features.taints if self._features else None
         if self.problem or created:
             log.info("published %d devices in %d slices", len(published.devices()), len(published.slices))
         self.problem, self._failed_tries = None, 0

@@ -1,0 +1,5 @@
+"""Gets a pod working again when its device comes back as another node, or does not come back.
+
+`stale_nodes` finds the running containers whose device nodes are dead, `restarts` restarts them, and `evictions`
+deletes the pods of a device that stays faulty. The last two run only if the config asks for them.
+"""
