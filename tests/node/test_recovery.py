@@ -11,6 +11,7 @@ from tests.node.test_host_driver import FULL, ZERO, make_node, minor
 pytestmark = [pytest.mark.slow, pytest.mark.cluster(NODES="2")]
 
 REPLUG, MOVE = "replug.example.com", "move.example.com"
+STATUS = "devlet status -ojson || true"  # It fails while a device is stale.
 STICKS = ("limit", "claim", "never", "job", "other")
 
 
@@ -52,6 +53,7 @@ def test_replug_restarts_the_container_that_has_the_stick_and_no_other(cluster, 
     pods[0]["spec"]["containers"][0]["command"] = ["sleep", "2147483647"]  # It ignores SIGTERM.
     namespace.run(*pods)
 
+    # Each node keeps its path, so the claim's CDI file has the same content as before.
     for name in set(STICKS) - {"other"}:
         make_node(new := node.path("/dev/new"), FULL)
         new.rename(node.path(f"/dev/replug-{name}"))
@@ -67,7 +69,7 @@ def test_replug_restarts_the_container_that_has_the_stick_and_no_other(cluster, 
         namespace.wait_event(name, "ContainerRestarted")
 
     def not_held():
-        status = json.loads(install.kubectl("exec", agent_on(install, node), "--", "devlet", "status", "-ojson"))
+        status = json.loads(install.kubectl("exec", agent_on(install, node), "--", "sh", "-c", STATUS))
         devices = (device for driver in status["drivers"] for device in driver["devices"])
         return {device["resource"]: device for device in devices if device["state"] != "held"}
 

@@ -6,16 +6,19 @@ newer than the runtime knows (pkg/cdi in cncf-tags/container-device-interface). 
 declares the lowest version that it needs.
 """
 
+import contextlib
 import os
 import posixpath
 import re
+import shutil
 import stat
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from devlet.model.edits import DeviceNode, Edits, OciHook, is_stand_in, path_inside, refusal_path
-from devlet.platform import yaml_json
+from devlet.platform import files, yaml_json
 from devlet.platform.root import HostRoot
 
 # Python gives a lone surrogate for each byte of a file's name that is not UTF-8. A spec file cannot name such a file.
@@ -29,7 +32,7 @@ def _env_list(env: Mapping[str, str]) -> list[str]:
 def device_nodes(node: DeviceNode, root: HostRoot) -> Iterator[dict[str, Any]]:
     """The CDI entries for a device node, or for every node in a folder. CDI itself resolves neither links nor folders.
 
-    Unless the driver gave device numbers, the runtime reads them as it creates the container, so they are never stale.
+    Unless the driver gave device numbers, the runtime reads them as it creates a container. See `reload_specs`.
     """
     if is_stand_in(node):  # Only the Device Plugin API needs a placeholder, as the kubelet replays its answer.
         return
@@ -100,6 +103,18 @@ def refusal(reason: str) -> dict[str, Any]:
     failing hook would need a program on the host, and would end a pod that has `restartPolicy: Never`.
     """
     return {"deviceNodes": [{"path": "/dev/devlet-unusable", "hostPath": refusal_path(reason)}]}
+
+
+def reload_specs(folder: Path, driver: str) -> None:
+    """Write one of the driver's spec files again. Call this when a node has kept its path and got other numbers.
+
+    The runtime stores a node's numbers in its cached copy of the spec when it first reads them (fillMissingInfo in
+    pkg/cdi). Until a file changes, every later container gets those numbers, which may be another device's by then.
+    """
+    for path in (path for kind in ("claim", "limit") for path in folder.glob(f"k8s.{driver}-{kind}_*.json")):
+        with contextlib.suppress(OSError):  # One file is enough, as the runtime then reads them all.
+            files.replace_with(path, partial(shutil.copy, path))
+            return
 
 
 def spec(kind: str, devices: Mapping[str, dict[str, Any]]) -> bytes:

@@ -54,6 +54,7 @@ from devlet.plugins.dra.claims.clashes import CrossDriverClashes
 from devlet.plugins.dra.claims.garbage_collector import ClaimGarbageCollector
 from devlet.plugins.dra.claims.holding_pods import HoldingPods
 from devlet.plugins.dra.claims.metadata import MetadataFiles
+from devlet.runtime import cdi
 
 if TYPE_CHECKING:
     from devlet.agent.per_driver.recovery.evictions import PodEvictor
@@ -257,6 +258,8 @@ class DriverRuntime:
         access, timing, pods = self._context.access, self._timing, (holders.pods, holders.claims.claim_pods)
         advice = "devlet is about to restart it" if self._entry.restarts else "restart it, or set 'onReplug: restart'"
         stale = self._stale = StaleNodes(core, self._root, self._directory, *pods, events, timing, advice)
+        reload_specs = partial(cdi.reload_specs, self._root.path(self._options.cdi_dir), self._entry.name)
+        self._stack.enter_context(stale.renumbered.calling(reload_specs))
         self._stack.enter_context(stale.comparing())
         await self._start_task("looking for stale device nodes", partial(stale.run, self._context.folders))
         if self._entry.restarts:

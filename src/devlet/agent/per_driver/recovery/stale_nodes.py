@@ -112,6 +112,8 @@ class StaleNodes:
         self.changed_at: dict[str, float] = {}
         """By allocation, when one of its devices last went, came or changed."""
         self.changed = Signal()
+        self.renumbered = Signal()
+        """Notified as soon as any allocation's nodes have other numbers."""
 
     def status(self, allocation: str, device: str) -> list[dict[str, str]]:
         """The `stale` field of a holder in `devlet status`."""
@@ -197,6 +199,8 @@ class StaleNodes:
             for container in (each for each in running if each.pod_uid in uids):
                 self._allocations[record.id].containers.setdefault(container.id, before)
             self._note_change(record)
+        if changed:
+            self.renumbered.notify()
 
     def _save(self) -> None:
         content = msgspec.json.encode(_File(self._core.ledger.boot, self._allocations)) if self._allocations else b""
