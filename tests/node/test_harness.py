@@ -10,7 +10,8 @@ from dev.harness.setups import SETUPS
 
 CHECKOUT = Path(__file__).parents[2]
 OWNER = """
-import pathlib, sys, harness
+import pathlib, sys
+from dev import harness
 
 with harness.start_cluster(pathlib.Path(sys.argv[1]), NODES="2") as cluster:
     namespace = harness.Namespace(cluster, "other")
