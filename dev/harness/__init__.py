@@ -4,7 +4,7 @@ from dev.harness.agent import Agent
 from dev.harness.api import Api, ApiError
 from dev.harness.cluster import Cluster, start_cluster
 from dev.harness.guest import Guest, SerialAdapter, start_guest
-from dev.harness.image import AGENT_IMAGE, load_image
+from dev.harness.image import AGENT_IMAGE, BAD_IMAGE, load_bad_image, load_image, load_patched_image
 from dev.harness.install import Install
 from dev.harness.namespace import Namespace
 from dev.harness.node import Node
@@ -14,6 +14,7 @@ from dev.harness.waiting import wait_for
 
 __all__ = [
     "AGENT_IMAGE",
+    "BAD_IMAGE",
     "IMAGE",
     "Agent",
     "Api",
@@ -29,7 +30,9 @@ __all__ = [
     "claim_template",
     "device_class",
     "first_available",
+    "load_bad_image",
     "load_image",
+    "load_patched_image",
     "pod",
     "request",
     "start_cluster",

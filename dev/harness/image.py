@@ -8,7 +8,10 @@ import ast
 import configparser
 import contextlib
 import fcntl
+import hashlib
 import importlib.resources
+import io
+import json
 import os
 import re
 import shutil
@@ -16,6 +19,7 @@ import ssl
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,6 +28,7 @@ from dev.harness.node import Node
 from dev.harness.script import Argument, Unavailable
 
 AGENT_IMAGE = "localhost/devlet:test"
+BAD_IMAGE = "localhost/devlet:bad"
 CHECKOUT = Path(__file__).parents[2]
 
 _BASE_IMAGE = "localhost/devlet-base:test"
@@ -36,6 +41,15 @@ _LEFT_OUT_OF_BASE = shutil.ignore_patterns(
 )
 # Wheels link to these, and a Python built for a recent C library does not, so ldd does not name them.
 _LIBRARIES_FOR_WHEELS = ("libpthread.so.0", "librt.so.1", "libdl.so.2", "libgcc_s.so.1", "libstdc++.so.6")
+
+_BREAK_EVERY_DRIVER = """
+import devlet
+
+def start(self):
+    raise RuntimeError("this release is broken")
+
+devlet.Driver.__init_subclass__ = classmethod(lambda cls: setattr(cls, "start", start))
+"""
 
 # pip reads pip.conf from this folder. It is empty in the image, and the settings are mounted there during a build.
 _PIP_FOLDER = Path("/etc/xdg/pip")
@@ -74,6 +88,43 @@ def load_image(nodes: Iterable[Node], archive: Path | None = None) -> int:
             if AGENT_IMAGE not in node.run("ctr", "-n", "k8s.io", "images", "list", "--quiet").split():
                 import_archive(node, archive)
         return archive.stat().st_size
+
+
+def load_bad_image(nodes: Iterable[Node], archive: Path) -> None:
+    """Give the nodes `BAD_IMAGE`, in which every driver's `start` raises. `archive` has the agent's image."""
+    load_patched_image(nodes, archive, BAD_IMAGE, _BREAK_EVERY_DRIVER)
+
+
+def load_patched_image(nodes: Iterable[Node], archive: Path, name: str, code: str) -> None:
+    """Give the nodes the image `name`: the one in `archive`, with `code` run whenever Python starts.
+
+    This adds a layer to the archive itself, since buildah would copy the whole image for each step.
+    """
+
+    def add(to: tarfile.TarFile, path: str, content: bytes) -> None:
+        member = tarfile.TarInfo(path)
+        member.size = len(content)
+        to.addfile(member, io.BytesIO(content))
+
+    layer = io.BytesIO()
+    with tarfile.open(fileobj=layer, mode="w") as files:
+        add(files, "patch/sitecustomize.py", code.encode())
+    with tempfile.TemporaryDirectory(prefix="devlet-image-") as scratch:
+        patched = Path(scratch, "image.tar")
+        with tarfile.open(archive) as old, tarfile.open(patched, "w") as new:
+            [manifest] = json.load(old.extractfile("manifest.json") or io.BytesIO())
+            config = json.load(old.extractfile(manifest["Config"]) or io.BytesIO())
+            for path in manifest["Layers"]:
+                new.addfile(old.getmember(path), old.extractfile(path))
+            config["config"]["Env"].append("PYTHONPATH=/patch")
+            config["rootfs"]["diff_ids"].append(f"sha256:{hashlib.sha256(layer.getvalue()).hexdigest()}")
+            config["history"].append({})
+            manifest = {"Config": "config.json", "RepoTags": [name], "Layers": [*manifest["Layers"], "patch.tar"]}
+            add(new, "patch.tar", layer.getvalue())
+            add(new, "config.json", json.dumps(config).encode())
+            add(new, "manifest.json", json.dumps([manifest]).encode())
+        for node in nodes:
+            import_archive(node, patched)
 
 
 def import_archive(node: Node, archive: Path) -> None:

@@ -3,10 +3,12 @@
 The agent's image must already be on the nodes, which `load_image` does.
 """
 
+import json
 import shlex
 import subprocess
 import sys
 import tempfile
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -51,6 +53,14 @@ class Install:
         self._removal = [*helm, "uninstall", "--ignore-not-found", "--wait", self.name]
         self._cluster.node.run(*helm, "upgrade", "--install", "--create-namespace", self.name, chart, *arguments)
 
+    def helm_rollback(self) -> None:
+        self._cluster.node.run(tool("kubernetes-helm") / "helm", "--namespace", self.name, "rollback", self.name)
+
+    def edit_config_map(self, text: str) -> None:
+        """Replaces the config as `kubectl edit` would, unchecked, and has the kubelets deliver it at once."""
+        self.kubectl("patch", "configmap", self.name, "--patch", json.dumps({"data": {"devlet.yaml": text}}))
+        self.kubectl("annotate", "pod", "--all", "--overwrite", f"edited={uuid.uuid4()}")
+
     def remove(self) -> None:
         """Uninstalls with the tool that installed, and waits for the pods to go. Calling it twice is harmless."""
         removal, self._removal = self._removal, ()
@@ -74,6 +84,33 @@ class Install:
 
         timeout = self._cluster.timeout + 70
         return wait_for(f"the agent of {self.name} to be ready", ready, timeout=timeout, explain=self.describe)
+
+    def wait_rolled_out(self) -> list[Object]:
+        """Waits until every node has only a ready pod of the DaemonSet's present template. Returns those pods."""
+        timeout = self._cluster.timeout + 70
+
+        def done() -> list[Object] | None:
+            found = self._cluster.api.get("DaemonSet", self.name, self.name)
+            if not found or (status := found["status"]).get("observedGeneration") != found["metadata"]["generation"]:
+                return None
+            pods, counts = self.pods(), ("desiredNumberScheduled", "updatedNumberScheduled", "numberAvailable")
+            return pods if {status.get(key) for key in counts} == {len(pods)} else None
+
+        return wait_for(f"the rollout of {self.name}", done, timeout=timeout, explain=self.describe)
+
+    def wait_rollout_stopped(self, earlier: Sequence[Object]) -> Object:
+        """Waits until a pod that is not among `earlier` has failed to take over, and returns that pod."""
+        known = {pod["metadata"]["uid"] for pod in earlier}
+
+        def failed() -> Object | None:
+            new = (pod for pod in self.pods() if pod["metadata"]["uid"] not in known)
+            return next((pod for pod in new if "giving the driver back" in self.log(pod)), None)
+
+        return wait_for(f"a new agent of {self.name} to fail", failed, explain=self.describe)
+
+    def node_events(self, reason: str) -> list[str]:
+        """The messages of the events that any agent has sent about its node."""
+        return [event["message"] for event in self._cluster.api.find("Event", "default", fields=f"reason={reason}")]
 
     def log(self, pod: Object) -> str:
         try:

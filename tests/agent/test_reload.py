@@ -189,3 +189,24 @@ async def test_keys_that_set_the_drivers_attributes_take_effect(node, config):
         return [(driver.share_policy, driver.evict_after_seconds, driver.metadata_file) for driver in drivers]
 
     await node.until(lambda: attributes() == [("pack", 5, True)])
+
+
+async def test_entries_follow_the_nodes_labels_also_while_the_file_is_bad(node, config):
+    running = await node.start_agent_from(config.write(mock(1)))
+    config.write(mock(3, when={"labels": {"size": "big"}}), mock(2, when={"labels": {"size": "small"}}))
+    await node.until(lambda: not running.agent.supervisors)
+
+    node.api.label_node({"size": "small"})
+    await node.until(lambda: len(node.healthy(GPU)) == len(node.published(NAME)) == 2)
+    config.write(text="drivers: [")
+    await node.until(running.agent.config_problem)
+    node.api.label_node({"size": "big"})
+    await node.until(lambda: len(node.healthy(GPU)) == len(node.published(NAME)) == 3)
+
+    pods = await run_both_ways(node)
+    node.api.label_node({"size": None})
+    await node.until(lambda: not node.healthy(GPU))
+    for pod in pods:
+        await node.restart_container(pod)
+        await node.delete_pod(pod)
+    await node.until(lambda: not running.agent.supervisors)

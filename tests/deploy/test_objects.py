@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -66,7 +67,7 @@ def test_role_may_write_claim_status_as_its_own_dra_drivers_only(manifests):
 
 def test_choosing_nodes_by_label_needs_only_to_read_nodes(manifests, mock):
     printed = manifests("--api=device-plugin", config=mock.replace("type:", "when: {labels: {a: b}}, type:"))
-    assert printed.rights == {("get", "nodes")}
+    assert printed.rights == {("get", "nodes"), ("list", "nodes"), ("watch", "nodes")}
     assert printed.pod["automountServiceAccountToken"] is True
 
 
@@ -120,6 +121,39 @@ def test_drivers_rules_join_the_role_and_bring_a_token(manifests, driver):
     assert printed.pod["automountServiceAccountToken"] is True
 
 
+@pytest.mark.parametrize(
+    ("asks", "is_noted"),
+    [
+        ("Manifests(rules=[{'verbs': ['get']}])", True),
+        ("Manifests(privileged=True)", True),
+        ("Manifests(mounts=[], privileged=True)", False),
+        ("Manifests(disks=True)", False),
+        ("super().manifests()", False),
+    ],
+)
+def test_driver_that_loses_dev_and_sys_without_saying_so_gets_a_note(manifests, driver, asks, is_noted):
+    assert bool(re.search(r"cards\.py:13: .*/dev.*mounts=\[\]", manifests(driver(asks)).notes)) == is_noted
+
+
+def test_no_built_in_driver_gets_that_note(manifests):
+    assert manifests(config="drivers: [{type: compute-domain, name: a.io}, {type: volumes}]").notes.count("mounts") == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "has_namespace", "is_guarded"),
+    [
+        ([], True, False),
+        (["--name=second"], True, True),
+        (["--name=second", "--no-namespace"], False, False),
+        (["--name=second", "--namespace=kube-system"], False, False),
+    ],
+)
+def test_second_installation_guards_the_namespace_that_it_shares(manifests, mock, flags, has_namespace, is_guarded):
+    printed = manifests("--api=device-plugin", *flags, config=mock)
+    assert bool(printed.all("Namespace")) == has_namespace
+    assert bool(printed.all("ValidatingAdmissionPolicy")) == is_guarded
+
+
 def test_drivers_program_gets_the_namespace_image_and_config(manifests, driver):
     containers = [{"name": "ours", "args": ["run", "--program=controller"]}, {"name": "theirs", "image": "other"}]
     spec = {"template": {"spec": {"containers": containers}}}
@@ -132,7 +166,8 @@ def test_drivers_program_gets_the_namespace_image_and_config(manifests, driver):
     assert found["metadata"]["namespace"] == "devlet-system"
     assert (ours["image"], theirs) == ("example.com/devlet:1", containers[1])
     assert {"name": "DEVLET_CONFIG", "value": printed.env["DEVLET_CONFIG"]} in ours["env"]
-    assert (pod["volumes"], ours["volumeMounts"]) == (printed.pod["volumes"][:1], printed.container["volumeMounts"][:1])
+    assert pod["volumes"] == [{"name": "config", "configMap": {"name": "devlet"}}]
+    assert ours["volumeMounts"] == printed.container["volumeMounts"][:1]
 
 
 def test_drivers_own_class_replaces_devlets(manifests, driver):
@@ -158,7 +193,7 @@ def test_mistake_in_a_drivers_manifests_is_shown_at_its_line(manifests, driver, 
 
 
 def test_what_a_driver_prints_stays_out_of_the_objects(manifests, driver):
-    printed = manifests(driver("print('asked') or Manifests()", head="print('loaded')"))
+    printed = manifests(driver("print('asked') or Manifests(mounts=[])", head="print('loaded')"))
     assert printed.notes == "loaded\nasked\n"
     assert printed.text.startswith("apiVersion:")
 

@@ -218,6 +218,14 @@ def test_pod_settings_change_the_agents_pods_and_nothing_else(manifests, templat
     assert objects_of(rendered) == expected
 
 
+def test_files_in_the_pod_template_stay_whole_beside_pod_annotations(manifests, template):
+    config = f"drivers: [{{type: 'awkward.py:Awkward'}}]\nx-note: |+\n{textwrap.indent(AWKWARD, '  ')}"
+    written = manifests("--helm-values", "--rolling-config", config=config)
+    found = agent_of(template(written, podAnnotations={"note": "mine"}))["metadata"]["annotations"]
+    assert set(found.values()) == {config, AWKWARD_DRIVER, "mine"}
+    assert "--rolling-config" in advised_flags(template(written, name="other"))
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [

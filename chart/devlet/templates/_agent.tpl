@@ -19,7 +19,8 @@
   {{- end }}
   {{- $_ := set $template.metadata.labels $key $value }}
 {{- end }}
+{{- /* The template's own annotations hold the drivers' files, so they win. */}}
 {{- with $values.podAnnotations }}
-  {{- $_ := set $template.metadata "annotations" . }}
+  {{- $_ := set $template.metadata "annotations" (merge ($template.metadata.annotations | default dict) .) }}
 {{- end }}
 {{- end }}

@@ -46,6 +46,11 @@ defence: whoever can set the values can already install anything.
     {{- $command = printf "%s %s" $command (eq $key "disks" | ternary $flag (printf "%s %v" $flag .)) }}
   {{- end }}
 {{- end }}
+{{- range $key, $flag := dict "rollingConfig" "--rolling-config" "noNamespace" "--no-namespace" }}
+  {{- if get $options $key }}
+    {{- $command = printf "%s %s" $command $flag }}
+  {{- end }}
+{{- end }}
 {{- $files := dict }}
 {{- range $name, $text := $values.files | default dict }}
   {{- $_ := set $files (toString $name) $text }}

@@ -1,4 +1,4 @@
-"""The agent process: runs every driver that the config gives this node, and follows edits of the config.
+"""The agent process: runs every driver that the config gives this node, and follows the config and the labels.
 
 Each driver gets a `DriverSupervisor` in a task of its own, so one that fails does not stop the others. The drivers
 share one connection to the API server, one inotify instance and one view of the node's pods.
@@ -14,6 +14,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from devlet.agent import placement
+from devlet.agent.last_good import LastGoodConfig
+from devlet.agent.node_events import NodeEvents
 from devlet.agent.options import Options
 from devlet.agent.per_driver.runtime import AgentContext, DriverRuntime
 from devlet.agent.per_driver.supervisor import DriverSupervisor
@@ -26,7 +28,8 @@ from devlet.model.allocation import DRA
 from devlet.model.errors import ConfigError
 from devlet.platform.folders import folder_events
 from devlet.platform.root import HostRoot
-from devlet.platform.tasks import cancel, keep_running
+from devlet.platform.signal import Signal
+from devlet.platform.tasks import cancel, keep_running, supervised
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +39,13 @@ class Agent:
         """`entries` are the config's drivers. If they come from a file, `source` lets the agent follow its edits."""
         self._entries = entries
         self._options = options
-        self._reloader = (
-            ConfigReloader(source.config, source.load, options.timing) if source and source.config else None
-        )
+        self._source = source = source or Source()
+        self._last_good = LastGoodConfig(options.host_root, options.kubelet_dir, options.installation, options.revision)
+        self._reloader = source.config and ConfigReloader(source.config, source.load, self._last_good, options.timing)
+        self._chosen: list[Entry] = []
+        """Those of the entries that fit this node."""
+        self._applying = asyncio.Lock()
+        self._applied = Signal()
         self._running: dict[str, tuple[DriverSupervisor, asyncio.Task[None]]] = {}
         self._started = False
 
@@ -74,7 +81,9 @@ class Agent:
                 probes = serve_probes(options, lambda: self.supervisors, self.unready, self.config_problem)
                 await stack.enter_async_context(probes)
             stack.push_async_callback(lambda: cancel(task for _, task in self._running.values()))
-            context = AgentContext(options, root, access, folders, pods, self.config_problem)
+            events = NodeEvents(access, options.timing)
+            await stack.enter_async_context(supervised("reporting events", events.run))
+            context = AgentContext(options, root, access, folders, pods, self.config_problem, events)
             serving, stopped = asyncio.create_task(self._serve(context)), asyncio.create_task(stopping.wait())
             try:
                 await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)
@@ -90,7 +99,10 @@ class Agent:
             await cancel([self._running[supervisor.entry.name][1]])
 
     async def _serve(self, context: AgentContext) -> None:
-        await self._apply_config(context, self._entries)
+        try:
+            await self._apply_config(context, self._entries)
+        except ConfigError as error:
+            await self._apply_config(context, self._last_good.in_place_of(self._source, error))
         self._started = True
         if not self._running:
             log.warning("no driver's 'when' fits node %s, so there is nothing to serve", self._options.node_name)
@@ -99,17 +111,43 @@ class Agent:
                 "cannot see the host's /sys/fs/cgroup or /var/log/containers, so a force-deleted pod may lose its "
                 "devices before it has stopped; mount both, as 'devlet manifests' does"
             )
-        if self._reloader:
-            follow = partial(self._reloader.run, context.folders, partial(self._apply_config, context))
-            await keep_running("following the config", follow, 1, self._options.timing.slowest_retry)
-        await asyncio.Future()
+        retries = 1, self._options.timing.slowest_retry
+        async with supervised("following the node's labels", partial(self._follow_labels, context), *retries):
+            if self._reloader:
+                apply = partial(self._apply_config, context)
+                follow = partial(self._reloader.run, context.folders, context.events, apply, self._is_serving)
+                await keep_running("following the config", follow, *retries)
+            await asyncio.Future()
+
+    def _is_serving(self) -> bool:
+        """Unlike readiness, this is false while another agent has one of the drivers, or a `discover` hook fails."""
+        return all(
+            each.runtime and not each.runtime.inventory.error and not each.problems() for each in self.supervisors
+        )
+
+    async def _follow_labels(self, context: AgentContext) -> None:
+        node = self._options.node_name
+        await self._applied.until(lambda: placement.first_to_need_labels(self._entries, node))
+        async for labels in placement.watch_labels(context.access):
+            async with self._applying:
+                if not placement.first_to_need_labels(self._entries, node):
+                    return
+                if (chosen := placement.choose(self._entries, node, labels)) != self._chosen:
+                    log.info("the node's labels have changed")
+                    await self._run_only(context, chosen)
 
     async def _apply_config(self, context: AgentContext, entries: Sequence[Entry]) -> None:
-        """Start, change and retire drivers to match `entries`. If this raises, nothing has changed."""
+        async with self._applying:
+            await self._run_only(context, await placement.entries_for_node(entries, context.access))
+            self._entries = entries
+        self._applied.notify()
+
+    async def _run_only(self, context: AgentContext, chosen: list[Entry]) -> None:
+        """Start, change and retire drivers to match `chosen`. If this raises, nothing has changed."""
         access = context.access
         wanted = {
             entry.name: DriverSupervisor(entry, placement.apis_for(entry, self._options.api), context)
-            for entry in await placement.entries_for_node(entries, access)
+            for entry in chosen
         }
         if wanted and all(new.apis == (DRA,) for new in wanted.values()) and not access.has_credentials:
             raise ConfigError(f"only DRA is asked for, and {NO_CREDENTIALS}")
@@ -119,6 +157,7 @@ class Agent:
         for name in wanted.keys() & current.keys():
             current[name].check_change(wanted[name])
 
+        self._chosen = chosen
         for name in current.keys() - wanted.keys():
             current[name].retire()
         for name, new in wanted.items():
@@ -126,6 +165,7 @@ class Agent:
                 self._start_driver(context, new)
             elif not current[name].change_in_place(new):
                 log.info("starting %s again, as its config has changed", name)
+                new.continue_from(current[name])
                 async with current[name].leaving(new):
                     await cancel([self._running[name][1]])
                     self._start_driver(context, new)

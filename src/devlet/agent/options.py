@@ -43,6 +43,9 @@ class Options:
     """The folders and the NRI socket are host paths, which the agent finds under `host_root`."""
 
     node_name: str
+    installation: str | None = None
+    """Agents that share this name hand their drivers over to each other, and keep the last good config."""
+    revision: str = ""
     api: ApiChoice | None = None
     kubeconfig: str | None = None
     kubelet_dir: str = KUBELET_DIR

@@ -2,17 +2,18 @@
 
 One config serves a whole cluster. Each entry of its `drivers` list may have a `when` that limits it to nodes with
 certain names or labels. Several entries may share a name, and a node then runs the first that fits. The API server is
-asked for the node's labels only if an entry needs them.
+asked for the node's labels, and their changes, only if an entry needs them.
 """
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from devlet.config.entry import ApiChoice, Entry
 from devlet.kube.access import NO_CREDENTIALS, Access
 from devlet.kube.api import SLOWEST_RETRY_SECONDS, ApiError
+from devlet.kube.objects import DriverKube
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.errors import ConfigError
 from devlet.platform.tasks import Backoff
@@ -63,9 +64,20 @@ def choose(entries: Sequence[Entry], node: str, labels: Mapping[str, str]) -> li
     return list(chosen.values())
 
 
+def first_to_need_labels(entries: Sequence[Entry], node: str) -> Entry | None:
+    return next((entry for entry in entries if entry.when.labels and fits_name(entry, node)), None)
+
+
+async def watch_labels(access: Access) -> AsyncIterator[Mapping[str, str]]:
+    """The node's labels, at once and after each change of the Node."""
+    async for nodes in DriverKube(access, "devlet").watch("v1", "Node", fields=f"metadata.name={access.node_name}"):
+        for node in nodes:  # A Node that has been deleted changes nothing, as the kubelet may register it again.
+            yield node["metadata"].get("labels") or {}
+
+
 async def entries_for_node(entries: Sequence[Entry], access: Access) -> list[Entry]:
     """Like `choose`, for the agent's own node. If its labels matter, this waits until the API server gives them."""
-    asking = next((entry for entry in entries if entry.when.labels and fits_name(entry, access.node_name)), None)
+    asking = first_to_need_labels(entries, access.node_name)
     if asking and not access.has_credentials:
         raise ConfigError(f"{_place(asking)}'when.labels' needs the node's labels, and {NO_CREDENTIALS}")
     return choose(entries, access.node_name, await _node_labels(access) if asking else {})

@@ -85,6 +85,8 @@ def _files(source: Source, entries: Sequence[Entry]) -> dict[str, str]:
 @_folder_option("--device-plugin-dir", "--plugin-directory", help="The folder that holds kubelet.sock.")
 @_folder_option("--cdi-dir", help="A folder from which the runtime reads CDI spec files.")
 @click.option("--disks", is_flag=True, help="Add what the agent needs to check a disk, even if the config shows none.")
+@click.option("--rolling-config", is_flag=True, help="Roll an edit of the config out node by node, like a new image.")
+@click.option("--no-namespace", is_flag=True, help="Leave out the Namespace, which something else creates and deletes.")
 @click.option("--samples", is_flag=True, help="Print only a sample pod for each resource and API.")
 @click.option("--helm-values", is_flag=True, help="Print the values for the Helm chart instead of the objects.")
 def manifests(
@@ -99,6 +101,8 @@ def manifests(
     device_plugin_dir: str | None,
     cdi_dir: str | None,
     disks: bool,
+    rolling_config: bool,
+    no_namespace: bool,
     samples: bool,
     helm_values: bool,
 ) -> None:
@@ -106,7 +110,7 @@ def manifests(
 
     Example: devlet manifests --config devlet.yaml --image example.com/devlet:1 | kubectl apply -f -
     """
-    from devlet.deploy import output
+    from devlet.deploy import output, revision
     from devlet.deploy.install import Install
     from devlet.deploy.needs import needs_of
     from devlet.deploy.objects import installed_objects
@@ -120,7 +124,7 @@ def manifests(
     # Whatever a driver prints would otherwise be mixed into the YAML.
     with contextlib.redirect_stdout(sys.stderr):
         drivers = [needs_of(entry, api, disks=disks) for entry in source.load()]
-    for warning in (warning for each in drivers for warning in each.entry.warnings):
+    for warning in (warning for each in drivers for warning in each.warnings):
         _note(warning)
     if samples:
         for each in drivers:
@@ -148,9 +152,14 @@ def manifests(
             drivers=drivers,
             files=_files(source, [each.entry for each in drivers]),
             resource_api=resource_api,
+            rolling_config=rolling_config,
+            has_namespace=not no_namespace,
         )
+        if not rolling_config and (why := revision.problem(install)):
+            _note(f"a change of the drivers' code will not be rolled out or undone with the DaemonSet: {why}")
         folders = {"kubeletDir": kubelet_dir, "devicePluginDir": device_plugin_dir, "cdiDir": cdi_dir}
         options = {"api": api, "preset": preset, "disks": disks, **folders}
+        options |= {"rollingConfig": rolling_config, "noNamespace": no_namespace}
         text = output.helm_values(install, options) if helm_values else output.as_yaml(installed_objects(install))
     # Bytes, so that the output is UTF-8 in any locale.
     click.echo(text.encode(), nl=False)

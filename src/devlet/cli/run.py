@@ -65,6 +65,19 @@ class _RunCommand(click.Command):
 @flags.config_source(foreign=False)
 @flags.api
 @flags.node_name
+@click.option(
+    "--installation",
+    envvar="DEVLET_INSTALLATION",
+    metavar="NAME",
+    help="Take drivers over from a running agent that has this name too, and keep the last good config under it.",
+)
+@click.option(
+    "--revision",
+    envvar="DEVLET_REVISION",
+    default="",
+    metavar="NAME",
+    help="Each revision of an installation has its own last good config.",
+)
 @flags.kubeconfig("The credentials for the API server. The default is the pod's own token.")
 @flags.kubelet_dir
 @flags.device_plugin_dir
@@ -117,12 +130,17 @@ def run(
     Example: devlet run --config devlet.yaml
     """
     from devlet.agent.agent import Agent, run_until_signalled
+    from devlet.agent.last_good import LastGoodConfig
     from devlet.agent.monitoring import logs
 
     # The modules stay for good. Without this, each full garbage collection would walk them and delay a kubelet's call.
     gc.freeze()
     logs.configure(_LEVEL_ALIASES.get(log_level, log_level), as_json=log_format == "json")
-    entries = source.load()
+    try:
+        entries = source.load()
+    except ConfigError as error:
+        place = (other_options[key] for key in ("host_root", "kubelet_dir", "installation", "revision"))
+        entries = LastGoodConfig(*place).in_place_of(source, error)
     old = _from_old_variables(entries[0].option_variables)
     if level := old.pop("log_level", None):
         logs.configure(_LEVEL_ALIASES.get(level, level), as_json=log_format == "json")

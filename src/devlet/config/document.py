@@ -64,12 +64,15 @@ class _Mistake(Exception):
 
 
 def read_document(file: Path) -> Document:
+    return parse_document(file, read_content(file))
+
+
+def read_content(file: Path) -> bytes:
     try:
         with open(file, "rb") as stream:
-            content = stream.read(BYTES_LIMIT + 1)
+            return stream.read(BYTES_LIMIT + 1)
     except OSError as error:
         raise ConfigError(printable(f"{file}: {error.strerror}; give the path of a readable config file")) from None
-    return parse_document(file, content)
 
 
 def parse_document(file: Path, content: bytes, totals: Totals | None = None) -> Document:

@@ -6,8 +6,9 @@ The agent keeps its `Source`, so that it can load the config again in the same w
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from devlet.config.document import parse_document, read_content
 from devlet.config.entry import Entry
-from devlet.config.loading import load_config, load_driver, load_foreign
+from devlet.config.loading import load_document, load_driver, load_foreign
 from devlet.model.errors import ConfigError
 from devlet.model.extensions import FlagValues
 
@@ -24,14 +25,18 @@ class Source:
     def is_empty(self) -> bool:
         return not (self.driver or self.config or self.flags)
 
-    def load(self) -> list[Entry]:
-        """Read the config as it is now, and return one entry for each driver in it. Raises ConfigError."""
+    def load(self, content: bytes | None = None) -> list[Entry]:
+        """Read the config as it is now, and return one entry for each driver in it. Raises ConfigError.
+
+        `content` is used in place of the config file's own.
+        """
         if self.driver and self.flags:
             raise ConfigError(f"{next(iter(self.flags))} does not go with a driver's class; leave out one of them")
         if self.driver and not self.config:
             return [load_driver(self.driver)]
         if self.config and not self.driver:
-            return load_config(self.config, self.flags)
+            content = read_content(self.config) if content is None else content
+            return load_document(parse_document(self.config, content), self.flags)
         if self.flags and (entries := load_foreign(None, self.flags)):
             return entries
         raise ConfigError("say what to run with either --config FILE, or a driver as FILE.py:Class or module:Class")

@@ -37,6 +37,8 @@ class Timing:
     holder_poll: float = 1
     # How long a driver waits at start for the agent's other drivers to say what their pods hold.
     neighbour_start: float = 10
+    # How long a new agent may take to become ready before it gives a driver back to the old one.
+    trial: float = 60
     # How often everything is checked again, in case an event was lost.
     sweep: float = 60
     # How long a device stays reserved for a waiting claim. The kubelet retries a failed prepare after 60 to 90 s.

@@ -1,13 +1,13 @@
 """The DaemonSet that runs the agent on every node.
 
-The pod has no privilege, capability or host namespace unless a driver's `manifests()` asks for it. It holds no hash of
-the config, because the agent reloads an edited ConfigMap without a restart. If a driver can offer a disk, the pod has a
-second container that finds out which disks the host's processes have open.
+The pod has no privilege, capability or host namespace unless a driver's `manifests()` asks for it. By default it holds
+no part of the config, because the agent reloads an edited ConfigMap without a restart. If a driver can offer a disk,
+the pod has a second container that finds out which disks the host's processes have open.
 """
 
 import zlib
 
-from devlet.deploy import mounts
+from devlet.deploy import mounts, revision
 from devlet.deploy.agent_access import rbac_rules
 from devlet.deploy.config_map import CONFIG_KEY
 from devlet.deploy.install import Install, Object
@@ -16,6 +16,8 @@ from devlet.kube.api import POD_ACCOUNT
 
 _CONFIG_DIR = "/etc/devlet"
 _PORT = 8080
+# The old agent stays for this long after the new one is ready, and takes the drivers back if that one crashes.
+_MIN_READY_SECONDS = 5
 # The agent uses under 64 MiB and is almost idle. It has no limits, because a driver's own needs are unknown, and pods
 # cannot start while a killed agent restarts.
 _REQUESTS = {"cpu": "10m", "memory": "96Mi"}
@@ -33,10 +35,6 @@ CONFIG_ENV: list[Object] = [
 ]
 
 
-def config_volume(install: Install) -> Object:
-    return {"name": "config", "configMap": {"name": install.name}}
-
-
 def _env(install: Install) -> list[Object]:
     """The options are passed as variables, so that a command that is run with `kubectl exec` has them too."""
     values = {
@@ -45,6 +43,8 @@ def _env(install: Install) -> list[Object]:
         "DEVLET_DEVICE_PLUGIN_DIR": install.preset.device_plugin_dir,
         "DEVLET_CDI_DIR": mounts.cdi_dir(install),
         "DEVLET_API": install.api,
+        "DEVLET_INSTALLATION": install.cluster_name,
+        "DEVLET_REVISION": revision.name(install),
         **install.preset.env,
     }
     return [*CONFIG_ENV, *({"name": name, "value": value} for name, value in values.items() if value)]
@@ -152,16 +152,22 @@ def daemon_set(install: Install) -> Object:
         **({"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"} if host_network else {}),
         **({"hostPID": True} if any(driver.manifests.host_pid for driver in install.drivers) else {}),
         "containers": [container],
-        "volumes": [config_volume(install), {"name": "tmp", "emptyDir": {}}, *map(_volume, host_mounts)],
+        "volumes": [
+            {"name": CONFIG_MOUNT["name"], **revision.volume_source(install)},
+            {"name": "tmp", "emptyDir": {}},
+            *map(_volume, host_mounts),
+        ],
     }
     if any(driver.manifests.disks for driver in install.drivers):
         _add_disk_sidecar(pod, install.image)
     # The new pod normally starts before the old one stops, so the node is never without an agent for long. On the
     # host's network it cannot, because the old pod has the port.
     update = {"maxSurge": 0, "maxUnavailable": 1} if host_network else {"maxSurge": 1, "maxUnavailable": 0}
+    files = revision.annotations(install)
     spec = {
+        "minReadySeconds": _MIN_READY_SECONDS,
         "selector": {"matchLabels": install.labels},
         "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": update},
-        "template": {"metadata": {"labels": install.labels}, "spec": pod},
+        "template": {"metadata": {"labels": install.labels, **({"annotations": files} if files else {})}, "spec": pod},
     }
     return install.namespaced("apps/v1", "DaemonSet", spec=spec)

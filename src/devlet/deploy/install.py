@@ -14,6 +14,7 @@ from devlet.deploy.presets import Preset
 from devlet.model.allocation import Api
 
 Object = dict[str, Any]
+DEFAULT_NAME = "devlet"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,10 @@ class Install:
     """The ConfigMap's data."""
     resource_api: str = "v1"
     """The version of resource.k8s.io that the cluster serves."""
+    rolling_config: bool = False
+    """Whether the config is a part of the pod template, so that an edit reaches one node after another."""
+    has_namespace: bool = True
+    """False with --no-namespace, when something else creates and deletes the namespace."""
 
     def serving(self, *apis: Api) -> list[DriverNeeds]:
         """The drivers that serve all of `apis`."""
@@ -43,16 +48,22 @@ class Install:
         return {"app.kubernetes.io/name": "devlet", "app.kubernetes.io/instance": self.name}
 
     @property
+    def object_labels(self) -> dict[str, str]:
+        """These tell the objects from those of an installation of the same name elsewhere, for `kubectl --prune`."""
+        return {**self.labels, "devlet/namespace": self.namespace}
+
+    @property
     def cluster_name(self) -> str:
         """The name for cluster-scoped objects. It includes the namespace, so that two installations do not clash."""
         return f"{self.name}.{self.namespace}"
 
     def namespaced(self, api_version: str, kind: str, **body: Any) -> Object:
-        metadata = {"name": self.name, "namespace": self.namespace, "labels": self.labels}
+        metadata = {"name": self.name, "namespace": self.namespace, "labels": self.object_labels}
         return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
 
     def cluster_wide(self, api_version: str, kind: str, name: str, **body: Any) -> Object:
-        return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name, "labels": self.labels}, **body}
+        metadata = {"name": name, "labels": self.object_labels}
+        return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
 
     def admission_policy(self, topic: str, spec: Object, **binding_fields: Object) -> list[Object]:
         """A ValidatingAdmissionPolicy, and the binding that makes it deny requests."""

@@ -28,6 +28,8 @@ class DriverNeeds:
     fixed_resources: tuple[str, ...]
     """The names of its resources. Empty if the driver learns them only on a node."""
     manifests: Manifests
+    warnings: Sequence[str] = ()
+    """About the entry's config, and about what its `manifests()` returns."""
 
     @property
     def attaches(self) -> bool:
@@ -55,12 +57,20 @@ def needs_of(entry: Entry, api: ApiChoice | None, *, disks: bool = False) -> Dri
     except (TypeError, ValueError) as error:
         raise class_error(cls, "fixed_resources", f"{cls.__name__}.fixed_resources cannot be used: {error}") from None
     try:
-        asked = _with_disk_checks(_checked_manifests(asked), disks)
+        manifests = _with_disk_checks(_checked_manifests(asked), disks)
         if entry.restarts:  # The agent restarts a container by signalling its main process.
-            asked = replace(asked, host_pid=True, capabilities=[*asked.capabilities, "KILL"])
-        return DriverNeeds(entry, apis, resources, asked)
+            manifests = replace(manifests, host_pid=True, capabilities=[*manifests.capabilities, "KILL"])
     except (TypeError, ValueError) as error:
         raise class_error(cls, hook, f"what {cls.__name__}.manifests returns cannot be used: {error}") from None
+    warnings = list(entry.warnings)
+    # The field's default is a tuple, so an empty list shows that the author wants no mounts.
+    if asked.mounts == () and not manifests.mounts:
+        text = (
+            f"{cls.__name__}.manifests returns no mounts, so the driver does not see the host's /dev and /sys; return "
+            "dataclasses.replace(super().manifests(), ...) to keep them, or pass mounts=[] if it needs neither"
+        )
+        warnings.append(str(class_error(cls, hook, text)))
+    return DriverNeeds(entry, apis, resources, manifests, warnings)
 
 
 def _with_disk_checks(asked: Manifests, disks: bool) -> Manifests:

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from devlet.deploy.agent_access import account_and_roles, own_node_policies
 from devlet.deploy.attach_policy import attach_policy
 from devlet.deploy.classes import device_classes
-from devlet.deploy.daemonset import CONFIG_ENV, CONFIG_MOUNT, config_volume, daemon_set
-from devlet.deploy.install import Install, Object
+from devlet.deploy.daemonset import CONFIG_ENV, CONFIG_MOUNT, daemon_set
+from devlet.deploy.install import DEFAULT_NAME, Install, Object, resource_rule
 from devlet.deploy.namespace_policy import namespace_policies
 from devlet.model.errors import ConfigError
 
@@ -29,14 +29,44 @@ _CLUSTER_SCOPED = {
 }
 
 
-def _namespace(install: Install) -> Iterator[Object]:
+def _has_namespace(install: Install) -> bool:
     # These namespaces belong to the cluster. Listing one would relabel it, and `kubectl delete -f` would delete it.
-    if install.namespace != "default" and not install.namespace.startswith("kube-"):
+    return install.has_namespace and install.namespace != "default" and not install.namespace.startswith("kube-")
+
+
+def _namespace(install: Install) -> Iterator[Object]:
+    if _has_namespace(install):
         # No stricter Pod Security level allows a hostPath volume.
         labels = {f"pod-security.kubernetes.io/{mode}": "privileged" for mode in ("enforce", "audit", "warn")}
         if install.preset.scc:
             labels["security.openshift.io/scc.podSecurityLabelSync"] = "false"
         yield {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": install.namespace, "labels": labels}}
+
+
+def _shared_namespace_policy(install: Install) -> list[Object]:
+    """Refuses to delete the namespace while another installation is in it, which `kubectl delete -f` would do.
+
+    Of two installations in a namespace, at least one does not have the default name, and its policy protects both.
+    The policy finds the other by its service account. The API server watches those anyway, so this costs it nothing.
+    """
+    if install.name == DEFAULT_NAME or not _has_namespace(install):
+        return []
+    instance = "app.kubernetes.io/instance"
+    others = {
+        "matchLabels": {key: value for key, value in install.labels.items() if key != instance},
+        "matchExpressions": [{"key": instance, "operator": "NotIn", "values": [install.name]}],
+    }
+    message = "the namespace stays because it has more than one installation of devlet; it goes with the last of them"
+    spec = {
+        "failurePolicy": "Fail",
+        "paramKind": {"apiVersion": "v1", "kind": "ServiceAccount"},
+        "matchConstraints": {
+            "resourceRules": [{**resource_rule("", ["namespaces"], "DELETE"), "resourceNames": [install.namespace]}]
+        },
+        "validations": [{"expression": "false", "message": message, "reason": "Forbidden"}],
+    }
+    reference = {"namespace": install.namespace, "selector": others, "parameterNotFoundAction": "Allow"}
+    return install.admission_policy("shared-namespace", spec, paramRef=reference)
 
 
 def _priority_quota(install: Install) -> Object:
@@ -53,6 +83,7 @@ def _priority_quota(install: Install) -> Object:
 def installed_objects(install: Install, *, with_namespace: bool = True) -> list[Object]:
     everything = [
         *(_namespace(install) if with_namespace else ()),
+        *_shared_namespace_policy(install),
         # The policies come before the rights that they narrow, so that the agent never has those rights in full.
         *own_node_policies(install),
         *namespace_policies(install),
@@ -103,7 +134,7 @@ def _completed(install: Install, asked: Object) -> Object:
     pod, containers = pod_containers(result)
     # A container with no image runs devlet, usually as one of the driver's `programs`.
     if programs := [each for each in containers if "image" not in each]:
-        pod["volumes"] = [config_volume(install), *pod.get("volumes", ())]
+        pod["volumes"] = [{"name": CONFIG_MOUNT["name"], "configMap": {"name": install.name}}, *pod.get("volumes", ())]
     for container in programs:
         container["image"] = install.image
         container["env"] = [*CONFIG_ENV, *container.get("env", ())]

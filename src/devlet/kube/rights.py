@@ -50,6 +50,8 @@ def rights_for(
     rights = []
     if DRA in apis or node_labels:
         rights.append(Right("", "nodes", ("get",), "read its node's UID, labels and release", required=node_labels))
+    if node_labels:
+        rights.append(Right("", "nodes", ("list", "watch"), "follow changes of its node's labels", required=False))
     if DRA in apis:
         slices = ("list", "watch", "create", "update", "delete")
         rights += [

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from devlet.agent.node_events import event_about
 from devlet.core.cordons import Cordon
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
@@ -25,7 +26,6 @@ from devlet.core.withholding import FAILED_PREPARE, SLOW_RELEASE
 from devlet.kube.access import Access
 from devlet.kube.api import ApiError, Object, segment
 from devlet.model.allocation import Claim
-from devlet.model.names import printable
 
 if TYPE_CHECKING:
     from devlet.runtime.nri import PodSandbox
@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 # A driver may send this many events at once, and then one in each interval.
 BURST = 10
 INTERVAL_SECONDS = 30
-_MESSAGE_LIMIT = 1000
 _QUEUE_LIMIT = 100
 _RETRY_SECONDS = 10
 _REFUSED_RETRY_SECONDS = 600
@@ -131,23 +130,9 @@ class EventReporter:
 
     def _event(self, id: str, notice: Notice) -> Object:
         node = self._access.node_name
-        # The kubelet puts the node's name in the uid field of its events, and `kubectl describe node` looks for that.
-        about = notice.about or {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node}
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         subject = "every free device" if id == _EVERY_DEVICE else f"device {id}"
-        return {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"generateName": "devlet-", "namespace": about.get("namespace", "default")},
-            "involvedObject": about,
-            "type": "Normal" if notice.reason in _NORMAL_REASONS else "Warning",
-            "reason": notice.reason,
-            "message": printable(f"{subject} of {self._driver} on {node} {notice.message}")[:_MESSAGE_LIMIT],
-            "source": {"component": "devlet", "host": node},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
+        message = f"{subject} of {self._driver} on {node} {notice.message}"
+        return event_about(node, notice.reason, message, notice.about, is_warning=notice.reason not in _NORMAL_REASONS)
 
     async def _send(self, id: str, notice: Notice) -> bool:
         """Create the event. After a failure, wait until it is worth another try and return False."""

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devlet.agent.control import SOCKET_NAME, serve_control
 from devlet.agent.host import NodeHost
+from devlet.agent.node_events import NodeEvents
 from devlet.agent.options import Options, data_dir, driver_dir, holds_dir
 from devlet.agent.per_driver import commands
 from devlet.agent.per_driver.core_objects import Core, open_core
@@ -74,6 +75,7 @@ class AgentContext:
     folders: FolderEvents
     pods: Pods
     config_problem: Callable[[], str | None]
+    events: NodeEvents
     starting: StartingDrivers = field(default_factory=StartingDrivers)
 
 

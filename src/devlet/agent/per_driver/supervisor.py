@@ -2,7 +2,8 @@
 
 During a rolling update two agents run on one node. A file lock in the driver's folder lets only one of them serve the
 driver, and the other waits to take over. The lock's holder runs a `DriverRuntime`, which has all the parts that read
-or change allocations. One driver's failure never affects the agent's other drivers.
+or change allocations. One driver's failure never affects the agent's other drivers. Between two agents of one
+installation, a `Handover` decides when the lock changes hands.
 
 The DRA plugin belongs to the supervisor and not to the runtime. It can therefore register with the kubelet while this
 agent still waits for the lock, and keep the kubelet's calls waiting until there is a runtime to answer them. The
@@ -13,12 +14,14 @@ does so only if a successor waits, which that one shows by holding a second lock
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from devlet.agent.options import driver_dir, holds_dir
+from devlet.agent.per_driver.handover import Handover
 from devlet.agent.per_driver.runtime import AgentContext, DriverRuntime
 from devlet.agent.reload import EditDeferred
 from devlet.config.entry import Entry
@@ -30,7 +33,7 @@ from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.errors import Failure, explain
 from devlet.platform.files import FileLock
 from devlet.platform.signal import Signal
-from devlet.platform.tasks import background, from_any_thread, supervised
+from devlet.platform.tasks import background, from_any_thread, supervised, unexpected
 from devlet.platform.telemetry import about
 from devlet.plugins.deviceplugin.bridge import bridging
 
@@ -60,19 +63,53 @@ class DriverSupervisor:
         self._why_not_serving = "it is starting"
         self._is_retired = False
         self._retirement = Signal()
+        self._failed_at = 0.0
+        installation = context.options.installation
+        self._handover = Handover(self._folder, installation, self._timing, self._report) if installation else None
+
+    def continue_from(self, earlier: "DriverSupervisor") -> None:
+        """For a restart after an edit of the config, which must not make an old agent ask for the driver again."""
+        if self._handover and earlier._handover:
+            self._handover.has_served = earlier._handover.has_served
+
+    def _report(self, why: str) -> None:
+        self._context.events.report("TakeoverFailed", f"has given a driver back to the previous agent: {why}")
 
     async def run(self) -> None:
         """Serve until cancelled, or until the driver has been retired and nothing holds its devices."""
-        retries = self._timing.first_retry, self._timing.slowest_retry
         with about(driver=self.entry.name):
             self._log_config_warnings()
-            async with contextlib.AsyncExitStack() as stack:
-                self._dra = self._make_dra_plugin()
-                if self._dra:
-                    serve = partial(self._dra.run, self._context.folders, lambda: self._is_waiting_for_lock)
-                    await stack.enter_async_context(supervised("DRA", serve, *retries))
-                await stack.enter_async_context(supervised("the driver", self._run_under_lock, *retries))
+            async with supervised("serving the driver", self._serve):
                 await self._until_retired_and_unused()
+
+    async def _serve(self) -> None:
+        retries = self._timing.first_retry, self._timing.slowest_retry
+
+        async def begin() -> None:
+            self._dra = self._make_dra_plugin()
+            if self._dra:
+                serve = partial(self._dra.run, self._context.folders, self._is_about_to_take_over)
+                await dra.enter_async_context(supervised("DRA", serve, *retries))
+            await driver.enter_async_context(supervised("the driver", self._run_under_lock, *retries))
+
+        async with contextlib.AsyncExitStack() as dra, contextlib.AsyncExitStack() as driver:
+            await begin()
+            while self._handover:
+                has_failed = await self._handover.until_restart(self)
+                # An agent that stands by registers for DRA only once it has the lock, so this one must outlast that.
+                forwarding = self._dra if has_failed and self._dra and self._dra.can_forward else None
+                # The wait for the lock begins inside the block, so that this agent can take the driver back from a
+                # failed successor while the bridge still holds the kubelet's calls.
+                async with self.leaving(keep_dra=bool(forwarding)):
+                    await driver.aclose()
+                    if forwarding:
+                        await forwarding.forward_and_leave()
+                    await dra.aclose()
+                    await begin()
+            await asyncio.Future()
+
+    def _is_about_to_take_over(self) -> bool:
+        return self._is_waiting_for_lock and not (self._handover and self._handover.stands_by)
 
     async def _until_retired_and_unused(self) -> None:
         while True:
@@ -110,8 +147,8 @@ class DriverSupervisor:
             lock = self._open_lock_file()
             try:
                 await self._acquire(lock)
-                self.runtime = DriverRuntime(self.entry, self.apis, self._context, hooks, self._dra)
-                await self.runtime.run()
+                async with self._handover.holding_lock(hooks) if self._handover else contextlib.nullcontext():
+                    await self._run_driver(hooks)
             finally:
                 self.runtime = None
                 self._context.starting.discard(self.entry.name)
@@ -121,6 +158,25 @@ class DriverSupervisor:
         except Exception as error:
             self._set_why_not_serving(f"the driver cannot start: {explain(error)}")
             raise
+
+    async def _run_driver(self, hooks: Hooks) -> None:
+        """While the previous agent stands by, the lock is kept between retries, as that agent would take it."""
+        while True:
+            try:
+                self.runtime = DriverRuntime(self.entry, self.apis, self._context, hooks, self._dra)
+                await self.runtime.run()
+            except Exception as error:
+                if not (self._handover and self._handover.must_keep_lock()):
+                    raise
+                self.runtime, self._failed_at = None, time.monotonic()
+                if (reason := f"the driver cannot start: {explain(error)}") != self._why_not_serving:
+                    log.error("%s", reason, exc_info=unexpected(error))
+                    self._set_why_not_serving(reason)
+            await asyncio.sleep(self._timing.holder_poll)
+
+    def has_failed_since(self, moment: float) -> bool:
+        """Whether starting the driver has failed since then, or its `discover` hook is failing now."""
+        return self._failed_at > moment or bool(self.runtime and self.runtime.inventory.error)
 
     def _open_lock_file(self) -> FileLock:
         folder, shared = self._folder, self._context.root.path(holds_dir(self._context.options.kubelet_dir))
@@ -136,13 +192,15 @@ class DriverSupervisor:
             raise Failure(f"cannot use {folder}: {error.strerror}; run as root, or set --kubelet-dir") from None
 
     async def _acquire(self, lock: FileLock) -> None:
-        if not lock.try_acquire():
+        handover = self._handover
+        if (handover and handover.has_stepped_down) or not lock.try_acquire():
             log.info("%s", _WAITING)
             self._set_why_not_serving(_WAITING)
             self._is_waiting_for_lock = True
             try:
                 async with self._as_successor():
-                    await lock.acquire()
+                    # The request waits until DRA has registered, so that the kubelet always has a plugin to call.
+                    await (handover.wait_for(lock, lambda: not self._dra_problem()) if handover else lock.acquire())
             finally:
                 self._is_waiting_for_lock = False
             log.info("taking over")
@@ -175,19 +233,28 @@ class DriverSupervisor:
     def unready(self) -> list[str]:
         """Why the driver is not ready. Empty if it is.
 
-        An agent that waits for the lock counts as ready. A DaemonSet with maxSurge stops the old pod only once the new
-        one is ready, so otherwise each would wait for the other.
+        An agent that waits for the lock counts as ready, unless its `Handover` objects. A DaemonSet with maxSurge stops
+        the old pod only once the new one is ready, so otherwise each would wait for the other.
         """
+        return [] if self._handover and self._handover.is_taking_back else self.problems()
+
+    def problems(self) -> list[str]:
         if self.runtime:
             problems = self.runtime.unready()
+        elif self._is_waiting_for_lock:
+            problems = self._handover.problems_while_waiting() if self._handover else []
         else:
-            problems = [] if self._is_waiting_for_lock else [self._why_not_serving]
+            problems = [self._why_not_serving]
+        if (self._is_about_to_take_over() or not self._is_waiting_for_lock) and (problem := self._dra_problem()):
+            problems.append(f"DRA: {problem}")
+        return [f"{self.entry.name}: {problem}" for problem in problems]
+
+    def _dra_problem(self) -> str | None:
         # A driver that is served through both APIs is ready without DRA where DRA cannot be had.
         can_do_without_dra = DEVICE_PLUGIN in self.apis and (self._dra is None or self._dra.absent)
-        if DRA in self.apis and not can_do_without_dra:
-            problem = self._dra.unready(owner=not self._is_waiting_for_lock) if self._dra else NO_CREDENTIALS
-            problems += [f"DRA: {problem}"] if problem else []
-        return [f"{self.entry.name}: {problem}" for problem in problems]
+        if DRA not in self.apis or can_do_without_dra:
+            return None
+        return self._dra.unready(owner=not self._is_waiting_for_lock) if self._dra else NO_CREDENTIALS
 
     def servers(self) -> list[Server]:
         """The driver's gRPC servers that the kubelet calls."""
@@ -198,13 +265,15 @@ class DriverSupervisor:
         ]
 
     @contextlib.asynccontextmanager
-    async def leaving(self, replacement: "DriverSupervisor | None" = None) -> AsyncIterator[None]:
+    async def leaving(
+        self, replacement: "DriverSupervisor | None" = None, *, keep_dra: bool = False
+    ) -> AsyncIterator[None]:
         """Stop taking the kubelet's calls. Cancel `run` inside this block, and start any `replacement` there.
 
         DRA goes first, since the kubelet can send those calls to the next agent. If the Device Plugin API has a
         successor, the end of the block waits until that has got the calls which came in between.
         """
-        if self._dra:
+        if self._dra and not keep_dra:
             await self._dra.registrar.leave()
         plugin, context = self.runtime and self.runtime.device_plugin, self._context
         has_successor = (replacement and DEVICE_PLUGIN in replacement.apis) or self._has_successor()

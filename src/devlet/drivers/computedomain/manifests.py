@@ -259,6 +259,7 @@ def _samples(names: Names) -> list[Object]:
 
 def manifests(names: Names) -> devlet.Manifests:
     return devlet.Manifests(
+        mounts=[],
         rules=[_rule(names.driver, "computedomains", "get", *_READ)],
         objects=[
             _domain_definition(names),

@@ -7,6 +7,7 @@ publishes ResourceSlices only between `own` and `disown`. Kubelet calls that arr
 """
 
 import asyncio
+import contextlib
 import logging
 import re
 import secrets
@@ -35,7 +36,7 @@ from devlet.plugins.dra.claims.cdi_files import CdiSpecFiles
 from devlet.plugins.dra.claims.garbage_collector import ClaimGarbageCollector, ClaimState
 from devlet.plugins.dra.claims.pods import ClaimReservations
 from devlet.plugins.dra.claims.preparer import ClaimPreparer
-from devlet.plugins.dra.claims.service import DraService
+from devlet.plugins.dra.claims.service import DraService, Forwarder
 from devlet.plugins.dra.claims.status import ClaimStatusWriter
 from devlet.plugins.dra.health import HealthService
 from devlet.plugins.dra.registration import INSTANCE_LENGTH, Registrar
@@ -101,6 +102,23 @@ class DraPlugin:
         self._owned = None
         self.service.use(None)
         self._ownership_changed.notify()
+
+    @property
+    def can_forward(self) -> bool:
+        return self._may_overlap and self.registrar.problem is None
+
+    async def forward_and_leave(self) -> None:
+        """Pass the kubelet's calls to the agent that takes the driver back, until that one has registered.
+
+        A call that failed here, or that found no plugin, would be retried only after a minute.
+        """
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._timing.drain):
+                while not (endpoint := self.registrar.other_endpoint()):
+                    await asyncio.sleep(self._timing.first_retry)
+            self.service.use(Forwarder(endpoint))
+            await asyncio.sleep(self._timing.registration_wait)
+        await self.registrar.leave()
 
     def unready(self, owner: bool) -> str | None:
         """Why DRA is not ready, or None. An agent that waits for the driver's lock need not have published slices."""

@@ -12,6 +12,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from devlet.core.timing import Timing
@@ -65,6 +66,14 @@ class Registrar:
         for template in reversed(self._templates or ()):
             folder, _, name = template.format(instance=_ANY_INSTANCE, digest=_ANY_INSTANCE).rpartition("/")
             sockets.remove_dead(self._root.path(f"{self._kubelet_dir}/{folder}"), name)
+
+    def other_endpoint(self) -> Path | None:
+        """The endpoint of another running agent that serves this driver."""
+        if self._templates is None or "{digest}" in self._templates.endpoint:  # Such a name does not show its driver.
+            return None
+        folder, _, name = self._templates.endpoint.format(instance=_ANY_INSTANCE).rpartition("/")
+        found = set(self._root.path(f"{self._kubelet_dir}/{folder}").glob(name)) - {each.path for each in self.servers}
+        return next(filter(sockets.is_listening, found), None)
 
     async def leave(self) -> None:
         """Deregister, and let the calls in flight finish."""

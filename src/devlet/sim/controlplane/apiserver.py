@@ -5,6 +5,7 @@ The agent reaches it over HTTP, with the kubeconfig and token file that `start` 
 that is not simulated is refused with 404, 405 or 415, so that it cannot seem to succeed.
 """
 
+import copy
 import json
 import re
 import secrets
@@ -116,6 +117,8 @@ class ApiServer:
             "metadata": {"name": node_name, "uid": str(uuid.uuid4()), "labels": dict(labels)},
             "status": {"nodeInfo": {"kubeletVersion": str(release)}, "capacity": {}, "allocatable": {}},
         }
+        self._node_changes = AttachmentStore()
+        self.node_changed()
         self._token_file = folder / "token"
         self._forbidden: set[tuple[str, str]] = set()
         self._statuses = ClaimStatuses()
@@ -146,6 +149,15 @@ class ApiServer:
         """Every attempt to change `resource`. Refused attempts are included, and dry runs are not."""
         attempts = (call for call in self.calls if call.verb in _WRITES.values() and not call.dry_run)
         return [call for call in attempts if call.resource == resource]
+
+    def node_changed(self) -> None:
+        """Show the present content of `node` to the watches."""
+        self._node_changes.put(copy.deepcopy(self.node))
+
+    def label_node(self, labels: Mapping[str, str | None]) -> None:
+        """None removes a label."""
+        self.node["metadata"]["labels"] = _merge_patch(self.node["metadata"]["labels"], dict(labels))
+        self.node_changed()
 
     def upgrade(self, release: Release) -> None:
         self.release.become(release)
@@ -222,6 +234,9 @@ class ApiServer:
             return 201, {**body, "status": {"allowed": self._is_allowed(body["spec"])}}
         if call.resource == "volumeattachments":
             return self.attachments.answer(request.query)
+        if call.resource == "nodes" and request.query.get("fieldSelector", "").startswith("metadata.name="):
+            self.node_changed()
+            return self._node_changes.answer(request.query)
         if call.version in ("", *self.versions) and (found := self._read_plain_objects(call, request.query)):
             return 200, found
         if (call.version, call.verb, call.resource) == ("", "delete", "pods"):
@@ -297,6 +312,8 @@ class ApiServer:
     def _discovery(self, path: str) -> Json:
         if path == "/version":
             return {"major": "1", "minor": str(self.release.minor), "gitVersion": str(self.release)}
+        if path == "/api/v1":
+            return {"kind": "APIResourceList", "resources": [{"name": "nodes", "kind": "Node", "namespaced": False}]}
         served = {version: ["deviceclasses", "resourceclaims", "resourceslices"] for version in self.versions}
         if served and self.release.minor >= 34:
             served["v1alpha3"] = ["devicetaintrules"]  # a client must cope with a version that has no slices

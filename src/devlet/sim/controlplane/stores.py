@@ -174,6 +174,8 @@ class SliceStore:
 
 
 class AttachmentStore:
+    """The Node's changes are kept in one of these too, as the agent only reads that as well."""
+
     def __init__(self) -> None:
         self.lagging = False
         """While true, watches get no events, but a list is up to date."""

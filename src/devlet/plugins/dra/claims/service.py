@@ -12,8 +12,12 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from devlet.kubelet import methods
+from devlet.kubelet.client import Client
 from devlet.kubelet.proto import dra_pb2 as wire
 from devlet.kubelet.server import Route, answer_by, unary
 from devlet.model.allocation import Claim
@@ -32,11 +36,33 @@ _KUBELET_TIMEOUT_SECONDS = 45
 _OVERRUN_SECONDS = 0.2
 
 
+class Forwarder:
+    """Stands in for the preparer, and has another agent on the node do the work."""
+
+    def __init__(self, endpoint: Path) -> None:
+        self._endpoint = endpoint
+
+    async def _call(self, by_version: Mapping[str, methods.Method[Any, Any]], claim: Claim, deadline: float) -> Any:
+        method = next(iter(by_version.values()))
+        request = method.request(claims=[wire.Claim(namespace=claim.namespace, name=claim.name, uid=claim.uid)])
+        with Client(self._endpoint) as client:
+            answer = (await client.call(method, request, deadline - time.monotonic())).claims[claim.uid]
+        if answer.error:
+            raise Failure(answer.error)
+        return answer
+
+    async def prepare(self, claim: Claim, deadline: float) -> list[wire.Device]:
+        return list((await self._call(methods.PREPARE, claim, deadline)).devices)
+
+    async def unprepare(self, claim: Claim, deadline: float) -> None:
+        await self._call(methods.UNPREPARE, claim, deadline)
+
+
 class DraService:
     def __init__(self) -> None:
         self.waiting_for = "the agent is starting"
         """The error for a call whose deadline passes while there is no preparer."""
-        self._preparer: ClaimPreparer | None = None
+        self._preparer: ClaimPreparer | Forwarder | None = None
         self._preparer_changed = Signal()
         self._prepares: dict[str, set[asyncio.Task[list[wire.Device]]]] = defaultdict(set)
         """By claim UID, the prepares that are under way."""
@@ -47,11 +73,11 @@ class DraService:
             *(unary(method, self._unprepare) for method in methods.UNPREPARE.values()),
         ]
 
-    def use(self, preparer: ClaimPreparer | None) -> None:
+    def use(self, preparer: ClaimPreparer | Forwarder | None) -> None:
         self._preparer = preparer
         self._preparer_changed.notify()
 
-    async def _wait_for_preparer(self, deadline: float) -> ClaimPreparer:
+    async def _wait_for_preparer(self, deadline: float) -> ClaimPreparer | Forwarder:
         await self._preparer_changed.until(lambda: self._preparer, deadline - time.monotonic())
         if self._preparer is None:
             raise Failure(self.waiting_for)

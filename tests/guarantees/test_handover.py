@@ -1,0 +1,147 @@
+"""Two agents of one installation, as in a rolling update."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from devlet.agent.per_driver.handover import TRIALS
+from devlet.sim import SHORT_TIMING
+from tests.boards import NAME, ONE, RESOURCE, Boards, board, raising, run_by
+
+QUICK = replace(SHORT_TIMING, drain=0.2, first_pause=60)
+
+
+async def start(node, entry, timing=SHORT_TIMING, installation="a", **options):
+    return await node.start_agent(entry, installation=installation, timing=timing, **options)
+
+
+def serves(running):
+    return bool(running.agent.runtimes) and not running.agent.supervisors[0].problems()
+
+
+def has_given_back(running):
+    return any("given the driver back" in problem for problem in running.agent.unready())
+
+
+def broken(how):
+    entry = Boards().entry()
+
+    async def fail(self):
+        if how == "hangs":
+            await asyncio.Future()
+        raise OSError("no SDK")
+
+    return replace(entry, driver=type("Broken", (entry.driver,), {"discover" if how == "discover" else "start": fail}))
+
+
+@pytest.mark.parametrize("version", ["1.31.4", "1.34.3", "1.37.0"])
+async def test_new_agent_is_ready_only_once_it_serves_and_the_old_one_stands_by(make_node, gate, version):
+    node, boards = await make_node(version), Boards()
+    old = await start(node, boards.entry())
+    pod = await run_by(node, "dra")
+    boards.on_discover = gate.wait
+
+    new = await start(node, boards.entry(), wait=False)
+    await node.until(lambda: new.agent.runtimes and not old.agent.unready())
+    assert new.agent.unready()
+    starting = asyncio.create_task(node.run_pod(limits=ONE))
+    gate.set()
+    await node.settled(new)
+
+    assert (await starting).phase == "Running"
+    assert (old.agent.runtimes, old.agent.unready()) == ([], [])
+    await old.stop()
+    await node.delete_pod(pod)
+    assert boards.history() == ["prepare b0", "prepare b1", "release b0"]
+
+
+@pytest.mark.parametrize("version", ["1.31.4", "1.34.3"])
+@pytest.mark.parametrize("how", ["start", "discover", "hangs"])
+async def test_old_agent_gets_the_driver_back_from_one_that_cannot_serve(make_node, version, how):
+    node, boards = await make_node(version), Boards()
+    old = await start(node, boards.entry())
+
+    new = await start(node, broken(how), replace(QUICK, trial=0.3 if how == "hangs" else 60), wait=False)
+    await node.until(lambda: new.agent.runtimes or "no SDK" in str(new.agent.unready()))
+    starting = asyncio.create_task(node.run_pod(limits=ONE))
+    await node.until(lambda: has_given_back(new) and serves(old))
+
+    assert (await starting).phase == (await run_by(node, "dra")).phase == "Running"
+    [event] = await node.until(lambda: [each for each in node.api.events if each["reason"] == "TakeoverFailed"])
+    assert NAME in event["message"]
+    assert how == "hangs" or "no SDK" in event["message"]
+    await new.stop()
+
+
+@pytest.mark.parametrize("how", ["start", "hangs"])
+async def test_claim_that_waits_at_a_failing_agent_is_prepared_by_the_old_one(node, boards, how):
+    await start(node, boards.entry())
+    endpoint = node.watcher.plugin(NAME).endpoint
+    new = await start(node, broken(how), replace(QUICK, drain=0.5, trial=0.5), wait=False)
+    await node.until(lambda: (plugin := node.watcher.plugin(NAME)) and plugin.endpoint != endpoint)
+
+    assert (await run_by(node, "dra")).phase == "Running"
+
+    assert boards.history() == ["prepare b0"]
+    await new.stop()
+
+
+async def test_old_agent_stays_ready_while_it_takes_the_driver_back_from_one_that_ended(node, boards, gate):
+    old = await start(node, boards.entry())
+    new = await start(node, Boards().entry())
+    boards.on_discover = gate.wait
+
+    await new.kill()
+
+    await node.until(lambda: old.agent.runtimes)
+    assert (old.agent.unready(), serves(old)) == ([], False)
+    gate.set()
+    await node.until(lambda: serves(old))
+
+
+async def test_failed_agent_tries_a_few_times_and_does_not_keep_the_next_release_out(node, boards, caplog):
+    old = await start(node, boards.entry())
+    bad = await start(node, broken("start"), replace(QUICK, drain=0.02, first_pause=0.05), wait=False)
+    await node.until(lambda: caplog.text.count("giving the driver back") == TRIALS and serves(old))
+    assert bad.agent.supervisors[0]._handover.stands_by
+
+    fixed = await start(node, Boards([board("new")]).entry())
+
+    await node.until(lambda: node.healthy(RESOURCE) == ["new"])
+    assert (serves(fixed), old.agent.unready(), has_given_back(bad)) == (True, [], True)
+    await bad.stop()
+
+
+async def test_failure_that_passes_does_not_stop_the_update(node, boards):
+    later = Boards()
+    later.on_discover = lambda: raising(OSError("the bus is busy"))(None)
+    await start(node, boards.entry())
+    new = await start(node, later.entry(), replace(QUICK, first_pause=0.1), wait=False)
+    await node.until(lambda: has_given_back(new))
+
+    later.on_discover = lambda: None
+
+    await node.until(lambda: serves(new))
+
+
+async def test_old_agent_serves_on_while_its_hook_runs_and_a_hung_one_does_not_stop_the_update(node, boards, gate):
+    boards.on_release = lambda allocation: gate.wait() and None
+    old = await start(node, boards.entry())
+    await node.delete_pod(await node.run_pod(limits=ONE))
+    await node.until(lambda: boards.allocations("release"))
+
+    new = await start(node, boards.entry(), replace(QUICK, trial=0.1))
+
+    assert (serves(old), new.agent.runtimes) == (True, [])
+    gate.set()
+    await node.until(lambda: serves(new))
+
+
+@pytest.mark.parametrize("other", [None, "b"], ids=["earlier release", "other installation"])
+async def test_agent_that_nobody_hands_over_to_is_ready_while_it_waits(node, boards, other):
+    old = await start(node, boards.entry(), installation=other)
+    new = await start(node, boards.entry())
+    assert (serves(old), new.agent.runtimes) == (True, [])
+    await old.stop()
+    await node.until(lambda: serves(new))
