@@ -161,6 +161,7 @@ def test_config_gives_the_same_objects(manifests, template, config):
 
 def test_options_give_the_same_objects(manifests, template):
     flags = ["--name=1.5", "--namespace=no", "--preset=openshift", "--kubelet-dir=/k/", "--api=dra", "--disks"]
+    flags.append("--cluster-view")
     rendered = template(manifests("--helm-values", *flags), name="1.5", namespace="no")
     assert objects_of(rendered) == by_name(manifests(f"--image={IMAGE}", *flags))
 

@@ -29,6 +29,7 @@ def assert_demo_runs_after_installing(requirement, folder):
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", requirement, cwd=folder)
     assert Path(run(python, "-c", "import devlet; print(devlet.__file__)", cwd=folder)).is_relative_to(folder)
     assert "Done in" in run(folder / "venv/bin/devlet", "demo", cwd=folder)
+    assert "Usage: kubectl devlet" in run(folder / "venv/bin/kubectl-devlet", "--help", cwd=folder)
 
 
 def test_wheel_is_complete_and_runs_the_demo_and_a_new_project(tmp_path):

@@ -36,14 +36,14 @@ defence: whoever can set the values can already install anything.
 {{- end }}
 
 {{- /* The chart cannot act on the command's inputs. If one is also set as a value, the two must agree. */}}
-{{- $flags := dict "api" "--api" "preset" "--preset" "kubeletDir" "--kubelet-dir" "devicePluginDir" "--device-plugin-dir" "cdiDir" "--cdi-dir" "disks" "--disks" }}
+{{- $flags := dict "api" "--api" "preset" "--preset" "kubeletDir" "--kubelet-dir" "devicePluginDir" "--device-plugin-dir" "cdiDir" "--cdi-dir" "disks" "--disks" "clusterView" "--cluster-view" }}
 {{- range $key, $flag := $flags }}
   {{- $value := get $values $key }}
   {{- if and $value (ne (toString $value | clean) (get $options $key | toString)) }}
     {{- $problems = append $problems (printf "the value %s differs from the %s that they were written with" $key $flag) }}
   {{- end }}
   {{- with $value | default (get $options $key) }}
-    {{- $command = printf "%s %s" $command (eq $key "disks" | ternary $flag (printf "%s %v" $flag .)) }}
+    {{- $command = printf "%s %s" $command (has $key (list "disks" "clusterView") | ternary $flag (printf "%s %v" $flag .)) }}
   {{- end }}
 {{- end }}
 {{- range $key, $flag := dict "rollingConfig" "--rolling-config" "noNamespace" "--no-namespace" }}

@@ -84,6 +84,11 @@ class Agent:
             events = NodeEvents(access, options.timing)
             await stack.enter_async_context(supervised("reporting events", events.run))
             context = AgentContext(options, root, access, folders, pods, self.config_problem, events)
+            reporting = await stack.enter_async_context(contextlib.AsyncExitStack())
+            if options.report_to:
+                from devlet.agent.reporter import Reporter
+
+                await reporting.enter_async_context(Reporter(context, lambda: self.supervisors).running())
             serving, stopped = asyncio.create_task(self._serve(context)), asyncio.create_task(stopping.wait())
             try:
                 await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)
@@ -92,6 +97,7 @@ class Agent:
             finally:
                 await cancel([serving, stopped])
             log.info("stopping; running pods keep their devices")
+            await reporting.aclose()  # before the next agent can take over, and write its own report
             await asyncio.gather(*(self._stop_driver(supervisor) for supervisor in self.supervisors))
 
     async def _stop_driver(self, supervisor: DriverSupervisor) -> None:

@@ -57,6 +57,9 @@ class Options:
     host_root: Path = Path("/")
     listen: tuple[str, int] | None = None
     listen_grpc: tuple[str, int] | None = None
+    report_to: tuple[str, str] | None = None
+    """The namespace and the installation's name under which the agent reports to the cluster view."""
+    pod_name: str | None = None
     timing: Timing = field(default_factory=Timing)
     is_device_node: NodeTest = is_device_node
     """Tells whether the container runtime accepts a file as a device node. The simulator replaces it."""

@@ -9,10 +9,12 @@ import sys
 from devlet.model.errors import ConfigError, Failure
 from devlet.model.names import printable
 
-__all__ = ["main"]
+__all__ = ["KUBECTL_PLUGIN", "kubectl_plugin", "main"]
+
+KUBECTL_PLUGIN = "kubectl devlet"
 
 
-def main() -> None:
+def main(name: str = "devlet") -> None:
     """Exit with 0 if all is fine, 1 for a finding or a failure, and 2 for bad usage or a bad config."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A device's text may not fit the terminal's encoding.
@@ -25,9 +27,14 @@ def main() -> None:
             serve()
         from devlet.cli.app import app
 
-        app(prog_name="devlet")
+        app(prog_name=name)
     except KeyboardInterrupt:
         sys.exit(130)
     except Failure as error:
         print(f"devlet: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
+
+
+def kubectl_plugin() -> None:
+    """`kubectl devlet`, which kubectl finds as the program `kubectl-devlet` in $PATH."""
+    main(KUBECTL_PLUGIN)

@@ -26,6 +26,7 @@ _MODULES = {
     "clear": "status",
     "cordon": "cordon",
     "uncordon": "cordon",
+    "drain": "cluster",
     "doctor": "doctor",
     "schema": "convert",
     "check": "check",

@@ -11,12 +11,21 @@ from typing import Any
 import click
 
 from devlet.cli import flags
+from devlet.cli.cluster import Cluster, ask_node, connection, is_kubectl_plugin, node_name
 from devlet.cli.status import ask_driver
 from devlet.core.cordons import REASON_LIMIT
 from devlet.model.names import printable
 
+_node = click.option(
+    "--node", type=node_name, metavar="NAME", help="Act on this node through the API server, and not on this machine."
+)
 
-def _send(host_root: Path, kubelet_dir: str, driver: str, **request: object) -> Any:
+
+def _send(host_root: Path, kubelet_dir: str, remote: Cluster, node: str | None, driver: str, **request: Any) -> Any:
+    if node:
+        return ask_node(remote, node, driver, **request)
+    if remote.context or is_kubectl_plugin():
+        raise click.UsageError("say which node has the device, with --node")
     return ask_driver(host_root, kubelet_dir, driver, **request)
 
 
@@ -51,14 +60,16 @@ def _checked_reason(_: click.Context, __: click.Parameter, reason: str | None) -
 @flags.output
 @flags.kubelet_dir
 @flags.host_root
-def cordon(driver: str, id: str, reason: str | None, output: str, kubelet_dir: str, host_root: Path) -> None:
+@_node
+@connection
+def cordon(driver: str, id: str, reason: str | None, output: str, **place: Any) -> None:
     """Give a device to nobody new, until it is uncordoned.
 
     The pods that have the device ID of DRIVER keep it. The cordon outlasts restarts and reboots.
 
     Example: devlet cordon fpga.example.com board-1 --reason "new firmware"
     """
-    reply = _send(host_root, kubelet_dir, driver, command="cordon", device=id, reason=reason)
+    reply = _send(driver=driver, command="cordon", device=id, reason=reason, **place)
     _report(reply, f"{id} cordoned" if reply["changed"] else f"{id} was cordoned already; nothing changed", output)
 
 
@@ -68,12 +79,14 @@ def cordon(driver: str, id: str, reason: str | None, output: str, kubelet_dir: s
 @flags.output
 @flags.kubelet_dir
 @flags.host_root
-def uncordon(driver: str, id: str, output: str, kubelet_dir: str, host_root: Path) -> None:
+@_node
+@connection
+def uncordon(driver: str, id: str, output: str, **place: Any) -> None:
     """Offer a cordoned device again.
 
     Example: devlet uncordon fpga.example.com board-1
     """
-    reply = _send(host_root, kubelet_dir, driver, command="uncordon", device=id)
+    reply = _send(driver=driver, command="uncordon", device=id, **place)
     _report(
         reply, f"{id} uncordoned" if reply["changed"] else f"{id} had no cordon of its own; nothing changed", output
     )

@@ -87,6 +87,9 @@ def _files(source: Source, entries: Sequence[Entry]) -> dict[str, str]:
 @click.option("--disks", is_flag=True, help="Add what the agent needs to check a disk, even if the config shows none.")
 @click.option("--rolling-config", is_flag=True, help="Roll an edit of the config out node by node, like a new image.")
 @click.option("--no-namespace", is_flag=True, help="Leave out the Namespace, which something else creates and deletes.")
+@click.option(
+    "--cluster-view", is_flag=True, help="Let 'status --cluster', 'cordon --node' and 'drain' work from a workstation."
+)
 @click.option("--samples", is_flag=True, help="Print only a sample pod for each resource and API.")
 @click.option("--helm-values", is_flag=True, help="Print the values for the Helm chart instead of the objects.")
 def manifests(
@@ -103,6 +106,7 @@ def manifests(
     disks: bool,
     rolling_config: bool,
     no_namespace: bool,
+    cluster_view: bool,
     samples: bool,
     helm_values: bool,
 ) -> None:
@@ -151,6 +155,7 @@ def manifests(
             ),
             drivers=drivers,
             files=_files(source, [each.entry for each in drivers]),
+            cluster_view=cluster_view,
             resource_api=resource_api,
             rolling_config=rolling_config,
             has_namespace=not no_namespace,
@@ -159,7 +164,7 @@ def manifests(
             _note(f"a change of the drivers' code will not be rolled out or undone with the DaemonSet: {why}")
         folders = {"kubeletDir": kubelet_dir, "devicePluginDir": device_plugin_dir, "cdiDir": cdi_dir}
         options = {"api": api, "preset": preset, "disks": disks, **folders}
-        options |= {"rollingConfig": rolling_config, "noNamespace": no_namespace}
+        options |= {"rollingConfig": rolling_config, "noNamespace": no_namespace, "clusterView": cluster_view}
         text = output.helm_values(install, options) if helm_values else output.as_yaml(installed_objects(install))
     # Bytes, so that the output is UTF-8 in any locale.
     click.echo(text.encode(), nl=False)

@@ -17,6 +17,7 @@ from devlet.agent.options import Options
 from devlet.cli import flags
 from devlet.config.source import Source
 from devlet.model.errors import ConfigError
+from devlet.model.names import LABEL_LIMIT, is_dns_label, is_dns_subdomain
 
 # Other device plugins use these words for a log level, and their DaemonSets must run unchanged.
 _LEVEL_ALIASES = {"all": "debug", "warn": "warning", "none": "critical"}
@@ -29,6 +30,13 @@ def _listen_address(given: str | None, flag: str) -> tuple[str, int] | None:
     if not (colon and port.isascii() and port.isdecimal() and len(port) <= 5 and 0 < int(port) < 2**16):
         raise ConfigError(f"{flag} {given!r:.80} is not HOST:PORT; write it like 127.0.0.1:8080, or :8080 for all")
     return host.strip("[]"), int(port)
+
+
+def _report_destination(given: str) -> tuple[str, str]:
+    namespace, _, name = given.partition("/")
+    if not (is_dns_label(namespace) and is_dns_subdomain(name, LABEL_LIMIT)):
+        raise click.BadParameter("write it like devlet-system/devlet")
+    return namespace, name
 
 
 def _from_old_variables(variables: Mapping[str, str]) -> dict[str, Any]:
@@ -93,6 +101,14 @@ class _RunCommand(click.Command):
 @flags.host_root
 @click.option("--listen", envvar="DEVLET_LISTEN", metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics.")
 @click.option("--listen-grpc", envvar="DEVLET_LISTEN_GRPC", metavar="HOST:PORT", help="Serve gRPC health checks.")
+@click.option(
+    "--report-to",
+    envvar="DEVLET_REPORT_TO",
+    type=_report_destination,
+    metavar="NAMESPACE/NAME",
+    help="Report to 'devlet status --cluster' through a Lease in NAMESPACE, as the installation NAME.",
+)
+@click.option("--pod-name", envvar="DEVLET_POD_NAME", hidden=True)
 @click.option(
     "--program", envvar="DEVLET_PROGRAM", metavar="NAME", help="Run this program of the driver in place of the agent."
 )

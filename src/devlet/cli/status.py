@@ -14,6 +14,7 @@ import click
 
 from devlet.agent.control import SOCKET_NAME, ask
 from devlet.cli import flags
+from devlet.cli.cluster import with_cluster_status
 from devlet.cli.tables import print_table
 from devlet.model.errors import Failure
 from devlet.model.extensions import ControlRequest
@@ -83,10 +84,13 @@ def _sandbox_lines(driver: dict[str, Any]) -> list[str]:
 @flags.output
 @flags.kubelet_dir
 @flags.host_root
+@with_cluster_status
 def status(output: str, kubelet_dir: str, host_root: Path) -> None:
     """Show every device, who holds it, and why any is out of service.
 
     Example: devlet status -o json
+
+    Example: devlet status --cluster --state faulty
     """
     drivers, answered = [], True
     for name in agent_sockets(host_root, kubelet_dir):

@@ -63,5 +63,7 @@ class Timing:
     evict_after_start: float = 30
     # A replugged device must have stayed for this long before its container is restarted. udev takes about a second.
     replug_settle: float = 2
+    # The least time between two reports to the cluster view. The answer to a request does not wait.
+    report_pause: float = 5
     # How long calls in flight, and then the stop hook, each get at shutdown. A pod has 30 s by default.
     drain: float = 5

@@ -43,6 +43,11 @@ def rbac_rules(install: Install) -> list[Object]:
     rules: list[Object] = [right.rule(drivers_by_right[right]) for right in rights]
     if any(driver.manifests.labels_node for driver in install.drivers):
         rules.append({"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]})
+    if (
+        install.cluster_view
+        and (own_node := {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]}) not in rules
+    ):
+        rules.append(own_node)  # for the UID of the Node that owns its report
     rules += (dict(rule) for driver in install.drivers for rule in driver.manifests.rules if rule not in rules)
     return rules
 
@@ -71,7 +76,7 @@ def own_node_policies(install: Install) -> Iterator[Object]:
     """One admission policy for each kind of object that the agent may write."""
     if drivers := install.serving(DRA):
         names = _cel_list(driver.entry.name for driver in drivers)
-        yield from _policy(
+        yield from agent_policy(
             install,
             "slices",
             resource_rule("resource.k8s.io", ["resourceslices"], "CREATE", "UPDATE", "DELETE"),
@@ -89,7 +94,7 @@ def own_node_policies(install: Install) -> Iterator[Object]:
                 ),
             },
         )
-        yield from _policy(
+        yield from agent_policy(
             install,
             "claims",
             resource_rule("resource.k8s.io", ["resourceclaims/status"], "UPDATE"),
@@ -112,7 +117,7 @@ def own_node_policies(install: Install) -> Iterator[Object]:
     # When both APIs serve the same devices, the agent corrects the node's allocatable counts itself.
     if drivers := install.serving(DRA, DEVICE_PLUGIN):
         domains = _cel_list(driver.entry.domain for driver in drivers)
-        yield from _policy(
+        yield from agent_policy(
             install,
             "node",
             resource_rule("", ["nodes/status"], "UPDATE"),
@@ -151,7 +156,7 @@ def own_node_policies(install: Install) -> Iterator[Object]:
     if drivers := [driver for driver in install.drivers if driver.manifests.labels_node]:
         names = _cel_list(driver.entry.name for driver in drivers)
         unchanged = _same_except("metadata", 'k in ["managedFields", "labels"]')
-        yield from _policy(
+        yield from agent_policy(
             install,
             "labels",
             resource_rule("", ["nodes"], "UPDATE"),
@@ -178,7 +183,7 @@ def _same_except(field: str, exception: str) -> str:
     return f"[{after}, {before}].all(m, m.all(k, {exception} || {after}[?k] == {before}[?k]))"
 
 
-def _policy(
+def agent_policy(
     install: Install, topic: str, rule: Object, variables: Mapping[str, str], checks: Mapping[str, str]
 ) -> list[Object]:
     """A policy for the agent's requests only. `checks` maps CEL that must be true to the message if it is not."""

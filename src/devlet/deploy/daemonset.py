@@ -47,7 +47,13 @@ def _env(install: Install) -> list[Object]:
         "DEVLET_REVISION": revision.name(install),
         **install.preset.env,
     }
-    return [*CONFIG_ENV, *({"name": name, "value": value} for name, value in values.items() if value)]
+    env = [*CONFIG_ENV, *({"name": name, "value": value} for name, value in values.items() if value)]
+    if install.cluster_view:
+        env += [
+            {"name": "DEVLET_REPORT_TO", "value": f"{install.namespace}/{install.name}"},
+            {"name": "DEVLET_POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+        ]
+    return env
 
 
 def _security_context(install: Install) -> Object:

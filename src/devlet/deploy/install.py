@@ -31,6 +31,8 @@ class Install:
     """One for each entry in the config's `drivers` list, whichever nodes it is for: one DaemonSet runs them all."""
     files: Mapping[str, str]
     """The ConfigMap's data."""
+    cluster_view: bool = False
+    """Whether the agents report to `devlet status --cluster`, and take requests from it."""
     resource_api: str = "v1"
     """The version of resource.k8s.io that the cluster serves."""
     rolling_config: bool = False

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from devlet.deploy.agent_access import account_and_roles, own_node_policies
 from devlet.deploy.attach_policy import attach_policy
 from devlet.deploy.classes import device_classes
+from devlet.deploy.cluster_view import cluster_view_objects
 from devlet.deploy.daemonset import CONFIG_ENV, CONFIG_MOUNT, daemon_set
 from devlet.deploy.install import DEFAULT_NAME, Install, Object, resource_rule
 from devlet.deploy.namespace_policy import namespace_policies
@@ -88,6 +89,7 @@ def installed_objects(install: Install, *, with_namespace: bool = True) -> list[
         *own_node_policies(install),
         *namespace_policies(install),
         *attach_policy(install),
+        *cluster_view_objects(install),
         *account_and_roles(install),
         _priority_quota(install),
         install.namespaced("v1", "ConfigMap", data=dict(install.files)),

@@ -255,8 +255,12 @@ class Client:
         query: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
         slow: bool = False,
+        repeat_throttled: bool = True,
     ) -> Object:
-        """`slow` gives a read as long as a write has, for a list that may be large."""
+        """`slow` gives a read as long as a write has, for a list that may be large.
+
+        Turn `repeat_throttled` off for an eviction, where a 429 is also the refusal of a disruption budget.
+        """
         content = b"" if body is None else yaml_json.encode(body)
         limit = self._read_limit if method == "GET" else self._write_limit
         seconds = SLOW_REQUEST_SECONDS if slow or method != "GET" else REQUEST_SECONDS
@@ -269,7 +273,7 @@ class Client:
                             return _decode(await connection.body())
             except ApiError as error:
                 pause = max(error.retry_after * random.uniform(1, 1.25), backoff.next())
-                if error.status != 429 or time.monotonic() + pause > give_up_at:
+                if error.status != 429 or not repeat_throttled or time.monotonic() + pause > give_up_at:
                     raise
             await asyncio.sleep(pause)
 

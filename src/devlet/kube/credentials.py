@@ -79,14 +79,16 @@ def _headers(user: Object, token: str) -> tuple[tuple[str, str], ...]:
 
 
 class Credentials:
-    def __init__(self, kubeconfig: str | None) -> None:
+    def __init__(self, kubeconfig: str | None, context_name: str | None = None) -> None:
         self._kubeconfig = kubeconfig
         self._source = kubeconfig or "the pod's service account"
         self._tls: ssl.SSLContext | None = None
         self._tls_inputs: tuple[bytes, bool, bytes] | None = None
         self._issued: Issued | None = None
         try:
-            self._context = context = from_kubeconfig(kubeconfig) if kubeconfig else from_service_account()
+            self._context = context = (
+                from_kubeconfig(kubeconfig, context_name) if kubeconfig else from_service_account()
+            )
             self.namespace = context.namespace
             url = urlsplit(context.cluster["server"])
             self.authority, self.prefix = url.netloc.rpartition("@")[2], url.path.rstrip("/")

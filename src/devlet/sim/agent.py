@@ -36,6 +36,7 @@ SHORT_TIMING = Timing(
     departure=0.02,
     wipe_window=5,
     wipe_check=0.3,
+    report_pause=0.02,
     drain=1,
     evict_after_start=0.3,
     replug_settle=0.05,

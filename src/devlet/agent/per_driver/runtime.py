@@ -359,7 +359,13 @@ class DriverRuntime:
                 f"all that may have been held, run 'devlet clear {self._entry.name} --after-loss'"
             )
         skipped = [{"name": each.name, "reason": each.reason} for each in core.inventory.snapshot.skipped]
-        return {"name": self._entry.name, "problems": problems, "devices": self.devices_status(), "skipped": skipped}
+        return {
+            "name": self._entry.name,
+            "serving": core.admission.is_open,
+            "problems": problems,
+            "devices": self.devices_status(),
+            "skipped": skipped,
+        }
 
     async def _answer_cordon(self, id: str, changed: bool) -> dict[str, Any]:
         warning = await commands.publish_cordons(self.device_plugin, self._dra)
