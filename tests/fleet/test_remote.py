@@ -163,6 +163,19 @@ async def test_report_cannot_have_another_nodes_pod_evicted(node, plane, client,
     assert plane.evictions == [("own", "ours")]
 
 
+async def test_drain_lets_the_kubelet_update_the_node_before_it_evicts(node, plane, client, write_report, monkeypatch):
+    plane.add_pod("own", "ours")
+    write_report("node-1", Driver(NAME, devices=[cordoned(Pod("ours"))], serving=True, apis=["device-plugin"]))
+    said = []
+    drain = asyncio.create_task(Drain(await find_driver(client, NAMESPACE, "node-1", NAME), "b0", said.append).run(60))
+    await node.until(lambda: said)
+    assert plane.evictions == []
+    monkeypatch.setattr("devlet.fleet.drain._NODE_STATUS_SECONDS", 0)
+    await node.until(lambda: plane.evictions)
+    write_report("node-1", Driver(NAME, devices=[cordoned()], serving=True))
+    await drain
+
+
 @pytest.mark.parametrize(
     "driver",
     [

@@ -116,6 +116,38 @@ def test_status_cordon_and_drain_through_both_apis(cluster, install, namespace, 
     assert "ERROR" not in install.log(install.wait_ready())
 
 
+def test_chart_with_only_the_device_plugin_api_drains_a_deployment_with_no_failed_pod(
+    cluster, image, namespace, driver, config
+):
+    chart = harness.Install(cluster, "view-chart")
+    settings = config({"type": "mock", "name": driver, "resources": {"card": {"count": 1}}})
+    pod = harness.pod("web", limits={f"{driver}/card": 1}, restartPolicy="Always")
+    template = {"metadata": {"labels": {"app": "web"}}, "spec": pod["spec"]}
+    spec = {"selector": {"matchLabels": {"app": "web"}}, "template": template}
+
+    def phases():
+        return [each["status"]["phase"] for each in cluster.api.find("Pod", namespace.name)]
+
+    def as_admin(*arguments):
+        return cluster.node.run(sys.executable, "-m", "devlet", *arguments, "--agent-namespace=view-chart")
+
+    try:
+        chart.install_chart("--config", settings, "--api=device-plugin", "--cluster-view")
+        agent = chart.wait_ready()
+        namespace.apply({"kind": "Deployment", "metadata": {"name": "web"}, "spec": spec})
+        namespace.wait_for("the pod to run", lambda: phases() == ["Running"])
+        as_admin("drain", driver, "card-0", "--node=node-1")
+        namespace.wait_for("only a waiting pod to be left", lambda: phases() == ["Pending"])
+        as_admin("uncordon", driver, "card-0", "--node=node-1")
+        namespace.wait_for("the next pod to run", lambda: phases() == ["Running"])
+        print(log := chart.log(agent))
+        assert "ERROR" not in log
+    finally:
+        cluster.api.delete("Deployment", "web", namespace.name)
+        namespace.delete(*namespace.pods())
+        chart.remove()
+
+
 def test_agents_token_writes_only_its_own_nodes_report(cluster, install):
     bound = ["--bound-object-kind=Pod", f"--bound-object-name={install.wait_ready()['metadata']['name']}"]
     agent = cluster.api.with_token(install.kubectl("create", "token", "view", *bound).strip())

@@ -164,6 +164,7 @@ class Reporter:
             problems = [problem.removeprefix(f"{name}: ") for problem in supervisor.unready()]
             driver = reports.Driver(name, problems or [str(error)])
         driver.problems = [problem[:_PROBLEM_CHARACTERS] for problem in driver.problems]
+        driver.apis = list(supervisor.apis)
         return driver
 
     async def _report(self, *, stopped: bool = False) -> str:

@@ -13,11 +13,16 @@ from devlet.fleet.agents import items
 from devlet.fleet.remote import RemoteDriver
 from devlet.kube.api import ApiError, Object, segment
 from devlet.kube.reports import Device, Holder, Report
+from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.errors import Failure
 
 _POLL_SECONDS = 1
 # `kubectl drain` waits as long before it repeats an eviction that a disruption budget has refused.
 _RETRY_SECONDS = 5
+# The kubelet writes a change of its device counts to the Node within 10 s (nodeStatusUpdateFrequency). Until then, the
+# scheduler would send an evicted pod's replacement to the cordoned device, where it fails. An agent that also serves
+# DRA writes the count itself.
+_NODE_STATUS_SECONDS = 11
 
 
 def _name(pod: Object) -> str:
@@ -38,6 +43,7 @@ class Drain:
         self._evicted: set[str] = set()
         self._refusals: dict[str, tuple[float, str]] = {}
         """By pod UID, when to try again, and what the API server said."""
+        self._began = asyncio.get_running_loop().time()
         self._obstacles = ["the node's pods have not been listed"]
 
     async def run(self, seconds: float) -> None:
@@ -79,8 +85,12 @@ class Drain:
         if not self._has_this_cordon(device):
             raise Failure(f"{self._id} has been uncordoned in the meantime, so the drain has stopped")
         # Another entry of the config may offer the same hardware. Its device then shows this cordon too.
-        same = [each for entry in report.drivers for each in entry.devices if self._has_this_cordon(each)]
-        obstacles = [text for each in same for holder in each.holders for text in await self._evict_pods(each, holder)]
+        same = [(entry, each) for entry in report.drivers for each in entry.devices if self._has_this_cordon(each)]
+        is_early = asyncio.get_running_loop().time() < self._began + _NODE_STATUS_SECONDS
+        if is_early and any(each.holders and entry.apis == [DEVICE_PLUGIN] for entry, each in same):
+            return ["the kubelet needs up to 10 s to tell the scheduler of the cordon"]
+        held = [(each, holder) for _, each in same for holder in each.holders]
+        obstacles = [text for each, holder in held for text in await self._evict_pods(each, holder)]
         if device.held_elsewhere and not obstacles:
             return [f"{device.held_elsewhere}; if that is another installation's device, drain it too"]
         return obstacles

@@ -103,6 +103,7 @@ class Driver(_Message):
     """How many devices did not fit in the report."""
     serving: bool = False
     """False until the driver knows its devices and their holders. An empty list of devices then means nothing."""
+    apis: list[str] = []
 
 
 class Request(_Message):
