@@ -140,8 +140,7 @@ def test_chart_with_only_the_device_plugin_api_drains_a_deployment_with_no_faile
         namespace.wait_for("only a waiting pod to be left", lambda: phases() == ["Pending"])
         as_admin("uncordon", driver, "card-0", "--node=node-1")
         namespace.wait_for("the next pod to run", lambda: phases() == ["Running"])
-        print(log := chart.log(agent))
-        assert "ERROR" not in log
+        assert not re.search("ERROR|WARNING", chart.log(agent))
     finally:
         cluster.api.delete("Deployment", "web", namespace.name)
         namespace.delete(*namespace.pods())

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from devlet.deploy.install import Install, Object, resource_rule
+from devlet.kube.reports import INSTALL_LABEL, NODE_LABEL, Destination
 from devlet.kube.rights import Right, rights_for
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
 
@@ -43,11 +44,13 @@ def rbac_rules(install: Install) -> list[Object]:
     rules: list[Object] = [right.rule(drivers_by_right[right]) for right in rights]
     if any(driver.manifests.labels_node for driver in install.drivers):
         rules.append({"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]})
-    if (
-        install.cluster_view
-        and (own_node := {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]}) not in rules
-    ):
-        rules.append(own_node)  # for the UID of the Node that owns its report
+    if install.cluster_view:  # the Node owns the agent's report, and each cordon gets an event
+        wanted = [("nodes", "get"), ("events", "create")]
+        rules += [
+            {"apiGroups": [""], "resources": [resource], "verbs": [verb]}
+            for resource, verb in wanted
+            if not any(each["resources"] == [resource] and verb in each["verbs"] for each in rules)
+        ]
     rules += (dict(rule) for driver in install.drivers for rule in driver.manifests.rules if rule not in rules)
     return rules
 
@@ -74,9 +77,11 @@ def _cel_list(texts: Iterable[str]) -> str:
 
 def own_node_policies(install: Install) -> Iterator[Object]:
     """One admission policy for each kind of object that the agent may write."""
+    if install.cluster_view:
+        yield from _report_policy(install)
     if drivers := install.serving(DRA):
         names = _cel_list(driver.entry.name for driver in drivers)
-        yield from agent_policy(
+        yield from _policy(
             install,
             "slices",
             resource_rule("resource.k8s.io", ["resourceslices"], "CREATE", "UPDATE", "DELETE"),
@@ -94,7 +99,7 @@ def own_node_policies(install: Install) -> Iterator[Object]:
                 ),
             },
         )
-        yield from agent_policy(
+        yield from _policy(
             install,
             "claims",
             resource_rule("resource.k8s.io", ["resourceclaims/status"], "UPDATE"),
@@ -117,7 +122,7 @@ def own_node_policies(install: Install) -> Iterator[Object]:
     # When both APIs serve the same devices, the agent corrects the node's allocatable counts itself.
     if drivers := install.serving(DRA, DEVICE_PLUGIN):
         domains = _cel_list(driver.entry.domain for driver in drivers)
-        yield from agent_policy(
+        yield from _policy(
             install,
             "node",
             resource_rule("", ["nodes/status"], "UPDATE"),
@@ -156,7 +161,7 @@ def own_node_policies(install: Install) -> Iterator[Object]:
     if drivers := [driver for driver in install.drivers if driver.manifests.labels_node]:
         names = _cel_list(driver.entry.name for driver in drivers)
         unchanged = _same_except("metadata", 'k in ["managedFields", "labels"]')
-        yield from agent_policy(
+        yield from _policy(
             install,
             "labels",
             resource_rule("", ["nodes"], "UPDATE"),
@@ -173,6 +178,27 @@ def own_node_policies(install: Install) -> Iterator[Object]:
         )
 
 
+def _report_policy(install: Install) -> Iterator[Object]:
+    prefix = json.dumps(Destination(install.namespace, install.name).lease_name(""))
+    yield from _policy(
+        install,
+        "reports",
+        resource_rule("coordination.k8s.io", ["leases"], "CREATE", "UPDATE"),
+        {"metadata": "dyn(object).metadata", "labels": "variables.metadata.?labels.orValue({})"},
+        {
+            f"object.metadata.name == {prefix} + variables.node": "devlet may write only the report of its own node",
+            # Other labels could make the Lease count as another installation's, or as an API server's identity.
+            f'variables.labels[?"{INSTALL_LABEL}"].orValue("") == {json.dumps(install.name)} && '
+            f'variables.labels.all(k, k in ["{INSTALL_LABEL}", "{NODE_LABEL}"] || '
+            "(oldObject != null && k in dyn(oldObject).metadata.?labels.orValue({})))": (
+                "devlet may give its report only its own labels"
+            ),
+            # A finalizer would block the deletion of the namespace, or of an owner.
+            "size(variables.metadata.?finalizers.orValue([])) == 0": "devlet may put no finalizer on its report",
+        },
+    )
+
+
 def _changes_only_status(key: str) -> str:
     return " && ".join([_same_except("metadata", 'k == "managedFields"'), _same_except("status", f'k == "{key}"')])
 
@@ -183,7 +209,7 @@ def _same_except(field: str, exception: str) -> str:
     return f"[{after}, {before}].all(m, m.all(k, {exception} || {after}[?k] == {before}[?k]))"
 
 
-def agent_policy(
+def _policy(
     install: Install, topic: str, rule: Object, variables: Mapping[str, str], checks: Mapping[str, str]
 ) -> list[Object]:
     """A policy for the agent's requests only. `checks` maps CEL that must be true to the message if it is not."""
