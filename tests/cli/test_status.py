@@ -29,7 +29,9 @@ async def test_status_shows_each_device_and_clear_returns_those_out_of_service(n
         ("b3", "free", None),
         ("b4", "held", None),
     ]
-    text = (await devlet("status", root)).out
+    finished = await devlet("status", root)
+    text = finished.out
+    assert finished.status == 1
     assert ["b4", "board", "held", "pod", "default/web", "device-plugin"] in [
         line.split() for line in text.splitlines()
     ]

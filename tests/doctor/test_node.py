@@ -49,7 +49,7 @@ async def test_node_with_no_agent_yet_is_sound_and_stays_untouched(node):
     results = await examine(node, Boards().entry())
     assert (findings(results), [each.check for each in having(results, "not-checked")]) == ([], ["agent"])
     assert files_of(node) == before
-    assert {call.verb for call in node.api.calls if "accessreviews" not in call.resource} == {"get"}
+    assert {call.verb for call in node.api.calls if "accessreviews" not in call.resource} == {"get", "list"}
 
 
 async def test_what_a_pod_cannot_see_is_not_checked_and_no_finding(node):
@@ -152,6 +152,13 @@ async def test_each_missing_right_is_named_as_a_rule(node, resource, verb):
     entry = Boards().entry()
     assert f'"resources": ["{resource}"], "verbs": ["{verb}"]' in only(await examine(node, entry), "permissions")
     assert findings(await examine(node, entry, api="device-plugin")) == []
+
+
+async def test_right_to_evict_is_asked_for_only_if_the_entry_evicts(node):
+    equip(node)
+    node.api.forbid("delete", "pods")
+    assert findings(await examine(node, Boards().entry())) == []
+    assert '"verbs": ["delete"]' in only(await examine(node, Boards().entry(evictAfterSeconds=60)), "permissions")
 
 
 async def test_drivers_own_rules_are_checked(node):

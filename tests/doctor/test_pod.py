@@ -192,17 +192,19 @@ async def test_free_devices_leave_the_word_to_the_scheduler(node, boards, why):
 
 
 @pytest.mark.parametrize(
-    ("reason", "message", "found"),
+    ("reason", "message", "check"),
     [
-        ("CreateContainerError", "unresolvable CDI devices x", True),
-        ("CreateContainerError", "no space left on device", False),
-        ("CreateContainerConfigError", "secret not found", False),
+        ("CreateContainerError", "unresolvable CDI devices x", "prepare"),
+        ("CreateContainerError", "no space left on device", "container"),
+        ("CreateContainerConfigError", 'secret "device-keys" not found', "container"),
+        ("PreStartHookError", "endpoint not found in cache for a registered resource: a.io/b", "prepare"),
+        ("ImagePullBackOff", 'Back-off pulling image "device-reader"', "container"),
     ],
 )
-async def test_container_that_cannot_start_is_a_finding_if_a_device_is_why(node, why, reason, message, found):
+async def test_container_that_cannot_start_is_blamed_on_a_device_only_if_one_is_why(node, why, reason, message, check):
     states = [{"name": "main", "state": {"waiting": {"reason": reason, "message": message}}}]
     add_pod(node, limits=ONE, nodeName=node.name, status={"containerStatuses": states})
-    assert [message in each for each in findings(await why())] == [True] * found
+    assert message in only(await why(), check)
 
 
 async def test_refused_admission_is_found(node, why):

@@ -86,6 +86,9 @@ def namespace(cluster):
         for node in cluster.nodes:
             for folder in node.path("/var/lib/kubelet/plugins").glob("*.example.com"):
                 remove_dead(folder, SOCKET_NAME)
+            for pattern in ("*.failure", "*.starts"):  # and so would its notes of failed starts and of crashes
+                for note in node.path("/var/lib/kubelet/plugins/_devlet").glob(pattern):
+                    note.unlink(missing_ok=True)
 
 
 @pytest.fixture

@@ -167,7 +167,9 @@ def test_agent_in_its_pod_adopts_a_claim_only_once_it_may_list_claims(cluster, n
 
     namespace.wait_for("the agent's complaint", is_refused)
     namespace.apply({**role, "rules": list(granted.values())})
-    status = install.kubectl("exec", install.wait_ready()["metadata"]["name"], "--", "devlet", "status", "-ojson")
+    status = install.kubectl(
+        "exec", install.wait_ready()["metadata"]["name"], "--", "sh", "-c", "devlet status -ojson || true"
+    )
     holders = [each["claim"] for device in json.loads(status)["drivers"][0]["devices"] for each in device["holders"]]
     assert holders == [f"{namespace.name}/card"]
 

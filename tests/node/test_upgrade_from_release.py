@@ -65,7 +65,9 @@ def test_upgrade_loses_no_holder(cluster, node, namespace, driver, config, relea
     install = harness.Install(cluster, f"{namespace.name}-agent")
 
     def holders():
-        status = install.kubectl("exec", install.wait_ready()["metadata"]["name"], "--", "devlet", "status", "-ojson")
+        status = install.kubectl(
+            "exec", install.wait_ready()["metadata"]["name"], "--", "sh", "-c", "devlet status -ojson || true"
+        )
         return {
             (each["name"], device["id"]): [(holder["allocation"], holder["pod"]) for holder in device["holders"]]
             for each in json.loads(status)["drivers"]

@@ -60,7 +60,7 @@ def _print_report(results: Sequence["Result"]) -> None:
 
 @click.command()
 @flags.config_source()
-@click.option("--pod", metavar="NAMESPACE/NAME", help="Do not check the node. Say why this pod has no device.")
+@click.option("--pod", metavar="NAMESPACE/NAME", help="Do not check the node. Say why this pod has no working device.")
 @flags.api
 @flags.node_name
 @flags.kubeconfig(

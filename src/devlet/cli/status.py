@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from devlet.agent.control import SOCKET_NAME, ask
+from devlet.agent.node_status import driver_statuses, is_sound
 from devlet.cli import flags
 from devlet.cli.cluster import with_cluster_status
 from devlet.cli.tables import print_table
@@ -34,6 +35,16 @@ def agent_sockets(host_root: Path, kubelet_dir: str) -> dict[str, Path]:
     if not found:
         raise Failure(f"no agent is running under {plugins}; start one, or pass its --kubelet-dir and --host-root")
     return found
+
+
+def _local_drivers(host_root: Path, kubelet_dir: str) -> list[dict[str, Any]]:
+    try:
+        drivers = list(driver_statuses(HostRoot(host_root.resolve()), kubelet_dir).values())
+    except PermissionError:
+        raise Failure(f"cannot look in {kubelet_dir}/plugins; run this as root, or in the agent's pod") from None
+    if not drivers:
+        agent_sockets(host_root, kubelet_dir)  # raises, and says where it has looked
+    return drivers
 
 
 def ask_driver(host_root: Path, kubelet_dir: str, driver: str, **request: object) -> Any:
@@ -88,24 +99,20 @@ def _sandbox_lines(driver: dict[str, Any]) -> list[str]:
 def status(output: str, kubelet_dir: str, host_root: Path) -> None:
     """Show every device, who holds it, and why any is out of service.
 
+    The exit status is 1 if a driver has a problem or a device is broken.
+
     Example: devlet status -o json
 
     Example: devlet status --cluster --state faulty
     """
-    drivers, answered = [], True
-    for name in agent_sockets(host_root, kubelet_dir):
-        try:
-            drivers.append(ask_driver(host_root, kubelet_dir, name, command="status"))
-        except Failure as error:
-            drivers.append({"name": name, "problems": [str(error)], "devices": [], "skipped": []})
-            answered = False
+    drivers = _local_drivers(host_root, kubelet_dir)
     if output == "json":
         print(json.dumps({"drivers": drivers}, indent=2))
     else:
         for driver in drivers:
             headings = ["DEVICE", "RESOURCE", "STATE", "HOLDER", "API", "REASON"]
             print_table(driver["name"], headings, _device_rows(driver), driver["problems"], _sandbox_lines(driver))
-    if not answered:
+    if not all(map(is_sound, drivers)):
         sys.exit(1)
 
 

@@ -44,7 +44,7 @@ def allocated_devices(claim: Object) -> list[Object]:
     return (allocation.get("devices") or {}).get("results") or []
 
 
-def _container_resources(container: Object) -> Counter[str]:
+def container_resources(container: Object) -> Counter[str]:
     limits = (container.get("resources") or {}).get("limits") or {}
     # Under kubernetes.io, only the names that refer to a DeviceClass stand for devices.
     extended = [name for name in limits if "/" in name and ("kubernetes.io/" not in name or "deviceclass." in name)]
@@ -58,10 +58,10 @@ def extended_resources(pod: Object) -> Counter[str]:
     """
     running, peak = Counter[str](), Counter[str]()
     for container in pod["spec"].get("initContainers") or ():
-        peak |= running + _container_resources(container)
+        peak |= running + container_resources(container)
         if container.get("restartPolicy") == "Always":
-            running += _container_resources(container)
-    return peak | sum(map(_container_resources, pod["spec"]["containers"]), running)
+            running += container_resources(container)
+    return peak | sum(map(container_resources, pod["spec"]["containers"]), running)
 
 
 class ClusterReader:
@@ -99,6 +99,15 @@ class ClusterReader:
 
     async def events_of(self, pod: Object) -> list[Object]:
         return await self.find("events", pod["metadata"]["namespace"], f"involvedObject.uid={pod['metadata']['uid']}")
+
+    async def log_of(self, pod: Object, container: str, *, previous: bool) -> str:
+        """The end of the container's log. For one that is not running, that is the log of its last run."""
+        path = f"{self._path('pods', pod['metadata']['namespace'])}/{segment(pod['metadata']['name'])}/log"
+        query = {"container": container, "previous": str(previous).lower(), "tailLines": "200", "limitBytes": "262144"}
+        try:
+            return await self._client.text(path, query)
+        except ApiError as error:
+            raise CannotCheck(str(error)) from None
 
     async def candidate_nodes(self, pod: Object) -> list[Object]:
         """The nodes that the pod's nodeName and nodeSelector allow. Affinity and taints are not considered."""

@@ -43,10 +43,13 @@ async def server_release(access: Access) -> tuple[int, ...]:
 
 
 def agent_permissions(
-    apis: Collection[Api], driver: str, release: tuple[int, ...], *, node_labels: bool, attaches: bool
+    apis: Collection[Api], driver: str, release: tuple[int, ...], **features: bool
 ) -> Iterator[Permission]:
-    """What the agent needs on an API server of this `release`. With no `driver`, rules that name one are skipped."""
-    for right in rights_for(apis, node_labels=node_labels, attaches=attaches):
+    """What the agent needs on an API server of this `release`. With no `driver`, rules that name one are skipped.
+
+    `features` are the keywords of `rights_for`.
+    """
+    for right in rights_for(apis, **features):
         if release < right.since or (right.by_driver and not driver):
             continue
         purpose = f"the agent needs to {right.purpose}" + ("" if right.required else " (pods get devices without it)")

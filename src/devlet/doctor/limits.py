@@ -18,13 +18,13 @@ FREE_A_DEVICE = "wait for one of those pods to end, delete one, or add devices"
 CHECK_THE_NODE = "run 'devlet doctor' and 'devlet status' on a node that has the hardware"
 
 
-def _count(node: Object, field: str, resource: str) -> int:
+def node_count(node: Object, field: str, resource: str) -> int:
     return int(quantity((node["status"].get(field) or {}).get(resource, "0")))
 
 
 def _explain_absence(resource: str, all_nodes: list[Object]) -> Result:
     """No node that the pod may use has the resource. `all_nodes` are all the nodes of the cluster."""
-    if excluded := [node["metadata"]["name"] for node in all_nodes if _count(node, "capacity", resource)]:
+    if excluded := [node["metadata"]["name"] for node in all_nodes if node_count(node, "capacity", resource)]:
         problem = f"{resource} is only on {short_list(excluded)}, which the pod's nodeSelector rules out"
         return finding("resource", problem, "change the nodeSelector, or the nodes' labels")
     known = {name for node in all_nodes for name in node["status"].get("capacity") or () if "/" in name}
@@ -37,37 +37,47 @@ def _explain_absence(resource: str, all_nodes: list[Object]) -> Result:
     return finding("resource", f"no node has the resource {resource}", fix)
 
 
+async def claims_holding(cluster: ClusterReader, nodes: list[str], resource: str) -> list[str]:
+    """One holder for each share of the resource that a claim has on those nodes."""
+    claimed = await cluster.holders_by_device()
+    return [
+        claimed[each.key]
+        for each in await cluster.published_devices()
+        if each.key in claimed and each.node in nodes
+        if f"{each.driver}/{(each.device.get('attributes') or {}).get('resource', {}).get('string')}" == resource
+    ]
+
+
 async def explain_limit(
     cluster: ClusterReader, faults: FaultFinder, pod: Object, resource: str, count: int
 ) -> list[Result]:
-    nodes = {n["metadata"]["name"]: n for n in await cluster.candidate_nodes(pod) if _count(n, "capacity", resource)}
+    nodes = {
+        n["metadata"]["name"]: n for n in await cluster.candidate_nodes(pod) if node_count(n, "capacity", resource)
+    }
     if not nodes:
         return [_explain_absence(resource, await cluster.find("nodes"))]
-    if (most := max(_count(node, "capacity", resource) for node in nodes.values())) < count:
+    if (most := max(node_count(node, "capacity", resource) for node in nodes.values())) < count:
         problem = f"the pod asks for {count} of {resource}, and no node has more than {most}"
         return [finding("resource", problem, "ask for fewer: all of a pod's devices come from one node")]
-    nodes = {name: node for name, node in nodes.items() if _count(node, "capacity", resource) >= count}
+    nodes = {name: node for name, node in nodes.items() if node_count(node, "capacity", resource) >= count}
     holders: list[str] = []
     for name, pods in zip(nodes, await asyncio.gather(*map(cluster.pods_on, nodes)), strict=True):
         held = {namespaced_name(other): n for other in pods if (n := extended_resources(other)[resource])}
-        if _count(nodes[name], "allocatable", resource) - sum(held.values()) >= count:
+        if node_count(nodes[name], "allocatable", resource) - sum(held.values()) >= count:
             return [ok("resource", f"{name} has {count} of {resource} free")]
         holders += [f"pod {holder}" for holder in held]
 
     # An agent that serves both APIs reports a device as unhealthy while a claim holds it, just as when it is faulty.
     with_unhealthy = [
-        n for n, node in nodes.items() if _count(node, "allocatable", resource) < _count(node, "capacity", resource)
+        n
+        for n, node in nodes.items()
+        if node_count(node, "allocatable", resource) < node_count(node, "capacity", resource)
     ]
-    domain, _, short_name = resource.partition("/")
     results = []
     if with_unhealthy:
         found = [fault for fault in await faults.find_all() if fault.node in with_unhealthy]
-        results = fault_findings(f for f in found if (f.resource == short_name if f.resource else f.driver == domain))
-        claimed = await cluster.holders_by_device()
-        for each in await cluster.published_devices():
-            kind = (each.device.get("attributes") or {}).get("resource", {}).get("string")
-            if each.key in claimed and each.node in with_unhealthy and (each.driver, kind) == (domain, short_name):
-                holders.append(claimed[each.key])
+        results = fault_findings(fault for fault in found if fault.may_be_of(resource))
+        holders += await claims_holding(cluster, with_unhealthy, resource)
     if holders:
         results.insert(
             0, finding("held", f"no node has {count} of {resource} free: held by {short_list(holders)}", FREE_A_DEVICE)

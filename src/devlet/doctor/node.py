@@ -13,10 +13,12 @@ from devlet.agent.dryrun import DryHost, dry_run
 from devlet.agent.options import Options
 from devlet.agent.placement import apis_for, choose, fits_name
 from devlet.config.entry import Entry
+from devlet.doctor.agents import check_agent_pods, check_agents, local_agents
+from devlet.doctor.cluster import ClusterReader
 from devlet.doctor.inotify import check_inotify
 from devlet.doctor.installation import agent_permissions, check_objects, check_permissions, server_release
 from devlet.doctor.kubelet import check_dra, check_folders, check_version, runtime_endpoint
-from devlet.doctor.plugins import check_agents, check_rivals, local_agents
+from devlet.doctor.plugins import check_rivals
 from devlet.doctor.processes import all_processes, host_processes
 from devlet.doctor.runtime import check_cdi, check_cdi_dir, check_nri, check_shell
 from devlet.doctor.runtime_config import RuntimeConfig, find_runtime
@@ -82,7 +84,8 @@ async def examine_node(options: Options, configured: Sequence[Entry] | None, acc
     root = HostRoot(options.host_root.resolve())
     processes = all_processes(root)
     kubelet = next(iter(host_processes(processes, "kubelet")), None)
-    cluster, agents = await _read_cluster(access), await local_agents(root, options.kubelet_dir)
+    cluster, statuses = await _read_cluster(access), await local_agents(root, options.kubelet_dir)
+    agents = {name: status for name, status in (statuses or {}).items() if status["running"]}
     entries = {entry.name: entry for entry in choose(configured or (), options.node_name, cluster.labels)}
     chosen_by_labels = [e.name for e in configured or () if e.when.labels and fits_name(e, options.node_name)]
 
@@ -126,7 +129,13 @@ async def examine_node(options: Options, configured: Sequence[Entry] | None, acc
         permission
         for name, own in (apis or {"": allowed}).items()
         for permission in agent_permissions(
-            served.intersection(own), name, release, node_labels=bool(chosen_by_labels), attaches=name in attaching
+            served.intersection(own),
+            name,
+            release,
+            node_labels=bool(chosen_by_labels),
+            attaches=name in attaching,
+            evicts=name in entries and entries[name].evicts,
+            restarts=name in entries and entries[name].restarts,
         )
     ]
     if cluster.reached:
@@ -139,4 +148,7 @@ async def examine_node(options: Options, configured: Sequence[Entry] | None, acc
     domains = {n: entries[n].domain if n in entries else n for n in apis if DEVICE_PLUGIN in apis[n]}
     has_resource = partial(_has_resource, options, entries, agents)
     results += await check_rivals(options, root, [name for name in apis if DRA in apis[name]], domains, has_resource)
-    return [*results, *check_inotify(root, processes), *check_agents(list(apis), agents, dra_absent=dra_absent)]
+    results += check_inotify(root, processes)
+    if cluster.reached:
+        results += await check_agent_pods(ClusterReader(await access.client(), dra=None), options.node_name)
+    return [*results, *check_agents(None if configured is None else list(entries), statuses, root, options, processes)]

@@ -1,35 +1,28 @@
-"""Checks of the kubelet plugins that are running on this node: devlet's own agents, and rivals.
+"""Looks for rivals among the kubelet plugins that are running on this node.
 
-An agent is asked for its status through its control socket. A rival is another plugin that registers the same DRA
-driver name or the same Device Plugin API resource as one of devlet's drivers. The kubelet follows whichever plugin
-spoke last and reports no conflict, so nothing else reveals a rival.
+A rival is another plugin that registers the same DRA driver name or the same Device Plugin API resource as one of
+devlet's drivers. The kubelet follows whichever plugin spoke last and reports no conflict, so nothing else reveals one.
 """
 
 import asyncio
 import contextlib
 import os
 import re
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
-from functools import partial
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from pathlib import Path
 
 import msgspec
 
-from devlet.agent.control import SOCKET_NAME, ask
 from devlet.agent.options import Options
-from devlet.kube.api import Object
 from devlet.kubelet import methods, sockets
 from devlet.kubelet.checkpoints import DEVICE_CHECKPOINT
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2, registration_pb2
 from devlet.kubelet.server import RpcError
 from devlet.model.doctor import Result, finding, not_checked, ok, short_list
-from devlet.model.errors import Failure
 from devlet.platform.files import names_in
 from devlet.platform.root import HostRoot
-from devlet.platform.tasks import in_thread
 from devlet.plugins.deviceplugin.endpoint import KUBELET_SOCKET, socket_prefix
-from devlet.plugins.dra.plugin import NO_DRA
 from devlet.plugins.dra.registration import INSTANCE_LENGTH
 
 _CALL_SECONDS = 3
@@ -129,29 +122,3 @@ async def check_rivals(
     except (OSError, msgspec.MsgspecError) as error:
         return [not_checked("rivals", f"the kubelet's plugins cannot be listed: {error}")]
     return found or [ok("rivals", f"no other plugin was found for {short_list([*dra, *domains.values()])}")]
-
-
-async def local_agents(root: HostRoot, kubelet_dir: str) -> dict[str, Object]:
-    """The `devlet status` of each driver on this machine whose agent answers, by the driver's name."""
-    plugins, found = root.path(f"{kubelet_dir}/plugins"), {}
-    with contextlib.suppress(OSError):
-        for name in sorted(names_in(plugins)):
-            with contextlib.suppress(OSError, Failure):
-                found[name] = await in_thread(partial(ask, plugins / name / SOCKET_NAME, command="status"))
-    return found
-
-
-def check_agents(names: list[str], agents: Mapping[str, Object], *, dra_absent: bool) -> Iterator[Result]:
-    """An agent that is not running is not a finding, because the doctor may be run before devlet is installed."""
-    if not names:
-        yield not_checked("agent", "no agent answers on this machine")
-    for name in names:
-        if name not in agents:
-            yield not_checked("agent", f"no agent for {name} answers on this machine")
-            continue
-        # The doctor has a separate check that reports a cluster without DRA, so that problem is left out here.
-        problems = [each for each in agents[name]["problems"] if not (dra_absent and each == NO_DRA)]
-        for problem in problems:
-            yield finding("agent", f"{name}: {problem}", "fix the findings above first; then read the agent's log")
-        if not problems:
-            yield ok("agent", f"{name} is running; devices: {len(agents[name]['devices'])}")

@@ -277,6 +277,13 @@ class Client:
                     raise
             await asyncio.sleep(pause)
 
+    async def text(self, path: str, query: Mapping[str, str]) -> str:
+        """GET something that is not JSON, such as a container's log."""
+        with self._as_api_errors():
+            async with self._read_limit, self._send("GET", path, query, {}, b"", REQUEST_SECONDS) as connection:
+                async with asyncio.timeout(_BODY_SECONDS):
+                    return (await connection.body()).decode(errors="replace")
+
     async def request_unless_missing(
         self, method: str, path: str, body: Object | None = None, *, query: Mapping[str, str] | None = None
     ) -> Object | None:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 GROUP = "resource.k8s.io"
+NO_DRA = f"the cluster does not serve {GROUP}; it needs Kubernetes 1.34, or the DynamicResourceAllocation gate"
 # Newest first.
 VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
 # In these versions, all of a device's fields but its name are nested under `basic`.

@@ -7,7 +7,7 @@ A driver adds checks with a `doctor.py` in its folder, which has the functions o
 the model so that the driver need not import the doctor.
 """
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -38,6 +38,17 @@ def finding(check: str, message: str, fix: str) -> Result:
 
 def not_checked(check: str, reason: object) -> Result:
     return Result(check, "not-checked", str(reason))
+
+
+async def or_not_checked(check: str, work: Awaitable[list[Result]]) -> list[Result]:
+    try:
+        return await work
+    except CannotCheck as reason:
+        return [not_checked(check, reason)]
+
+
+def has_finding(results: list[Result]) -> bool:
+    return any(each.result == "finding" for each in results)
 
 
 def short_list(names: Iterable[str], limit: int = 8) -> str:

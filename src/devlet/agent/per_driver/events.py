@@ -35,6 +35,10 @@ log = logging.getLogger(__name__)
 # A driver may send this many events at once, and then one in each interval.
 BURST = 10
 INTERVAL_SECONDS = 30
+# On an event about a device, the UIDs of the first pods that hold it. The API server does not know which pod a limit's
+# device has gone to, so `devlet doctor` reads this.
+HOLDERS_ANNOTATION = "devlet/holder-uids"
+_HOLDERS_LIMIT = 100
 _QUEUE_LIMIT = 100
 _RETRY_SECONDS = 10
 _REFUSED_RETRY_SECONDS = 600
@@ -132,7 +136,10 @@ class EventReporter:
         node = self._access.node_name
         subject = "every free device" if id == _EVERY_DEVICE else f"device {id}"
         message = f"{subject} of {self._driver} on {node} {notice.message}"
-        return event_about(node, notice.reason, message, notice.about, is_warning=notice.reason not in _NORMAL_REASONS)
+        event = event_about(node, notice.reason, message, notice.about, is_warning=notice.reason not in _NORMAL_REASONS)
+        if uids := [uid for holder in self._ledger.holders(id) for uid in holder.pod_uids][:_HOLDERS_LIMIT]:
+            event["metadata"]["annotations"] = {HOLDERS_ANNOTATION: " ".join(uids)}
+        return event
 
     async def _send(self, id: str, notice: Notice) -> bool:
         """Create the event. After a failure, wait until it is worth another try and return False."""

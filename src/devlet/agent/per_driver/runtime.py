@@ -353,6 +353,8 @@ class DriverRuntime:
             problems.append(f"discover has failed: {core.inventory.error}")
         problems += neighbours.problems()
         problems += self._evictor.problems.values() if self._evictor else ()
+        if self._dra and self._dra.absent and DEVICE_PLUGIN not in self._apis:
+            problems.append("it serves only DRA, so no pod can get its devices")
         if core.ledger.unchecked:
             problems.append(
                 "the ledger was lost, so each device is quarantined when it first appears; once you have checked "

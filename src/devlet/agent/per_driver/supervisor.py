@@ -24,6 +24,7 @@ from devlet.agent.options import driver_dir, holds_dir
 from devlet.agent.per_driver.handover import Handover
 from devlet.agent.per_driver.runtime import AgentContext, DriverRuntime
 from devlet.agent.reload import EditDeferred
+from devlet.agent.run_notes import RunNotes
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
 from devlet.core.record import Record
@@ -58,6 +59,7 @@ class DriverSupervisor:
         self._timing = context.options.timing
         self._dra: DraPlugin | None = None
         self._folder = context.root.path(driver_dir(context.options.kubelet_dir, entry.name))
+        self._notes = RunNotes(context.root.path(holds_dir(context.options.kubelet_dir)), entry.name)
         self._is_waiting_for_lock = False
         self._unlocked = asyncio.Event()
         self._why_not_serving = "it is starting"
@@ -79,8 +81,11 @@ class DriverSupervisor:
         """Serve until cancelled, or until the driver has been retired and nothing holds its devices."""
         with about(driver=self.entry.name):
             self._log_config_warnings()
-            async with supervised("serving the driver", self._serve):
-                await self._until_retired_and_unused()
+            try:
+                async with supervised("serving the driver", self._serve):
+                    await self._until_retired_and_unused()
+            finally:
+                self._notes.clear_failure()
 
     async def _serve(self) -> None:
         retries = self._timing.first_retry, self._timing.slowest_retry
@@ -148,7 +153,8 @@ class DriverSupervisor:
             try:
                 await self._acquire(lock)
                 async with self._handover.holding_lock(hooks) if self._handover else contextlib.nullcontext():
-                    await self._run_driver(hooks)
+                    with self._notes.running():
+                        await self._run_driver(hooks)
             finally:
                 self.runtime = None
                 self._context.starting.discard(self.entry.name)
@@ -157,6 +163,7 @@ class DriverSupervisor:
                 hooks.when_idle(unlock)
         except Exception as error:
             self._set_why_not_serving(f"the driver cannot start: {explain(error)}")
+            self._notes.note_failure(self._why_not_serving)
             raise
 
     async def _run_driver(self, hooks: Hooks) -> None:
@@ -172,6 +179,7 @@ class DriverSupervisor:
                 if (reason := f"the driver cannot start: {explain(error)}") != self._why_not_serving:
                     log.error("%s", reason, exc_info=unexpected(error))
                     self._set_why_not_serving(reason)
+                self._notes.note_failure(reason)
             await asyncio.sleep(self._timing.holder_poll)
 
     def has_failed_since(self, moment: float) -> bool:

@@ -25,7 +25,7 @@ from devlet.core.timing import Timing
 from devlet.core.usage import DeviceUsage
 from devlet.kube.access import Access
 from devlet.kube.api import SLOWEST_RETRY_SECONDS, ApiError
-from devlet.kube.resource import GROUP, ResourceApi
+from devlet.kube.resource import NO_DRA, ResourceApi
 from devlet.model.allocation import Claim
 from devlet.model.driver import Driver
 from devlet.platform.folders import FolderEvents
@@ -45,7 +45,6 @@ from devlet.plugins.dra.slices.publisher import NOT_PUBLISHED, SlicePublisher
 
 log = logging.getLogger(__name__)
 
-NO_DRA = f"the cluster does not serve {GROUP}; it needs Kubernetes 1.34, or the DynamicResourceAllocation gate"
 _NO_DRA_RECHECK_SECONDS = 300
 # Earlier kubelets keep one registration for each driver, and drop it when either of two instances leaves
 # (pkg/kubelet/cm/dra/plugin).

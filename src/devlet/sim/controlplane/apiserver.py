@@ -111,6 +111,8 @@ class ApiServer:
             "persistentvolumes": [],
         }
         """Read-only objects by resource, which are served as a test wrote them. The simulator does not act on them."""
+        self.logs: dict[tuple[str, str], str] = {}
+        """The containers' logs, by the pod's name and the container's."""
         self.node: Json = {
             "apiVersion": "v1",
             "kind": "Node",
@@ -232,6 +234,8 @@ class ApiServer:
             raise ApiError(400, "BadRequest", f"the body is not JSON: {error}") from None
         if (call.verb, call.resource) == ("post", _REVIEWS):
             return 201, {**body, "status": {"allowed": self._is_allowed(body["spec"])}}
+        if (call.verb, call.resource) == ("get", "pods/log"):
+            return 200, self.logs.get((call.name, request.query.get("container", "")), "")
         if call.resource == "volumeattachments":
             return self.attachments.answer(request.query)
         if call.resource == "nodes" and request.query.get("fieldSelector", "").startswith("metadata.name="):

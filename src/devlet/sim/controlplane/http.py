@@ -17,7 +17,7 @@ from devlet.sim.objects import Json
 from devlet.sim.waiting import Tasks
 
 Events = AsyncGenerator[Json, None]
-Response = tuple[int, Json | Events]
+Response = tuple[int, Json | str | Events]
 
 
 @dataclass(frozen=True)
@@ -95,11 +95,11 @@ class WebServer:
         with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 status, body = self._answer(await _read_request(reader))
-                if not isinstance(body, dict):
+                if not isinstance(body, dict | str):
                     break
-                data = json.dumps(body).encode()
+                data = (body if isinstance(body, str) else json.dumps(body)).encode()
                 framing = f"Content-Length: {len(data)}"
-                if status == HTTPStatus.TOO_MANY_REQUESTS:
+                if status == HTTPStatus.TOO_MANY_REQUESTS and isinstance(body, dict):
                     framing += f"\r\nRetry-After: {body['details']['retryAfterSeconds']}"
                 writer.write(_response_head(status, framing) + data)
             writer.write(_response_head(status, "Transfer-Encoding: chunked\r\nConnection: close"))
