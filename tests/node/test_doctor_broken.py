@@ -196,6 +196,26 @@ def test_node_fails_while_a_driver_cannot_start_or_crashes_or_has_a_fault(
     assert_fails("agent", "3 times")
 
 
+def test_cluster_view_gives_the_cause_after_the_events_have_expired(
+    cluster, image, namespace, driver, mock_config, run_both_ways, doctor, tmp_path, request
+):
+    install = harness.Install(cluster, "doctor-view")
+    request.addfinalizer(install.remove)
+    install.apply_manifests("--config", mock_config, "--cluster-view")
+    agent = install.wait_ready()["metadata"]["name"]
+    run_both_ways(0)
+    held = {"limit-0": namespace.env("limit-0")["MOCK_CARD"], "claim-0": namespace.env("claim-0")["MOCK_CHIP"]}
+    for id in held.values():
+        install.kubectl("exec", agent, "--", "devlet", "mock", "fail", driver, id, "--reason", "too hot")
+    wait_node_events(cluster, namespace, f"{driver} on node-1 is unusable", 2)
+    cluster.node.run("kubectl", "delete", "events", "-n", "default", "--field-selector", "source=devlet")
+    for pod, id in held.items():
+        flags = ["--pod", f"{namespace.name}/{pod}", "--host-root", tmp_path, "--agent-namespace", install.name]
+        found = namespace.wait_for("the finding", lambda flags=flags: findings(doctor(*flags)))
+        assert f"{id} of {driver} on node-1 is unusable: too hot" in found["device"]
+    namespace.delete(*held)
+
+
 def test_agents_pod_that_crashes_before_it_has_a_socket_is_found(cluster, image, namespace, mock_config, doctor):
     install = harness.Install(cluster, "doctor-crash")
     try:

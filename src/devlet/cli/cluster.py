@@ -77,19 +77,22 @@ def node_name(text: str) -> str:
     return text
 
 
+agent_namespace_option = click.option(
+    "--agent-namespace",
+    envvar="DEVLET_AGENT_NAMESPACE",
+    type=namespace_name,
+    default="devlet-system",
+    metavar="NAME",
+    help="The namespace in which devlet is installed.",
+)
+
+
 def connection(command: flags.Callback) -> flags.Callback:
     """Add the options that say how to reach the agents, and pass them to the command as one `remote`."""
 
     @flags.kubeconfig("Your credentials for the API server. The default is $KUBECONFIG, and then ~/.kube/config.")
     @click.option("--context", metavar="NAME", help="The kubeconfig's context to use.")
-    @click.option(
-        "--agent-namespace",
-        envvar="DEVLET_AGENT_NAMESPACE",
-        type=namespace_name,
-        default="devlet-system",
-        metavar="NAME",
-        help="The namespace in which devlet is installed.",
-    )
+    @agent_namespace_option
     @functools.wraps(command)
     def with_remote(kubeconfig: str | None, context: str | None, agent_namespace: str, **values: Any) -> None:
         command(remote=Cluster(kubeconfig, context, agent_namespace), **values)

@@ -17,6 +17,7 @@ import click
 
 from devlet.agent.options import Options
 from devlet.cli import flags
+from devlet.cli.cluster import agent_namespace_option
 from devlet.config.entry import Entry
 from devlet.config.source import Source
 from devlet.model.errors import ConfigError
@@ -35,14 +36,16 @@ def _parse_pod(given: str) -> tuple[str, str]:
     return namespace, name
 
 
-async def _examine(options: Options, entries: Sequence[Entry] | None, pod: tuple[str, str] | None) -> list["Result"]:
+async def _examine(
+    options: Options, entries: Sequence[Entry] | None, pod: tuple[str, str] | None, agent_namespace: str
+) -> list["Result"]:
     from devlet.kube.access import Access
 
     async with contextlib.aclosing(Access(options.kubeconfig, options.node_name)) as access:
         if pod:
             from devlet.doctor.pod import examine_pod
 
-            return await examine_pod(options, *pod, access)
+            return await examine_pod(options, *pod, access, agent_namespace)
         from devlet.doctor.node import examine_node
 
         return await examine_node(options, entries, access)
@@ -61,6 +64,7 @@ def _print_report(results: Sequence["Result"]) -> None:
 @click.command()
 @flags.config_source()
 @click.option("--pod", metavar="NAMESPACE/NAME", help="Do not check the node. Say why this pod has no working device.")
+@agent_namespace_option
 @flags.api
 @flags.node_name
 @flags.kubeconfig(
@@ -74,7 +78,13 @@ def _print_report(results: Sequence["Result"]) -> None:
 @flags.host_root
 @flags.output
 def doctor(
-    source: Source, pod: str | None, node_name: str | None, kubeconfig: str | None, output: str, **other_options: Any
+    source: Source,
+    pod: str | None,
+    agent_namespace: str,
+    node_name: str | None,
+    kubeconfig: str | None,
+    output: str,
+    **other_options: Any,
 ) -> None:
     """Check that this node can serve devices, or say why a pod has none.
 
@@ -93,7 +103,7 @@ def doctor(
     entries = source.load() if pod is None and not source.is_empty else None
     if pod and not options.kubeconfig and os.path.isfile(own := os.path.expanduser("~/.kube/config")):
         options = replace(options, kubeconfig=own)
-    results = asyncio.run(_examine(options, entries, None if pod is None else _parse_pod(pod)))
+    results = asyncio.run(_examine(options, entries, None if pod is None else _parse_pod(pod), agent_namespace))
     if output == "json":
         print(json.dumps({"checks": [asdict(each) for each in results]}, indent=2))
     else:

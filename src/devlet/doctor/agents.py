@@ -63,7 +63,7 @@ async def check_agent_pods(cluster: ClusterReader, node: str) -> list[Result]:
 
 async def explain_outage(cluster: ClusterReader, node: str, driver: str, status: Status | None) -> list[Result]:
     """Findings if the driver is known to be down on the node. `status` is what its agent says, if it can be asked."""
-    if status and status["running"]:
+    if status and status["running"] and status.get("serving", True):  # an older agent lacks the second key
         return []
     pods = await _agent_pods(cluster, node)
     pods = [pod for pod in pods if any(path.endswith(f"/plugins/{driver}") for path in _host_paths(pod))]

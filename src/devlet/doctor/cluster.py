@@ -4,13 +4,19 @@ Each object or list is fetched only when a check asks for it, and only once, so 
 repeatedly and all checks see the same answer. What the credentials may not read raises `CannotCheck`.
 """
 
+import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+import msgspec
+
+from devlet.fleet.agents import find_agents
+from devlet.kube import reports
 from devlet.kube.api import ApiError, Object, segment
 from devlet.kube.client import Client
 from devlet.kube.resource import GROUP, ResourceApi
 from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok
+from devlet.model.errors import Failure
 from devlet.model.quantity import quantity
 
 APPLY_MANIFESTS = "apply what 'devlet manifests' prints for this config, or upgrade the Helm release with this config"
@@ -64,11 +70,24 @@ def extended_resources(pod: Object) -> Counter[str]:
     return peak | sum(map(container_resources, pod["spec"]["containers"]), running)
 
 
+def _as_status(driver: reports.Driver, down: str | None) -> Object:
+    """Give a report the keys of `devlet status` that the checks read."""
+    if down:
+        return {"running": False, "problems": [f"its agent is down: {down}"], "devices": []}
+    status: Object = msgspec.to_builtins(driver)
+    for device in status["devices"]:
+        for holder in device["holders"]:
+            holder |= {"podUids": [pod["uid"] for pod in holder["pods"]], "reason": device["reason"]}
+    return {**status, "running": driver.serving}
+
+
 class ClusterReader:
     """Resources go by their plural names, such as `resourceclaims`. `dra` is None if the cluster has no DRA."""
 
-    def __init__(self, client: Client, dra: ResourceApi | None) -> None:
+    def __init__(self, client: Client, dra: ResourceApi | None, agent_namespace: str = "") -> None:
         self._client = client
+        self._agent_namespace = agent_namespace
+        self._reports: dict[str | None, dict[str, dict[str, Object]]] = {}
         self.dra = dra
         self._answers: dict[tuple[str, str], Object | None] = {}
         self._published: list[PublishedDevice] | None = None
@@ -99,6 +118,18 @@ class ClusterReader:
 
     async def events_of(self, pod: Object) -> list[Object]:
         return await self.find("events", pod["metadata"]["namespace"], f"involvedObject.uid={pod['metadata']['uid']}")
+
+    async def reported_statuses(self, node: str | None) -> dict[str, dict[str, Object]]:
+        """By node and driver, the `devlet status` that the cluster view has. Empty if that is off or unreadable."""
+        if node not in self._reports:
+            found = self._reports[node] = {}
+            with contextlib.suppress(Failure):
+                agents = (await find_agents(self._client, self._agent_namespace, node)).agents
+                # A driver may have moved to another installation, whose report then comes last and counts.
+                for agent in sorted(agents, key=lambda each: not each.down):
+                    for driver in agent.report.drivers if agent.report else ():
+                        found.setdefault(agent.node, {})[driver.name] = _as_status(driver, agent.down)
+        return self._reports[node]
 
     async def log_of(self, pod: Object, container: str, *, previous: bool) -> str:
         """The end of the container's log. For one that is not running, that is the log of its last run."""

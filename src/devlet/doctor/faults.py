@@ -1,8 +1,8 @@
 """Finds the devices that are faulty, out of service, withheld or cordoned, and the reason for each.
 
 To the cluster, such a device is merely missing from a ResourceSlice or from a count. The reason comes from the agents
-on this machine, if the doctor runs on a node, and from the events that agents post for every other node. Events
-expire, so an old fault on another node may not be found.
+on this machine, if the doctor runs on a node. For other nodes it comes from the cluster view, or else from the events
+that agents post. Events expire, so an old fault may then not be found.
 """
 
 import itertools
@@ -128,18 +128,23 @@ class FaultFinder:
 
     async def statuses_on(self, node: str) -> Mapping[str, Status]:
         """The `devlet status` of each driver on that node, as far as the doctor can get it."""
-        return self._agents if node == self._node else {}
+        if node == self._node and self._agents:
+            return self._agents
+        return (await self._cluster.reported_statuses(node)).get(node, {})
 
-    async def find_all(self) -> list[Fault]:
+    async def find_all(self, node: str | None = None) -> list[Fault]:
+        """The faults on one node, or on all."""
         try:
             from_events = await _from_events(self._cluster)
         except CannotCheck as reason:
             from_events, self.read_error = [], reason
-        running = {driver: status for driver, status in self._agents.items() if status["running"]}
-        faults = [fault for fault in from_events if fault.node != self._node or fault.driver not in running]
-        for driver, status in running.items():
-            faults += filter(None, (fault_of(self._node, driver, device) for device in status["devices"]))
-        return list(dict.fromkeys(faults))
+        statuses = {node: await self.statuses_on(node)} if node else {**await self._cluster.reported_statuses(None)}
+        statuses |= {self._node: self._agents} if self._agents else {}
+        running = {(at, name): each for at in statuses for name, each in statuses[at].items() if each["running"]}
+        faults = [fault for fault in from_events if (fault.node, fault.driver) not in running]
+        for (at, driver), status in running.items():
+            faults += filter(None, (fault_of(at, driver, device) for device in status["devices"]))
+        return [fault for fault in dict.fromkeys(faults) if node in (None, fault.node)]
 
 
 def fault_findings(faults: Iterable[Fault]) -> list[Result]:

@@ -39,6 +39,10 @@ def _from_agent(pod: Object, driver: str, device: Status, holder: Status) -> Res
         return finding("device", f"{subject} is out of service: {device['reason']}", fix)
     if stale := [each for each in holder.get("stale", ()) if each["podUid"] == pod["metadata"]["uid"]]:
         return finding("device", f"{subject} is stale: {stale[0]['reason']}", STALE_FIX)
+    if device["state"] == "stale" and "stale" not in holder:  # The cluster view does not say for which holder.
+        if sum(len(each["podUids"]) for each in device["holders"]) > 1:
+            return not_checked("device", f"{subject} is stale for one of its holders: {device['reason']}")
+        return finding("device", f"{subject} is stale: {device['reason']}", STALE_FIX)
     return ok("device", f"{subject} is healthy")
 
 
@@ -58,7 +62,7 @@ async def _check_allocated(cluster: ClusterReader, faults: FaultFinder, node: st
     published = {each.key: each for each in await cluster.published_devices()}.get((driver, result["pool"], name))
     if published and not published.is_tainted:
         return ok("device", f"{subject} is published as healthy")
-    known = [f for f in await faults.find_all() if (f.node, f.driver) == (node, driver) and _has_name(f, name)]
+    known = [f for f in await faults.find_all(node) if f.driver == driver and _has_name(f, name)]
     if unusable := next((each for each in known if each.affects_holders), None):
         return _from_event(unusable)
     if known:
@@ -76,7 +80,7 @@ async def _check_limit(cluster: ClusterReader, faults: FaultFinder, pod: Object,
     healthy = node_count(found, "allocatable", resource)
     if count <= healthy == node_count(found, "capacity", resource):
         return [ok("device", f"every device of {resource} on {node} is healthy")]
-    unusable = [each for each in await faults.find_all() if each.node == node and each.affects_holders]
+    unusable = [each for each in await faults.find_all(node) if each.affects_holders]
     if own := [each for each in unusable if pod["metadata"]["uid"] in each.pod_uids]:
         return list(map(_from_event, own))
     if healthy < count:  # A holder's own slots stay healthy while its device is only cordoned or withheld.

@@ -39,13 +39,15 @@ from devlet.platform.root import HostRoot
 _CLASS_RESOURCE = "deviceclass.resource.kubernetes.io/"
 
 
-async def examine_pod(options: Options, namespace: str, name: str, access: Access) -> list[Result]:
+async def examine_pod(
+    options: Options, namespace: str, name: str, access: Access, agent_namespace: str = "devlet-system"
+) -> list[Result]:
     client = await access.client()
     pod = await client.request("GET", f"/api/v1/namespaces/{segment(namespace)}/pods/{segment(name)}")
     if not extended_resources(pod) and not pod_claims(pod):
         fix = "give a container a limit such as 'example.com/gpu: 1', or a claim (a cluster without DRA drops claims)"
         return [finding("pod", "the pod asks for no device", fix)]
-    cluster = ClusterReader(client, await ResourceApi.discover(client))
+    cluster = ClusterReader(client, await ResourceApi.discover(client), agent_namespace)
     results = await _ask_drivers(cluster, pod)
     root = HostRoot(options.host_root.resolve())
     faults = FaultFinder(cluster, options.node_name, await local_agents(root, options.kubelet_dir) or {})

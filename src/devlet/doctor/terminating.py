@@ -39,7 +39,7 @@ async def _blocked_by(
         ]
     if not (outage := await explain_outage(cluster, node, driver, status)):
         names = [f"claim {pod['metadata']['namespace']}/{claim['metadata']['name']} " for claim in claims]
-        found = [each for each in await faults.find_all() if (each.node, each.driver) == (node, driver)]
+        found = [each for each in await faults.find_all(node) if each.driver == driver]
         if releases := [each for each in found if any(name in each.why for name in names)]:
             return fault_findings(releases)
         # The kubelet deletes a driver's ResourceSlices 30 s after the driver has gone.
@@ -47,7 +47,7 @@ async def _blocked_by(
             return []
     evidence = "is down" if outage else "seems to be gone, as it publishes no device"
     problem = f"the pod cannot end until {driver} has released its claim, and that driver {evidence} on {node}"
-    fix = f"start the agent on {node}, or install it again; the pod then ends within 90 s. {_NO_FORCE}"
+    fix = f"start the agent on {node}, or install it again; the pod then ends by itself. {_NO_FORCE}"
     return [finding("terminating", problem, fix), *outage]
 
 
