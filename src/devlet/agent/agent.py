@@ -29,7 +29,7 @@ from devlet.model.errors import ConfigError
 from devlet.platform.folders import folder_events
 from devlet.platform.root import HostRoot
 from devlet.platform.signal import Signal
-from devlet.platform.tasks import cancel, keep_running, supervised
+from devlet.platform.tasks import background, cancel, keep_running, supervised
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +80,13 @@ class Agent:
 
                 probes = serve_probes(options, lambda: self.supervisors, self.unready, self.config_problem)
                 await stack.enter_async_context(probes)
+            if options.notify_socket:
+                from devlet.agent.boot_order import notify_systemd
+
+                notifying = notify_systemd(
+                    options.notify_socket, lambda: self.supervisors if self._started else None, options.timing.boot_wait
+                )
+                await stack.enter_async_context(background(notifying))
             stack.push_async_callback(lambda: cancel(task for _, task in self._running.values()))
             events = NodeEvents(access, options.timing)
             await stack.enter_async_context(supervised("reporting events", events.run))

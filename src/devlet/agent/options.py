@@ -60,6 +60,8 @@ class Options:
     report_to: tuple[str, str] | None = None
     """The namespace and the installation's name under which the agent reports to the cluster view."""
     pod_name: str | None = None
+    notify_socket: str | None = None
+    """Where systemd listens for the end of the agent's start. This is not a host path."""
     timing: Timing = field(default_factory=Timing)
     is_device_node: NodeTest = is_device_node
     """Tells whether the container runtime accepts a file as a device node. The simulator replaces it."""

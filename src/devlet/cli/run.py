@@ -166,6 +166,8 @@ def run(
         kubeconfig=flags.existing_kubeconfigs(kubeconfig),
         listen=_listen_address(listen, "--listen") or old_listen,
         listen_grpc=_listen_address(listen_grpc, "--listen-grpc"),
+        # The variable is removed, so that a driver's programs do not take it for their own.
+        notify_socket=os.environ.pop("NOTIFY_SOCKET", None),
         **(other_options | old),
     )
     if program is None:

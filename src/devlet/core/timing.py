@@ -39,6 +39,8 @@ class Timing:
     neighbour_start: float = 10
     # How long a new agent may take to become ready before it gives a driver back to the old one.
     trial: float = 60
+    # How long an agent on the host holds the kubelet back at boot, for its drivers to start and find held devices.
+    boot_wait: float = 30
     # How often everything is checked again, in case an event was lost.
     sweep: float = 60
     # How long a device stays reserved for a waiting claim. The kubelet retries a failed prepare after 60 to 90 s.
