@@ -38,6 +38,14 @@ def pod(
     }
 
 
+def replica_set(template: Object, replicas: int = 1) -> Object:
+    """A ReplicaSet of such pods, with the pod's name."""
+    labels = {"app": template["metadata"]["name"]}
+    pods = {"metadata": {"labels": labels}, "spec": {**template["spec"], "restartPolicy": "Always"}}
+    spec = {"replicas": replicas, "selector": {"matchLabels": labels}, "template": pods}
+    return {"kind": "ReplicaSet", "metadata": template["metadata"], "spec": spec}
+
+
 def device_class(driver: str, parameters: Object | None = None, **spec: Any) -> Object:
     """A class of all the driver's devices, named after it. `spec` adds or replaces fields of the spec."""
     usual = {"selectors": _selectors(f"device.driver == '{driver}'"), "config": _config(driver, parameters)}

@@ -42,7 +42,7 @@ async def test_kubelet_is_held_back_until_a_held_device_has_appeared(node, syste
         await asyncio.wait_for(message(systemd), 0.2)
 
     boards.devices = [board("b0")]
-    boards.driver.refresh()
+    boards.driver.changed()
     assert await message(systemd) == b"READY=1"
 
 

@@ -30,6 +30,15 @@ def test_eviction_comes_with_its_policy_whether_the_config_or_the_class_asks(man
         assert (rule["operations"], rule["resources"]) == (["DELETE"], ["pods"])
 
 
+def test_deleting_rejected_pods_comes_with_its_policy_and_only_with_the_device_plugin_api(manifests):
+    printed = manifests(config=config("deleteRejectedPods: true"))
+    assert printed.rights == {(verb, "pods") for verb in ("list", "watch", "delete")}
+    [rule] = printed.one("ValidatingAdmissionPolicy")["spec"]["matchConstraints"]["resourceRules"]
+    assert (rule["operations"], rule["resources"]) == (["DELETE"], ["pods"])
+    with_claims_only = manifests("--api=dra", config=config("deleteRejectedPods: true"))
+    assert "pods" not in {resource for _, resource in with_claims_only.rights}
+
+
 def test_unknown_value_is_refused_with_the_choices(manifests):
     with pytest.raises(ConfigError, match=r"config.yaml:1.*onReplug.*restart"):
         manifests(config=config("onReplug: true"))

@@ -31,6 +31,7 @@ def config_text():
     entries = f"""\
 drivers:
 - type: {Path(__file__).with_name("journal_driver.py")}:Journal
+  deleteRejectedPods: true
 - {{type: volumes, name: {VOLUMES}, allowedNamespaces: {{vol-*: [test-*]}}}}
 - type: host
   name: {HOST}

@@ -37,8 +37,13 @@ if [ -e kubeconfig ]; then
   containerd --config=containerd.toml >>/var/log/containerd.log 2>&1 &
   until [ -S /run/containerd/containerd.sock ]; do sleep 0.2; done
   # No test reads the containers' statistics, and gathering them would keep the processor busy.
-  kubelet "--feature-gates=${GATES:+$GATES,}KubeletCrashLoopBackOffMax=true" --kubeconfig=kubeconfig \
-    --config=kubelet.yaml --node-ip="$ADDRESS" --housekeeping-interval=1m -v=2 >>/var/log/kubelet.log 2>&1 &
+  cat >/run/kubelet.sh <<KUBELET
+cd /labvm; . ./environment
+exec kubelet --feature-gates=${GATES:+$GATES,}KubeletCrashLoopBackOffMax=true --kubeconfig=kubeconfig \
+  --config=kubelet.yaml --node-ip=$ADDRESS --housekeeping-interval=1m -v=2 >>/var/log/kubelet.log 2>&1
+KUBELET
+  # A test that wants the kubelet started in another way leaves this script, which must see that the one above is run.
+  if [ -e start-kubelet.sh ]; then bash start-kubelet.sh; else bash /run/kubelet.sh; fi &
 fi
 echo "labvm: ready"
 while :; do sleep 3600 & wait $! || true; done # and reap orphans

@@ -39,6 +39,7 @@ class Entry(BaseEntry):
     """True if the metrics name the pods that hold each device."""
     when: When = field(default_factory=When)
     on_replug: OnReplug = "ignore"
+    delete_rejected_pods: bool = False
 
     @property
     def restarts(self) -> bool:

@@ -54,6 +54,7 @@ class EntryKeys:
     share_policy: Literal["spread", "pack"] | None = None
     evict_after_seconds: Annotated[float, Meta(ge=0)] | None = None
     on_replug: OnReplug | None = None
+    delete_rejected_pods: bool = False
     metadata_file: bool | None = None
     pod_metrics: bool = False
     extended_resources: Mapping[str, str] = field(default_factory=dict)
@@ -117,6 +118,7 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
         pod_metrics=own.pod_metrics,
         when=When(_as_tuple(own.when.names), own.when.labels),
         on_replug=own.on_replug or "ignore",
+        delete_rejected_pods=own.delete_rejected_pods,
         place=place,
     )
     if "allowed_namespaces" in spellings:

@@ -37,6 +37,7 @@ _ENTRY_KEYS: dict[str, Json] = {
     "sharePolicy": {"description": "Whether the Device Plugin API fills the least used devices first, or the most."},
     "evictAfterSeconds": {"description": "Evict the pods that hold a device that has been faulty or missing so long."},
     "onReplug": {"description": "Whether to restart a container whose device has come back with other nodes."},
+    "deleteRejectedPods": {"description": "Delete a ReplicaSet's pods that the kubelet rejects, as after a reboot."},
     "podMetrics": {"description": "Serve a metric that names the pods that hold each device."},
     "metadataFile": {"description": "Mount the standard file of device metadata into containers with a claim."},
     "extendedResources": {"description": "By resource, the name in pods' limits that DRA is to serve."},

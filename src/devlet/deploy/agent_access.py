@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from devlet.deploy.install import Install, Object, resource_rule
+from devlet.deploy.needs import DriverNeeds
 from devlet.kube.reports import INSTALL_LABEL, NODE_LABEL, Destination
 from devlet.kube.rights import Right, rights_for
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
@@ -37,6 +38,7 @@ def rbac_rules(install: Install) -> list[Object]:
             attaches=driver.attaches,
             evicts=entry.evicts,
             restarts=entry.restarts,
+            deletes_rejected=entry.delete_rejected_pods,
         ):
             # A right is granted once, even if it is optional for one driver and required for another.
             drivers_by_right.setdefault(replace(right, required=True), set()).add(driver.entry.name)
@@ -136,8 +138,7 @@ def own_node_policies(install: Install) -> Iterator[Object]:
                 ),
             },
         )
-    if drivers := [driver for driver in install.drivers if driver.entry.evicts]:
-        domains = _cel_list(driver.entry.domain for driver in drivers)
+    if deletable := dict(_deletable_pods(install)):
         yield from _policy(
             install,
             "pods",
@@ -150,12 +151,7 @@ def own_node_policies(install: Install) -> Iterator[Object]:
                 'variables.pod.spec.?nodeName.orValue("") == variables.node': (
                     "devlet may delete only the pods of the node that it runs on"
                 ),
-                # A pod does not say which driver its claims are for.
-                "has(variables.pod.spec.resourceClaims) || has(variables.pod.status.extendedResourceClaimStatus) || "
-                "variables.containers.exists(c, c.?resources.?limits.orValue({}).exists(k, "
-                f'k.contains("/") && k.split("/")[0] in {domains}))': (
-                    f"devlet may delete only pods that have a claim or one of its resources; {_APPLY_AGAIN}"
-                ),
+                " || ".join(deletable): f"devlet may delete only {', and '.join(deletable.values())}; {_APPLY_AGAIN}",
             },
         )
     if drivers := [driver for driver in install.drivers if driver.manifests.labels_node]:
@@ -197,6 +193,29 @@ def _report_policy(install: Install) -> Iterator[Object]:
             "size(variables.metadata.?finalizers.orValue([])) == 0": "devlet may put no finalizer on its report",
         },
     )
+
+
+def _deletable_pods(install: Install) -> Iterator[tuple[str, str]]:
+    """For each feature that deletes pods, CEL that holds for those pods, and the same in words."""
+
+    def has_limit(drivers: Iterable[DriverNeeds]) -> str:
+        return (
+            "variables.containers.exists(c, c.?resources.?limits.orValue({}).exists(k, "
+            f'k.contains("/") && k.split("/")[0] in {_cel_list(driver.entry.domain for driver in drivers)}))'
+        )
+
+    if drivers := [driver for driver in install.drivers if driver.entry.evicts]:
+        # A pod does not say which driver its claims are for.
+        has_claim = "has(variables.pod.spec.resourceClaims) || has(variables.pod.status.extendedResourceClaimStatus)"
+        yield f"{has_claim} || {has_limit(drivers)}", "pods that have a claim or one of its resources"
+    if drivers := [driver for driver in install.serving(DEVICE_PLUGIN) if driver.entry.delete_rejected_pods]:
+        conditions = [
+            'variables.pod.status.phase == "Failed"',
+            'variables.pod.status.?reason.orValue("").matches("^(UnexpectedAdmissionError$|OutOf.+/)")',
+            'variables.pod.metadata.?ownerReferences.orValue([]).exists(o, o.kind == "ReplicaSet")',
+            has_limit(drivers),
+        ]
+        yield " && ".join(conditions), "a ReplicaSet's rejected pods that ask for one of its resources"
 
 
 def _changes_only_status(key: str) -> str:

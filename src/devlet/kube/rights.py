@@ -40,12 +40,13 @@ def rights_for(
     attaches: bool = False,
     evicts: bool = False,
     restarts: bool = False,
+    deletes_rejected: bool = False,
 ) -> list[Right]:
     """The rights needed to serve one driver through `apis`.
 
     `node_labels` says that the config selects the driver's nodes by `when.labels`. `attaches` says that the driver has
     an `attach` hook, which must run on a pod's sandbox before the pod's containers start. `evicts` and `restarts` say
-    that it has `evictAfterSeconds` and `onReplug: restart`.
+    that it has `evictAfterSeconds` and `onReplug: restart`, and `deletes_rejected` that it has `deleteRejectedPods`.
     """
     rights = []
     if DRA in apis or node_labels:
@@ -73,6 +74,9 @@ def rights_for(
         rights.append(Right("", "events", ("create",), "report failed devices", required=False))
     if evicts:
         rights.append(Right("", "pods", ("delete",), "evict the pods of a faulty device", required=False))
+    if deletes_rejected and DEVICE_PLUGIN in apis:
+        verbs = ("list", "watch", "delete")
+        rights.append(Right("", "pods", verbs, "delete the pods that the kubelet has rejected", required=False))
     if restarts:
         rights.append(Right("", "pods", ("get",), "tell whether a container would restart", required=False))
     if DRA in apis and attaches:

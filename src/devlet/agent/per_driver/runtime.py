@@ -275,6 +275,11 @@ class DriverRuntime:
             has_taints = self._dra.has_taints if self._dra else lambda: False
             self._evictor = PodEvictor(seconds, core, *pods, access, events, has_taints, timing)
             await self._start_task("evicting pods", self._evictor.run)
+        if self._entry.delete_rejected_pods and DEVICE_PLUGIN in self._apis:
+            from devlet.agent.per_driver.recovery.rejected_pods import delete_rejected_pods
+
+            deleting = partial(delete_rejected_pods, access, self._entry, core.inventory)
+            await self._start_task("deleting rejected pods", deleting)
 
     def _repair_holders_files(self, core: Core, holders: _HolderParts) -> None:
         """Bring the links and CDI files in line with the ledger. A crash or a reboot may have left them out of step."""

@@ -325,7 +325,7 @@ class DriverSupervisor:
         if (
             (entry.driver, entry.domain, entry.attributes) != (old.driver, old.domain, old.attributes)
             or new.apis != self.apis
-            or entry.on_replug != old.on_replug
+            or (entry.on_replug, entry.delete_rejected_pods) != (old.on_replug, old.delete_rejected_pods)
             or (has_new_settings and old.traits.needs_restart_for_settings)
         ):
             return False
