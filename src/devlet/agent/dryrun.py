@@ -68,8 +68,8 @@ def _node_files(device: Device, host: NodeHost) -> Iterator[tuple[str, str, int,
                 for file in sorted(top.rglob("*")) if top.is_dir() else [top]:
                     status, below = file.lstat(), str(file).removeprefix(str(top))
                     if not (stat.S_ISDIR(status.st_mode) or stat.S_ISLNK(status.st_mode)):
-                        access = (status.st_mode, status.st_gid) if node.mode is None else (node.mode, None)
-                        yield target + below, path_inside(node) + below, *access
+                        mode, gid = (status.st_mode, status.st_gid) if node.mode is None else (node.mode, None)
+                        yield target + below, path_inside(node) + below, mode, gid
 
 
 def _notes(device: Device, host: NodeHost, device_plugin: bool) -> Iterator[str]:
