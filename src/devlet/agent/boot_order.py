@@ -3,7 +3,8 @@
 After a reboot the kubelet admits its pods again. It fails a pod for good unless the plugin has already listed that
 pod's devices as healthy (devicesToAllocate in pkg/kubelet/cm/devicemanager/manager.go). It waits for no plugin, and
 opens its socket only shortly before. So the agent must have done all its slow work before the kubelet starts: its
-imports, the drivers' discovery, and the wait for hardware that is slow to appear.
+imports, the drivers' discovery, and the wait for hardware that is slow to appear. Registering remains a race, which a
+slow node can lose: the kubelet gives no plugin a way to delay admission before that plugin has registered.
 
 The wait has a limit, because a broken driver or a lost device must not keep the node from starting.
 """
