@@ -1,12 +1,23 @@
 """How long the commands that list devices take on a node with very many."""
 
-import json
 import sys
 import time
 from collections.abc import Iterator
 
 from dev.bench.report import Row
 from dev.bench.rig import DEVLET, Rig
+
+# The mock driver refuses more than 10,000 devices.
+_DRIVER = """
+import devlet
+
+class Cards(devlet.Driver):
+    name = "cards.example.com"
+
+    def discover(self):
+        for n in range({size}):
+            yield devlet.Device(f"card-{{n}}", "card", edits=devlet.Edits(env=dict(CARD=str(n))))
+"""
 
 
 def _seconds(rig: Rig, devices: int, *arguments: str) -> dict[str, list[float]]:
@@ -26,9 +37,7 @@ def tables(rig: Rig) -> Iterator[Row]:
     with rig.mock("device-plugin", folder, count=10_000) as plugin:
         plugin.wait_ready()
         yield Row("`devlet status`, 10,000 devices", "s", _seconds(rig, 10_000, "status", folder), 2)
-    config = rig.cluster.logs / f"{rig.fresh_name()}.yaml"
-    for resources in (1, 5):
-        cards = {f"card{index}": {"count": 10_000} for index in range(resources)}
-        config.write_text(json.dumps({"drivers": [{"type": "mock", "name": rig.driver_name(), "resources": cards}]}))
-        samples = _seconds(rig, size := 10_000 * resources, "devices", f"--config={config}")
-        yield Row(f"`devlet devices`, {size:,} devices", "s", samples, 2 if resources == 1 else None)
+    driver = rig.cluster.logs / f"{rig.fresh_name()}.py"
+    for size, limit in [(10_000, 2), (50_000, None)]:
+        driver.write_text(_DRIVER.format(size=size))
+        yield Row(f"`devlet devices`, {size:,} devices", "s", _seconds(rig, size, "devices", f"{driver}:Cards"), limit)
