@@ -6,12 +6,14 @@ import os
 import pytest
 
 from dev import harness
-from tests.node.test_host_driver import FULL, ZERO, make_node, minor
+from tests.node.test_host_driver import DIALOUT, FULL, ZERO, make_node, minor
 
 pytestmark = [pytest.mark.slow, pytest.mark.cluster(NODES="2")]
 
 REPLUG, MOVE = "replug.example.com", "move.example.com"
 STATUS = "devlet status -ojson || true"  # It fails while a device is stale.
+# /dev/shm belongs to the pod, and so outlasts the container.
+NOTE_SIGTERM = "trap 'touch /dev/shm/terminated; exit 0' TERM; sleep 2147483647 & wait"
 STICKS = ("limit", "claim", "never", "job", "other")
 
 
@@ -44,11 +46,10 @@ def test_replug_restarts_the_container_that_has_the_stick_and_no_other(cluster, 
         make_node(node.path(f"/dev/replug-{name}"), ZERO)
     namespace.apply(harness.claim_template("stick", f"claim.{REPLUG}"))
     policies = dict.fromkeys(STICKS, "Always") | {"never": "Never", "job": "OnFailure"}
-    pods = []
+    pods, user = [], {"runAsUser": 1000, "supplementalGroups": [DIALOUT]}
     for name, policy in policies.items():
         asks = {"templates": ["stick"]} if name == "claim" else {"limits": {f"{REPLUG}/{name}": 1}}
-        pods.append(pod := harness.pod(name, **asks, restartPolicy=policy, securityContext={"runAsUser": 1000}))
-        pod["spec"]["securityContext"]["supplementalGroups"] = [20]
+        pods.append(pod := harness.pod(name, **asks, script=NOTE_SIGTERM, restartPolicy=policy, securityContext=user))
         pod["spec"]["containers"].append({**pod["spec"]["containers"][0], "name": "proxy", "resources": {}})
     pods[0]["spec"]["containers"][0]["command"] = ["sleep", "2147483647"]  # It ignores SIGTERM.
     namespace.run(*pods)
@@ -58,13 +59,13 @@ def test_replug_restarts_the_container_that_has_the_stick_and_no_other(cluster, 
         make_node(new := node.path("/dev/new"), FULL)
         new.rename(node.path(f"/dev/replug-{name}"))
 
-    exit_codes = {"limit": 137, "claim": 0, "job": 137}
-    for name, code in exit_codes.items():
+    restarted = {"limit": "", "claim": "terminated", "job": ""}
+    for name, note in restarted.items():
         namespace.wait_for(
             f"the restart in {name}",
             lambda name=name: (now := namespace.container(name))["restartCount"] and "running" in now["state"],
         )
-        assert namespace.container(name)["lastState"]["terminated"]["exitCode"] == code
+        assert namespace.exec(name, "ls /dev/shm") == note
         assert minor(namespace, name, "/dev/stick") == os.minor(FULL)
         namespace.wait_event(name, "ContainerRestarted")
 
@@ -79,7 +80,7 @@ def test_replug_restarts_the_container_that_has_the_stick_and_no_other(cluster, 
     assert [each["container"] for each in left["holders"][0]["stale"]] == ["main"]
     for name in STICKS:
         counts = [each["restartCount"] for each in namespace.get("Pod", name)["status"]["containerStatuses"]]
-        assert counts == [name in exit_codes, 0]
+        assert counts == [name in restarted, 0]
     assert not any("proxy" in event for event in namespace.events("claim") if event.startswith("DeviceStale"))
 
 

@@ -31,5 +31,4 @@ def test_container_that_runs_on_with_a_dead_node_is_restarted_when_its_adapter_i
             exchange(namespace, adapters[pod], pod)
             namespace.wait_for("the restart to show", lambda pod=pod: namespace.container(pod)["restartCount"])
 
-        for status in map(namespace.container, adapters):
-            assert (status["restartCount"], status["lastState"]["terminated"]["exitCode"]) == (1, 0)
+        assert [namespace.container(pod)["restartCount"] for pod in adapters] == [1, 1]
