@@ -13,7 +13,7 @@ from devlet.kube import reports
 from devlet.kube.reports import Cordon, Device, Driver, Holder, Pod
 from devlet.model.errors import Failure
 from tests.boards import NAME, ONE, Boards, board, is_offered, raising, request
-from tests.fleet.control_plane import NAMESPACE
+from tests.fleet.control_plane import NAMESPACE, ControlPlane
 
 LEASE = "devlet.node.node-1"
 
@@ -59,6 +59,23 @@ async def test_driver_that_cannot_start_is_reported_with_its_error(node, plane):
     await node.start_agent(boards.entry(), wait=False, report_to=(NAMESPACE, "devlet"))
     await node.until(lambda: LEASE in plane.leases and "no firmware" in str(report(plane).drivers))
     assert not report(plane).drivers[0].serving
+
+
+async def test_cluster_without_dra_is_no_problem_of_an_agent(make_node):
+    plane = ControlPlane((node := await make_node(dra=False)).api)
+    await node.start_agent(Boards().entry(), report_to=(NAMESPACE, "devlet"))
+    await node.until(lambda: LEASE in plane.leases and [each.problems for each in report(plane).drivers] == [[]])
+
+
+async def test_older_agent_reports_for_the_one_that_has_taken_over(node, plane, client):
+    boards, options = Boards(), {"report_to": (NAMESPACE, "devlet"), "installation": "devlet.devlet-system"}
+    old = await node.start_agent(Boards().entry(), **options)
+    await node.start_agent(boards.entry(), **options)
+    assert not old.agent.runtimes
+    boards.change("b1", fault="too hot")
+    await node.until(lambda: LEASE in plane.leases and states(plane) == ["free", "faulty"])
+    await (await find_driver(client, NAMESPACE, "node-1", NAME)).ask("cordon", "b0")
+    assert is_offered(node, "b0") == (False, False)
 
 
 async def test_agent_that_waits_to_take_over_leaves_the_report_alone(node, plane, client, start):

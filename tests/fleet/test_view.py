@@ -158,6 +158,8 @@ async def test_command_prints_a_nodes_text_as_text(node, devlet, write_report):
     assert all(line.isprintable() for line in text.out.split("\n"))
     assert ["node-2", "gpu", "a", "gpu", "held", "ml/web"] in [line.split() for line in text.out.splitlines()]
     assert as_json.status == 0
+    write_report("node-2", Driver("gpu", devices=[Device("b", "gpu", "faulty")]))
+    assert (await devlet(*flags, "--driver=gpu")).status == 1
     assert json.loads(as_json.out)["summary"] == [
         {"driver": "gpu", "resource": "gpu", "nodes": 1, "devices": 2, "states": {"held": 1, "free": 1}}
     ]

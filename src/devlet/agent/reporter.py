@@ -22,6 +22,7 @@ from typing import Any
 import msgspec
 
 from devlet.agent.control import SOCKET_NAME, ask
+from devlet.agent.node_status import failures
 from devlet.agent.options import driver_dir, holds_dir
 from devlet.agent.per_driver.runtime import AgentContext
 from devlet.agent.per_driver.supervisor import DriverSupervisor
@@ -123,7 +124,7 @@ class Reporter:
         return self._context.config_problem(), [
             (
                 each.entry.name,
-                each.unready(),
+                each.problems(),
                 id(each.runtime),
                 each.runtime and (each.runtime.inventory.error, each.runtime.inventory.changed.count),
                 each.runtime and each.runtime.core and each.runtime.core.usage.changed.count,
@@ -159,9 +160,10 @@ class Reporter:
     async def _driver_report(self, supervisor: DriverSupervisor) -> reports.Driver:
         name = supervisor.entry.name
         try:
-            driver = msgspec.convert(await self._ask(name, command="status"), reports.Driver)
+            status = await self._ask(name, command="status")
+            driver = msgspec.convert({**status, "problems": failures(status)}, reports.Driver)
         except Failure as error:
-            problems = [problem.removeprefix(f"{name}: ") for problem in supervisor.unready()]
+            problems = [problem.removeprefix(f"{name}: ") for problem in supervisor.problems()]
             driver = reports.Driver(name, problems or [str(error)])
         driver.problems = [problem[:_PROBLEM_CHARACTERS] for problem in driver.problems]
         driver.apis = list(supervisor.apis)

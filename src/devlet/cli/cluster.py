@@ -186,6 +186,7 @@ def with_cluster_status(local: flags.Callback) -> flags.Callback:
 def _print_status(
     remote: Cluster, node: str | None, filters: dict[str, Sequence[str]], *, summary_only: bool, as_json: bool
 ) -> None:
+    from devlet.agent.node_status import is_broken
     from devlet.fleet.agents import find_agents
     from devlet.fleet.view import Filters, cluster_status
 
@@ -200,7 +201,8 @@ def _print_status(
         if summary_only or status["summary"]:
             _print_summary(status["summary"])
         _print_agents(status)
-    if any(agent["reason"] or agent["problems"] for agent in status["agents"]):
+    has_failing_agent = any(agent["reason"] or agent["problems"] for agent in status["agents"])
+    if has_failing_agent or any(map(is_broken, status["devices"])):
         sys.exit(1)
 
 
