@@ -6,8 +6,9 @@ import sys
 import pytest
 
 from dev import harness
+from devlet.doctor.containers import seconds_since
 from tests.node.test_doctor import doctor, findings  # noqa: F401
-from tests.node.test_host_driver import DIALOUT, make_node, selector
+from tests.node.test_host_driver import DIALOUT, FULL, make_node, selector
 
 # ruff: noqa: F811
 
@@ -146,6 +147,25 @@ def test_unplugged_device_and_missing_driver_are_found(cluster, node, namespace,
     assert driver in findings(why("claim-a"))["terminating"]
 
 
+def test_replugged_device_is_a_finding_for_the_containers_that_have_its_old_node(
+    cluster, node, namespace, sticks, doctor, why
+):
+    pod, names = sticks("limit-a", "claim-a"), ("limit-a", "claim-a")
+    namespace.run(*map(pod, names))
+    # An event's time has whole seconds, and must be later than the container's start.
+    started = max(namespace.container(name)["state"]["running"]["startedAt"] for name in names)
+    namespace.wait_for("the next second", lambda: seconds_since(started) > 1)
+    for name in names:
+        make_node(node.path("/dev/sticks/new"), FULL)
+        node.path("/dev/sticks/new").rename(node.path(f"/dev/sticks/{name}"))
+    for name in names:
+        namespace.wait_event(name, "DeviceStale")
+        for local in (False, True):
+            found = findings(why(name, local=local))
+            assert (list(found), "restart" in found.get("device", "")) == (["device"], True), (name, found)
+    assert "stale" in findings(doctor())["device"]
+
+
 def test_cordon_explains_a_pending_pod_and_is_no_failure(cluster, node, namespace, driver, sticks, doctor, why):
     pod = sticks("limit-held", "claim-held", "limit-waits", "claim-waits")
     namespace.run(pod("limit-held"), pod("claim-held"))
@@ -201,6 +221,7 @@ def test_cluster_view_gives_the_cause_after_the_events_have_expired(
 ):
     install = harness.Install(cluster, "doctor-view")
     request.addfinalizer(install.remove)
+    request.addfinalizer(lambda: namespace.delete(*namespace.pods()))  # first, since a claim needs its driver to end
     install.apply_manifests("--config", mock_config, "--cluster-view")
     agent = install.wait_ready()["metadata"]["name"]
     run_both_ways(0)
@@ -213,7 +234,6 @@ def test_cluster_view_gives_the_cause_after_the_events_have_expired(
         flags = ["--pod", f"{namespace.name}/{pod}", "--host-root", tmp_path, "--agent-namespace", install.name]
         found = namespace.wait_for("the finding", lambda flags=flags: findings(doctor(*flags)))
         assert f"{id} of {driver} on node-1 is unusable: too hot" in found["device"]
-    namespace.delete(*held)
 
 
 def test_agents_pod_that_crashes_before_it_has_a_socket_is_found(cluster, image, namespace, mock_config, doctor):

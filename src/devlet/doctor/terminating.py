@@ -1,16 +1,15 @@
 """Why a deleted pod does not go away.
 
-The kubelet ends a pod in steps: it stops the containers, has each claim's driver unprepare, and only then reports the
-pod as ended (SyncTerminatingPod in pkg/kubelet/kubelet.go). So the containers' states do not show which step it is
-at, and the checks look for something that would block one. A limit never blocks: the Device Plugin API has no call at
-a pod's end.
+The kubelet ends a pod in steps: it stops the containers, has each claim's driver unprepare, and only then changes the
+pod's phase (SyncTerminatingPod in pkg/kubelet/kubelet.go). The pod's status gives no reason for a delay, so the
+checks look for something that would block a step. A limit never blocks: the Device Plugin API has no call for that.
 """
 
 from collections.abc import Sequence
 
 from devlet.doctor.agents import explain_outage
 from devlet.doctor.cluster import ClusterReader, allocated_devices
-from devlet.doctor.containers import seconds_since
+from devlet.doctor.containers import containers_of, seconds_since
 from devlet.doctor.faults import FaultFinder, fault_findings
 from devlet.doctor.held import holds_of
 from devlet.kube.api import Object
@@ -69,7 +68,10 @@ async def explain_termination(
     if results:
         return results
     if drivers:
-        problem = f"{stuck}: a container has not stopped, or {short_list(drivers)} has not released its claim"
+        runs = any(each.state("running") is not None for each in containers_of(pod))
+        problem = (
+            f"{stuck}: {'a container has not stopped, or ' * runs}{short_list(drivers)} has not released its claim"
+        )
         fix = f"run 'devlet doctor' on {node} to see if the agent runs, and read the kubelet's log. {_NO_FORCE}"
         return [finding("terminating", problem, fix)]
     return [finding("pod", stuck, f"no device keeps it; read the pod's events, and the kubelet's log on {node}")]
