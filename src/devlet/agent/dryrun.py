@@ -11,7 +11,7 @@ import functools
 import logging
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -72,7 +72,7 @@ def _node_files(device: Device, host: NodeHost) -> Iterator[tuple[str, str, int,
                         yield target + below, path_inside(node) + below, mode, gid
 
 
-def _notes(device: Device, host: NodeHost, device_plugin: bool) -> Iterator[str]:
+def _notes(device: Device, host: NodeHost, consoles: Collection[str], device_plugin: bool) -> Iterator[str]:
     """Warn of the kernel's console, and of device nodes that a non-root container could not open.
 
     With the Device Plugin API, the runtime copies a node's owner and mode from the host. With DRA, the container's
@@ -80,7 +80,7 @@ def _notes(device: Device, host: NodeHost, device_plugin: bool) -> Iterator[str]
     """
     closed: dict[int | None, list[str]] = {}
     for path, inside, mode, gid in _node_files(device, host):
-        if path in console_nodes(host):
+        if path in consoles:
             yield f"{path} is the kernel's console; a pod could read or disturb logins on it"
         if device_plugin and not mode & stat.S_IWOTH:
             closed.setdefault(gid if mode & stat.S_IWGRP else None, []).append(inside)
@@ -93,7 +93,7 @@ def _notes(device: Device, host: NodeHost, device_plugin: bool) -> Iterator[str]
         )
 
 
-def _describe(device: Device, host: NodeHost, device_plugin: bool) -> dict[str, Any]:
+def _describe(device: Device, host: NodeHost, consoles: Collection[str], device_plugin: bool) -> dict[str, Any]:
     edits = device.edits
     return {
         "id": device.id,
@@ -117,7 +117,7 @@ def _describe(device: Device, host: NodeHost, device_plugin: bool) -> dict[str, 
             {"hostPath": mount.host_path, "containerPath": path_inside(mount), "readOnly": mount.read_only}
             for mount in edits.mounts
         ],
-        "notes": list(_notes(device, host, device_plugin)),
+        "notes": list(_notes(device, host, consoles, device_plugin)),
     }
 
 
@@ -176,16 +176,14 @@ async def dry_run(entry: Entry, host: NodeHost) -> dict[str, Any]:
     counts = dict.fromkeys(snapshot.fixed_resources, 0)
     for device in snapshot.devices.values():
         counts[device.resource] = counts.get(device.resource, 0) + (0 if device.fault else device.shares)
+    consoles, device_plugin = console_nodes(host), DEVICE_PLUGIN in entry.traits.apis_for(entry.api)
     return {
         "name": entry.name,
         "domain": entry.domain,
         "error": error,
         "prepares": error is None and "prepare" in entry.traits.hooks,
         "resources": counts,
-        "devices": [
-            _describe(device, host, DEVICE_PLUGIN in entry.traits.apis_for(entry.api))
-            for device in snapshot.devices.values()
-        ],
+        "devices": [_describe(device, host, consoles, device_plugin) for device in snapshot.devices.values()],
         "skipped": [asdict(skipped) for skipped in snapshot.skipped],
         "warnings": [*entry.warnings, *logged.messages, *snapshot.warnings, *mistyped],
     }
