@@ -119,7 +119,7 @@ def test_policies_refuse_what_is_not_the_agents_on_its_own_node(cluster, node, n
     assert "only the counts of its own resources" in patch(allocatable={"other.example.com/y": 3})
     assert "only with the token of a pod" in patch(client(), allocatable=count)
     harness.wait_for("the policies' types to be checked", lambda: None not in warnings())
-    assert warnings() == [{}, {}, {}]
+    assert warnings() == [{}] * 4
 
 
 def test_policy_keeps_an_agent_to_its_own_entries_in_the_claims_of_its_own_node(cluster, node, namespace, policed):

@@ -121,6 +121,25 @@ def test_bad_code_stops_at_one_node_and_is_undone_for_later_pods_too(install, ca
     assert_served()
 
 
+def test_agent_that_crashes_after_it_took_over_stops_at_one_node(cluster, install, cards, driver):
+    install.apply_manifests("--config", cards())
+    old = install.wait_rolled_out()
+
+    install.apply_manifests("--config", cards(DRIVER.replace("assert self", "import os; os._exit(3); self")))
+
+    def crashed_twice():
+        return [
+            p for p in install.pods() for each in p["status"].get("containerStatuses", ()) if each["restartCount"] > 1
+        ]
+
+    [bad] = harness.wait_for("the crashes", crashed_twice, timeout=100, explain=install.describe)
+    assert uids(install.pods()) == uids([*old, bad])
+    undo(install, "kubectl")
+    assert uids(install.wait_rolled_out()) == uids(old)
+    for node in cluster.nodes:
+        cluster.wait_allocatable(f"{driver}/card", 2, node)
+
+
 def test_rolling_config_stops_at_one_node_until_it_is_mended(install, cards, assert_served):
     install.apply_manifests("--rolling-config", "--config", cards())
     old = install.wait_rolled_out()
