@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(items):
     # The time limit is for the test alone: the first one's set-up may have to download Kubernetes.
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
-            item.add_marker(pytest.mark.timeout(240, func_only=True))
+            item.add_marker(pytest.mark.timeout(240, func_only=True))  # A test's own mark comes first.
 
 
 @contextlib.contextmanager
