@@ -250,6 +250,7 @@ def test_two_jobs_on_the_same_nodes_each_get_a_fabric_of_their_own(cluster, name
     second.wait_whole()
 
 
+@pytest.mark.slow
 def test_kills_at_each_stage_end_in_the_same_state(cluster, install, namespace, make_job):
     # The second node comes first, so that indices given out afresh, by name, would differ.
     job, indices = make_job("job"), {"node-2": 0, "node-1": 1}

@@ -69,6 +69,7 @@ def test_requests_of_each_shape_come_back_as_they_were_written(cluster, namespac
     assert namespace.get("ResourceClaimTemplate", "many")["spec"]["spec"]["devices"]["requests"] == requests
 
 
+@pytest.mark.slow
 def test_cluster_goes_down_when_its_owner_is_killed_and_spares_its_neighbour(namespace, tmp_path):
     namespace.run(harness.pod("before"))
     command = [sys.executable, "-c", OWNER, tmp_path]
