@@ -53,14 +53,19 @@ def signal_container(id: str, signal: int, proc: Path = _PROC) -> bool:
 
     They are the ones whose parent is outside the container. The caller needs the host's process IDs, and CAP_KILL.
     """
+
+    def is_inside(pid: int | str) -> bool:
+        return id in map(container_of, re.split("[/\n]", os.fsdecode((proc / str(pid) / "cgroup").read_bytes())))
+
     parents = {}
     for pid in filter(str.isdigit, os.listdir(proc)):
         with contextlib.suppress(OSError):  # The process has ended.
-            if id in map(container_of, re.split("[/\n]", os.fsdecode((proc / pid / "cgroup").read_bytes()))):
+            if is_inside(pid):
                 # The program's name is in brackets, and may have any character. The state and the parent follow it.
                 parents[int(pid)] = int((proc / pid / "stat").read_bytes().rpartition(b")")[2].split()[1])
     for each in sorted(parents):
         if parents[each] not in parents:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(each, signal)
+            with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+                if is_inside(each):  # The search may have taken long enough for another process to get this ID.
+                    os.kill(each, signal)
     return bool(parents)
