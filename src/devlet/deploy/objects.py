@@ -57,7 +57,10 @@ def _shared_namespace_policy(install: Install) -> list[Object]:
         "matchLabels": {key: value for key, value in install.labels.items() if key != instance},
         "matchExpressions": [{"key": instance, "operator": "NotIn", "values": [install.name]}],
     }
-    message = "the namespace stays because it has more than one installation of devlet; it goes with the last of them"
+    message = (
+        "the namespace stays because it has more than one installation of devlet. All else is deleted; "
+        "do not repeat the command, which would then delete the other installation"
+    )
     spec = {
         "failurePolicy": "Fail",
         "paramKind": {"apiVersion": "v1", "kind": "ServiceAccount"},
