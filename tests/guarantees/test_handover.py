@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from devlet.agent.per_driver.handover import TRIALS
+from devlet.model.errors import ConfigError
 from devlet.sim import SHORT_TIMING
-from tests.boards import NAME, ONE, RESOURCE, Boards, board, raising, run_by
+from tests.boards import APIS, NAME, ONE, RESOURCE, Boards, board, raising, run_by
 
 QUICK = replace(SHORT_TIMING, drain=0.2, first_pause=60)
 
@@ -145,3 +146,56 @@ async def test_agent_that_nobody_hands_over_to_is_ready_while_it_waits(node, boa
     assert (serves(old), new.agent.runtimes) == (True, [])
     await old.stop()
     await node.until(lambda: serves(new))
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_release_that_does_not_find_a_held_device_fails_its_trial(node, api):
+    old = await start(node, Boards([board("b0")]).entry())
+    await run_by(node, api)
+
+    new = await start(node, Boards([]).entry(), QUICK, wait=False)
+
+    await node.until(lambda: has_given_back(new) and serves(old))
+    assert "b0" in str(new.agent.unready())
+    await new.stop()
+
+
+async def test_device_that_the_old_agent_had_lost_too_does_not_stop_a_rollout(node):
+    boards = Boards([board("b0")])
+    old = await start(node, boards.entry())
+    await run_by(node, "dra")
+    boards.become()
+    await node.until(lambda: not node.published(NAME))
+
+    new = await start(node, boards.entry(), wait=False)
+
+    await node.until(lambda: serves(new))
+    await old.stop()
+
+
+async def test_old_agent_stays_ready_while_it_takes_back_a_driver_that_an_edit_has_restarted(node, gate):
+    boards = Boards()
+    old = await start(node, boards.entry())
+    new = await start(node, Boards().entry())
+    [before] = old.agent.supervisors
+    await old.agent._apply_config(before._context, [boards.entry(onReplug="restart")])
+    await node.until(lambda: old.agent.supervisors[0]._is_waiting_for_lock)
+    boards.on_discover = gate.wait
+
+    await new.kill()
+
+    await node.until(lambda: old.agent.runtimes)
+    assert old.agent.unready() == []
+    gate.set()
+
+
+async def test_edit_that_adds_a_driver_whose_folder_is_not_mounted_is_rejected(node, monkeypatch):
+    entry = Boards().entry()
+    old = await start(node, entry)
+    [before] = old.agent.supervisors
+    monkeypatch.setattr(type(before), "mount_problem", lambda _: "it is not mounted")
+
+    with pytest.raises(ConfigError, match="not mounted"):
+        await old.agent._apply_config(before._context, [entry, replace(entry, name="more.example.com")])
+
+    assert (old.agent.supervisors, old.agent.unready()) == ([before], [])

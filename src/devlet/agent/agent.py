@@ -169,6 +169,11 @@ class Agent:
         current = {supervisor.entry.name: supervisor for supervisor in self.supervisors}
         for name in wanted.keys() & current.keys():
             current[name].check_change(wanted[name])
+        for name in wanted.keys() - current.keys():
+            # A driver that cannot start would make every old agent unready at once. The DaemonSet controller replaces
+            # such pods without waiting for each new one (rollingUpdate in pkg/controller/daemon/update.go).
+            if self._started and (problem := wanted[name].mount_problem()):
+                raise ConfigError(f"{wanted[name].entry.place}: {problem}")
 
         self._chosen = chosen
         for name in current.keys() - wanted.keys():

@@ -17,7 +17,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -66,6 +66,12 @@ class Handover:
         """True from getting the lock until the driver is ready."""
         self.has_stepped_down = False
         """True from giving up the lock until getting it back, or asking for it again."""
+        self.held_before: Mapping[str, str] = {}
+        """The resource of each device that pods held, and that the previous agent found when it was asked."""
+
+    def continue_from(self, earlier: "Handover") -> None:
+        """For a restart after an edit of the config, which must not change this agent's part in a rolling update."""
+        self.has_served, self.has_stepped_down = earlier.has_served, earlier.has_stepped_down
 
     @property
     def stands_by(self) -> bool:
@@ -112,14 +118,14 @@ class Handover:
         began, was_heard = time.monotonic(), False
         while True:
             with contextlib.suppress(OSError, Failure):
-                await in_thread(partial(ask, self._socket, command="hand-over"))
+                self.held_before = await in_thread(partial(ask, self._socket, command="hand-over"))
                 was_heard = True
             # A hook that hangs keeps the lock until its agent exits, which happens only once this agent is ready.
             self._asks_in_vain = not was_heard or time.monotonic() - began > self._timing.trial
             await asyncio.sleep(self._timing.holder_poll)
 
     @contextlib.asynccontextmanager
-    async def holding_lock(self, hooks: Hooks) -> AsyncIterator[None]:
+    async def holding_lock(self, hooks: Hooks, held_devices: Callable[[], Mapping[str, str]]) -> AsyncIterator[None]:
         """Run the driver inside this block, where another agent can ask for it."""
         loop = asyncio.get_running_loop()
 
@@ -127,9 +133,10 @@ class Handover:
             self._is_asked = self._locked_at is not None
             self._changed.notify()
 
-        async def answer(_: object) -> None:
+        async def answer(_: object) -> Mapping[str, str]:
             # A hook on a thread would keep the lock after the driver has stopped, and neither agent would serve.
             hooks.when_idle(lambda: from_any_thread(loop, note_request))
+            return held_devices()
 
         self._locked_at, self.is_on_trial = time.monotonic(), True
         self._excused_until = self._locked_at + self._longest_trial if self.has_served and self.has_stepped_down else 0
@@ -152,6 +159,7 @@ class Handover:
                 problems = supervisor.problems() if self.is_on_trial else []
                 if not problems:
                     self.is_on_trial, self.has_served, self._why_failed, self._failures = False, True, None, 0
+                    self.held_before = {}
                 is_failing = problems and self._trial_is_over(supervisor, self._locked_at)
                 must_yield = self._is_asked and not self.is_taking_back
                 if (must_yield or is_failing) and self._has_next_agent():

@@ -28,9 +28,11 @@ from devlet.agent.run_notes import RunNotes
 from devlet.config.entry import Entry
 from devlet.core.hooks import Hooks
 from devlet.core.record import Record
+from devlet.core.usage import MISSING
 from devlet.kube.access import NO_CREDENTIALS
 from devlet.kubelet.server import Server
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
+from devlet.model.doctor import short_list
 from devlet.model.errors import Failure, explain
 from devlet.platform.files import FileLock
 from devlet.platform.signal import Signal
@@ -70,9 +72,8 @@ class DriverSupervisor:
         self._handover = Handover(self._folder, installation, self._timing, self._report) if installation else None
 
     def continue_from(self, earlier: "DriverSupervisor") -> None:
-        """For a restart after an edit of the config, which must not make an old agent ask for the driver again."""
         if self._handover and earlier._handover:
-            self._handover.has_served = earlier._handover.has_served
+            self._handover.continue_from(earlier._handover)
 
     def _report(self, why: str) -> None:
         self._context.events.report("TakeoverFailed", f"has given a driver back to the previous agent: {why}")
@@ -152,7 +153,8 @@ class DriverSupervisor:
             lock = self._open_lock_file()
             try:
                 await self._acquire(lock)
-                async with self._handover.holding_lock(hooks) if self._handover else contextlib.nullcontext():
+                handover = self._handover
+                async with handover.holding_lock(hooks, self._held_devices) if handover else contextlib.nullcontext():
                     with self._notes.running():
                         await self._run_driver(hooks)
             finally:
@@ -183,15 +185,43 @@ class DriverSupervisor:
             await asyncio.sleep(self._timing.holder_poll)
 
     def has_failed_since(self, moment: float) -> bool:
-        """Whether starting the driver has failed since then, or its `discover` hook is failing now."""
-        return self._failed_at > moment or bool(self.runtime and self.runtime.inventory.error)
+        """Whether starting the driver has failed since then, or `discover` now fails or misses a held device."""
+        return self._failed_at > moment or bool(self.runtime and self.runtime.inventory.error) or bool(self._lost())
+
+    def _held_devices(self) -> dict[str, str]:
+        """The resource of each device that a pod holds and that `discover` finds, by the device's id."""
+        core = self.runtime and self.runtime.core
+        devices = (device for record in self._records() for device in core.usage.as_discovered(record)) if core else ()
+        return {device.id: device.resource for device in devices if device.fault != MISSING}
+
+    def _lost(self) -> list[str]:
+        """The held devices that the previous agent found, and that this one does not find during its trial.
+
+        A release that finds nothing raises no error. It must not reach every node, where `evictAfterSeconds` would then
+        delete the pods. A resource that has left the config is not expected.
+        """
+        handover, runtime = self._handover, self.runtime
+        if not (handover and handover.held_before and runtime and runtime.core and runtime.inventory.known):
+            return []
+        served, held = runtime.inventory.snapshot.fixed_resources, runtime.core.ledger.held_devices()
+        expected = {id for id, resource in handover.held_before.items() if not served or resource in served}
+        lost = (expected & set(held)) - self._held_devices().keys()
+        return sorted(lost) if lost and handover.must_keep_lock() else []
+
+    def mount_problem(self) -> str | None:
+        """The agent's pod mounts the shared folder and each driver's folder separately.
+
+        In such a pod, a folder that the agent made for a newly added driver would not be on the host.
+        """
+        folder, shared = self._folder, self._context.root.path(holds_dir(self._context.options.kubelet_dir))
+        if not folder.exists() and f" {shared} " in Path("/proc/self/mountinfo").read_text(errors="replace"):
+            return f"{folder} is not mounted; apply the manifests or the chart again, with the new config"
+        return None
 
     def _open_lock_file(self) -> FileLock:
-        folder, shared = self._folder, self._context.root.path(holds_dir(self._context.options.kubelet_dir))
-        # The agent's pod mounts the shared folder and each driver's folder separately. In such a pod, a folder that
-        # the agent made for a newly added driver would not be on the host.
-        if not folder.exists() and f" {shared} " in Path("/proc/self/mountinfo").read_text(errors="replace"):
-            raise Failure(f"{folder} is not mounted; apply the manifests or the chart again, with the new config")
+        folder = self._folder
+        if problem := self.mount_problem():
+            raise Failure(problem)
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             folder.chmod(0o700)  # the kubelet makes a hostPath volume's folder readable by all
@@ -249,6 +279,8 @@ class DriverSupervisor:
     def problems(self) -> list[str]:
         if self.runtime:
             problems = self.runtime.unready()
+            if lost := self._lost():
+                problems.append(f"it does not find held devices that the previous agent found: {short_list(lost)}")
         elif self._is_waiting_for_lock:
             problems = self._handover.problems_while_waiting() if self._handover else []
         else:
