@@ -20,9 +20,11 @@ from devlet.cli import main
 writes_left = int(sys.argv.pop(1))
 write_text = pathlib.Path.write_text
 
-def kernel(path, text):
+def kernel(path, text, *encoding):
     global writes_left
     path = path.resolve()
+    if "sys" not in path.parts:
+        return write_text(path, text, *encoding)
     if path.name in ("bind", "unbind"):
         link = (path.parents[2] / "devices" / text).resolve() / "driver"
         link.unlink() if path.name == "unbind" else link.symlink_to(os.path.relpath(path.parent, link.parent))

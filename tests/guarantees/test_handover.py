@@ -105,12 +105,14 @@ async def test_failed_agent_tries_a_few_times_and_does_not_keep_the_next_release
     old = await start(node, boards.entry())
     bad = await start(node, broken("start"), replace(QUICK, drain=0.02, first_pause=0.05), wait=False)
     await node.until(lambda: caplog.text.count("giving the driver back") == TRIALS and serves(old))
+    await node.until(lambda: has_given_back(bad))
     assert bad.agent.supervisors[0]._handover.stands_by
 
     fixed = await start(node, Boards([board("new")]).entry())
 
     await node.until(lambda: node.healthy(RESOURCE) == ["new"])
-    assert (serves(fixed), old.agent.unready(), has_given_back(bad)) == (True, [], True)
+    await node.until(lambda: serves(fixed) and has_given_back(bad))
+    assert old.agent.unready() == []
     await bad.stop()
 
 

@@ -12,6 +12,7 @@ from devlet.agent.control import SOCKET_NAME, ask
 from devlet.core.attaching import AttachRunner
 from devlet.core.start_gate import ContainerStartGate
 from devlet.plugins.dra.sandboxes.attacher import SandboxAttacher
+from devlet.plugins.dra.sandboxes.start_order import waiver_annotation
 from devlet.sim import Container, PodFailure
 from tests.boards import NAME, SHORT_DEADLINE, Boards, board, ids, request
 
@@ -155,6 +156,8 @@ async def test_slow_attach_holds_all_of_its_pod_and_no_other_and_keeps_the_conne
     await impatient(node)
     connections, main = node.nri.connections, Container("main", claims=[node.claim(request("b0"))])
     pod = node.create_pod("web", init_containers=[Container("init")], containers=[main])
+    # Its init container lists no claim, so only NRI can hold that one back. Such a pod needs the waiver.
+    node.api.pods["default", "web"]["metadata"]["annotations"] = {waiver_annotation(NAME): "true"}
 
     with pytest.raises(PodFailure, match="is not attached yet: the driver is still at work"):
         await node.sync_pod(pod)
