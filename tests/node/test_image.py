@@ -47,6 +47,7 @@ def test_layers_are_uncompressed_and_keep_nothing_of_the_build(image):
     assert [name for name in names if name.startswith(("etc/xdg/pip/", "source", "wheel/", "tmp/"))] == []
 
 
+@pytest.mark.slow
 def test_pip_settings_reach_a_build_whose_storage_is_then_removed(image, tmp_path, monkeypatch):
     (certificate := tmp_path / "ca.pem").write_text("the certificate\n")
     (config := tmp_path / "pip.conf").write_text("[global]\nindex-url = https://config.example.com\nretries = 7\n")
@@ -69,6 +70,7 @@ RUN read line <"$(pip config --global get global.cert)" && test "$line" = "the c
     assert [path.name for path in output.iterdir()] == ["image.tar"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("containerfile", ["new", "manual"])
 def test_driver_that_needs_another_package_runs_from_its_own_image(
     containerfile, image, node, namespace, tmp_path, monkeypatch
