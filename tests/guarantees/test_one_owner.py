@@ -136,6 +136,30 @@ async def test_claim_waits_for_a_force_deleted_pods_claim_and_names_it(node, boa
     assert boards.history() == ["prepare b0", "release b0", "prepare b0"]
 
 
+@pytest.mark.parametrize(
+    ("has_started", "is_force_deleted", "is_released"),
+    [(False, False, True), (False, True, False), (True, False, False)],
+)
+async def test_process_of_a_container_that_never_started_does_not_keep_its_pod_terminating(
+    node, boards, has_started, is_force_deleted, is_released
+):
+    await node.start_agent(boards.entry())
+    pod = await node.run_pod(claims=[claim := node.claim(request())])
+    if not has_started:  # The kubelet links a container's log only once it has started.
+        for link in node.path("/var/log/containers").iterdir():
+            link.unlink()
+    if is_force_deleted:
+        node.force_delete_pod(pod)
+    node.dra.deadline = SHORT_DEADLINE
+
+    await node.dra.unprepare(NAME, claim)
+
+    if is_released:
+        await node.until(lambda: "release b0" in boards.history())
+    else:
+        assert boards.history() == ["prepare b0"]
+
+
 async def test_admin_claim_sees_a_held_device_and_never_resets_it(node, boards):
     await node.start_agent(boards.entry())
     await run_by(node, "dra")

@@ -117,6 +117,13 @@ class Pods:
     def running_containers(self, pod_uids: Collection[str]) -> list[RunningContainer]:
         return running_containers(self.links_folder, self._cgroup_mount, pod_uids)
 
+    def may_run_started_container(self, uids: Collection[str]) -> bool:
+        """False if no container that the kubelet has started in these pods has a process."""
+        started = started_pods(self.links_folder)
+        if started is None or any(None in started[uid].container_ids for uid in uids if uid in started):
+            return True
+        return bool(self.running_containers(uids))
+
     async def has_finished(self, pod: str) -> bool:
         """Whether Get finds the pod and List does not, which from 1.34 means that it has finished. False before."""
         if await self._get(pod) is None:

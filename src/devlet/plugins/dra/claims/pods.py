@@ -78,6 +78,16 @@ class ClaimReservations:
                     update_pod_uids(self._ledger, self._pods, record, (pod["uid"] for pod in reserved_pods(found)))
         self._looked_up_pods |= uids
 
+    async def reserved_for(self, claim: Claim) -> set[str]:
+        """The UIDs of the pods that the claim is reserved for. Empty if the API server does not say."""
+        try:
+            async with asyncio.timeout(_API_CALL_SECONDS):
+                api = await self._api()
+                found = await api.claim(claim.namespace, claim.name) if api else None
+        except (ApiError, TimeoutError):
+            return set()
+        return {pod["uid"] for pod in reserved_pods(found)} if found else set()
+
     async def look_up_started_pods(self) -> None:
         claims = by_claim(self._ledger.records.values())
         names = self._pods.names() if claims else {}
@@ -145,5 +155,18 @@ class ClaimPods:
         uids = self.pod_uids(claim, given) if given else set()
         while uids and (running := await self.pods.running(uids)):
             if time.monotonic() >= deadline:
+                if await self._have_only_leaked_processes(claim, running):
+                    return
                 raise Failure(f"claim {claim} is in use by pod {min(running)}, which has not stopped")
             await asyncio.sleep(min(_POLL_SECONDS, deadline - time.monotonic()))
+
+    async def _have_only_leaked_processes(self, claim: Claim, uids: set[str]) -> bool:
+        """True if these pods' processes belong to containers that never started.
+
+        If the kubelet dies during StartContainer, containerd can leave `runc init` behind. The kubelet kills that with
+        the pod's cgroup, but only after the unprepare (SyncTerminatingPod, then SyncTerminatedPod). A pod that still
+        has its reservation was not force-deleted, so the runtime has told the kubelet that its containers have stopped.
+        """
+        if self.reservations is None or self.pods.may_run_started_container(uids):
+            return False
+        return uids <= await self.reservations.reserved_for(claim)
