@@ -113,7 +113,7 @@ class ClaimPreparer:
         return self._answer(claim, records)
 
     async def unprepare(self, claim: Claim, deadline: float) -> None:
-        """Works with no API server, since the claim may be gone. It also succeeds for a claim that was never prepared."""
+        """Works with no API server, since the claim may be gone. It succeeds for a claim that was never prepared."""
         self._answered_records.pop(claim.uid, None)
         self._remember_unprepare(claim)
         for record in [record for record in self._ledger.reserved.values() if record.dra.claim == claim]:
