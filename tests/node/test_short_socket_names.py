@@ -14,9 +14,11 @@ def test_share_is_claimed_by_its_capacity_through_the_shortest_socket_names(clus
         cel = f"device.capacity['{driver}'].memory.compareTo(quantity('{amount}')) >= 0"
         return harness.claim(name, driver, cel=cel), harness.pod(name, claims=[name])
 
+    registry = node.path("/var/lib/kubelet/plugins_registry")
+    earlier = set(registry.iterdir())  # Another test on this cluster may have killed a plugin.
     try:
         cluster.start_agent("--config", file, f"--kubelet-dir={link}")
-        assert sorted(len(path.name) for path in node.path("/var/lib/kubelet/plugins_registry").iterdir()) == [7, 7]
+        assert sorted(len(path.name) for path in set(registry.iterdir()) - earlier) == [7, 7]
         namespace.apply(*with_memory("large", "12Gi"), *with_memory("small", "4Gi"))
         namespace.wait_phase("small", "Running")
         assert namespace.env("small")["MOCK_GPU_CAPACITY_MEMORY"] == str(4 * 2**30)
