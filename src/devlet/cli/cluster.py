@@ -19,9 +19,8 @@ from devlet.cli import KUBECTL_PLUGIN, flags
 from devlet.cli.tables import print_table
 from devlet.kube.access import Access
 from devlet.kube.api import ApiError
-from devlet.model.doctor import short_list
 from devlet.model.errors import ConfigError, Failure
-from devlet.model.names import is_dns_label, is_dns_subdomain, printable
+from devlet.model.names import is_dns_label, is_dns_subdomain, printable, short_list
 
 if TYPE_CHECKING:
     from devlet.fleet.view import Row

@@ -17,7 +17,8 @@ from devlet.doctor.faults import FaultFinder, fault_findings
 from devlet.doctor.limits import CHECK_THE_NODE, FREE_A_DEVICE
 from devlet.doctor.selectors import SelectorError, compile_selector
 from devlet.kube.api import Object
-from devlet.model.doctor import Result, finding, ok, short_list
+from devlet.model.doctor import Result, finding, ok
+from devlet.model.names import short_list
 
 # These find the driver and the devlet resource that a selector asks for, in its usual spelling.
 _DRIVER = re.compile(r"""device\.driver\s*==\s*["']([^"']+)""")

@@ -14,8 +14,8 @@ from devlet.doctor.faults import Fault, FaultFinder
 from devlet.doctor.limits import claims_holding, node_count
 from devlet.kube.api import Object
 from devlet.model.checks import SHARES_LIMIT
-from devlet.model.doctor import Result, finding, has_finding, not_checked, ok, short_list
-from devlet.model.names import dns_label
+from devlet.model.doctor import Result, finding, has_finding, not_checked, ok
+from devlet.model.names import dns_label, short_list
 
 _REPAIR = "reconnect or repair the device, and restart the container; or replace the pod, so that it gets another"
 

@@ -19,8 +19,9 @@ from devlet.kube.access import Access
 from devlet.kube.api import ApiError, Object, segment
 from devlet.kube.rights import rights_for
 from devlet.model.allocation import Api
-from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok, short_list
+from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok
 from devlet.model.errors import explain
+from devlet.model.names import short_list
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 

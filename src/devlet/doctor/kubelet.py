@@ -17,7 +17,8 @@ from devlet.agent.options import DEVICE_PLUGIN_DIR, KUBELET_DIR, Options, holds_
 from devlet.doctor.processes import Process
 from devlet.doctor.runtime_config import release_of
 from devlet.kubelet import sockets
-from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok, short_list
+from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok
+from devlet.model.names import short_list
 from devlet.platform.root import HostRoot
 
 _OLDEST_SUPPORTED = (1, 31)

@@ -11,7 +11,8 @@ import difflib
 from devlet.doctor.cluster import ClusterReader, extended_resources, namespaced_name
 from devlet.doctor.faults import FaultFinder, fault_findings
 from devlet.kube.api import Object
-from devlet.model.doctor import Result, finding, ok, short_list
+from devlet.model.doctor import Result, finding, ok
+from devlet.model.names import short_list
 from devlet.model.quantity import quantity
 
 FREE_A_DEVICE = "wait for one of those pods to end, delete one, or add devices"

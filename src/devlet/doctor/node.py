@@ -26,7 +26,8 @@ from devlet.kube.access import NO_CREDENTIALS, Access
 from devlet.kube.api import ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
-from devlet.model.doctor import CannotCheck, Result, finding, not_checked, short_list
+from devlet.model.doctor import CannotCheck, Result, finding, not_checked
+from devlet.model.names import short_list
 from devlet.platform.root import HostRoot
 
 _UNREACHABLE = "this check needs the API server"

@@ -19,7 +19,8 @@ from devlet.kubelet.checkpoints import DEVICE_CHECKPOINT
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2, registration_pb2
 from devlet.kubelet.server import RpcError
-from devlet.model.doctor import Result, finding, not_checked, ok, short_list
+from devlet.model.doctor import Result, finding, not_checked, ok
+from devlet.model.names import short_list
 from devlet.platform.files import names_in
 from devlet.platform.root import HostRoot
 from devlet.plugins.deviceplugin.endpoint import KUBELET_SOCKET, socket_prefix

@@ -23,16 +23,8 @@ from devlet.drivers import optional_modules
 from devlet.kube.access import Access
 from devlet.kube.api import Object, segment
 from devlet.kube.resource import ResourceApi
-from devlet.model.doctor import (
-    CannotCheck,
-    DriverChecks,
-    Result,
-    finding,
-    has_finding,
-    not_checked,
-    or_not_checked,
-    short_list,
-)
+from devlet.model.doctor import CannotCheck, DriverChecks, Result, finding, has_finding, not_checked, or_not_checked
+from devlet.model.names import short_list
 from devlet.platform.root import HostRoot
 
 # A limit with this prefix asks for devices of the DeviceClass that the rest of its name gives.

@@ -6,14 +6,8 @@ from devlet.doctor.claims import RequestChecker
 from devlet.doctor.cluster import ClusterReader, allocated_devices
 from devlet.doctor.kubelet import TURN_ON_DRA
 from devlet.kube.api import Object
-from devlet.model.doctor import (
-    CannotCheck,
-    Result,
-    finding,
-    ok,
-    or_not_checked,
-    short_list,
-)
+from devlet.model.doctor import CannotCheck, Result, finding, ok, or_not_checked
+from devlet.model.names import short_list
 
 
 def pod_claims(pod: Object) -> list[Object]:

@@ -13,7 +13,8 @@ from devlet.doctor.containers import containers_of, seconds_since
 from devlet.doctor.faults import FaultFinder, fault_findings
 from devlet.doctor.held import holds_of
 from devlet.kube.api import Object
-from devlet.model.doctor import Result, finding, not_checked, short_list
+from devlet.model.doctor import Result, finding, not_checked
+from devlet.model.names import short_list
 
 # The kubelet kills the containers when the grace period ends, and needs a moment more to report that.
 _SLACK_SECONDS = 5

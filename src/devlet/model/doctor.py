@@ -7,7 +7,7 @@ A driver adds checks with a `doctor.py` in its folder, which has the functions o
 the model so that the driver need not import the doctor.
 """
 
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -49,12 +49,6 @@ async def or_not_checked(check: str, work: Awaitable[list[Result]]) -> list[Resu
 
 def has_finding(results: list[Result]) -> bool:
     return any(each.result == "finding" for each in results)
-
-
-def short_list(names: Iterable[str], limit: int = 8) -> str:
-    """The first `limit` distinct names in order, and a count of the rest, for a message about a large cluster."""
-    unique = sorted(set(names))
-    return ", ".join(unique[:limit]) + (f" and {len(unique) - limit} more" if len(unique) > limit else "")
 
 
 class ClusterView(Protocol):

@@ -6,6 +6,7 @@ function named `..._problem` returns None for a valid name, and otherwise says w
 
 import hashlib
 import re
+from collections.abc import Iterable
 
 LABEL_LIMIT = 63
 # The kubelet validates an extended resource's domain as "requests.<domain>", which must fit in 253 characters.
@@ -75,3 +76,9 @@ def attribute_name_problem(name: str) -> str | None:
     if _IDENTIFIER.fullmatch(identifier) and (not slash or is_dns_subdomain(domain, LABEL_LIMIT)):
         return None
     return "use at most 32 letters, digits and '_', not starting with a digit, after an optional 'domain/'"
+
+
+def short_list(names: Iterable[str], limit: int = 8) -> str:
+    """The first `limit` distinct names in order, and a count of the rest, for a message about a large cluster."""
+    unique = sorted(set(names))
+    return ", ".join(unique[:limit]) + (f" and {len(unique) - limit} more" if len(unique) > limit else "")

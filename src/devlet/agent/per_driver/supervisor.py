@@ -32,8 +32,8 @@ from devlet.core.usage import MISSING
 from devlet.kube.access import NO_CREDENTIALS
 from devlet.kubelet.server import Server
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
-from devlet.model.doctor import short_list
 from devlet.model.errors import Failure, explain
+from devlet.model.names import short_list
 from devlet.platform.files import FileLock
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import background, from_any_thread, supervised, unexpected
