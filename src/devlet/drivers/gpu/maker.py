@@ -1,0 +1,67 @@
+"""The interface between the `gpu` driver and the code for one maker's GPUs.
+
+A maker says which GPUs exist and what a container needs to use them. The driver does what is the same for all makers:
+it sorts GPUs into resources, adds shares and the common attributes, and builds each `Device`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from devlet.model.allocation import Allocation
+from devlet.model.device import Counter, Device, Skipped, Version
+from devlet.model.driver import Driver
+from devlet.model.edits import NO_EDITS, Edits
+
+Vendor = Literal["nvidia", "amd", "intel"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """A whole GPU, or a partition of one, such as a MIG device."""
+
+    id: str
+    vendor: Vendor
+    model: str
+    address: str
+    """The PCI address of the whole GPU, as sysfs spells it."""
+    memory: int | None = None
+    """In bytes, if the maker can tell."""
+    profile: str | None = None
+    """For a partition, its kind in the maker's words, such as "1g.10gb" or "cpx_nps4". None for a whole GPU."""
+    occupies: Sequence[str] | None = None
+    """As `Device.occupies`. Partitions of one GPU must not overlap each other, and each must overlap the GPU."""
+    edits: Edits = NO_EDITS
+    fault: str | None = None
+    attributes: Mapping[str, str | int | bool | Version] = field(default_factory=dict)
+    """The attributes that only this maker has."""
+    capacity: Mapping[str, str | int] = field(default_factory=dict)
+    """The capacities other than `memory`."""
+    consumes: Mapping[Counter, str | int] = field(default_factory=dict)
+    data: Mapping[str, Any] = field(default_factory=dict)
+    """The maker's own JSON. It is in `Device.data`, beside the key "vendor"."""
+
+
+class Maker:
+    """The GPUs of one maker. Each method may block, and is given only devices that this maker found."""
+
+    def __init__(self, driver: Driver[Any]) -> None:
+        self.driver = driver
+
+    def discover(self) -> Iterable[Gpu | Skipped]:
+        """Yield every GPU. One that cannot be read is `Skipped` or has a fault, and must not hide the others."""
+        raise NotImplementedError
+
+    def prepare(self, allocation: Allocation[Any], devices: Sequence[Device]) -> Edits:
+        """Return what a container needs beyond the devices' own edits. It must be idempotent."""
+        return NO_EDITS
+
+    def release(self, allocation: Allocation[Any], devices: Sequence[Device]) -> None:
+        """Undo `prepare`, which may have done all, part or none of its work."""
+
+    def closeness(self, one: Device, other: Device) -> int:
+        """How fast the link between two devices is. Higher is better, and 0 means that nothing is known."""
+        return 0
+
+    def stop(self) -> None:
+        """End whatever `discover` has started, such as a thread that waits for faults."""
