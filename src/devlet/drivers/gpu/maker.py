@@ -14,6 +14,7 @@ from devlet.model.driver import Driver
 from devlet.model.edits import NO_EDITS, Edits
 
 Vendor = Literal["nvidia", "amd", "intel"]
+Kind = Literal["gpu", "npu"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +26,16 @@ class Gpu:
     model: str
     address: str
     """The PCI address of the whole GPU, as sysfs spells it."""
+    kind: Kind = "gpu"
     memory: int | None = None
     """In bytes, if the maker can tell."""
     profile: str | None = None
     """For a partition, its kind in the maker's words, such as "1g.10gb" or "cpx_nps4". None for a whole GPU."""
     occupies: Sequence[str] | None = None
-    """As `Device.occupies`. Partitions of one GPU must not overlap each other, and each must overlap the GPU."""
+    """As `Device.occupies`. Partitions of one GPU must not overlap each other, and each must overlap the GPU.
+
+    By default it is "pci/<address>", or a name below that for a partition. The driver adds the GPU's own nodes.
+    """
     edits: Edits = NO_EDITS
     fault: str | None = None
     attributes: Mapping[str, str | int | bool | Version] = field(default_factory=dict)
@@ -44,6 +49,9 @@ class Gpu:
 
 class Maker:
     """The GPUs of one maker. Each method may block, and is given only devices that this maker found."""
+
+    watch_paths: Sequence[str] = ()
+    """Host folders besides /dev whose changes run `discover` again. They are read again after each run."""
 
     def __init__(self, driver: Driver[Any]) -> None:
         self.driver = driver
