@@ -31,17 +31,25 @@ install_kubernetes() { # FOLDER
   expose "$1" "$1"/bin/{kube*,runc}
 }
 
-install_runtime() { # FOLDER. Debian 12's containerd 1.6 has neither CDI nor NRI, so unpack a later suite's.
+unpack_from_suite() { # FOLDER "SUITE COMPONENT..." PACKAGE...: leaves the machine's own package lists alone
   local dir=$1 deb
   mkdir -p "$dir/lists/partial"
-  echo "deb [signed-by=$KEYRING] $(debian_mirror) $SUITE main" >"$dir/sources.list"
+  echo "deb [signed-by=$KEYRING] $(debian_mirror) $2" >"$dir/sources.list"
   local apt=(apt-get -qq "-oDir::Etc::SourceList=$dir/sources.list" -oDir::Etc::SourceParts=/nonexistent
     "-oDir::State::Lists=$dir/lists" "-oDir::Cache=$dir" -oDir::State::status=/dev/null -oAPT::Sandbox::User=root)
   cd "$dir" || exit
-  { "${apt[@]}" update && "${apt[@]}" download containerd etcd-server busybox-static; } ||
-    fail "apt could not fetch containerd, etcd-server and busybox-static from Debian's $SUITE"
+  { "${apt[@]}" update && "${apt[@]}" download "${@:3}"; } || fail "apt could not fetch ${*:3} from Debian's $2"
   for deb in *.deb; do dpkg -x "$deb" .; done
   rm -rf ./*.deb ./*.bin lists
+}
+
+install_nvidia() { # FOLDER. These packages are proprietary, so they stay in the cache.
+  unpack_from_suite "$1" "bookworm non-free" libcuda1 libnvidia-ml1 libnvidia-ptxjitcompiler1 nvidia-smi
+}
+
+install_runtime() { # FOLDER. Debian 12's containerd 1.6 has neither CDI nor NRI, so unpack a later suite's.
+  local dir=$1
+  unpack_from_suite "$dir" "$SUITE main" containerd etcd-server busybox-static
   usr/bin/containerd --version >/dev/null || fail "$SUITE's containerd does not run on this machine; try SUITE=trixie"
   expose "$dir" "$dir"/usr/bin/{containerd*,ctr,etcd}
 }
