@@ -1,0 +1,125 @@
+"""Works out what a container gets with an NVIDIA GPU or MIG device.
+
+A device's own edits have only the nodes that are its alone. The rest, dozens of mounts, is the same for all devices and
+comes from `prepare`. It is thus stored once for each allocation, and is looked up afresh after a driver upgrade.
+"""
+
+import logging
+import re
+import subprocess
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from devlet import hardware
+from devlet.drivers.gpu.maker import Gpu
+from devlet.drivers.gpu.nvidia.driver_files import driver_mounts
+from devlet.drivers.gpu.nvidia.driver_root import DriverRoot, find_driver_root, module_version, read_proc
+from devlet.drivers.gpu.settings import NvidiaSettings
+from devlet.model.allocation import Allocation
+from devlet.model.driver import Driver
+from devlet.model.edits import NO_EDITS, DeviceNode, Edits
+from devlet.model.errors import Failure, explain
+
+log = logging.getLogger(__name__)
+
+# CUDA images set this variable to "all", for which NVIDIA's container runtime would add every GPU of the node.
+_NO_FURTHER_GPUS = {"NVIDIA_VISIBLE_DEVICES": "void"}
+# Each node's name in /proc/devices, and its minor number.
+_CONTROL_NODES = {
+    "nvidiactl": ("nvidia", 255),
+    "nvidia-modeset": ("nvidia-modeset", 254),
+    "nvidia-uvm": ("nvidia-uvm", 0),
+    "nvidia-uvm-tools": ("nvidia-uvm", 1),
+}
+_MIG_MINORS = "driver/nvidia-caps/mig-minors"
+
+
+class ContainerEdits:
+    def __init__(self, driver: Driver[Any]) -> None:
+        self._driver = driver
+        self._last_common = NO_EDITS
+
+    @property
+    def _settings(self) -> NvidiaSettings:
+        settings: NvidiaSettings = self._driver.settings.nvidia
+        return settings
+
+    def gpu(self, minor: int, address: str) -> Edits:
+        """The edits of a whole GPU. `address` is its PCI address, as sysfs spells it."""
+        return Edits(device_nodes=[self._node(f"nvidia{minor}", "nvidia", minor), *self._drm_nodes(address)])
+
+    def mig(self, minor: int, gi: int, ci: int, graphics_address: str | None = None) -> Edits:
+        """The edits of a MIG device, by its GPU's minor number and the IDs of its GPU and compute instances.
+
+        Only a profile with graphics gets the DRM nodes of the GPU at `graphics_address`.
+        """
+        nodes = [self._node(f"nvidia{minor}", "nvidia", minor)]
+        table = self._mig_minors()
+        for capability in (f"gpu{minor}/gi{gi}/access", f"gpu{minor}/gi{gi}/ci{ci}/access"):
+            if not (found := re.search(rf"^{capability} ([0-9]+)$", table, re.MULTILINE)):
+                raise Failure(f"/proc/{_MIG_MINORS} does not list {capability}; check that NVIDIA's driver is loaded")
+            nodes.append(self._node(f"nvidia-caps/nvidia-cap{found[1]}", "nvidia-caps", int(found[1])))
+        return Edits(device_nodes=[*nodes, *(self._drm_nodes(graphics_address) if graphics_address else ())])
+
+    def common(self, allocation: Allocation[Any], uuids: Collection[str], found: Iterable[Gpu]) -> Edits:
+        """What a container needs beside the edits of the devices `uuids`. `found` has all of the node's devices."""
+        root = self._matching_root()
+        edits = Edits(_NO_FURTHER_GPUS, self._control_nodes(), driver_mounts(root))
+        if edits != self._last_common:  # Otherwise the allocations share one value in memory.
+            self._last_common = edits
+        return self._last_common
+
+    def _matching_root(self) -> DriverRoot:
+        root = find_driver_root(self._driver.host, self._settings.driver_root)
+        loaded = module_version(self._driver.host)
+        if root.version and loaded and root.version != loaded:
+            raise Failure(
+                f"NVIDIA's libraries below {root.path} have version {root.version}, and cannot work with the kernel "
+                f"module, which has {loaded}; reboot the node to finish the driver's upgrade"
+            )
+        return root
+
+    def _mig_minors(self) -> str:
+        host, root = self._driver.host, self._settings.driver_root
+        # A driver that a container has installed has a /proc in its root.
+        if root and (own := host.path(f"{root}/proc/{_MIG_MINORS}")).is_file():
+            return own.read_text()
+        return read_proc(host, _MIG_MINORS)
+
+    def _major(self, name: str) -> int | None:
+        """The major number that the kernel has given to one of NVIDIA's modules, if that is loaded."""
+        characters = read_proc(self._driver.host, "devices").partition("Block devices:")[0]
+        # Before release 550, the main module registers as nvidia-frontend.
+        found = re.search(rf"^ *([0-9]+) {name}(-frontend)?$", characters, re.MULTILINE)
+        return int(found[1]) if found else None
+
+    def _node(self, name: str, module: str, minor: int) -> DeviceNode:
+        """NVIDIA's nodes are not made by the kernel, and are missing after a boot until a program on the host has used
+        the GPU. So a node goes by number whenever that is known. It does so even if the file exists, because two
+        claims that name one node in different ways would count as a clash.
+        """
+        inside = f"/dev/{name}"
+        if (major := self._major(module)) is not None:
+            return DeviceNode(container_path=inside, major=major, minor=minor)
+        host, settings = self._driver.host, self._settings
+        roots = [settings.dev_root] if settings.dev_root else ["/", settings.driver_root or "/"]
+        paths = [root.rstrip("/") + inside for root in roots]
+        return DeviceNode(next((path for path in paths if host.path(path).exists()), paths[0]), inside)
+
+    def _control_nodes(self) -> Iterator[DeviceNode]:
+        host = self._driver.host
+        # CUDA needs this module. On a host it loads the module at first use, which it cannot do from a container.
+        if self._major("nvidia") is not None and self._major("nvidia-uvm") is None:
+            try:
+                host.run(["modprobe", "nvidia-uvm"], timeout=10)
+            except (OSError, subprocess.SubprocessError) as error:  # Graphics and nvidia-smi work without it.
+                log.warning("CUDA will not work until the module nvidia-uvm is loaded: %s", explain(error))
+        for name, (module, minor) in _CONTROL_NODES.items():
+            node = self._node(name, module, minor)
+            if node.major is not None or host.path(node.host_path).exists():
+                yield node
+
+    def _drm_nodes(self, address: str) -> list[str]:
+        host = self._driver.host
+        nodes = device.nodes if (device := hardware.pci_device(host, address)) else []
+        return [node for node in nodes if node.startswith("/dev/dri/") and host.path(node).exists()]
