@@ -117,6 +117,7 @@ def _describe(device: Device, host: NodeHost, consoles: Collection[str], device_
             {"hostPath": mount.host_path, "containerPath": path_inside(mount), "readOnly": mount.read_only}
             for mount in edits.mounts
         ],
+        "cdiDevices": list(edits.cdi_devices),
         "notes": list(_notes(device, host, consoles, device_plugin)),
     }
 

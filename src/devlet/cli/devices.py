@@ -34,7 +34,8 @@ def _what_a_container_gets(device: dict[str, Any]) -> str:
     if device["fault"]:
         return f"nothing: {device['fault']}"
     variables = [f"{name}={value}" for name, value in device["env"].items()]
-    return ", ".join([*map(shown, device["deviceNodes"]), *(f"mount {shown(m)}" for m in device["mounts"]), *variables])
+    paths = [*map(shown, device["deviceNodes"]), *(f"mount {shown(m)}" for m in device["mounts"])]
+    return ", ".join([*paths, *variables, *(f"CDI device {name}" for name in device["cdiDevices"])])
 
 
 def _print_report(report: dict[str, Any]) -> None:

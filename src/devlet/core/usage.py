@@ -164,4 +164,4 @@ def _free_shares_without_capacity(device: Device, holders: Sequence[Record]) -> 
 
 def unsafe_to_open(device: Device) -> bool:
     """True if no container may start with the device. The kernel reuses names, so a faulty one's may be another's."""
-    return bool(device.fault and (device.edits.device_nodes or device.edits.mounts))
+    return bool(device.fault and (device.edits.device_nodes or device.edits.mounts or device.edits.cdi_devices))

@@ -90,7 +90,8 @@ def _agent_mounts(install: Install) -> Iterator[HostMount]:
     # The rest of "plugins" is left out, because that is where CSI drivers keep their sockets and mount their volumes.
     for path in (holds_dir(kubelet), *(driver_dir(kubelet, driver.entry.name) for driver in install.drivers)):
         yield HostMount(path, _under_root(path), True, "DirectoryOrCreate")
-    if install.serving(DRA) or install.preset.device_plugin_cdi:
+    names_cdi_devices = any(driver.manifests.cdi for driver in install.drivers)
+    if install.serving(DRA) or install.preset.device_plugin_cdi or names_cdi_devices:
         yield HostMount(cdi_dir(install), _under_root(cdi_dir(install)), True, "DirectoryOrCreate")
     # The NRI socket's folder is mounted, because the runtime creates a new socket each time it starts.
     for path in _if_a_driver_attaches(install, posixpath.dirname(NRI_SOCKET), _NETNS_DIR):

@@ -13,7 +13,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from devlet.model.device import Counter, Device, Skipped, Version
-from devlet.model.edits import DeviceNode, Edits, Mount, OciHook, path_inside
+from devlet.model.edits import CDI_KIND, CDI_NAME, DeviceNode, Edits, Mount, OciHook, path_inside
 from devlet.model.errors import explain
 from devlet.model.names import attribute_name_problem, resource_problem
 from devlet.model.quantity import QUANTITY, quantity
@@ -194,6 +194,9 @@ def edits_problems(edits: object) -> Iterator[str]:
         yield from _hook_problems(hook)
     if not all(_is_int(group, 1, 2**32 - 2) for group in edits.groups):
         yield "groups must be group IDs above 0"
+    for name in edits.cdi_devices:
+        if not (_is_id(name) and re.fullmatch(f"{CDI_KIND}={CDI_NAME}", name)):
+            yield f"cdi_devices holds {name!r:.80}; use a CDI device's whole name, such as 'vendor.com/npu=0'"
 
 
 def device_problems(device: Device) -> Iterator[str]:

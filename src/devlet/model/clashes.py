@@ -89,9 +89,7 @@ def _with_free_paths(nodes: Sequence[DeviceNode], given: dict[str, str], wanted:
 
 def _with_nodes(edits: Edits, nodes: Iterable[DeviceNode], overrides: Edits) -> Edits:
     env = {name: overrides.env.get(name, value) for name, value in edits.env.items()}
-    return Edits(
-        env, nodes, edits.mounts, annotations=edits.annotations, oci_hooks=edits.oci_hooks, groups=edits.groups
-    )
+    return replace(edits, env=env, device_nodes=tuple(nodes))
 
 
 def resolve_clashes(devices: Iterable[Device], prepared: Edits) -> dict[str, Edits]:

@@ -15,6 +15,10 @@ from typing import Any, Literal
 
 HostPath = str | os.PathLike[str]
 
+# The two parts of a CDI device's name, KIND=NAME (pkg/parser in cncf-tags/container-device-interface).
+CDI_KIND = "[A-Za-z][A-Za-z0-9._-]*[A-Za-z0-9]/[A-Za-z][A-Za-z0-9._-]*[A-Za-z0-9]"
+CDI_NAME = "[A-Za-z0-9](?:[A-Za-z0-9._:-]*[A-Za-z0-9])?"
+
 _REFUSAL = "/proc/devlet: "
 _STAND_IN = "/proc/devlet-stand-in/"
 # A pod event's message is cut at 1,024 bytes, and the runtime's own words come before the reason.
@@ -84,6 +88,8 @@ class Edits:
     annotations: Mapping[str, str]
     oci_hooks: tuple[OciHook, ...]
     groups: tuple[int, ...]
+    cdi_devices: tuple[str, ...]
+    """Devices of the CDI specs on the node, such as "vendor.com/npu=0". The runtime applies their edits last."""
 
     def __init__(
         self,
@@ -94,6 +100,7 @@ class Edits:
         annotations: Mapping[str, str] | None = None,
         oci_hooks: Iterable[OciHook] = (),
         groups: Iterable[int] = (),
+        cdi_devices: Iterable[str] = (),
     ) -> None:
         nodes = [device_nodes] if isinstance(device_nodes, str | os.PathLike) else device_nodes
         _set_fields(
@@ -104,6 +111,7 @@ class Edits:
             annotations=dict(annotations or {}),
             oci_hooks=tuple(oci_hooks),
             groups=tuple(groups),
+            cdi_devices=(cdi_devices,) if isinstance(cdi_devices, str) else tuple(cdi_devices),
         )
 
 
@@ -125,6 +133,7 @@ def combine(parts: Sequence[Edits]) -> Edits:
         annotations={name: value for part in parts for name, value in part.annotations.items()},
         oci_hooks=[hook for part in parts for hook in part.oci_hooks],
         groups=dict.fromkeys(group for part in parts for group in part.groups),
+        cdi_devices=dict.fromkeys(name for part in parts for name in part.cdi_devices),
     )
 
 

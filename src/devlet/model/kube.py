@@ -82,6 +82,8 @@ class Manifests:
     """Lets the agent set labels that are prefixed with the driver's name on its own Node, and change nothing else."""
     disks: bool = False
     """Set this if a device may be a disk. Without it the agent cannot check that a disk is unused, and offers none."""
+    cdi: bool = False
+    """Set this if the driver's edits may have `cdi_devices`. The agent then needs its CDI folder under either API."""
 
     @classmethod
     def to_see(cls, *paths: str) -> "Manifests":

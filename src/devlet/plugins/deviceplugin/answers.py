@@ -26,7 +26,7 @@ from devlet.model.errors import Failure
 from devlet.model.names import digest
 from devlet.platform import files
 from devlet.platform.root import HostRoot
-from devlet.plugins.deviceplugin.cdi_nodes import NodeSpecFiles
+from devlet.plugins.deviceplugin.cdi_nodes import GUARD_PATHS, NodeSpecFiles
 from devlet.plugins.deviceplugin.link_files import copy_with_mode, make_link
 
 
@@ -67,6 +67,8 @@ def difference(answered: Edits, current: Edits) -> str | None:
         for name in sorted(old.keys() | new.keys()):
             if old.get(name) != new.get(name):
                 return f"{kind} {name}"
+    for name in sorted({*answered.cdi_devices} ^ {*current.cdi_devices}):
+        return f"CDI device {name}"
     before, after = _nodes_and_mounts(answered), _nodes_and_mounts(current)
     is_same = len(before) == len(after) and all(map(_is_same_inside, before, after))
     return None if is_same else "the set of device nodes and mounts"
@@ -118,6 +120,10 @@ class DevicePathLinks:
         for mount in edits.mounts:
             link = self._link(resource, slots, mount)
             answer.mounts.add(container_path=path_inside(mount), host_path=link, read_only=mount.read_only)
+        answer.cdi_devices.extend(wire.CDIDevice(name=name) for name in edits.cdi_devices)
+        if edits.cdi_devices and not self._through_cdi:  # That option is for CRI-O, in which CDI is always on.
+            answer.cdi_devices.add(name=self._specs.write_guard(_cdi_name(resource, slots)))
+            answer.mounts.extend(wire.Mount(container_path=path, host_path="/dev/null") for path in GUARD_PATHS)
         return answer
 
     def _link(self, resource: str, slots: Collection[str], item: DeviceNode | Mount) -> str:
@@ -166,6 +172,8 @@ class DevicePathLinks:
             nodes = self._linked_nodes(resource, slots, answered) if self._through_cdi else []
         if nodes:
             self._write_spec(resource, slots, nodes, modes)
+        if answered.cdi_devices:  # A reboot removes the file. The option may have changed since the answer was given.
+            self._specs.write_guard(_cdi_name(resource, slots))
 
     def _make_links(self, resource: str, slots: Collection[str], answered: Edits, current: Edits) -> None:
         try:

@@ -39,6 +39,8 @@ class Runtime:
     def __init__(self, machine: Machine, cdi_dir: str) -> None:
         self._machine = machine
         self._cdi_folders = ["/etc/cdi", cdi_dir]
+        self.cdi_enabled = True
+        """If not, CDI devices are ignored with no error, as in containerd 1.7 by default."""
 
     def create(self, answers: Sequence[ContainerAllocateResponse], claimed_cdi_ids: Sequence[str]) -> ContainerConfig:
         """Apply the Allocate answers, and then the CDI devices of those answers and of claims. Raises CreateError."""
@@ -48,7 +50,7 @@ class Runtime:
         given.cdi_ids = [*dict.fromkeys(device.name for answer in answers for device in answer.cdi_devices)]
         given.cdi_ids += claimed_cdi_ids
         try:
-            for edits in cdi.resolve(self._machine, self._cdi_folders, given.cdi_ids):
+            for edits in cdi.resolve(self._machine, self._cdi_folders, given.cdi_ids if self.cdi_enabled else ()):
                 self._apply_cdi(edits, given)
         except cdi.Unresolvable as error:
             raise CreateError(f"{_INJECTION_FAILED}: {error}") from None
@@ -109,6 +111,7 @@ class Runtime:
         for mount in edits.mounts:
             if not {"bind", "rbind"} & {*mount.options, mount.type}:
                 if mount.type not in ("", "none"):  # a file system of its own, such as tmpfs, has no path on the host
+                    given.mounts.pop(mount.container_path, None)
                     continue
                 raise CreateError(f"mount of {mount.host_path} has no bind option: no such device")
             given.mounts[mount.container_path] = ContainerMount(

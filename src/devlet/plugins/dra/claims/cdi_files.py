@@ -6,7 +6,8 @@ to stop a container whose device has become unusable. An ID that the kubelet has
 
 A claim has one `Record` for each request. A record's slots are the device shares that it holds, and its `edits` are
 what the driver's `prepare` returned: device nodes, mounts, variables and hooks. Each slot becomes one CDI device, and
-what belongs to the whole request becomes further ones.
+what belongs to the whole request becomes further ones. The names in `Edits.cdi_devices` belong to vendors' files, and
+follow those IDs. A slot with such names still has a device in this file, so that its container can be stopped.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ from devlet.model.allocation import Claim
 from devlet.model.clashes import Clash, Places, places, resolve_clashes
 from devlet.model.device import Device
 from devlet.model.driver import DriverTraits
-from devlet.model.edits import NO_EDITS, Edits, combine
+from devlet.model.edits import NO_EDITS, PLACEHOLDER, Edits, combine
 from devlet.model.errors import Failure, explain
 from devlet.model.names import dns_label
 from devlet.platform import files
@@ -42,12 +43,16 @@ _CdiIds = dict[tuple[str, str], list[str]]
 
 def _has_cdi_edits(device: Device) -> bool:
     edits = device.edits
-    return any((edits.env, edits.device_nodes, edits.mounts, edits.oci_hooks, edits.groups))
+    return any((edits.env, edits.device_nodes, edits.mounts, edits.oci_hooks, edits.groups, edits.cdi_devices))
 
 
 def _unusable_device_edits(claim: Claim, device: Device) -> dict[str, Any]:
     reason = device.fault or "its device nodes or other edits have gone"
     return cdi.refusal(f"claim {claim}: device {device.id} is unusable: {reason}")
+
+
+def _renamed_device_edits(claim: Claim, device: Device) -> dict[str, Any]:
+    return cdi.refusal(f"claim {claim}: device {device.id} has other CDI names than the kubelet keeps; replace the pod")
 
 
 def _cdi_name(record: Record, slot: str) -> str:
@@ -170,20 +175,25 @@ class CdiSpecFiles:
         for layout in layouts:
             record = layout.record
             had_edits = {device.id for device in record.devices if _has_cdi_edits(device)}
+            vendor_names = {device.id: device.edits.cdi_devices for device in record.devices}
             for slot, id in record.slots.items():
                 # The device's own ID comes first, because the kubelet names a device in pod status by its first ID.
                 device, own_name = layout.devices[id], _cdi_name(record, slot)
                 parts = {own_name: layout.edits[id]}
                 if slot == next(iter(record.slots)):
                     parts |= self._request_edits(record)
+                names = [*vendor_names[id], *(parts[record.id].cdi_devices if record.id in parts else ())]
                 if unsafe_to_open(device):
                     rendered = dict.fromkeys(parts, _unusable_device_edits(claim, device))
+                elif device.edits.cdi_devices != vendor_names[id]:
+                    rendered = dict.fromkeys(parts, _renamed_device_edits(claim, device))
                 else:
                     rendered = {name: self._render(claim, name, edits) for name, edits in parts.items()}
                     if layout.clash:
                         refusal = cdi.refusal(f"claim {claim}: {layout.clash}")
                         rendered = {name: edits and refusal for name, edits in rendered.items()}
-                ids[record.dra.request, slot] = [f"{self._kind}={name}" for name, edits in rendered.items() if edits]
+                own_ids = [f"{self._kind}={name}" for name, edits in rendered.items() if edits]
+                ids[record.dra.request, slot] = [*own_ids, *dict.fromkeys(names)]
                 devices.update({name: edits for name, edits in rendered.items() if edits})
                 if id in had_edits:
                     # The kubelet got this ID when the device had edits, so the ID must still resolve.
@@ -199,6 +209,8 @@ class CdiSpecFiles:
 
     def _render(self, claim: Claim, name: str, edits: Edits) -> dict[str, Any]:
         rendered = cdi.container_edits(edits, self._root)
+        if edits.cdi_devices and not rendered:
+            return cdi.container_edits(PLACEHOLDER, self._root)
         if rendered and (markers := self._markers.mounts(claim, name)):
             return cdi.container_edits(combine([edits, Edits(mounts=markers)]), self._root)
         return rendered
