@@ -8,7 +8,7 @@ WORKERS ?= 4
 ON_CLUSTERS = --numprocesses=$(WORKERS) --dist=loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: help demo test test-node test-slow test-vm test-matrix soak soak-network bench lint proto record
+.PHONY: help demo test test-node test-slow test-vm test-gpu test-matrix soak soak-network bench lint proto record
 # Two installs into one environment would trip over each other.
 .NOTPARALLEL:
 
@@ -18,6 +18,7 @@ help:
 	@echo "make test-node  the tests on a real kubelet (needs root; see docs/testing.md)"
 	@echo "make test-slow  the tests on a real kubelet that take too long for CI (the same)"
 	@echo "make test-vm    the tests on a real kernel, in a virtual machine (the same)"
+	@echo "make test-gpu   the tests on this machine's NVIDIA GPUs (needs root and cc)"
 	@echo "make test-matrix  some of those on each Kubernetes release (SETUPS=1.34.3-alpha for one)"
 	@echo "make soak       500 pods and 100 faults on a real kubelet (needs root; ARGS=--help for more)"
 	@echo "make soak-network  100 pods on a claimed network, with the agent and containerd killed (the same)"
@@ -30,7 +31,7 @@ demo: $(VENV)/.installed
 	$(BIN)/devlet demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal -rfEs --ignore=tests/node --ignore=tests/vm $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal -rfEs --ignore=tests/node --ignore=tests/vm --ignore=tests/gpu $(ARGS)
 
 test-node: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ON_CLUSTERS) -rfEs --durations=5 -m "not slow" tests/node $(ARGS)
@@ -40,6 +41,9 @@ test-slow: $(VENV)/.installed-dev
 
 test-vm: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -rfEs --durations=5 tests/vm $(ARGS)
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -rfEs tests/gpu $(ARGS)
 
 test-matrix: WORKERS = 3
 test-matrix: $(VENV)/.installed-dev

@@ -2,23 +2,27 @@
 
 A device's own edits have only the nodes that are its alone. The rest, dozens of mounts, is the same for all devices and
 comes from `prepare`. It is thus stored once for each allocation, and is looked up afresh after a driver upgrade.
+No variable names a GPU, because two allocations of one container would clash over it.
 """
 
 import logging
 import re
 import subprocess
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from devlet import hardware
 from devlet.drivers.gpu.maker import Gpu
+from devlet.drivers.gpu.nvidia import toolkit
 from devlet.drivers.gpu.nvidia.driver_files import driver_mounts
 from devlet.drivers.gpu.nvidia.driver_root import DriverRoot, find_driver_root, module_version, read_proc
 from devlet.drivers.gpu.settings import NvidiaSettings
+from devlet.hardware.cdi import SpecReader
 from devlet.model.allocation import Allocation
 from devlet.model.driver import Driver
 from devlet.model.edits import NO_EDITS, DeviceNode, Edits
 from devlet.model.errors import Failure, explain
+from devlet.model.names import printable
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +41,9 @@ _MIG_MINORS = "driver/nvidia-caps/mig-minors"
 class ContainerEdits:
     def __init__(self, driver: Driver[Any]) -> None:
         self._driver = driver
+        self._specs = SpecReader(driver.host)
         self._last_common = NO_EDITS
+        self._last_staleness: str | None = None
 
     @property
     def _settings(self) -> NvidiaSettings:
@@ -63,11 +69,31 @@ class ContainerEdits:
 
     def common(self, allocation: Allocation[Any], uuids: Collection[str], found: Iterable[Gpu]) -> Edits:
         """What a container needs beside the edits of the devices `uuids`. `found` has all of the node's devices."""
-        root = self._matching_root()
-        edits = Edits(_NO_FURTHER_GPUS, self._control_nodes(), driver_mounts(root))
+        root, nodes = self._matching_root(), list(self._control_nodes())
+        if self._toolkit_is_usable(uuids, list(found), root, nodes):
+            return Edits(_NO_FURTHER_GPUS, nodes, cdi_devices=map(toolkit.cdi_name, sorted(uuids)))
+        edits = Edits(_NO_FURTHER_GPUS, nodes, driver_mounts(root))
         if edits != self._last_common:  # Otherwise the allocations share one value in memory.
             self._last_common = edits
         return self._last_common
+
+    def _toolkit_is_usable(
+        self, uuids: Collection[str], found: Sequence[Gpu], root: DriverRoot, control_nodes: Sequence[DeviceNode]
+    ) -> bool:
+        # No spec can list a MIG device that is made on demand.
+        if not self._settings.toolkit or self._settings.mig == "on-demand":
+            return False
+        spec = self._specs.read().devices
+        file = next((device.file for device in spec.values() if device.kind == toolkit.KIND), None)
+        if file is None or not {gpu.id for gpu in found}.issuperset(uuids):
+            return False
+        # A GPU that has been lost is missing from a spec that was written since.
+        reason = toolkit.staleness(spec, (g for g in found if not g.fault or g.id in uuids), root, control_nodes)
+        if reason and reason != self._last_staleness:
+            text = f"{file} is stale, so devlet binds NVIDIA's libraries itself: {reason}"
+            log.warning("%s; run 'nvidia-ctk cdi generate' again", printable(text))
+        self._last_staleness = reason
+        return reason is None
 
     def _matching_root(self) -> DriverRoot:
         root = find_driver_root(self._driver.host, self._settings.driver_root)
@@ -89,7 +115,7 @@ class ContainerEdits:
     def _major(self, name: str) -> int | None:
         """The major number that the kernel has given to one of NVIDIA's modules, if that is loaded."""
         characters = read_proc(self._driver.host, "devices").partition("Block devices:")[0]
-        # Before release 550, the main module registers as nvidia-frontend.
+        # Older releases register the main module as nvidia-frontend.
         found = re.search(rf"^ *([0-9]+) {name}(-frontend)?$", characters, re.MULTILINE)
         return int(found[1]) if found else None
 

@@ -21,7 +21,7 @@ from devlet.platform.root import HostRoot
 # NVML opens /dev/nvidia*, which only a privileged container may do without being given each node, and it needs
 # SYS_ADMIN for MIG. Narrower mounts would not do: the runtime creates a host path that is missing, the GPU Operator
 # mounts its driver root after the pod has started, and Debian reaches the driver's files through /etc/alternatives.
-MANIFESTS = Manifests(mounts=[Mount("/", read_only=True)], privileged=True)
+MANIFESTS = Manifests(mounts=[Mount("/", read_only=True)], privileged=True, cdi=True)
 
 # A distribution's packages, the GPU Operator's driver container, and GKE's installer.
 KNOWN_ROOTS = ("/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia")
