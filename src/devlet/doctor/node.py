@@ -8,9 +8,11 @@ come in the order in which to fix them, since an early problem often causes the 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 
 from devlet.agent.dryrun import DryHost, dry_run
 from devlet.agent.options import Options
+from devlet.agent.per_driver.instance import make_driver
 from devlet.agent.placement import apis_for, choose, fits_name
 from devlet.config.entry import Entry
 from devlet.doctor.agents import check_agent_pods, check_agents, local_agents
@@ -27,8 +29,10 @@ from devlet.kube.api import ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.doctor import CannotCheck, Result, finding, not_checked
+from devlet.model.extensions import ChecksNode
 from devlet.model.names import short_list
 from devlet.platform.root import HostRoot
+from devlet.platform.tasks import in_thread
 
 _UNREACHABLE = "this check needs the API server"
 
@@ -75,9 +79,18 @@ async def _has_resource(
     """Ask the driver's running agent, or else run the driver's discovery."""
     if driver in agents:
         return any(device["resource"] == resource for device in agents[driver]["devices"])
+    return resource in (await dry_run(entries[driver], _dry_host(options, driver)))["resources"]
+
+
+def _dry_host(options: Options, driver: str) -> DryHost:
     root = HostRoot(options.host_root.resolve())
-    host = DryHost(options.node_name, root, f"{options.kubelet_dir}/plugins/{driver}/data")
-    return resource in (await dry_run(entries[driver], host))["resources"]
+    return DryHost(options.node_name, root, f"{options.kubelet_dir}/plugins/{driver}/data")
+
+
+async def _check_hardware(options: Options, entry: Entry) -> list[Result]:
+    if not issubclass(entry.driver, ChecksNode):
+        return []
+    return await in_thread(cast(ChecksNode, make_driver(entry, _dry_host(options, entry.name))).check_node)
 
 
 async def examine_node(options: Options, configured: Sequence[Entry] | None, access: Access) -> list[Result]:
@@ -150,6 +163,8 @@ async def examine_node(options: Options, configured: Sequence[Entry] | None, acc
     has_resource = partial(_has_resource, options, entries, agents)
     results += await check_rivals(options, root, [name for name in apis if DRA in apis[name]], domains, has_resource)
     results += check_inotify(root, processes)
+    for entry in entries.values():
+        results += await _check_hardware(options, entry)
     if cluster.reached:
         results += await check_agent_pods(ClusterReader(await access.client(), dra=None), options.node_name)
     return [*results, *check_agents(None if configured is None else list(entries), statuses, root, options, processes)]

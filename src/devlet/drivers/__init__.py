@@ -24,6 +24,7 @@ from types import ModuleType
 
 BUILT_IN = {
     "compute-domain": "devlet.drivers.computedomain:ComputeDomains",
+    "gpu": "devlet.drivers.gpu.driver:Gpus",
     "mock": "devlet.drivers.mock:Mock",
     "host": "devlet.drivers.host:HostDevices",
     "volumes": "devlet.drivers.volumes:Volumes",

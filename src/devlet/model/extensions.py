@@ -9,13 +9,16 @@ An "entry" is one item under `drivers:` in the config file: a driver's class wit
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devlet.model.device import Device
 from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError
 from devlet.model.names import printable
 from devlet.model.schema import Invalid, KeyPath
+
+if TYPE_CHECKING:
+    from devlet.model.doctor import Result
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,14 @@ class ChecksEntry:
     @classmethod
     def check_entry(cls, name: str, settings: Any) -> None:
         """Raise `Invalid` with the path of the wrong key in the entry. The loader adds the file and the line."""
+        raise NotImplementedError
+
+
+class ChecksNode:
+    """A base for a driver that adds checks of the node's hardware to `devlet doctor`."""
+
+    def check_node(self) -> "list[Result]":
+        """This runs on a thread, in place of every hook and perhaps beside an agent, so it must change nothing."""
         raise NotImplementedError
 
 

@@ -15,6 +15,11 @@ from devlet.model.edits import NO_EDITS, Edits
 
 Vendor = Literal["nvidia", "amd", "intel"]
 Kind = Literal["gpu", "npu"]
+PCI_VENDORS: Mapping[Vendor, str] = {"nvidia": "10de", "amd": "1002", "intel": "8086"}
+
+
+class LeftOut(Skipped):
+    """A GPU that is not offered on purpose. `devlet doctor` reports every other `Skipped`, as "cause; fix"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +57,8 @@ class Maker:
 
     watch_paths: Sequence[str] = ()
     """Host folders besides /dev whose changes run `discover` again. They are read again after each run."""
+    rescan_seconds: float = 30
+    """How long to go without `discover` when there is no event."""
 
     def __init__(self, driver: Driver[Any]) -> None:
         self.driver = driver
