@@ -90,7 +90,7 @@ class Amd(DrmMaker):
             **_node_numbers(renderer, render_node),
         }
         return Gpu(
-            id=renderer.parent if renderer else node.location,
+            id=renderer.parent if renderer else f"{address}-{render_node}" if split else address,
             vendor="amd",
             model=_model(function, device_id),
             address=address,
@@ -99,7 +99,7 @@ class Amd(DrmMaker):
             edits=Edits(device_nodes=nodes),
             fault=self.missing_node(nodes),
             attributes={name: value for name, value in attributes.items() if value is not None},
-            data={"address": address, "kfdNode": node.number},
+            data={"address": address, "kfdNode": node.number, "partitioning": mode},
         )
 
     def _without_kfd(self, function: PciDevice, renderer: Renderer) -> Gpu:
@@ -117,7 +117,7 @@ class Amd(DrmMaker):
                 "deviceID": function.product,
                 **_node_numbers(renderer, renderer.render.name),
             },
-            data={"address": function.name, "kfdNode": None},
+            data={"address": function.name, "kfdNode": None, "partitioning": None},
         )
 
     def closeness(self, one: Device, other: Device) -> int:

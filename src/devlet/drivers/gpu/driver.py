@@ -102,7 +102,11 @@ class Gpus(devlet.Driver[Params], DeclaresSize, ChecksNode):
         return Size(resources=len(settings.resources or ()) or 1, devices=len(shares), shares=sum(shares))
 
     def manifests(self) -> devlet.Manifests:
-        # Only a privileged container's device cgroup lets it open GPUs. NVML and Intel's query of memory open them,
+        if "nvidia" in self.vendors:
+            from devlet.drivers.gpu.nvidia.driver_root import MANIFESTS
+
+            return MANIFESTS
+        # Only a privileged container's device cgroup lets it open GPUs. Intel's query of memory opens them,
         # and KFD hides the topology of a GPU that the reader could not open.
         return replace(devlet.Manifests.to_see("/dev", "/sys"), privileged=True)
 

@@ -57,6 +57,7 @@ class Intel(DrmMaker):
                 **card,
                 "renderIndex": int(renderer.render.name.removeprefix("renderD")),
             },
+            data={"card": (renderer.card or renderer.render).name},
         )
 
     def _memory_of(self, function: PciDevice, renderer: Renderer) -> int | None:
@@ -83,4 +84,5 @@ class Intel(DrmMaker):
                 "deviceID": function.product,
                 "accelIndex": int(accel.name.removeprefix("accel")),
             },
+            data={"card": accel.name},
         )
