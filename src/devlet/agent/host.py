@@ -95,12 +95,3 @@ class NodeHost:
         if check and process.returncode:
             raise ProgramFailed(process.returncode, arguments, output, errors)
         return subprocess.CompletedProcess(arguments, process.returncode, output, errors)
-
-
-def boot_id(root: HostRoot) -> str:
-    """The kernel's ID for this boot. Every container sees the same one, so the host's /proc need not be mounted."""
-    name = "/proc/sys/kernel/random/boot_id"
-    try:
-        return root.path(name).read_text().strip()
-    except OSError:
-        return Path(name).read_text().strip()

@@ -9,6 +9,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from devlet.model.driver import Host
 from devlet.model.edits import HostPath
 
 _LINK_LIMIT = 40  # Linux gives up on a path after this many links too.
@@ -53,3 +54,12 @@ class HostRoot:
             return direct
         final = self.mount / self.resolve(whole).lstrip("/")
         return direct if os.path.realpath(direct) == str(final) else final
+
+
+def boot_id(root: HostRoot | Host) -> str:
+    """The kernel's ID for this boot. Every container sees the same one, so the host's /proc need not be mounted."""
+    name = "/proc/sys/kernel/random/boot_id"
+    try:
+        return root.path(name).read_text().strip()
+    except OSError:
+        return Path(name).read_text().strip()

@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from devlet.agent.host import boot_id
 from devlet.agent.options import Options, driver_dir, holds_dir
 from devlet.config.entry import Entry
 from devlet.core.admission import Admission
@@ -30,7 +29,7 @@ from devlet.core.usage import DeviceUsage
 from devlet.kubelet import checkpoints
 from devlet.model.driver import Driver
 from devlet.platform.files import names_in
-from devlet.platform.root import HostRoot
+from devlet.platform.root import HostRoot, boot_id
 from devlet.platform.tasks import in_thread, supervised
 
 

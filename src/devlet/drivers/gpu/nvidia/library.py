@@ -49,7 +49,7 @@ class NvmlFailure(Failure):
         self.code = code
 
 
-def _explained(error: Any) -> NvmlFailure:
+def explained(error: Any) -> NvmlFailure:
     function, trace = "NVML", error.__traceback__
     while trace:  # The error does not say which call raised it.
         if trace.tb_frame.f_code.co_name.startswith("nvml"):
@@ -147,7 +147,7 @@ class Call(Generic[T]):
         try:
             self._result = work()
         except pynvml.NVMLError as error:
-            self._error = _explained(error)
+            self._error = explained(error)
         except Exception as error:
             self._error = error
         self._done.set()
