@@ -3,7 +3,8 @@
 This package knows no driver by name. Every failure is a ConfigError that gives the place, the cause and the fix.
 """
 
-from devlet.config.entry import Entry, When
+from devlet.config.entry import Entry
 from devlet.config.loading import entry_for, load_config, load_driver
+from devlet.model.extensions import When
 
 __all__ = ["Entry", "When", "entry_for", "load_config", "load_driver"]

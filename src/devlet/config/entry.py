@@ -10,34 +10,23 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from devlet.model.driver import Driver, DriverTraits
-from devlet.model.extensions import BaseEntry
+from devlet.model.extensions import BaseEntry, Replaced, ReplacesPlugin
 from devlet.model.namespaces import AllowedNamespaces
 
 ApiChoice = Literal["device-plugin", "dra", "both"]
 OnReplug = Literal["ignore", "restart"]
 
 
-@dataclass(frozen=True)
-class When:
-    """The nodes that an entry applies to. A node must match one of the globs in `names`, and have all the `labels`."""
-
-    names: tuple[str, ...] = ()
-    labels: Mapping[str, str] = field(default_factory=dict)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Entry(BaseEntry):
-    """`BaseEntry` has the driver's class, its name, domain and settings, and the entry's place and warnings."""
+    """`BaseEntry` has the driver's class, name and settings, and what else another plugin's config can say."""
 
     api: ApiChoice = "both"
-    attributes: Mapping[str, Any] = field(default_factory=dict)
-    """The values that the config sets on the driver object, in place of those of its class."""
     extended_resources: Mapping[str, str] = field(default_factory=dict)
     """For each resource, the `extendedResourceName` of its DeviceClass. Pods can put that name in their limits."""
     allowed_namespaces: AllowedNamespaces = field(default_factory=AllowedNamespaces)
     pod_metrics: bool = False
     """True if the metrics name the pods that hold each device."""
-    when: When = field(default_factory=When)
     on_replug: OnReplug = "ignore"
     delete_rejected_pods: bool = False
 
@@ -50,6 +39,10 @@ class Entry(BaseEntry):
     def evicts(self) -> bool:
         """Whether the agent may evict pods for this entry. A property of the driver's class counts as a number."""
         return self.attributes.get("evict_after_seconds", self.driver.evict_after_seconds) is not None
+
+    @property
+    def replaced(self) -> Replaced | None:
+        return self.driver.replaced(self.settings) if issubclass(self.driver, ReplacesPlugin) else None
 
     @functools.cached_property
     def traits(self) -> DriverTraits:

@@ -13,11 +13,11 @@ from msgspec import Meta
 
 from devlet.config.allowed_namespaces import check_globs, check_keys_match
 from devlet.config.driver_class import check_class, class_error, settings_shape
-from devlet.config.entry import ApiChoice, Entry, OnReplug, When
+from devlet.config.entry import ApiChoice, Entry, OnReplug
 from devlet.model import names, schema
 from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.driver import Driver, DriverTraits
-from devlet.model.extensions import ChecksEntry
+from devlet.model.extensions import ChecksEntry, ReplacesPlugin, When
 from devlet.model.namespaces import AllowedNamespaces
 from devlet.model.schema import Invalid, decode, shape_of
 
@@ -95,8 +95,12 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
         elif key != "type":
             raise schema.unknown_key((), key, [*known, "type", *schema.fields_of(EntryKeys)])
     own: EntryKeys = decode(shape_of(EntryKeys), entry_keys)
-    name = _name(driver, own.name)
-    domain = name if own.domain is None else own.domain
+    replaced = None
+    if shape and issubclass(driver, ReplacesPlugin):
+        settings = decode(shape, setting_keys) if settings is None else settings
+        replaced = driver.replaced(settings)
+    name = _name(driver, replaced.name if replaced and own.name is None else own.name)
+    domain = (replaced.domain if replaced else name) if own.domain is None else own.domain
     needs_domain = own.domain is not None or DEVICE_PLUGIN in DriverTraits.of(driver).apis
     if needs_domain and (problem := names.domain_problem(domain)):
         raise Invalid(("name" if own.domain is None else "domain",), f"{domain!r:.80} cannot be a domain; {problem}")

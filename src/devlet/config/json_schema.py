@@ -13,6 +13,7 @@ from devlet.config.entry_keys import EntryKeys
 from devlet.config.importing import import_driver
 from devlet.config.loading import ENTRIES_LIMIT
 from devlet.drivers import BUILT_IN
+from devlet.model.extensions import ReplacesPlugin
 from devlet.model.names import LABEL_LIMIT
 from devlet.model.schema import Field, Shape, encode, fields_of
 
@@ -83,7 +84,7 @@ def _built_in(name: str, own_keys: Json) -> Json:
     shape = settings_shape(driver)
     schema = _record(shape.type if shape else None)
     schema["properties"] = own_keys | schema["properties"]
-    if not hasattr(driver, "name"):
+    if not hasattr(driver, "name") and not issubclass(driver, ReplacesPlugin):
         schema["required"] = ["name", *schema.get("required", [])]
     return schema
 

@@ -13,13 +13,13 @@ from typing import Any
 
 from devlet.config.document import Totals, parse_document, read_document
 from devlet.config.driver_class import class_error, source_place
-from devlet.config.entry import Entry, When
+from devlet.config.entry import Entry
 from devlet.config.entry_keys import build_entry
 from devlet.config.importing import import_driver
 from devlet.drivers import BUILT_IN, optional_modules
 from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError
-from devlet.model.extensions import DeclaresSize, Document, FlagValues, Size
+from devlet.model.extensions import DeclaresSize, Document, FlagValues, Size, When
 from devlet.model.names import printable
 from devlet.model.schema import Invalid, decode, shape_of, unknown_key
 
@@ -63,6 +63,11 @@ def load_foreign(document: Document | None, flags: FlagValues) -> list[Entry]:
             for entry in entries:
                 sizes.add(entry)
             return entries
+    objects = [] if document is None else document.root if isinstance(document.root, list) else [document.root]
+    keys = {key for each in objects if isinstance(each, dict) for key in each}
+    if keys & {"apiVersion", "image"} and "type" not in keys:
+        fix = "add the plugin's ConfigMap or the chart's default values, or give the config file itself"
+        raise Invalid((), f"this Kubernetes object or chart's values has no other plugin's config or --device; {fix}")
     return []
 
 

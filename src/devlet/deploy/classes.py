@@ -1,15 +1,19 @@
 """The DeviceClasses through which claims ask for a driver's devices under DRA.
 
 A driver that lists its `fixed_resources` gets one class for each resource. A driver that learns its resources on the
-node gets one class for all its devices, and one for each resource in the config's `extendedResources`. A config is
-refused if two classes would share a name, or if DRA and the Device Plugin API would both serve one extended resource.
+node gets one class for all its devices, and one for each resource in the config's `extendedResources`. A driver
+that replaces another also gets the other's classes.
+
+A config is refused if two classes would share a name, or if DRA and the Device Plugin API would both serve one
+extended resource.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 from devlet.agent.placement import served_twice
 from devlet.deploy.install import Install, Object
+from devlet.deploy.needs import DriverNeeds
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
 from devlet.model.errors import ConfigError
 from devlet.model.names import dns_label, is_dns_subdomain
@@ -22,9 +26,24 @@ def class_name(driver: str, resource: str | None) -> str:
     return f"{resource if is_dns_subdomain(resource) else dns_label(resource)}.{driver}"
 
 
-def _selector(driver: str, resource: str | None) -> str:
-    of_resource = f" && device.attributes[{json.dumps(driver)}].resource == {json.dumps(resource)}"
-    return f"device.driver == {json.dumps(driver)}{of_resource if resource else ''}"
+def _selector(driver: str, attributes: Mapping[str, str]) -> str:
+    name = json.dumps(driver)
+    tests = (f"device.attributes[{name}].{key} == {json.dumps(value)}" for key, value in attributes.items())
+    return " && ".join([f"device.driver == {name}", *tests])
+
+
+def _classes_of(needs: DriverNeeds) -> list[tuple[str, Mapping[str, str]]]:
+    """Each class's name, with the attributes that it selects on."""
+    entry, replaced = needs.entry, needs.entry.replaced
+    # Claims that were written for the other driver name it in their selectors, so its classes need its name.
+    others = replaced.classes if replaced and replaced.name == entry.name else {}
+    resources = needs.fixed_resources or entry.extended_resources
+    own = [
+        (class_name(entry.name, each), {"resource": each}) for each in resources
+    ]
+    if not needs.fixed_resources and entry.name not in others:
+        own.append((entry.name, {}))
+    return [*own, *others.items()]
 
 
 def _extended_names(install: Install) -> dict[str, str]:
@@ -52,14 +71,12 @@ def _extended_names(install: Install) -> dict[str, str]:
 
 
 def device_classes(install: Install) -> Iterator[Object]:
-    # The driver and the resource that each class selects, by class name.
-    owners: dict[str, tuple[str, str | None]] = {}
+    # The driver and the attributes that each class selects, by class name.
+    owners: dict[str, tuple[str, Mapping[str, str]]] = {}
     for needs in install.serving(DRA):
         driver = needs.entry.name
-        resources: Sequence[str | None] = needs.fixed_resources or [None, *needs.entry.extended_resources]
-        for resource in resources:
-            name = class_name(driver, resource)
-            if (other := owners.setdefault(name, (driver, resource))) != (driver, resource):
+        for name, attributes in _classes_of(needs):
+            if (other := owners.setdefault(name, (driver, attributes))) != (driver, attributes):
                 clash = f"{driver} and {other[0]} would both have a DeviceClass named {name}"
                 raise ConfigError(f"{needs.entry.place}: {clash}; rename a driver or a resource")
     extended = _extended_names(install)

@@ -5,6 +5,7 @@ No code outside this package names a driver. A command that needs something part
 
 - `formats.py` reads the config of other plugins. It has `FLAGS`, `read(document, flags, parse)`,
   `convert(entries, host)` and `as_file(entries, document, flags)`. Each returns None for a config that is not its own.
+  `devlet.model.foreign` has what such readers share, such as the search through manifests and a chart's values.
 - `commands.py` adds subcommands to `devlet`. It has `COMMANDS`, a list of Click commands that each return a
   `ControlRequest`. The driver's class extends `HandlesCommands` to carry them out.
 - `doctor.py` adds checks to `devlet doctor`.

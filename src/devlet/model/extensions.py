@@ -47,6 +47,14 @@ class Document:
         return ConfigError(printable(f"{self.place((*under, *problem.path))}: {problem}"))
 
 
+@dataclass(frozen=True)
+class When:
+    """The nodes that an entry applies to. A node must match one of the globs in `names`, and have all the `labels`."""
+
+    names: tuple[str, ...] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, kw_only=True)
 class BaseEntry:
     """The fields of an entry that another plugin's config can supply. The loader's `Entry` adds the rest."""
@@ -57,6 +65,9 @@ class BaseEntry:
     domain: str
     """The prefix of the entry's resource names under the Device Plugin API."""
     settings: Any = None
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """The values that the config sets on the driver object, in place of those of its class."""
+    when: When = field(default_factory=When)
     place: str = ""
     """Where the entry was written, as FILE:LINE, for messages."""
     warnings: tuple[str, ...] = ()
@@ -103,6 +114,24 @@ class ChecksNode:
 
     def check_node(self) -> "list[Result]":
         """This runs on a thread, in place of every hook and perhaps beside an agent, so it must change nothing."""
+        raise NotImplementedError
+
+
+class Replaced(NamedTuple):
+    """The names that workloads know another plugin by."""
+
+    name: str
+    domain: str
+    classes: Mapping[str, Mapping[str, str]]
+    """For each of its DeviceClasses, the attributes that the class selects on."""
+
+
+class ReplacesPlugin:
+    """A base for a driver whose settings can make it stand in for another plugin."""
+
+    @classmethod
+    def replaced(cls, settings: Any) -> Replaced | None:
+        """The entry's own `name` and `domain` win over those given here."""
         raise NotImplementedError
 
 

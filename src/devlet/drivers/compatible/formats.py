@@ -9,9 +9,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from devlet.drivers.compatible.reading import Given
 from devlet.model.driver import Host
 from devlet.model.extensions import BaseEntry, Converted, Document, Flag, FlagValues, Parse
+from devlet.model.foreign import Given
 from devlet.model.schema import Invalid
 
 FLAGS = [

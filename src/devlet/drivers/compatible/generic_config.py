@@ -12,10 +12,11 @@ from typing import Any
 
 from devlet.drivers.compatible.generic import GenericDevicePlugin
 from devlet.drivers.compatible.generic_settings import GenericSettings, Resource
-from devlet.drivers.compatible.reading import Given, LenientReader, name_for_one_resource
+from devlet.drivers.compatible.naming import name_for_one_resource
 from devlet.model import names
 from devlet.model.errors import ConfigError
 from devlet.model.extensions import BaseEntry, Document, Parse
+from devlet.model.foreign import Given, LenientReader
 from devlet.model.schema import Invalid, KeyPath, Written, decode, shape_of
 
 DEFAULT_DOMAIN = "devic.es"

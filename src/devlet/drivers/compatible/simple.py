@@ -11,7 +11,7 @@ from typing import Annotated
 import msgspec
 
 import devlet
-from devlet.drivers.compatible.reading import name_for_one_resource
+from devlet.drivers.compatible.naming import name_for_one_resource
 from devlet.model import names
 from devlet.model.extensions import BaseEntry, Document
 from devlet.model.schema import Invalid, decode, fields_of, shape_of

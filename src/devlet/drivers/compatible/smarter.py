@@ -18,9 +18,9 @@ from msgspec import Meta
 
 import devlet
 from devlet.drivers.compatible.overlaps import WarningLog, overlap_warnings
-from devlet.drivers.compatible.reading import LenientReader
 from devlet.hardware import sysfs
 from devlet.model.extensions import BaseEntry, Document
+from devlet.model.foreign import LenientReader
 from devlet.model.schema import Invalid
 
 DOMAIN = "smarter-devices"
