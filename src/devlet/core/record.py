@@ -171,6 +171,8 @@ def _plain(value: Any) -> dict[str, Any]:
             plain = {name: getattr(value, name) for name in names}
             if kind is Device:  # Its counters cannot be JSON keys, which must be text.
                 plain["consumes"] = list(plain["consumes"].items())
+                if plain["dra_name"] is None:
+                    del plain["dra_name"]
             return plain
     raise TypeError(f"the ledger cannot store a {type(value).__name__}")
 

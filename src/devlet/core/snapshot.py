@@ -134,9 +134,11 @@ def examine(
             return
         names = {(device.resource, slot) for slot in slot_ids(device)}
         size = list_bytes.get(device.resource, 0) + sum(len(slot.encode()) + _ENTRY_BYTES for _, slot in names)
-        names |= {("", dns_label(share)) for share in {device.id, *share_ids(device)}}
+        names |= {
+            ("", dns_label(share)) for share in {device.dra_name or device.id, *share_ids(device, device.dra_name)}
+        }
         if device.id in devices or not taken.isdisjoint(names):
-            raise ValueError("another device has its id or one of its slot ids; make them unique")
+            raise ValueError("another device has its id, its dra_name or one of its slot ids; make them unique")
         if size > _LIST_BYTES_LIMIT:
             raise ValueError(f"resource {device.resource} is over the kubelet's 4 MiB; use fewer shares or shorter ids")
         groups = _with_counters_of(device, totals)

@@ -216,6 +216,8 @@ def device_problems(device: Device) -> Iterator[str]:
         isinstance(slots, list | tuple) and all(map(_is_id, slots)) and len(set(slots)) == len(slots) == device.shares
     ):
         yield "slot_ids must list one distinct ID for each share"
+    if device.dra_name is not None and not _is_id(device.dra_name):
+        yield f"dra_name must be text of 1 to {ID_LIMIT} characters"
     names = device.occupies
     if names is not None and not (isinstance(names, list | tuple) and all(_is_text(name) and name for name in names)):
         yield "occupies must be a list of names, such as ['pci/0000:03:00.0']"
@@ -255,6 +257,7 @@ def publishable(device: Device) -> tuple[Device, list[str]]:
         device,
         id=plain(device.id),
         resource=plain(device.resource),
+        dra_name=plain(device.dra_name),
         capacity=keep("capacity", device.capacity, capacity_problem),
         attributes=keep("attribute", device.attributes, attribute_problem),
         edits=plain(device.edits),

@@ -62,6 +62,8 @@ class Device:
     """The names of its hardware. If None, the agent works them out from its device nodes."""
     shares_hardware: bool = False
     """True if it may be held together with other shared devices that are the same hardware."""
+    dra_name: str | None = None
+    """Stands for `id` in its names in ResourceSlices. Set this to match a DRA driver that is being replaced."""
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -75,9 +77,10 @@ class Skipped:
     reason: str
 
 
-def share_ids(device: Device) -> list[str]:
-    """One ID for each holder that the device can have at once."""
-    return [device.id] if device.shares == 1 else [f"{device.id}::{n}" for n in range(device.shares)]
+def share_ids(device: Device, base: str | None = None) -> list[str]:
+    """One ID for each holder that the device can have at once, made from `base` or else from its id."""
+    base = base or device.id
+    return [base] if device.shares == 1 else [f"{base}::{n}" for n in range(device.shares)]
 
 
 def slot_ids(device: Device) -> Sequence[str]:

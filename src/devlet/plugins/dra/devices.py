@@ -22,12 +22,12 @@ _NUMA_NODE = "resource.kubernetes.io/numaNode"
 
 def slot_names(device: Device) -> list[str]:
     """The device's names in the form that has one DRA device for each share."""
-    return [dns_label(share) for share in share_ids(device)]
+    return [dns_label(share) for share in share_ids(device, device.dra_name)]
 
 
 def single_name(device: Device) -> str:
     """The device's name in the form that has one DRA device for all shares."""
-    return dns_label(device.id)
+    return dns_label(device.dra_name or device.id)
 
 
 def all_names(device: Device) -> list[str]:

@@ -21,7 +21,7 @@ from devlet.core.usage import DeviceUsage
 from devlet.kube.api import Object
 from devlet.model.allocation import DRA
 from devlet.model.device import Device
-from devlet.plugins.dra.devices import device_name_of, share_id_of, slot_names
+from devlet.plugins.dra.devices import device_name_of, share_id_of, single_name, slot_names
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,14 @@ class SliceInputs:
     """The same for each partition that a claim is waiting for."""
 
 
-def _is_unshared_claim(record: Record) -> bool:
-    unshared = all(device.shares == 1 for device in record.devices)
-    return record.api == DRA and unshared and not any(map(share_id_of, record.slots))
+def _has_same_names(device: Device, record: Record) -> bool:
+    """False if the device's names in the slices have changed since the holder got it."""
+    recorded = (old for old in record.devices if old.id == device.id)
+    return all((old.shares, old.dra_name) == (device.shares, device.dra_name) for old in recorded)
+
+
+def _is_unshared_claim(device: Device, record: Record) -> bool:
+    return record.api == DRA and _has_same_names(device, record) and not any(map(share_id_of, record.slots))
 
 
 def _slots_on(device: Device, record: Record) -> list[str]:
@@ -108,15 +113,15 @@ def _uncounted_slots(device: Device, record: Record, single_form: bool) -> list[
     if record.api != DRA:
         return slots
     if single_form:
-        return [slot for slot in slots if not share_id_of(slot)]
-    if all(old.shares == device.shares for old in record.devices if old.id == device.id):
+        return [slot for slot in slots if not share_id_of(slot) or device_name_of(slot) != single_name(device)]
+    if _has_same_names(device, record):
         return []
-    current_names = set(slot_names(device))  # The number of shares has changed since the claim got the device.
+    current_names = set(slot_names(device))
     return [slot for slot in slots if slot not in current_names]
 
 
 def _share_usage(device: Device, holders: Sequence[Record], waiting: Sequence[Record]) -> ShareUsage:
-    if device.shares == 1 and not waiting and all(map(_is_unshared_claim, holders)):
+    if device.shares == 1 and not waiting and all(_is_unshared_claim(device, holder) for holder in holders):
         return UNUSED  # The code below gives the same result, but this runs for each held device at each change.
     claimed = _claimed_slots(device, (*holders, *waiting))
     single_form = any(map(share_id_of, claimed))

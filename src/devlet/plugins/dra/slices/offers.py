@@ -149,7 +149,10 @@ class OfferBuilder:
 
     def build(self, devices: Sequence[Device]) -> Offer:
         inputs, layout, offer = self._inputs, self._features.counters, self._offer
-        self._entries = {device.id: self._entries_of(device) for device in (*devices, *inputs.lost)}
+        # A device that has taken a lost one's `dra_name` is published in its place, because names must be unique.
+        present = {device.dra_name for device in devices if device.dra_name}
+        lost = [device for device in inputs.lost if device.dra_name not in present]
+        self._entries = {device.id: self._entries_of(device) for device in (*devices, *lost)}
         partitions = [device for device in devices if device.consumes]
         counted = {device.id for device in partitions if device.id in inputs.occupied and self._is_counted(device)}
         uncounted = inputs.occupied.keys() - counted
