@@ -4,7 +4,7 @@ A call to a broken GPU can hang in the kernel, so each runs on a thread of its o
 calls on the same subject fail at once, which bounds the number of threads.
 
 While NVML is initialised it keeps /dev/nvidiactl and every GPU's node open, and so the module cannot be unloaded, nor a
-GPU reset or unbound. It is therefore initialised only while a call runs or `Library.held` is in force. A handle is
+GPU reset or unbound. It is therefore initialised only while a call runs or `Library.opened` is in force. A handle is
 valid only for that long. The state is global, because that of `pynvml` and of NVML is.
 """
 
@@ -23,8 +23,8 @@ from devlet.model.errors import Failure
 
 T = TypeVar("T")
 
-# Walking the MIG devices of a busy GPU can take 10 s.
-CALL_SECONDS = 15.0
+# Walking the MIG devices of a busy GPU can take 10 s, and the driver waits 15 s for all of a maker's GPUs.
+CALL_SECONDS = 12.0
 # Whoever keeps NVML initialised must look at `is_outdated` this often.
 YIELD_SECONDS = 1.0
 DRIVER = "the driver"
@@ -49,13 +49,20 @@ class NvmlFailure(Failure):
         self.code = code
 
 
+def hanging(subject: str) -> NvmlFailure:
+    message = f"an NVML call for {subject} has not returned in {CALL_SECONDS:g} s; look for NVRM in the kernel's log"
+    return NvmlFailure(pynvml.NVML_ERROR_TIMEOUT, message)
+
+
 def explained(error: Any) -> NvmlFailure:
+    """Word a `pynvml.NVMLError` as "cause; fix"."""
     function, trace = "NVML", error.__traceback__
     while trace:  # The error does not say which call raised it.
         if trace.tb_frame.f_code.co_name.startswith("nvml"):
             function = trace.tb_frame.f_code.co_name
         trace = trace.tb_next
-    return NvmlFailure(error.value, f"{function} failed: {_ADVICE.get(error.value) or error}")
+    advice = _ADVICE.get(error.value) or f"{error}; look for NVRM in the kernel's log"
+    return NvmlFailure(error.value, f"{function} failed: {advice}")
 
 
 def optional(function: Callable[..., T], *arguments: object) -> T | None:
@@ -156,22 +163,21 @@ class Call(Generic[T]):
         if self._refused or not self._done.wait(max(0, self._deadline - time.monotonic())):
             if not self._refused:
                 self._overdue[self._subject] = self
-            message = f"an NVML call for {self._subject} has not returned in {CALL_SECONDS:g} s"
-            raise NvmlFailure(pynvml.NVML_ERROR_TIMEOUT, f"{message}; look for NVRM in the kernel's log")
+            raise hanging(self._subject)
         if self._error:
             raise self._error
         return self._result
 
 
 class Library:
-    """NVML, at the path that `find` returns. `find` is asked again each time that no hold is in force."""
+    """NVML, at the path that `find` returns. `find` is asked before each call, so it should be quick."""
 
     def __init__(self, find: Callable[[], Path]) -> None:
         self._find = find
         self._overdue: dict[str, Call[Any]] = {}
 
     def opened(self) -> contextlib.AbstractContextManager[None]:
-        """Keep NVML initialised, with no time limit. This is for a thread that nothing waits for."""
+        """Keep NVML initialised, with no time limit. NVML's errors come as `pynvml` raises them."""
         return _session.used(self._find())
 
     def start(self, subject: str, work: Callable[[], T]) -> Call[T]:
