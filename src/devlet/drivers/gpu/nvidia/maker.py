@@ -138,9 +138,10 @@ class Nvidia(Maker):
         return any(device.data["vendor"] == "nvidia" for each in self.driver.allocations for device in each.devices)
 
     def _is_needed(self) -> bool:
-        if time.monotonic() > self._needed_until and self._is_held():
+        is_needed = self._is_looking or time.monotonic() <= self._needed_until
+        if not is_needed and (is_needed := self._is_held()):
             self._needed_until = time.monotonic() + LINGER_SECONDS
-        return not self._is_stopped and (self._is_looking or time.monotonic() <= self._needed_until)
+        return is_needed and not self._is_stopped
 
     def _saw_xid(self, address: str, xid: int) -> None:
         self._health.saw_xid(address, xid)
