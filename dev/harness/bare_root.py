@@ -58,6 +58,8 @@ def run_in_root(root: Path, edits: Edits, argv: Sequence[str]) -> subprocess.Com
     for mount in edits.mounts:
         _inside(root, path_inside(mount)).touch()
         commands.append(["mount", "--bind", "-o", "ro", mount.host_path, f"{root}{path_inside(mount)}"])
+    # NVIDIA's libraries make the nodes that they miss, if they may. A runtime's device cgroup would stop their use.
+    commands.append(["mount", "-o", "remount,ro", f"{root}/dev"])
     variables = [f"{name}={value}" for name, value in edits.env.items()]
     commands.append(["exec", "env", "-i", *variables, shutil.which("chroot") or "chroot", str(root), *argv])
     script = "\n".join(map(shlex.join, commands))

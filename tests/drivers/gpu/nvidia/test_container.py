@@ -81,7 +81,9 @@ def mounts(edits):
 
 
 def nodes(edits):
-    return {path_inside(node): node.host_path or (node.major, node.minor) for node in edits.device_nodes}
+    return {
+        path_inside(node): (node.major, node.minor) if node.major else node.host_path for node in edits.device_nodes
+    }
 
 
 def test_soname_is_read_from_a_library_that_a_compiler_made(tmp_path):

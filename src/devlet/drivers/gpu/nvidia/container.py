@@ -126,7 +126,7 @@ class ContainerEdits:
         """
         inside = f"/dev/{name}"
         if (major := self._major(module)) is not None:
-            return DeviceNode(container_path=inside, major=major, minor=minor)
+            return DeviceNode(inside, major=major, minor=minor)
         host, settings = self._driver.host, self._settings
         roots = [settings.dev_root] if settings.dev_root else ["/", settings.driver_root or "/"]
         paths = [root.rstrip("/") + inside for root in roots]
