@@ -24,7 +24,7 @@ def test_demo_shows_the_life_cycle_quickly_and_leaves_nothing_behind(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     # The clock would measure a crowded test machine. The demo never sleeps: it only waits for conditions.
     assert cpu_seconds() - before < 10
-    _, published, limit, claim, restart, release, _ = result.stdout.split("\n\n")
+    _, published, limit, claim, restart, release, gpu, _ = result.stdout.split("\n\n")
     assert "fpga.example.com/board: fpga0, fpga1, fpga2" in published
     assert "fpga2 (large)" in published
     assert "/dev/fpga2, FPGA_BITSTREAM=idle" in limit
@@ -34,6 +34,9 @@ def test_demo_shows_the_life_cycle_quickly_and_leaves_nothing_behind(tmp_path):
     assert "fpga0: blank, fpga1: fft, fpga2: idle" in restart
     assert "fpga0: blank, fpga1: blank, fpga2: blank" in release
     assert "1 before, 0 now" in release
+    assert gpu.count("/dev/kfd, /dev/dri/renderD128") == 2
+    assert "renderD128, 24Gi" in gpu
+    assert " 1 of 4 shares" in gpu  # The claim's 24Gi takes the memory of two even shares.
     assert not list(tmp_path.iterdir())
 
 

@@ -1,7 +1,8 @@
 """`devlet demo`: runs the real agent on a simulated node, and prints each step of a device's life cycle.
 
-The driver below serves three pretend FPGAs, which are files in a temporary folder. Every value that the demo prints is
-read back from the simulated kubelet, API server or files, so the demo fails if the agent does. README.md quotes it.
+The driver below serves three pretend FPGAs, which are files in a temporary folder. The last step serves a pretend GPU
+from a config alone. Every value that the demo prints is read back from the simulated kubelet, API server or files, so
+the demo fails if the agent does. README.md quotes it.
 """
 
 import asyncio
@@ -21,9 +22,21 @@ from devlet.model.errors import Failure, explain
 from devlet.sim.controlplane.scheduler import Unschedulable
 from devlet.sim.node import Node
 from devlet.sim.objects import Pod, PodFailure, Request
+from devlet.sim.release import CAPACITY
 
 BOARDS = {"fpga0": "small", "fpga1": "large", "fpga2": "large"}
 RESOURCE = "fpga.example.com/board"
+
+GPU_DRIVER = "gpu.example.com"
+GPU_CONFIG = f"drivers: [{{type: gpu, name: {GPU_DRIVER}, resources: {{gpu: {{shares: 4}}}}}}]"
+_KFD_NODE = "/sys/class/kfd/kfd/topology/nodes/1"
+# The least that a kernel shows of one AMD GPU. Unlike NVIDIA's, it needs no library.
+GPU_FILES = {
+    f"{_KFD_NODE}/properties": "simd_count 416\ndevice_id 29711\nlocation_id 768\ndrm_render_minor 128\n",
+    f"{_KFD_NODE}/mem_banks/0/properties": f"size_in_bytes {64 << 30}\n",
+    "/dev/kfd": "",
+    "/dev/dri/renderD128": "",
+}
 
 
 @dataclass
@@ -61,6 +74,7 @@ class _Tour:
         pods = [await self._serve_a_limit(), await self._serve_a_claim()]
         await self._restart_the_kubelet(pods)
         await self._release(pods)
+        await self._share_a_gpu()
 
     def _step(self, title: str) -> None:
         self._console.print(f"\n[bold]{escape(title)}[/]")
@@ -131,9 +145,28 @@ class _Tour:
         self._fact("CDI files", f"{cdi_files} before, {len(node.cdi_files())} now")
         self._show_offers()
 
+    async def _share_a_gpu(self) -> None:
+        node, resource = self._node, f"{GPU_DRIVER}/gpu"
+        self._step("6. With no code, a limit and a claim for 24Gi share one 64Gi GPU")
+        for path, text in {**GPU_FILES, "/etc/devlet.yaml": GPU_CONFIG}.items():
+            node.machine.write(path, text)
+        await node.stop_agent()
+        await node.start_agent_from(node.path("/etc/devlet.yaml"))
+        self._fact("config", GPU_CONFIG)
+        shares = len(node.healthy(resource))
+        by_limit = await node.run_pod("gpu-by-limit", limits={resource: 1})
+        claim = node.claim(Request(GPU_DRIVER, capacity={"memory": "24Gi"}))
+        by_claim = await node.run_pod("gpu-by-claim", claims=[claim])
+        await node.until(lambda: len(node.healthy(resource)) < shares)
+        self._fact("limit gets", ", ".join(by_limit.main.device_nodes))
+        [result] = claim.status["allocation"]["devices"]["results"]
+        self._fact("claim gets", ", ".join([*by_claim.main.device_nodes, result["consumedCapacity"]["memory"]]))
+        # The kubelet's list still has the share that the limit holds.
+        self._fact("left for limits", f"{len(node.healthy(resource)) - 1} of {shares} shares")
+
 
 async def _run(folder: Path, console: Console) -> None:
-    async with Node(folder) as node:
+    async with Node(folder, gates={CAPACITY: True}) as node:
         console.print(f"The real devlet agent, on a simulated Kubernetes {node.api.release} node with pretend FPGAs.")
         await _Tour(node, console).run()
 

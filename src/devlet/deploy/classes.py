@@ -38,9 +38,7 @@ def _classes_of(needs: DriverNeeds) -> list[tuple[str, Mapping[str, str]]]:
     # Claims that were written for the other driver name it in their selectors, so its classes need its name.
     others = replaced.classes if replaced and replaced.name == entry.name else {}
     resources = needs.fixed_resources or entry.extended_resources
-    own = [
-        (class_name(entry.name, each), {"resource": each}) for each in resources
-    ]
+    own = [(class_name(entry.name, each), {"resource": each}) for each in resources]
     if not needs.fixed_resources and entry.name not in others:
         own.append((entry.name, {}))
     return [*own, *others.items()]
