@@ -34,8 +34,8 @@ def test_demo_shows_the_life_cycle_quickly_and_leaves_nothing_behind(tmp_path):
     assert "fpga0: blank, fpga1: fft, fpga2: idle" in restart
     assert "fpga0: blank, fpga1: blank, fpga2: blank" in release
     assert "1 before, 0 now" in release
-    assert gpu.count("/dev/kfd, /dev/dri/renderD128") == 2
-    assert "renderD128, 24Gi" in gpu
+    assert gpu.count("/dev/dri/renderD128, /dev/kfd") == 2
+    assert "as 24Gi" in gpu
     assert " 1 of 4 shares" in gpu  # The claim's 24Gi takes the memory of two even shares.
     assert not list(tmp_path.iterdir())
 

@@ -19,6 +19,7 @@ from rich.markup import escape
 
 import devlet
 from devlet.model.errors import Failure, explain
+from devlet.model.quantity import quantity, spelled
 from devlet.sim.controlplane.scheduler import Unschedulable
 from devlet.sim.node import Node
 from devlet.sim.objects import Pod, PodFailure, Request
@@ -158,9 +159,10 @@ class _Tour:
         claim = node.claim(Request(GPU_DRIVER, capacity={"memory": "24Gi"}))
         by_claim = await node.run_pod("gpu-by-claim", claims=[claim])
         await node.until(lambda: len(node.healthy(resource)) < shares)
-        self._fact("limit gets", ", ".join(by_limit.main.device_nodes))
+        self._fact("limit gets", ", ".join(sorted(by_limit.main.device_nodes)))
         [result] = claim.status["allocation"]["devices"]["results"]
-        self._fact("claim gets", ", ".join([*by_claim.main.device_nodes, result["consumedCapacity"]["memory"]]))
+        memory = spelled(quantity(result["consumedCapacity"]["memory"]))
+        self._fact("claim gets", f"{', '.join(sorted(by_claim.main.device_nodes))}, and counts as {memory}")
         # The kubelet's list still has the share that the limit holds.
         self._fact("left for limits", f"{len(node.healthy(resource)) - 1} of {shares} shares")
 
