@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from dev.harness.fake_gpus import FakeGpus
+from dev.harness.fake_nvml import FakeNvml
 from devlet import Device, Driver
 from devlet.config import entry_for
 from devlet.drivers.gpu.amd import Amd
@@ -136,3 +137,12 @@ def test_config_from_the_survey_offers_each_kind_under_its_own_name(devlet_node,
     start(devlet_node, *yaml.safe_load(example_entry(found)))
     assert [len(devlet_node.healthy(f"{NAME}/{each.resource}")) for each in usable] == [2, 4, 1, 1]
     assert yaml.safe_load(example_entry([problem])) == [{"type": "gpu", "name": NAME}]
+
+
+@pytest.mark.parametrize(("module", "named"), [(None, "not loaded"), ("535.1.2", "535.1.2")])
+def test_trouble_with_nvidias_driver_is_one_finding_and_hides_no_other_gpu(tmp_path, module, named):
+    FakeGpus(tmp_path).amd()
+    FakeNvml(tmp_path, gpus=1).load_module(module)
+    usable, problem = driver_on(tmp_path).check_node()
+    assert (usable.result, problem.result) == ("ok", "finding")
+    assert named in problem.message
