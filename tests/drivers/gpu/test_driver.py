@@ -77,7 +77,7 @@ def test_kernel_driver_that_loads_late_is_noticed_before_any_rescan(devlet_node,
     start(devlet_node, {"type": "gpu", "name": NAME})
     assert devlet_node.healthy(RESOURCE) == []
     tree.amd(address)
-    assert devlet_node.wait_until(lambda: devlet_node.healthy(RESOURCE), devlet_node.driver.rescan_seconds / 10)
+    assert devlet_node.wait_until(lambda: devlet_node.healthy(RESOURCE), devlet_node.driver.rescan_seconds / 3)
 
 
 @pytest.mark.parametrize("rule", [{"pci": {"vendor": "1002"}}, {"path": "/dev/dri/renderD129"}])

@@ -36,7 +36,9 @@ def test_maker_that_raises_has_faulty_gpus_until_it_works_again(tmp_path, cards,
         assert "ZeroDivisionError" in devices[amd].fault
         assert "ZeroDivisionError" in skipped_by(driver)["amd"]
         assert devices[intel].fault is None
+    while_failing = driver.rescan_seconds
     assert devices_of(driver)[amd].fault is None
+    assert while_failing < driver.rescan_seconds
 
 
 def test_maker_that_hangs_is_called_once_and_announces_its_answer(tmp_path, cards, monkeypatch):
@@ -60,5 +62,7 @@ def test_maker_that_hangs_is_called_once_and_announces_its_answer(tmp_path, card
     finally:
         answer.set()
     assert changed.wait(60)
+    changed.clear()
     assert devices_of(driver)[amd].fault is None
     assert len(calls) == 1
+    assert changed.is_set()  # The answer is older than the agent's second question.

@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 
 # A node with a number opens one GPU. The others, such as /dev/kfd, go to every container and belong to no GPU.
 _OWN_NODE = re.compile(r".*/(card|renderD|accel|nvidia)[0-9]+")
-# With no maker loaded, only a uevent or a change in /dev can bring news. The rescan makes up for a lost event.
-_IDLE_RESCAN_SECONDS = 600
 
 
 def _by_vendor(devices: Sequence[devlet.Device]) -> dict[Vendor, list[devlet.Device]]:
@@ -94,7 +92,7 @@ class Gpus(devlet.Driver[Params], DeclaresSize, ChecksNode):
 
     @property
     def rescan_seconds(self) -> float:  # type: ignore[override]
-        return min((maker.rescan_seconds for maker in self.makers.loaded.values()), default=_IDLE_RESCAN_SECONDS)
+        return self.makers.rescan_seconds
 
     @classmethod
     def size_of(cls, settings: GpuSettings) -> Size:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from devlet.drivers.gpu.maker import Gpu, LeftOut, Maker
+from devlet.drivers.gpu.maker import IDLE_RESCAN_SECONDS, Gpu, LeftOut, Maker
 from devlet.hardware import PciDevice
 from devlet.hardware.gpus import GpuFunctions
 from devlet.model.device import Skipped
@@ -11,8 +11,7 @@ from devlet.model.errors import explain
 
 
 class DrmMaker(Maker):
-    # Each change to these GPUs comes with a uevent or shows in /dev. The rescan only makes up for a lost event.
-    rescan_seconds = 600
+    rescan_seconds = IDLE_RESCAN_SECONDS
 
     @cached_property
     def functions(self) -> GpuFunctions:

@@ -16,6 +16,8 @@ from devlet.model.edits import NO_EDITS, Edits
 Vendor = Literal["nvidia", "amd", "intel"]
 Kind = Literal["gpu", "npu"]
 PCI_VENDORS: Mapping[Vendor, str] = {"nvidia": "10de", "amd": "1002", "intel": "8086"}
+# Where each change comes with a uevent or shows in /dev, a rescan only makes up for a lost event.
+IDLE_RESCAN_SECONDS = 600
 
 
 class LeftOut(Skipped):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from devlet.drivers.gpu.maker import PCI_VENDORS, Gpu, Maker, Vendor
+from devlet.drivers.gpu.maker import IDLE_RESCAN_SECONDS, PCI_VENDORS, Gpu, LeftOut, Maker, Vendor
 from devlet.hardware.gpus import GpuFunctions
 from devlet.model.device import Skipped
 from devlet.model.driver import Driver
@@ -42,6 +42,8 @@ class _Search:
         self.found: list[Gpu | Skipped] = []
         self.error: Exception | None = None
         self.is_late = False
+        self.is_stale = False
+        """True if the agent has asked again meanwhile, so the hardware may have changed since this call began."""
         self.done = threading.Event()
 
         def run() -> None:
@@ -67,7 +69,14 @@ class Makers:
         self._searches: dict[Vendor, _Search] = {}
         self._last_found: dict[Vendor, list[Gpu]] = {}
         self._problems: dict[Vendor, str] = {}
+        self._troubled: set[Vendor] = set()
         self.loaded: dict[Vendor, Maker] = {}
+
+    @property
+    def rescan_seconds(self) -> float:
+        """No event marks the end of some errors, such as those that sysfs gives while a GPU resets."""
+        usual = min((maker.rescan_seconds for maker in self.loaded.values()), default=IDLE_RESCAN_SECONDS)
+        return min(usual, Maker.rescan_seconds) if self._troubled else usual
 
     def get(self, vendor: Vendor) -> Maker:
         with self._loading[vendor]:
@@ -95,10 +104,14 @@ class Makers:
             if vendor not in self._searches and self._is_present(vendor):
                 self._searches[vendor] = self._begin(vendor)
         for vendor, search in list(self._searches.items()):
-            if not search.is_late:
+            if search.is_late:
+                search.is_stale |= not search.done.is_set()
+            else:
                 search.is_late = not search.done.wait(deadline - time.monotonic())
             if search.done.is_set():
                 del self._searches[vendor]
+                if search.is_stale:
+                    self._driver.changed()
                 problem = search.error and f"its GPUs cannot be listed: {explain(search.error)}"
             else:
                 problem = f"its driver has not answered within {seconds:g} s; look for its errors in dmesg"
@@ -113,4 +126,7 @@ class Makers:
             unseen = (gpu for gpu in self._last_found.get(vendor, ()) if gpu.id not in seen)
             found += [*(replace(gpu, fault=f"{vendor}: {problem}") for gpu in unseen), Skipped(vendor, problem)]
         self._last_found[vendor] = [each for each in found if isinstance(each, Gpu)]
+        self._troubled.discard(vendor)
+        if any(each.fault if isinstance(each, Gpu) else not isinstance(each, LeftOut) for each in found):
+            self._troubled.add(vendor)
         return found
