@@ -57,7 +57,7 @@ class ContainerEdits:
     def mig(self, minor: int, gi: int, ci: int, graphics_address: str | None = None) -> Edits:
         """The edits of a MIG device, by its GPU's minor number and the IDs of its GPU and compute instances.
 
-        Only a profile with graphics gets the DRM nodes of the GPU at `graphics_address`.
+        The nodes come in that order. Only a profile with graphics gets the DRM nodes of the GPU at `graphics_address`.
         """
         nodes = [self._node(f"nvidia{minor}", "nvidia", minor)]
         table = self._mig_minors()
