@@ -86,7 +86,7 @@ def test_readme_lists_every_page():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"](docs/{page.name}) |" not in readme] == []
 
 
-@pytest.mark.parametrize("name", ["host.md", "network.md", "volumes.md"])
+@pytest.mark.parametrize("name", ["cdi.md", "host.md", "network.md", "volumes.md"])
 def test_classes_that_a_page_claims_from_are_in_the_manifests_of_its_config(name, tmp_path):
     text = (ROOT / "docs" / name).read_text()
     (config := tmp_path / "devlet.yaml").write_text(re.search("```yaml\n(.*?)```", text, re.DOTALL)[1])

@@ -22,6 +22,7 @@ from tests.core.ledgers import (
     format_1_sandboxes,
     format_1_subrequest,
     format_2,
+    format_2_cdi,
 )
 
 
@@ -90,6 +91,12 @@ def test_sample_with_a_mode_opens_whole(tmp_path):
     shutil.copy(SAMPLE.with_name("format-1-mode.db"), tmp_path / "ledger.db")
     with opened(tmp_path) as ledger:
         assert ledger.records["dp-mode"].edits == format_1_mode.EDITS
+
+
+def test_sample_with_cdi_names_opens_whole(tmp_path):
+    shutil.copy(SAMPLE.with_name("format-2-cdi.db"), tmp_path / "ledger.db")
+    with opened(tmp_path) as ledger:
+        assert ledger.records["dra-cdi"].devices[0].edits == format_2_cdi.EDITS
 
 
 def test_every_field_is_written_so_that_format_1_readers_find_it(sample, tmp_path_factory):

@@ -25,12 +25,14 @@ from devlet.checker.agent_runner import HOOK_MODE_FILE, STATUS_FILE, AgentArgume
 from devlet.checker.api_server import LenientApiServer
 from devlet.checker.process import NoNamespaces, PluginProcess, environment, is_simulated
 from devlet.checker.verdicts import Failed, short_list
+from devlet.hardware.cdi import SpecReader
 from devlet.kubelet import methods
 from devlet.kubelet.client import Client
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
 from devlet.kubelet.proto import registration_pb2 as registration
 from devlet.kubelet.server import RpcError
 from devlet.model.errors import ConfigError
+from devlet.platform.root import HostRoot
 from devlet.sim.controlplane.scheduler import Scheduler
 from devlet.sim.kubelet.plugin_watcher import CALL_SECONDS, PluginWatcher
 from devlet.sim.kubelet.pod_sync import Kubelet
@@ -123,7 +125,15 @@ class SimulatedNode:
         self._messages_before = 0
         self._write_checkpoint, self.device_plugins.on_list = self.device_plugins.on_list, self._on_list
 
+    def _copy_vendor_specs(self) -> None:
+        """A driver's edits may name the CDI devices of this machine. Any other plugin must write its own specs."""
+        if self.settings.driver or self.settings.config:
+            for file in {device.file for device in SpecReader(HostRoot(Path("/"))).read().devices.values()}:
+                self.machine.folder(os.path.dirname(file))
+                self.machine.path(file).write_bytes(Path(file).read_bytes())
+
     async def open(self) -> None:
+        self._copy_vendor_specs()
         self.set_hook_mode("")
         await self.api.start()
         await self.kubelet.sandboxes.nri.start()
@@ -267,6 +277,7 @@ class SimulatedNode:
         if reboot:
             await self.kubelet.reboot_host()
             self.machine.folder(CDI_DIR)
+            self._copy_vendor_specs()
             await self.kubelet.start()
         await self.start_plugin()
         await self._wait_for_registration(

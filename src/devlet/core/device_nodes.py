@@ -17,17 +17,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from devlet.hardware.names import names_below, names_of_number
+from devlet.hardware.names import CONTROL_NODES, names_below, names_of_number
 from devlet.model.checks import edits_problems
 from devlet.model.device import Device, Skipped, is_exclusive
 from devlet.model.driver import Host
 from devlet.model.edits import DeviceNode, Edits
 
 T = TypeVar("T")
-
-# The kernel lets any number of programs open these. A driver with one device may have one of them too.
-_CONTROL_NODES = {"/dev/vfio/vfio", "/dev/iommu", "/dev/kfd", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/snd/timer"}
-_CONTROL_NODES |= {"/dev/infiniband/rdma_cm", "/dev/fuse", "/dev/kvm", "/dev/net/tun", "/dev/vhost-net"}
 
 
 def with_hardware_names(found: Sequence[T | Device], host: Host) -> list[T | Device]:
@@ -45,7 +41,7 @@ def with_hardware_names(found: Sequence[T | Device], host: Host) -> list[T | Dev
     def named(device: Device) -> Device:
         own = sources[id(device)]
         if is_exclusive(device):
-            own = {source for source in own if users[source] == 1 and source.host_path not in _CONTROL_NODES}
+            own = {source for source in own if users[source] == 1 and source.host_path not in CONTROL_NODES}
         occupies = tuple(sorted({name for source in own for name in names[source]}))
         return replace(device, occupies=occupies) if occupies else device
 

@@ -28,6 +28,7 @@ BUILT_IN = {
     "gpu": "devlet.drivers.gpu.driver:Gpus",
     "mock": "devlet.drivers.mock:Mock",
     "host": "devlet.drivers.host:HostDevices",
+    "cdi": "devlet.drivers.cdi:CdiDevices",
     "volumes": "devlet.drivers.volumes:Volumes",
     "network": "devlet.drivers.network:Networks",
 }

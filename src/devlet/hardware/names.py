@@ -16,6 +16,10 @@ from devlet.hardware.sysfs import HostFiles
 
 # /dev/null, /dev/zero, /dev/full, /dev/random and /dev/urandom. Every container has these, so nobody can own them.
 _IN_EVERY_CONTAINER = {os.makedev(1, minor) for minor in (3, 5, 7, 8, 9)}
+# The kernel lets any number of programs open these. A driver with one device may have one of them too.
+CONTROL_NODES = {"/dev/vfio/vfio", "/dev/iommu", "/dev/kfd", "/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/snd/timer"}
+CONTROL_NODES |= {"/dev/infiniband/rdma_cm", "/dev/fuse", "/dev/kvm", "/dev/net/tun", "/dev/vhost-net"}
+CONTROL_NODES |= {"/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"}
 
 
 def names_at(host: HostFiles, path: str) -> set[str]:

@@ -79,6 +79,8 @@ class Driver(Generic[Params]):
     apis: Sequence[Api] = (DEVICE_PLUGIN, DRA)
     watch_paths: Sequence[HostPath] = ()
     """Host folders whose changes run `discover` again. They need not exist, and are read again after each run."""
+    watch_contents: Sequence[HostPath] = ()
+    """Like `watch_paths`, but a write to a file in one of these folders counts as a change too."""
     watch_subsystems: Sequence[str] = ()
     """Kernel subsystems, such as "usb" or "block", whose uevents run `discover` again."""
     rescan_seconds: float = 30

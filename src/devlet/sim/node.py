@@ -63,7 +63,8 @@ class Node:
         labels = {"kubernetes.io/hostname": name, **(labels or {})}
         self.api = ApiServer(self.folder / "etc/kubernetes", Release.parse(version, gates), name, labels, dra)
         self.scheduler = Scheduler(self.api, name)
-        self.kubelet = Kubelet(self.machine, self.api, Runtime(self.machine, cdi_dir))
+        self.runtime = Runtime(self.machine, cdi_dir)
+        self.kubelet = Kubelet(self.machine, self.api, self.runtime)
         self.device_plugins, self.watcher = self.kubelet.device_plugins, self.kubelet.watcher
         self.dra, self.pod_resources = self.kubelet.dra, self.kubelet.pod_resources
         self.sandboxes, self.nri, self._starts_nri = self.kubelet.sandboxes, self.kubelet.sandboxes.nri, nri

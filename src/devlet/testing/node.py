@@ -68,6 +68,7 @@ class SimulatedNode:
         self._entries: list[Entry] = []
         self._source: Source | None = None
         self._pods: list[SimulatedPod] = []
+        self._written: set[Path] = set()
         self._stack = contextlib.ExitStack()
         self._started: tuple[NodeThread, Node] | None = None
 
@@ -118,6 +119,7 @@ class SimulatedNode:
     def write(self, host_path: str, text: str = "") -> None:
         """Make a file on the host, with its folders. An empty one stands in for a device node."""
         self._node.machine.write(arguments.absolute_path(host_path), text)
+        self._written.add(self.path(host_path))
 
     def keep(self, pattern: str) -> None:
         """Exempt the host paths that match this glob from the leak check."""
@@ -350,5 +352,6 @@ class SimulatedNode:
             f"{path} was made for a pod and is still there; remove it in release(), or call keep({path!r})"
             for path in self._files.leaked()
         ]
-        found += [f"the CDI file {path.name} is still there" for path in self._node.cdi_files()]
+        specs = (path for path in self._node.cdi_files() if path not in self._written)  # Those are a vendor's.
+        found += [f"the CDI file {path.name} is still there" for path in specs]
         return "\n  ".join(["with every pod deleted, the node is not clean:", *found]) if found else ""

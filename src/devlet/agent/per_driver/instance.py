@@ -68,27 +68,32 @@ class AgentLink:
 
 
 async def watch_hardware(driver: Driver[Any], inventory: Inventory, root: HostRoot, folders: FolderEvents) -> None:
-    """Have `discover` run again after each change in the driver's `watch_paths` or `watch_subsystems`.
+    """Have `discover` run again after each change in the driver's watched folders and subsystems.
 
-    Both may be properties that depend on the settings or on what is plugged in, so they are read after each run.
+    They may be properties that depend on the settings or on what is plugged in, so they are read after each run.
     """
 
-    def wanted() -> tuple[frozenset[Path], frozenset[str]]:
-        return frozenset(map(root.path, driver.watch_paths)), frozenset(driver.watch_subsystems)
+    def wanted() -> tuple[frozenset[Path], frozenset[Path], frozenset[str]]:
+        paths, contents = (frozenset(map(root.path, each)) for each in (driver.watch_paths, driver.watch_contents))
+        return paths, contents, frozenset(driver.watch_subsystems)
 
-    with folders.subscribe((), lambda _: inventory.stale.notify()) as watch:
-        paths, subsystems = await in_thread(wanted)
+    with (
+        folders.subscribe((), lambda _: inventory.stale.notify()) as watch,
+        folders.subscribe((), lambda _: inventory.stale.notify(), writes=True) as writes,
+    ):
+        paths, contents, subsystems = await in_thread(wanted)
         while True:
             listening_to = subsystems
             with uevents(listening_to, inventory.stale.notify):
                 has_new_watch = bool(listening_to)
                 while subsystems == listening_to:
                     runs = inventory.ran.count
-                    has_new_watch = has_new_watch or not paths <= watch.folders
+                    has_new_watch = has_new_watch or not (paths <= watch.folders and contents <= writes.folders)
                     watch.follow(paths)
+                    writes.follow(contents)
                     # Hardware may have changed between the last `discover` and the start of the new watch.
                     if has_new_watch and inventory.begun:
                         inventory.stale.notify()
                     has_new_watch = False
                     await inventory.ran.wait(runs)
-                    paths, subsystems = await in_thread(wanted)
+                    paths, contents, subsystems = await in_thread(wanted)

@@ -17,6 +17,7 @@ from devlet.sim.machine import Machine
 
 _VERSIONS = ("0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0")
 _VENDOR_OR_CLASS = r"[A-Za-z][A-Za-z0-9._-]*[A-Za-z0-9]"
+_BARE_NUMBER_NAME = re.compile(rb"(\bname: +)([0-9]+)(?=\s*$|\s*[,}])", re.MULTILINE)
 
 Text = Annotated[str, Meta(min_length=1)]
 Variable = Annotated[str, Meta(pattern=r"^[^=]+=")]
@@ -33,7 +34,7 @@ class DeviceNode(_Strict):
     major: int = 0
     minor: int = 0
     file_mode: int | None = None
-    permissions: Annotated[str, Meta(pattern=r"^[rwm]*$")] = ""
+    permissions: Annotated[str, Meta(pattern=r"^([rwm]*|none)$")] = ""
     uid: int | None = None
     gid: int | None = None
 
@@ -77,6 +78,16 @@ class Spec(_Strict):
     container_edits: ContainerEdits | None = None
 
 
+# Go matches keys in any case, and vendors rely on that: Qualcomm's specs have "hookname".
+_CAMEL_KEYS = {
+    name.lower().encode(): name.encode()
+    for kind in _Strict.__subclasses__()
+    for name in kind.__struct_encode_fields__
+    if not name.islower()
+}
+_CAMEL_KEY = re.compile(rb'\b(%b)(?="? *:)' % b"|".join(_CAMEL_KEYS), re.IGNORECASE)
+
+
 class Unresolvable(Exception):
     """A container asks for a CDI device that no valid file defines, or that two files define."""
 
@@ -99,13 +110,16 @@ def _minimum_version(spec: Spec) -> str:
 
 def parse(path: Path) -> Spec:
     """Read one file. Raises ValueError for anything that would make a runtime skip it."""
-    decode = msgspec.yaml.decode if path.suffix == ".yaml" else msgspec.json.decode
+    content = _CAMEL_KEY.sub(lambda key: _CAMEL_KEYS[key[0].lower()], path.read_bytes())
     try:
-        spec = decode(path.read_bytes(), type=Spec)
+        if path.suffix == ".yaml":  # Go reads `name: 0` as text, since the field is a string.
+            spec = msgspec.yaml.decode(_BARE_NUMBER_NAME.sub(rb'\1"\2"', content), type=Spec)
+        else:
+            spec = msgspec.json.decode(content, type=Spec)
     except msgspec.MsgspecError as error:
         raise ValueError(error) from None
     minimum = _minimum_version(spec)
-    if spec.cdi_version not in _VERSIONS[_VERSIONS.index(minimum) :]:
+    if spec.cdi_version.removeprefix("v") not in _VERSIONS[_VERSIONS.index(minimum) :]:
         raise ValueError(f"cdiVersion is {spec.cdi_version!r}, and must be a known one of at least {minimum}")
     if len({device.name for device in spec.devices}) < len(spec.devices):
         raise ValueError("two devices have one name")
@@ -133,7 +147,7 @@ def resolve(machine: Machine, folders: Sequence[str], ids: Sequence[str]) -> Ite
                 continue
             for device in spec.devices:
                 here.setdefault(f"{spec.kind}={device.name}", []).append((spec, device))
-        known |= here
+        known |= {name: found for name, found in here.items() if len(known.get(name, ())) < 2}  # a conflict stays
     if missing := [name for name in ids if len(known.get(name, [])) != 1]:
         raise Unresolvable("; ".join([f"unresolvable CDI devices {', '.join(missing)}", *problems]))
     applied = []
