@@ -31,9 +31,13 @@ class Unit:
     occupies: tuple[str, ...]
 
 
+def _in_dev(node: Node) -> str:
+    """A node may be under a driver's own root, such as /run/nvidia/driver/dev. /dev has it under the same name."""
+    return "/dev/" + node.source.partition("/dev/")[2] if "/dev/" in node.source else node.source
+
+
 def _hardware_nodes(nodes: Iterable[Node]) -> dict[str, Node]:
-    # A node may be under a driver's own root, such as /run/nvidia/driver/dev.
-    return {node.source: node for node in nodes if "/dev/" + node.source.rpartition("/dev/")[2] not in _NO_HARDWARE}
+    return {node.source: node for node in nodes if _in_dev(node) not in _NO_HARDWARE}
 
 
 def _nvidia_address(host: devlet.Host, minor: str) -> Iterator[str]:
@@ -45,7 +49,7 @@ def _nvidia_address(host: devlet.Host, minor: str) -> Iterator[str]:
 
 
 def _names(host: devlet.Host, node: Node) -> set[str]:
-    names = names_at(host, node.source) if node.source.startswith("/dev/") and "\0" not in node.source else set()
+    names = set() if "\0" in node.source else names_at(host, _in_dev(node))
     if node.major:  # The runtime prefers these numbers to those of the host's file.
         names |= names_of_number(host, block=node.type == "b", number=os.makedev(node.major, node.minor))
     if gpu := _NVIDIA_GPU.search(node.source):
