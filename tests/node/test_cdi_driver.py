@@ -78,6 +78,6 @@ def test_container_with_a_limit_fails_with_the_reason_if_cdi_is_off(node, namesp
 def test_check_sees_the_vendors_spec(node, driver, config, write_spec):
     write_spec(0, 1)
     path = config({"type": "cdi", "name": driver, "resources": {"npu": {"kind": "example.com/npu"}}})
-    report = node.run(sys.executable, "-m", "devlet", "check", "--config", path, "-o", "json", timeout=240)
+    report = node.run(sys.executable, "-m", "devlet", "check", "--on-node", "--config", path, "-ojson", timeout=240)
     outcomes = {rule["name"]: rule["result"] for rule in json.loads(report)["rules"]}
     assert (outcomes["valid-cdi"], outcomes["cdi-back-after-reboot"]) == ("passed", "passed")
