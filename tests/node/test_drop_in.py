@@ -19,17 +19,24 @@ SCRIPT = "trap 'exit 0' TERM; until rm /dev/shm/exit 2>/dev/null; do sleep 0.1; 
 
 
 @contextlib.contextmanager
-def stand_in(node, resource):
-    """Answers as the original does: with the host's own path, and no call before a container starts."""
+def stand_in(node, resource, ids=IDS, env=None):
+    """Answers as the original does: with the host's own path, and no call before a container starts.
+
+    With `env`, a function of the requested IDs, it answers with those variables alone.
+    """
     folder, stopping = node.path("/var/lib/kubelet/device-plugins"), threading.Event()
 
     def watch(*_):
-        devices = [wire.Device(ID=id, health="Healthy") for id in IDS]
+        devices = [wire.Device(ID=id, health="Healthy") for id in ids]
         yield wire.ListAndWatchResponse(devices=devices).SerializeToString()
         stopping.wait()
 
-    def allocate(*_):
+    def allocate(request, _):
         reply = wire.AllocateResponse()
+        if env:
+            [container] = wire.AllocateRequest.FromString(request).container_requests
+            reply.container_responses.add(envs=env(container.devices_ids))
+            return reply.SerializeToString()
         reply.container_responses.add().devices.add(
             host_path="/dev/zero", container_path="/dev/source", permissions="mrw"
         )

@@ -1,7 +1,6 @@
 """The `gpu` driver. It asks each maker for its GPUs, sorts them into resources, and describes all of them alike.
 
-A subclass can change which makers are asked (`vendors`), which resource a GPU goes to (`place`), and how it is shown
-(`device_for`). It must keep `Device.data`, by which later hooks find the device's maker.
+With a preset, it asks one maker only, and the devices get the names and IDs of that maker's own plugins.
 """
 
 import logging
@@ -16,15 +15,16 @@ import devlet
 from devlet.drivers.gpu import rules
 from devlet.drivers.gpu.maker import PCI_VENDORS, Gpu, LeftOut, Vendor
 from devlet.drivers.gpu.makers import Makers
+from devlet.drivers.gpu.params import GpuConfig
 from devlet.drivers.gpu.preference import closest
+from devlet.drivers.gpu.presets import PRESETS, Preset
 from devlet.drivers.gpu.settings import GpuSettings
 from devlet.hardware import pci_device
 from devlet.hardware.names import names_of_path
-from devlet.model.allocation import Params
 from devlet.model.checks import VALUE_BYTES_LIMIT
 from devlet.model.edits import combine
 from devlet.model.errors import explain
-from devlet.model.extensions import ChecksNode, DeclaresSize, Size
+from devlet.model.extensions import ChecksNode, DeclaresSize, Replaced, ReplacesPlugin, Size
 from devlet.model.quantity import spelled
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _why_unmatched(gpu: Gpu) -> LeftOut:
     return LeftOut(name, f"no rule under 'resources' matches it ({', '.join(facts)})")
 
 
-class Gpus(devlet.Driver[Params], DeclaresSize, ChecksNode):
+class Gpus(devlet.Driver[GpuConfig], DeclaresSize, ChecksNode, ReplacesPlugin):
     """The driver behind `type: gpu`."""
 
     settings: GpuSettings
@@ -76,14 +76,25 @@ class Gpus(devlet.Driver[Params], DeclaresSize, ChecksNode):
         return Makers(self)
 
     @property
+    def preset(self) -> Preset | None:
+        return self.settings.preset and PRESETS[self.settings.preset]
+
+    @classmethod
+    def replaced(cls, settings: GpuSettings) -> Replaced | None:
+        return settings.preset and PRESETS[settings.preset].plugin
+
+    @property
     def vendors(self) -> Collection[Vendor]:
         """The makers that a rule can match. No code of another maker is loaded."""
+        if self.preset:
+            return [self.preset.vendor]
         named = {rule.vendor for _, rule in self.settings.rules()} or {None}
         return [vendor for vendor in PCI_VENDORS if named & {vendor, None}]
 
     @property
     def fixed_resources(self) -> Sequence[str]:  # type: ignore[override]
-        return tuple(self.settings.resources or [rules.DEFAULT_RESOURCE])
+        # A preset's names depend on the node's partitions and kernel drivers.
+        return () if self.preset else tuple(self.settings.resources or [rules.DEFAULT_RESOURCE])
 
     @property
     def watch_paths(self) -> Sequence[str]:  # type: ignore[override]
@@ -108,14 +119,6 @@ class Gpus(devlet.Driver[Params], DeclaresSize, ChecksNode):
         # and KFD hides the topology of a GPU that the reader could not open.
         return replace(devlet.Manifests.to_see("/dev", "/sys"), privileged=True)
 
-    def place(self, gpu: Gpu) -> rules.Placement | None:
-        """The GPU's resource and shares, or None to leave it out."""
-        return rules.place(self.settings, gpu)
-
-    def device_for(self, gpu: Gpu, device: devlet.Device) -> devlet.Device:
-        """The device to offer. `device` is the usual one, which a subclass can give other IDs or attributes."""
-        return device
-
     def gpus(self) -> Iterator[Gpu | devlet.Skipped]:
         return self.makers.discover(self.vendors, self.answer_seconds)
 
@@ -126,22 +129,29 @@ class Gpus(devlet.Driver[Params], DeclaresSize, ChecksNode):
         for gpu in self.gpus():
             if isinstance(gpu, devlet.Skipped):
                 skipped.append(gpu)
-            elif (placement := self.place(gpu)) is None:
+            elif self.preset and gpu.kind != self.preset.kind:
+                continue
+            elif (placement := rules.place(self.settings, gpu)) is None:
                 skipped.append(_why_unmatched(gpu))
             else:
                 try:
                     own = (node for node in gpu.edits.device_nodes if _OWN_NODE.fullmatch(node.host_path))
                     names = {name for node in own for name in node_names(node)}
-                    yield self.device_for(gpu, _device(gpu, placement, pci_attributes(gpu.address), names))
+                    device = _device(gpu, placement, pci_attributes(gpu.address), names)
+                    yield self.preset.adapt(gpu, device) if self.preset else device
                 except (OSError, ValueError) as error:
                     skipped.append(devlet.Skipped(gpu.id, f"its PCI function cannot be read: {explain(error)}"))
         yield from dict.fromkeys(skipped)
 
-    def prepare(self, allocation: devlet.Allocation[Params]) -> devlet.Edits:
+    def prepare(self, allocation: devlet.Allocation[GpuConfig]) -> devlet.Edits:
+        count = sum(allocation.shares.values())
+        is_shared = any(device.shares > 1 for device in allocation.devices)
+        if self.settings.one_share_each and allocation.api == "device-plugin" and is_shared and count > 1:
+            raise devlet.Rejected(f"the limit is {count}, but a container may have only 1 share of a GPU; set it to 1")
         groups = _by_vendor(allocation.devices).items()
         return combine([self.makers.get(vendor).prepare(allocation, devices) for vendor, devices in groups])
 
-    def release(self, allocation: devlet.Allocation[Params]) -> None:
+    def release(self, allocation: devlet.Allocation[GpuConfig]) -> None:
         for vendor, devices in _by_vendor(allocation.devices).items():
             self.makers.get(vendor).release(allocation, devices)
 

@@ -1,10 +1,12 @@
 """Decides which resource a GPU belongs to. Everything here is a pure function of the settings and the GPU."""
 
 import re
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from devlet.drivers.gpu.maker import Gpu
+from devlet.drivers.gpu.presets import PRESETS, SHARED_SUFFIX, Preset
 from devlet.drivers.gpu.settings import GpuSettings, Rule
 from devlet.model.quantity import quantity
 
@@ -41,7 +43,20 @@ def matches(rule: Rule, gpu: Gpu) -> bool:
     )
 
 
+def _place_by_preset(settings: GpuSettings, preset: Preset, gpu: Gpu) -> Placement:
+    """A resource with one of the other plugin's names has only the GPUs that pods expect under that name."""
+    usual = preset.resource_of(gpu)
+    for name, rule in settings.rules():
+        is_usual = name.removesuffix(SHARED_SUFFIX) == usual
+        filled = replace(rule, kind=preset.kind, profile=rule.profile or ("*" if is_usual else None))
+        if (is_usual or not preset.owns(name)) and matches(filled, gpu):
+            return Placement(name, rule.shares)
+    return Placement(usual)
+
+
 def place(settings: GpuSettings, gpu: Gpu) -> Placement | None:
+    if settings.preset:
+        return _place_by_preset(settings, PRESETS[settings.preset], gpu)
     if settings.resources is not None:
         return next((Placement(name, rule.shares) for name, rule in settings.rules() if matches(rule, gpu)), None)
     if _is_made_on_demand(gpu):

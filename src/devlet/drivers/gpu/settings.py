@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from devlet.drivers.gpu.maker import Kind, Vendor
+from devlet.drivers.gpu.presets import PRESETS, PresetName
 from devlet.model.checks import SHARES_LIMIT
 from devlet.model.names import resource_problem
 from devlet.model.quantity import quantity
@@ -97,8 +98,17 @@ class GpuSettings:
     ) = None
     """A GPU goes to the first rule that it matches. By default, every GPU is the resource `gpu`."""
     nvidia: NvidiaSettings = field(default_factory=NvidiaSettings)
+    preset: PresetName | None = None
+    """Offer one maker's GPUs under the names and IDs of its own plugins. A GPU that matches no rule gets those."""
+    one_share_each: bool = False
+    """Refuse a limit for more than one share, because several shares give a container no more of a GPU."""
 
     def __post_init__(self) -> None:
+        if self.preset == "nvidia-single" and self.nvidia.mig == "on-demand":
+            raise ValueError("preset: MIG devices that are made on demand need a name for each profile; use 'nvidia'")
+        for name, rule in self.rules() if self.preset else ():
+            if self.preset and rule.vendor not in (None, PRESETS[self.preset].vendor):
+                raise ValueError(f"resources.{name}: this preset has no GPU of {rule.vendor}; add an entry for those")
         for name in self.resources or ():
             if problem := resource_problem(name):
                 raise ValueError(f"resources.{name}: this cannot be a resource's name; {problem}")
