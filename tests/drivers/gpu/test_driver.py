@@ -139,7 +139,7 @@ def test_config_from_the_survey_offers_each_kind_under_its_own_name(devlet_node,
     assert yaml.safe_load(example_entry([problem])) == [{"type": "gpu", "name": NAME}]
 
 
-@pytest.mark.parametrize(("module", "named"), [(None, "not loaded"), ("535.1.2", "535.1.2")])
+@pytest.mark.parametrize(("module", "named"), [(None, "not loaded"), ("535.1.2", "versions")])
 def test_trouble_with_nvidias_driver_is_one_finding_and_hides_no_other_gpu(tmp_path, module, named):
     FakeGpus(tmp_path).amd()
     FakeNvml(tmp_path, gpus=1).load_module(module)

@@ -112,7 +112,7 @@ class Makers:
                 del self._searches[vendor]
                 if search.is_stale:
                     self._driver.changed()
-                problem = search.error and f"its GPUs cannot be listed: {explain(search.error)}"
+                problem = f"its GPUs cannot be listed: {explain(search.error)}" if search.error else None
             else:
                 problem = f"its driver has not answered within {seconds:g} s; look for its errors in dmesg"
             if problem and problem != self._problems.get(vendor):
