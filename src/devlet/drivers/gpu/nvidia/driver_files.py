@@ -44,7 +44,7 @@ def _libraries(root: DriverRoot) -> Iterator[tuple[str, str]]:
 
 
 def _other_files(root: DriverRoot) -> Iterator[tuple[str, str]]:
-    searches = [("/usr/bin", _PROGRAM_FOLDERS, _PROGRAMS)]
+    searches: list[tuple[str, tuple[str, ...], re.Pattern[str]]] = [("/usr/bin", _PROGRAM_FOLDERS, _PROGRAMS)]
     for (top, folder), name in _CONFIG_FILES.items():
         places = tuple(posixpath.join(each, folder) for each in _CONFIG_FOLDERS)
         searches.append((f"{top}/{folder}", places, re.compile(name)))

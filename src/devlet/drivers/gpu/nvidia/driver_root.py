@@ -27,8 +27,8 @@ MANIFESTS = Manifests(mounts=[Mount("/", read_only=True)], privileged=True, cdi=
 KNOWN_ROOTS = ("/", "/run/nvidia/driver", "/home/kubernetes/bin/nvidia")
 
 _MULTIARCH = f"lib/{os.uname().machine}-linux-gnu"
-_LIBRARY_FOLDERS = (f"usr/{_MULTIARCH}", f"usr/{_MULTIARCH}/nvidia/current", "usr/lib64", "usr/lib")
-_LIBRARY_FOLDERS += (_MULTIARCH, "lib64", "lib", "")
+_LIBRARY_FOLDERS = [f"usr/{_MULTIARCH}", f"usr/{_MULTIARCH}/nvidia/current", "usr/lib64", "usr/lib"]
+_LIBRARY_FOLDERS += [_MULTIARCH, "lib64", "lib", ""]
 _VERSION = r"[0-9]{3,6}\.[0-9]{1,6}(?:\.[0-9]{1,6})?"
 _NVML = re.compile(rf"libnvidia-ml\.so\.(?:1|({_VERSION}))")
 
