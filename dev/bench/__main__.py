@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from dev import harness
-from dev.bench import commands, deviceplugin, domains, dra, footprint, growth, report
+from dev.bench import commands, deviceplugin, domains, dra, footprint, gpus, growth, report
 from dev.bench.rig import Rig
 
 # The measures that leave the node busy come last, so that they do not slow the others.
@@ -20,6 +20,7 @@ MEASURES: dict[str, Callable[[Rig], Iterator[report.Row | str]]] = {
     "plug": deviceplugin.plug,
     "start": deviceplugin.start,
     "idle": footprint.idle,
+    "gpus": gpus.measure,
     "wipe": dra.wipe,
     "prepare": dra.prepare,
     "burst": dra.burst,

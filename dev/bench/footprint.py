@@ -11,10 +11,10 @@ from dev.bench.rig import DEVLET, Rig
 from devlet.core.timing import Timing
 
 # Long enough to take in one of each of the agent's periodic sweeps.
-_SECONDS = 60
+SECONDS = 60
 
 
-def _cpu(plugins: Iterable[Plugin], seconds: float) -> dict[Plugin, float]:
+def cpu_use(plugins: Iterable[Plugin], seconds: float) -> dict[Plugin, float]:
     before = {plugin: plugin.cpu_seconds() for plugin in plugins}
     time.sleep(seconds)
     return {plugin: 1000 * (plugin.cpu_seconds() - before[plugin]) / seconds for plugin in before}
@@ -32,9 +32,9 @@ def idle(rig: Rig) -> Iterator[Row]:
             caller.unprepare(made)
         time.sleep(1)
         wary_until = time.monotonic() + Timing().wipe_window
-        early = _cpu(both, rig.rounds(_SECONDS))
+        early = cpu_use(both, rig.rounds(SECONDS))
         time.sleep(max(0, wary_until - time.monotonic()))
-        settled = _cpu([*alone, *both], rig.rounds(_SECONDS))
+        settled = cpu_use([*alone, *both], rig.rounds(SECONDS))
         yield Row("Memory (RSS), DP only", "MiB", {plugin.label: [plugin.mebibytes()] for plugin in alone}, 35)
         yield Row("Memory (RSS), both APIs", "MiB", {plugin.label: [plugin.mebibytes()] for plugin in both}, 50)
         yield Row("Peak memory, 1,000 slots, scraped", "MiB", {DEVLET: [slots.mebibytes(peak=True)]}, 64)
