@@ -2,8 +2,8 @@
 
 import pytest
 import yaml
-from dev.harness.fake_gpus import FakeGpus
 
+from dev.harness.fake_gpus import FakeGpus
 from dev.harness.fake_nvml import FakeNvml
 from dev.harness.fake_nvml.mig import A100, FakeMig
 from devlet.core.params import ParamsSchema

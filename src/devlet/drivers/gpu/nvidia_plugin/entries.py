@@ -233,7 +233,7 @@ def _changed(settings: Any, record: type) -> dict[str, Any]:
 def as_text(entries: Sequence[BaseEntry]) -> str:
     text = "# Converted from NVIDIA's device plugin. Resource names and device IDs are the same.\ndrivers:\n"
     for entry in entries:
-        keys = {"preset": None} | _changed(entry.settings, GpuSettings)
+        keys: dict[str, Any] = {"preset": None} | _changed(entry.settings, GpuSettings)
         if "nvidia" in keys:
             keys["nvidia"] = _changed(keys["nvidia"], NvidiaSettings)
         if "resources" in keys:
