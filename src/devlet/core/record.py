@@ -10,6 +10,7 @@ not know and writes them back unchanged, so that an older agent can work on a ne
 """
 
 import dataclasses
+import functools
 import json
 import operator
 from collections.abc import Mapping
@@ -195,12 +196,18 @@ def _build(kind: type[T], stored: Mapping[str, Any], **converted: Any) -> T:
     return kind(**{name: value for name, value in stored.items() if name in known} | converted)
 
 
+@functools.lru_cache(256)
+def _shared(mount: Mount) -> Mount:
+    """One value for all equal mounts. Each holder of a GPU may have dozens, for the same libraries."""
+    return mount
+
+
 def _edits(stored: dict[str, Any]) -> Edits:
     return _build(
         Edits,
         stored,
         device_nodes=[_build(DeviceNode, node) for node in stored["device_nodes"]],
-        mounts=[_build(Mount, mount) for mount in stored["mounts"]],
+        mounts=[_shared(_build(Mount, mount)) for mount in stored["mounts"]],
         oci_hooks=[_build(OciHook, hook) for hook in stored["oci_hooks"]],
     )
 
