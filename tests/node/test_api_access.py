@@ -64,6 +64,7 @@ def delete_slices(cluster, driver):
         cluster.api.delete("ResourceSlice", each["metadata"]["name"])
 
 
+@pytest.mark.slow
 def test_agent_and_kubectl_read_the_same_kubeconfigs(cluster, node, driver, mock, state, proxy, tmp_path):
     status = dict(
         zip(("clientCertificateData", "clientKeyData"), certificate(state, "/CN=me/O=system:masters"), strict=True)

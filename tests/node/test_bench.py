@@ -14,6 +14,7 @@ def peer(driver, config):
     return driver, [sys.executable, "-m", "devlet", "run", "--api=dra", f"--config={path}"]
 
 
+@pytest.mark.slow
 def test_bench_compares_devlet_with_the_floor_and_a_peer(cluster, peer, capsys):
     status = run(Rig(cluster, dra_peers=[peer], scale=0.01), ["plug", "prepare"])
     printed = capsys.readouterr()

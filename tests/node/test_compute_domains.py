@@ -215,6 +215,7 @@ def make_job(cluster, install, namespace):
     jobs[0].wait("all of the domains to go", lambda: not leftovers(cluster))
 
 
+@pytest.mark.slow
 def test_two_jobs_on_the_same_nodes_each_get_a_fabric_of_their_own(cluster, namespace, make_job):
     began, first = time.monotonic(), make_job("first")
     first.start("node-1", "node-2")
@@ -304,6 +305,7 @@ def refusal(api, method, path, body=None):
     return ""
 
 
+@pytest.mark.slow
 def test_claims_and_accounts_get_no_more_than_is_theirs(cluster, install, namespace, settings, make_job):
     job, stranger = make_job("job", nodes=1), harness.Namespace(cluster, "stranger")
     job.start("node-1")

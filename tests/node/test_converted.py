@@ -3,10 +3,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from dev import harness
 from tests.node.test_drop_in import CONFIG, SCRIPT, stand_in
 
 
+@pytest.mark.slow
 def test_running_pod_keeps_its_share_from_claims_and_can_restart(cluster, node, namespace, driver, tmp_path):
     resource = f"{driver}/source"
     with stand_in(node, resource):

@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import pytest
 
 from dev import harness
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
@@ -97,6 +98,7 @@ def test_running_pod_keeps_its_device_and_new_pods_are_served(cluster, node, nam
     assert "Traceback" not in agent.log
 
 
+@pytest.mark.slow
 def test_container_restarts_after_another_device_of_its_group_is_plugged_in(cluster, node, namespace, driver, tmp_path):
     resource, plugged = f"{driver}/meters", f"/dev/{namespace.name}"
     group = {"count": 3, "paths": [{"path": path, "optional": True} for path in ("/dev/zero", plugged)]}

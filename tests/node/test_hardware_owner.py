@@ -4,6 +4,8 @@ import json
 import shutil
 import sys
 
+import pytest
+
 from dev import harness
 from dev.soak.rig import FOREVER, Rig, hold
 
@@ -41,6 +43,7 @@ def test_one_device_under_two_paths_has_one_holder_also_once_its_entry_has_left_
     cluster.agents.pop(0)  # It was killed on purpose, and the clean-up would force the pods out for that.
 
 
+@pytest.mark.slow
 def test_device_whose_holder_ended_after_the_ledger_was_deleted_is_not_given_out_unreleased(
     cluster, node, namespace, driver
 ):

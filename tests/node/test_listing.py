@@ -2,10 +2,13 @@
 
 import re
 
+import pytest
+
 from dev import harness
 from dev.soak.rig import APIS, FOREVER, hold
 
 
+@pytest.mark.slow
 def test_nothing_is_listed_while_the_holders_run(cluster, node, namespace, make_rig):
     def requests():
         metrics = cluster.api.request("GET", f"/api/v1/nodes/{node.name}/proxy/metrics")

@@ -35,6 +35,7 @@ def agent(cluster, node, namespace, driver, tmp_path):
     return agent
 
 
+@pytest.mark.slow
 def test_container_starts_again_with_current_device_numbers(node, namespace, agent, cdi_files):
     agent.kill()
     [lost] = cdi_files("widget")

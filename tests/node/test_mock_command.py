@@ -6,6 +6,7 @@ from dev import harness
 
 
 @pytest.mark.gates
+@pytest.mark.slow
 def test_change_is_in_the_slices_when_the_command_returns(cluster, node, namespace, driver, config):
     gpu = {"count": 2, "capacity": {"memory": "80Gi"}, "prepare": {"failures": 1}}
     cluster.start_agent("--config", config({"type": "mock", "name": driver, "resources": {"gpu": gpu}}))

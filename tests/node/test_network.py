@@ -121,6 +121,7 @@ def test_pods_get_the_networks_and_interfaces_that_they_claim(cluster, node, nam
     assert offered("spare") == {f"link-{spare}"}
 
 
+@pytest.mark.slow
 def test_names_and_altnames_that_clash_neither_stop_a_move_nor_keep_the_pod(
     cluster, node, namespace, driver, config, request
 ):

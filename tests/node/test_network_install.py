@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from dev import harness
 from dev.soak.network.rig import cni_path
 from devlet.plugins.dra.sandboxes.start_order import waiver_annotation
@@ -10,6 +12,7 @@ SUBNET = "198.19.1"
 LOOK = "ip -o -4 address show dev net1 up; " + harness.objects.IDLE
 
 
+@pytest.mark.slow
 def test_installed_agent_gives_a_pod_its_interface_and_takes_it_back(cluster, node, image, namespace, driver, config):
     node.run("ip", "link", "add", "install0", "up", "type", "veth", "peer", "name", "install1")
     node.run("ip", "link", "set", "install1", "up")

@@ -11,6 +11,7 @@ from tests import tutorial
 
 
 @pytest.mark.matrix
+@pytest.mark.slow
 def test_tutorials_commands_deploy_its_driver_and_serve_its_two_pods(cluster, image, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     new.callback("radio")

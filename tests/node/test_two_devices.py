@@ -15,6 +15,7 @@ def folder(node):
     node.run("rm", "-r", "/dev/cameras")
 
 
+@pytest.mark.slow
 def test_container_has_both_of_two_devices_or_says_why_not(cluster, node, namespace, driver, config, folder):
     for name, number in {"a0": ZERO, "a1": FULL, "b": FULL, "own": ZERO, "extra": ZERO}.items():
         make_node(folder / name, number)

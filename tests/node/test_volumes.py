@@ -27,6 +27,7 @@ def attach(node, loop):
     node.run("rm", "-f", LINK, "/dev/cloud-disk")
 
 
+@pytest.mark.slow
 def test_pods_of_the_recipe_write_to_an_attached_disk_through_each_api(
     cluster, node, loop, attach, namespace, driver, config, plugin_sockets
 ):
