@@ -25,8 +25,9 @@ T = TypeVar("T")
 
 # Walking the MIG devices of a busy GPU can take 10 s, and the driver waits 15 s for all of a maker's GPUs.
 CALL_SECONDS = 12.0
-# Whoever keeps NVML initialised must look at `is_outdated` this often.
+# Whoever keeps NVML initialised looks at `is_outdated` this often at first, and later `SLOW_YIELD` times less often.
 YIELD_SECONDS = 1.0
+SLOW_YIELD = 5
 DRIVER = "the driver"
 """The subject of the calls that concern no single GPU."""
 
@@ -106,7 +107,7 @@ class _Session:
             if self.outdated or library is not self._current:
                 self.outdated = True
                 # A call that hangs never leaves. The other GPUs then go on with NVML as it is.
-                self._changed.wait_for(lambda: not (self._users and self.outdated), 3 * YIELD_SECONDS)
+                self._changed.wait_for(lambda: not (self._users and self.outdated), (SLOW_YIELD + 1) * YIELD_SECONDS)
                 self.outdated, self._current = False, library
                 self._changed.notify_all()
             if not self._users:

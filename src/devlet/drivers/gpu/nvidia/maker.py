@@ -87,9 +87,10 @@ class Nvidia(Maker):
         with self._lock:
             self._health.reload()
             self._notice_changes()
-            has_problem = self._errors or self._driver_problems or any(map(self._health.fault, self._known))
-            if has_problem or self._is_watching() or self._is_held() or time.monotonic() > self._next_look:
+            if self._has_problem() or self._is_watching() or self._is_held() or time.monotonic() > self._next_look:
                 self._look()
+            # A fault announces itself with an event, but a recovery does not.
+            self.rescan_seconds = 30 if self._has_problem() else 60
             return list(self._found())
 
     def prepare(self, allocation: Allocation[Any], devices: Sequence[Device]) -> Edits:
@@ -131,6 +132,9 @@ class Nvidia(Maker):
             file = self._file = path, _identity(path)
         return file[0]
 
+    def _has_problem(self) -> bool:
+        return bool(self._errors or self._driver_problems or any(map(self._health.fault, self._known)))
+
     def _is_watching(self) -> bool:
         return self._watch is not None and not self._watch.is_ending
 
@@ -151,7 +155,8 @@ class Nvidia(Maker):
 
     def _kernel_driver(self, address: str) -> str | None:
         """Empty if the function has no driver, and None if sysfs has no such function."""
-        return (function.driver or "") if (function := hardware.pci_device(self.driver.host, address)) else None
+        function = hardware.pci_device(self.driver.host, address)
+        return (function.driver or "") if function else None
 
     def _listed(self) -> list[str]:
         return sorted(names_in(self.driver.host.path(f"{_PROC}/gpus")))

@@ -53,9 +53,15 @@ class Watch:
             raise self._failure
 
     @property
+    def _wait_seconds(self) -> float:
+        """A wait cannot be interrupted, and each costs CPU time. A watch that serves only one look must end soon."""
+        is_young = self._heartbeat < self.began + library.SLOW_YIELD * library.YIELD_SECONDS
+        return library.YIELD_SECONDS * (1 if is_young else library.SLOW_YIELD)
+
+    @property
     def problem(self) -> str | None:
         """Why XIDs are not being received, if they are not."""
-        is_hung = time.monotonic() > self._heartbeat + library.YIELD_SECONDS + library.CALL_SECONDS
+        is_hung = time.monotonic() > self._heartbeat + self._wait_seconds + library.CALL_SECONDS
         return str(library.hanging("events")) if is_hung and self._thread.is_alive() else self._problem
 
     def add(self, handle: object, address: str) -> None:
@@ -80,7 +86,7 @@ class Watch:
 
     def join(self) -> bool:
         """Wait for a watch that is ending. False if its thread hangs."""
-        self._thread.join(3 * library.YIELD_SECONDS)
+        self._thread.join((library.SLOW_YIELD + 1) * library.YIELD_SECONDS)
         return not self._thread.is_alive()
 
     def _run(self) -> None:
@@ -104,7 +110,7 @@ class Watch:
         # A start that was slow gets the time to be used, or else each further one would be late too.
         least = self._heartbeat + library.CALL_SECONDS * self._is_late
         while not self.is_ending:
-            self._receive(library.YIELD_SECONDS)
+            self._receive(self._wait_seconds)
             self._heartbeat = time.monotonic()
             if library.is_outdated():
                 self.is_ending = True
