@@ -210,4 +210,4 @@ def test_configs_in_the_guide_load(saved):
     guide = (docs / "migrating.md").read_text() + (docs / "compatibility.md").read_text()
     _pod_spec, *configs = re.findall(r"```yaml\n(.*?)```", guide, re.DOTALL)
     domains = [load_config(saved(text))[0].domain for text in configs]
-    assert domains == ["gpu.example.com", "smarter-devices", "example.com", "volumes.brightbox.com"]
+    assert domains == ["nvidia.com", "gpu.example.com", "smarter-devices", "example.com", "volumes.brightbox.com"]
