@@ -15,7 +15,7 @@ from typing import Any
 
 import pynvml
 
-from devlet.drivers.gpu.maker import Gpu
+from devlet.drivers.gpu.maker import Gpu, LeftOut
 from devlet.drivers.gpu.nvidia import mig_instances as calls
 from devlet.drivers.gpu.nvidia.container import ContainerEdits
 from devlet.drivers.gpu.nvidia.library import NvmlFailure, explained
@@ -66,8 +66,7 @@ class Mig:
         self._opened = opened
         self._edits = ContainerEdits(driver)
         self._locks: dict[str, threading.Lock] = {}
-        self._known: dict[str, Found | None] = {}
-        """By a GPU's UUID, its devices without its own fault, or None if it is offered only as a whole."""
+        self._known: dict[str, Found] = {}
 
     def _lock(self, uuid: str) -> threading.Lock:
         return self._locks.setdefault(uuid, threading.Lock())
@@ -76,26 +75,21 @@ class Mig:
         """What to offer for the GPU with the handle `gpu`. While a hook changes it, this is the last answer."""
         if (lock := self._lock(whole.id)).acquire(blocking=whole.id not in self._known):
             try:
-                self._known[whole.id] = self._read(gpu, replace(whole, fault=None))
+                self._known[whole.id] = self._read(gpu, whole)
             finally:
                 lock.release()
-        return self.last_known(whole)
+        return self._known[whole.id]
 
-    def last_known(self, whole: Gpu) -> Found:
-        """The last answer of `devices_of`, with the fault that `whole` has now on every part. It calls no NVML."""
-        found = self._known.get(whole.id) or [whole]
-        return [replace(each, fault=whole.fault) if whole.fault and isinstance(each, Gpu) else each for each in found]
-
-    def _read(self, gpu: Any, whole: Gpu) -> Found | None:
+    def _read(self, gpu: Any, whole: Gpu) -> Found:
         setting, is_on = self._driver.settings.nvidia.mig, calls.mig_mode(gpu)
         on_demand = setting == "on-demand" and is_on is not None and not calls.is_vgpu_guest(gpu)
         switches = on_demand and calls.switches_freely(gpu)
         if not (is_on or switches):
             advice = "MIG mode is off, and this model switches only with a reset; use 'nvidia-smi -mig 1' and reboot"
-            return [whole, Skipped(f"partitions of {whole.id}", advice)] if on_demand else None
+            return [whole, LeftOut(f"partitions of {whole.id}", advice)] if on_demand else [whole]
         journal = Journal(self._driver.host, whole.id)
         if setting == "ignore" and not journal.made:
-            return None
+            return [whole]
         layout = calls.read_layout(gpu, journal.owns, with_empty=on_demand)
         found: Found = [self._existing(whole, layout, device) for device in layout.foreign_devices]
         if on_demand or journal.made:
