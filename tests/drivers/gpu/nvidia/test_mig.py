@@ -76,7 +76,12 @@ class Rig:
 
 @pytest.fixture
 def rig(devlet_node, monkeypatch):
-    monkeypatch.setattr(library, "YIELD_SECONDS", 0.2)  # Each start waits this long for the last agent's use of NVML.
+    monkeypatch.setattr(library, "YIELD_SECONDS", 0.05)
+    # An earlier test's crashed agent still waits for XIDs, and would keep that test's copy of the library in use.
+    for thread in threading.enumerate():
+        while thread.name.startswith("NVML") and thread.is_alive():
+            library.reinitialise()
+            thread.join(0.01)
     return Rig(devlet_node)
 
 
@@ -411,6 +416,7 @@ def test_foreign_device_that_is_like_one_from_before_a_reboot_is_kept(rig):
     mig = rig.a100()
     rig.start()
     pod = rig.run("gpu-7g.40gb")
+    rig.node.keep("/usr/lib/*/fake-nvml/*")
     rig.node.crash_agent()
     mig.reboot()
     mig.create(0, 0)

@@ -168,8 +168,12 @@ class Mig:
         """A shared device is destroyed with its last holder."""
         for device in devices:
             uuid = device.data.get("parent")
-            if device not in allocation.exclusive or not uuid or Journal(self._driver.host, uuid).is_empty:
+            if device not in allocation.exclusive or not uuid:
                 continue
+            with self._lock(uuid):
+                if (journal := Journal(self._driver.host, uuid)).is_empty:
+                    journal.save()  # This removes the file of an earlier boot.
+                    continue
             try:
                 with self._changing(uuid) as changes:
                     if device.data.get("on_demand") and (partition := _partition_of(device)):
