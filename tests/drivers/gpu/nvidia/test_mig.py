@@ -59,6 +59,17 @@ class Rig:
     def journals(self):
         return list(self.node.path("/var/lib/kubelet/plugins").glob("*/data/mig-*"))
 
+    def reboot(self, mig):
+        """The agent stays down. The simulator empties /proc, where NVIDIA's driver then lists its files again."""
+        files = [self.node.path("/proc/devices"), *self.node.path("/proc/driver").rglob("*")]
+        texts = {f"/{file.relative_to(self.node.path('/'))}": file.read_text() for file in files if file.is_file()}
+        self.node.crash_agent()
+        mig.reboot()
+        with pytest.raises(PodFailure):
+            self.node.reboot()
+        for path, text in texts.items():
+            self.node.write(path, text)
+
     def crash_during(self, action, mig):
         """Crash the agent while `action` is inside the library. Its thread then gets an error, and changes nothing."""
         with ThreadPoolExecutor(1) as pool:
@@ -74,14 +85,24 @@ class Rig:
                 done.result()
 
 
-@pytest.fixture
-def rig(devlet_node, monkeypatch):
-    monkeypatch.setattr(library, "YIELD_SECONDS", 0.05)
-    # An earlier test's crashed agent still waits for XIDs, and would keep that test's copy of the library in use.
+def end_nvml_threads():
     for thread in threading.enumerate():
         while thread.name.startswith("NVML") and thread.is_alive():
             library.reinitialise()
             thread.join(0.01)
+
+
+@pytest.fixture(autouse=True)
+def own_library(monkeypatch):
+    """An agent that has crashed in this process still waits for XIDs, and keeps its test's library in use."""
+    monkeypatch.setattr(library, "YIELD_SECONDS", 0.05)
+    end_nvml_threads()
+    yield
+    end_nvml_threads()
+
+
+@pytest.fixture
+def rig(devlet_node):
     return Rig(devlet_node)
 
 
@@ -417,11 +438,8 @@ def test_foreign_device_that_is_like_one_from_before_a_reboot_is_kept(rig):
     rig.start()
     pod = rig.run("gpu-7g.40gb")
     rig.node.keep("/usr/lib/*/fake-nvml/*")
-    rig.node.crash_agent()
-    mig.reboot()
+    rig.reboot(mig)
     mig.create(0, 0)
-    with pytest.raises(PodFailure):
-        rig.node.reboot()
     rig.node.start_agent()
     with pytest.raises(PodFailure):
         pod.start()
@@ -440,8 +458,9 @@ def test_reboot_makes_each_device_again_with_its_new_nodes(rig):
     early, pod = rig.run("gpu-1g.10gb"), rig.run("gpu-3g.40gb")
     early.delete()
     assert capabilities(pod) == mig.nodes(2)
-    mig.reboot()
-    rig.node.reboot()
+    rig.reboot(mig)
+    rig.node.start_agent()
+    pod.start()
     assert (mig.instances, capabilities(pod)) == ({1: Instance(9, 4, (3,))}, mig.nodes(1))
     pod.delete()
     assert (mig.instances, mig.modes) == ({}, OFF)
