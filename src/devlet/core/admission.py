@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 
 from devlet.core.amounts import capacity_of, draws, short_counter, total
 from devlet.core.cordons import describe
-from devlet.core.database import written
+from devlet.core.database import PendingWrite, written
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.ownership import HardwareOwnership
@@ -144,12 +144,16 @@ class Admission:
         """Record a holder that the kubelet lists and the ledger lacks. It has its devices, so nothing is checked."""
         if self._ledger.complete and not record.prepared_boot:
             return  # Its pod does not run. So we have released it, and the kubelet has not forgotten it yet.
+        await written(self.adopt_at_once(record))
+
+    def adopt_at_once(self, record: Record) -> PendingWrite:
+        """Like `adopt`, for a running pod and a caller that must not await."""
         record.begun_boot, record.devices = self._ledger.boot, self._usage.devices_in_slots(record)
         self._ledger.add(record)
         self._usage.changed.notify()
         with about(**record.log_fields):
             log.info("adopted %s, which the kubelet lists as a holder", record.holder)
-        await written(self._ledger.save(record))
+        return self._ledger.save(record)
 
     def keep_reservations_in(self, file: ReservationFile) -> None:
         """Restore the last agent's reservations. Each starts anew, as the kubelet could not call meanwhile."""

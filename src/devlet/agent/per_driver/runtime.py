@@ -251,8 +251,9 @@ class DriverRuntime:
             core.admission, core.usage, core.ledger, core.inventory, self.driver.host, holders.pods, self._entry.domain
         )
         await adopter.adopt()
-        adopter.follow_changed_ids()
-        self._stack.enter_context(core.inventory.changed.calling(adopter.follow_changed_ids))
+        for follow in (adopter.adopt_late_devices, adopter.follow_changed_ids, holders.claims.adopt_late_devices):
+            follow()
+            self._stack.enter_context(core.inventory.changed.calling(follow))
         await holders.claims.adopt()
 
     async def _start_recovery(self, core: Core, holders: _HolderParts, events: EventReporter) -> None:

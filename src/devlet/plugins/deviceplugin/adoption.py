@@ -90,6 +90,8 @@ class PodAdopter:
         self._holders = holders
         self._domain = domain
         self._known_ids: Collection[str] = ()
+        self._looked_up: set[str] = set()
+        """The devices whose holders have been looked up in the kubelet's checkpoint."""
 
     async def adopt(self) -> None:
         """Call this once at start, after the first discovery and before any device is offered."""
@@ -106,12 +108,16 @@ class PodAdopter:
             record.begun_boot = record.prepared_boot = self._ledger.boot
         return record
 
-    async def _adopt_by_id(self) -> None:
-        """Adopt the pods that hold slots which the driver has."""
-        domain, pods, devices = self._domain, self._holders.pods, self._inventory.snapshot.devices.values()
+    def _unrecorded_slots(self) -> dict[tuple[str, str], dict[str, str]]:
+        """By pod UID and resource, the slots that the checkpoint has and no record, of devices not looked up yet."""
+        domain, present = self._domain, self._inventory.snapshot.devices
+        devices = [device for device in present.values() if device.id not in self._looked_up]
+        if not devices:
+            return {}
+        self._looked_up = set(present)
         entries = [entry for entry in self._holders.checkpoint.read() or () if entry.resource.startswith(f"{domain}/")]
         if not entries:
-            return
+            return {}
         ours = {(f"{domain}/{device.resource}", slot): device.id for device in devices for slot in slot_ids(device)}
         unrecorded = ours.keys() - slots_of(self._holders.records())
         by_pod: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
@@ -119,7 +125,13 @@ class PodAdopter:
             for slot in sorted(entry.slots):
                 if (entry.resource, slot) in unrecorded:
                     by_pod[entry.pod_uid, entry.resource][slot] = ours[entry.resource, slot]
-        states, names = pods.states({uid for uid, _ in by_pod}), pods.names()
+        return by_pod
+
+    async def _adopt_by_id(self) -> None:
+        """Adopt the pods that hold slots which the driver has."""
+        if not (by_pod := self._unrecorded_slots()):
+            return
+        states, names = self._holders.pods.states({uid for uid, _ in by_pod}), self._holders.pods.names()
         for (uid, resource), slots in by_pod.items():
             if states[uid] in (PodState.ABSENT, PodState.NO_CONTAINERS):
                 continue  # The checkpoint keeps a pod that has ended until the next Allocate.
@@ -127,6 +139,19 @@ class PodAdopter:
                 continue  # The pod cannot start again without PreStartContainer, which decides then.
             started = states[uid] is not PodState.IDLE
             await self._admission.adopt(self._record_for(resource, slots, (uid,), names.get(uid, ""), started=started))
+
+    def adopt_late_devices(self) -> None:
+        """Adopt the running pods whose devices were not found at start, as when a GPU's driver did not answer.
+
+        Call this before any task can see a new list of devices, and never await in it.
+        """
+        if not (by_pod := self._unrecorded_slots()):
+            return
+        states, names = self._holders.pods.states({uid for uid, _ in by_pod}), self._holders.pods.names()
+        for (uid, resource), slots in by_pod.items():
+            if states[uid] is PodState.RUNNING:
+                self._admission.adopt_at_once(self._record_for(resource, slots, (uid,), names.get(uid, "")))
+                self._admission.contended.notify()
 
     def _is_any_device_full(self, slots: Mapping[str, str]) -> bool:
         devices = self._inventory.snapshot.devices

@@ -81,6 +81,8 @@ class ClaimGarbageCollector:
         self._prepared_at: dict[str, float] = {}
         """By record ID, when a prepare was last answered."""
         self._adoption_problem = ""
+        self._incomplete: dict[str, ClaimEntry] = {}
+        """By UID, the claims in use that have a device which the driver had not found when they were adopted."""
 
     def device_named(self, name: str) -> Device | None:
         """The device behind a name in the ResourceSlices.
@@ -142,17 +144,45 @@ class ClaimGarbageCollector:
             # The ledger is asked again because a prepare may have added the claim during an earlier claim's `await`.
             if self._ledger.of_claim(uid) or not (may_run or PodState.IDLE in pod_states):
                 continue
-            claim = Claim(entry.namespace, entry.name, uid)
-            for request, slots in self._slots_by_request(entry).items():
-                record = Record(
-                    id=record_id(claim, request),
-                    api=DRA,
-                    slots=slots,
-                    pod_uids=entry.pod_uids,
-                    prepared_boot=self._ledger.boot if may_run else "",
-                    dra=DraDetails(claim=claim, request=request),
-                )
-                await self._admission.adopt(record)
+            if may_run and not self._has_all_devices(entry):
+                self._incomplete[uid] = entry
+            for record in self._records_for(uid, entry, may_run=may_run):
+                if record.id not in self._ledger.records:
+                    await self._admission.adopt(record)
+
+    def adopt_late_devices(self) -> None:
+        """Give running claims the devices that were not found at start, as when a GPU's driver did not answer.
+
+        Call this before any task can see a new list of devices, and never await in it.
+        """
+        for uid, entry in list(self._incomplete.items()):
+            may_run = not {PodState.RUNNING, PodState.UNKNOWN}.isdisjoint(self._pods.states(entry.pod_uids).values())
+            if not may_run or self._has_all_devices(entry):
+                del self._incomplete[uid]
+            for record in self._records_for(uid, entry, may_run=True) if may_run else ():
+                if (known := self._ledger.records.get(record.id)) is None:
+                    self._admission.adopt_at_once(record)
+                elif not known.releasing and (late := {s: d for s, d in record.slots.items() if d not in known.shares}):
+                    self._ledger.drop(known)
+                    known.slots = {**known.slots, **late}
+                    self._admission.adopt_at_once(known)
+
+    def _has_all_devices(self, entry: ClaimEntry) -> bool:
+        return all(self.device_named(name) for _, name in entry.devices[self._driver])
+
+    def _records_for(self, uid: str, entry: ClaimEntry, *, may_run: bool) -> list[Record]:
+        claim = Claim(entry.namespace, entry.name, uid)
+        return [
+            Record(
+                id=record_id(claim, request),
+                api=DRA,
+                slots=slots,
+                pod_uids=entry.pod_uids,
+                prepared_boot=self._ledger.boot if may_run else "",
+                dra=DraDetails(claim=claim, request=request),
+            )
+            for request, slots in self._slots_by_request(entry).items()
+        ]
 
     def _slots_by_request(self, entry: ClaimEntry) -> dict[str, dict[str, str]]:
         """For each request, the `slots` of its record. A device that the driver does not find is left out."""
