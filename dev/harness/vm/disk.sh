@@ -15,6 +15,7 @@ write_disk() {
   mkdir -p "$disk/guest/etc/modprobe.d"
   printf 'blacklist %s\n' "${UNUSED_MODULES[@]}" >"$disk/guest/etc/modprobe.d/labvm.conf"
   cp "${SELF%/*}/vm/boot.sh" "$own/"
+  ln -s "$VERBS" "$own/verbs"
   ssh-keygen -q -t ed25519 -N '' -f "$STATE/key"
   cp "$STATE/key.pub" "$own/"
   printf 'ADDRESS=%q GATEWAY=%q\nexport PATH=%q\n' "$ADDRESS" "$GATEWAY" "$PATH" >"$own/environment"

@@ -15,7 +15,7 @@ missing_for_vm() {
     has "${pair%:*}" || echo "the program ${pair%:*}: install Debian's ${pair#*:}"
   done
   [ -c /dev/net/tun ] || echo "/dev/net/tun: load the kernel module tun"
-  installed "$PROGRAMS" || missing_debian_source "QEMU and the kernel"
+  { installed "$PROGRAMS" && installed "$VERBS"; } || missing_debian_source "QEMU and the kernel"
 }
 
 check_vm_requirements() {
@@ -46,6 +46,11 @@ module_files() { # RELEASE MODULE...: their files and those of their dependencie
     awk '$1 == "insmod" && !seen[$2]++ {print $2}'
 }
 
+install_all() {
+  install_once "$PROGRAMS" install_vm
+  install_once "$VERBS" install_verbs
+}
+
 install_vm() { # FOLDER
   local release
   unpack_with_dependencies "$1/suite" "$VM_SUITE" /dev/null \
@@ -58,6 +63,19 @@ install_vm() { # FOLDER
   module_files "$release" "${BOOT_MODULES[@]}" "${USUAL_MODULES[@]}" | xargs -d '\n' xz --decompress
   from_suite sbin/depmod -b "$1/suite" "$release"
   write_initrd "$release"
+}
+
+install_verbs() { # FOLDER: RDMA's test programs with all of their libraries, so that any pod can run them
+  unpack_with_dependencies "$1/root" "$VM_SUITE" /dev/null ibverbs-utils ibverbs-providers rdmacm-utils
+  cat >"$1/run" <<'RUN'
+#!/bin/sh
+# run PROGRAM ARGUMENT...
+usr=${0%/*}/root/usr program=$1
+libs=$usr/lib/x86_64-linux-gnu
+shift
+RDMAV_DRIVERS=rxe:siw exec "$libs/ld-linux-x86-64.so.2" --library-path "$libs:$libs/libibverbs" "$usr/bin/$program" "$@"
+RUN
+  chmod +x "$1/run"
 }
 
 write_initrd() { # RELEASE. Its /init lays the guest's disk over the machine's files, and starts /labvm/boot.sh.

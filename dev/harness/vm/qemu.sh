@@ -63,7 +63,7 @@ up() { # Leaves a trap that takes the guest down when the script ends, however i
   local network=(unshare --net)
   check_vm_requirements
   [ -z "${JOIN:-}" ] || network=(nsenter --net --target "$(NODE=node-1 "${SELF%/*}/realnode" pid)")
-  install_once "$PROGRAMS" install_vm
+  install_all
   mkdir -m 700 "$STATE" 2>/dev/null || fail "$STATE exists; run 'labvm down', or set LABVM to another folder"
   touch "$STATE/is-labvm"
   trap down EXIT
