@@ -21,6 +21,9 @@ from devlet.hardware.sysfs import BLOCK_CLASS, NET_CLASS, PCI_DEVICES, USB_DEVIC
 SECTOR_BYTES = 512  # sysfs counts in this unit, whatever the disk's own sector size is.
 _USB_PORT = re.compile(r"[0-9]+-[0-9.]+")
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+# The port names of representors, such as pf0vf3, c1pf0 or pf0sf8. An uplink's is p0. See the kernel's
+# Documentation/networking/representors.rst.
+_REPRESENTOR_PORT = re.compile(r"(c[0-9]+)?(pf[0-9]+((vf|sf)[0-9]+)?|vf[0-9]+)")
 # A folder in one of these classes is named after its node. The value is the node's folder below /dev.
 _NODE_FOLDERS = {"tty": "", "video4linux": "", "hidraw": "", "drm": "dri/", "accel": "accel/"}
 _NODE_FOLDERS |= {"vfio-dev": "vfio/devices/"}
@@ -200,10 +203,25 @@ class PciDevice(SysfsDevice):
         }
 
     @property
+    def function_index(self) -> int | None:
+        """A virtual function's number on its physical function."""
+        functions = parent.virtual_functions if (parent := self.physical_function) else {}
+        return next((index for index, function in functions.items() if function.name == self.name), None)
+
+    @property
     def network_interfaces(self) -> "list[NetworkInterface]":
-        """The function's own interfaces in the host's network namespace."""
-        names = sorted(sysfs.names_in(self.folder / "net"))
-        return [NetworkInterface(self._host, f"{self.path}/net/{name}") for name in names]
+        """The function's own interfaces in the host's network namespace. A virtio NIC has them one folder down."""
+        folders = ["net", *(f"{name}/net" for name in sysfs.names_in(self.folder) if name.startswith("virtio"))]
+        return [
+            NetworkInterface(self._host, f"{self.path}/{folder}/{name}")
+            for folder in folders
+            for name in sorted(sysfs.names_in(self.folder / folder))
+        ]
+
+    @property
+    def uplinks(self) -> "list[NetworkInterface]":
+        """The interfaces of the function's own ports. In switchdev mode it has representors beside them."""
+        return [interface for interface in self.network_interfaces if not interface.is_representor]
 
 
 @dataclass(frozen=True)
@@ -288,6 +306,22 @@ class NetworkInterface(SysfsDevice):
             return None
         path = self._host.resolve(f"{self._listed_at}/device")
         return (PciDevice if _PCI_ADDRESS.fullmatch(posixpath.basename(path)) else SysfsDevice)(self._host, path)
+
+    @property
+    def pci_function(self) -> PciDevice | None:
+        """The PCI function that has the interface, also through a virtio device. A USB adapter has none."""
+        owner = device.owner if (device := self.device) else None
+        return owner if isinstance(owner, PciDevice) else None
+
+    @property
+    def is_representor(self) -> bool:
+        """Whether the interface stands for another function on the switch of a card in switchdev mode."""
+        try:
+            port = self.read("phys_port_name")
+            # Older drivers name a representor's port by the bare number of its function.
+            return bool(_REPRESENTOR_PORT.fullmatch(port) or (port.isdigit() and self.read("phys_switch_id")))
+        except OSError:  # The read fails if the kernel driver does not support the value.
+            return False
 
     @property
     def uppers(self) -> list[str]:

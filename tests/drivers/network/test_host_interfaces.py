@@ -58,6 +58,8 @@ async def test_functions_in_pods_stay_in_the_inventory_and_come_back_under_their
         "physicalFunction": "ens1f0",
         "functionIndex": 3,
         "resource.kubernetes.io/numaNode": 1,
+        "resource.kubernetes.io/pciBusID": "0000:3b:02.3",
+        "resource.kubernetes.io/pcieRoot": "pci0000:3a",
     }
 
     pods = [await node.run_pod(claims=[node.claim(wants("fast"))]) for _ in range(6)]

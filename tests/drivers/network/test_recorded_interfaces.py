@@ -5,6 +5,7 @@ import pytest
 from dev.harness.recording import lab_recording
 from devlet.agent.host import NodeHost
 from devlet.drivers.network.interfaces import HostInterfaces, is_bound
+from devlet.hardware.devices import pci_device
 from devlet.platform.root import HostRoot
 from tests.drivers.network.pretend import entry
 
@@ -37,7 +38,36 @@ def test_function_with_an_interface_is_offered_and_the_one_on_vfio_is_not(host):
         "product": "10ca",
         "physicalFunction": "enp1s0",
         "functionIndex": 0,
+        "resource.kubernetes.io/pciBusID": "0000:01:10.0",
+        "resource.kubernetes.io/pcieRoot": "pci0000:00",
     }
+
+
+def test_virtio_interface_has_its_pci_function_and_keeps_its_id(host):
+    [folder] = host.path("/sys/devices/pci0000:00").glob("*/virtio*/net/*")
+    function = folder.parents[2]
+    (function / "numa_node").write_text("1\n")
+
+    [device] = offers(host, names=[folder.name])
+
+    assert (device.id, device.numa_node) == (f"virtio-{folder.parents[1].name}", 1)
+    assert device.attributes["pciAddress"] == device.attributes["resource.kubernetes.io/pciBusID"] == function.name
+    assert device.attributes["resource.kubernetes.io/pcieRoot"] == "pci0000:00"
+    assert [each.name for each in pci_device(host, function.name).uplinks] == [folder.name]
+
+
+@pytest.mark.parametrize("port", ["pf0vf0", "c1pf0vf12", "pf0sf8", "pf0", "3"])
+def test_parent_in_switchdev_mode_is_the_uplink_and_not_a_representor(host, port):
+    card = host.path("/sys/bus/pci/devices/0000:01:00.0/net")
+    for name, port_name in {"a_rep": port, "enp1s0": "p0"}.items():
+        (card / name).mkdir(exist_ok=True)
+        (card / name / "phys_port_name").write_text(f"{port_name}\n")
+        (card / name / "phys_switch_id").write_text("0a1b\n")
+
+    [device] = offers(host, functionsOf=["enp1s0"])
+    [skipped] = offers(host, functionsOf=["a_rep"])
+
+    assert (device.attributes["physicalFunction"], skipped.name) == ("enp1s0", "fast")
 
 
 def test_card_is_not_offered_while_it_has_functions(host):

@@ -67,18 +67,19 @@ class Networks(devlet.Driver[NetworkParams]):
         settings = self.settings
         links = {name: link for link in netlink.links() for name in link.names}
         for name, network in settings.networks.items():
-            attributes = {"plugin": chain_of(network.config)["plugins"][0]["type"][:64]}
+            attributes: dict[str, str | int] = {"plugin": chain_of(network.config)["plugins"][0]["type"][:64]}
             if parent := network.needs:
                 attributes["parent"] = parent
             fault = _parent_fault(parent, links.get(parent)) if parent else None
+            hardware = hardware_of(self.host, links[parent]) if parent in links else None
             # Any number of networks can be built on one parent, but no other entry may move it into a pod meanwhile.
             yield devlet.Device(
                 name,
                 name,
-                attributes=attributes,
+                attributes=attributes | (hardware.alignment if hardware else {}),
                 shares=network.shares,
                 fault=fault or (self._statuses or {}).get(name),
-                occupies=hardware_of(self.host, links[parent]).names if parent in links else (),
+                occupies=hardware.names if hardware else (),
                 shares_hardware=True,
             )
         if settings.inline:

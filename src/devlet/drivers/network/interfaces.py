@@ -16,7 +16,7 @@ import devlet
 from devlet.drivers.network import netlink
 from devlet.drivers.network.netlink import Link
 from devlet.drivers.network.settings import Interfaces, NetworkSettings
-from devlet.hardware import NetworkInterface, PciDevice, SysfsDevice
+from devlet.hardware import NetworkInterface, SysfsDevice
 from devlet.hardware.names import name_of_part
 from devlet.hardware.sysfs import NET_CLASS, replaced
 
@@ -38,6 +38,8 @@ class InterfaceHardware:
     """For an SR-IOV virtual function, the names of its physical function's interfaces."""
     numa_node: int | None = None
     attributes: dict[str, str | int] = field(default_factory=dict)
+    alignment: dict[str, str | int] = field(default_factory=dict)
+    """The standard attributes of its PCI function."""
 
 
 def _value(device: SysfsDevice, file: str) -> str:
@@ -58,17 +60,17 @@ def hardware_of(host: devlet.Host, link: Link) -> InterfaceHardware:
     bus = device.subsystem
     # One function may have several ports. Port 0 adds nothing to the ID.
     port = _value(interface, "phys_port_name") or _value(interface, "dev_port").lstrip("0")
-    parent = device.physical_function if isinstance(device, PciDevice) else None
-    parent_names = tuple(each.name for each in parent.network_interfaces) if parent else ()
-    functions = parent.virtual_functions if parent else {}
-    numa_node = _value(device, "numa_node")
+    function = interface.pci_function
+    parent = function.physical_function if function else None
+    parent_names = tuple(each.name for each in parent.uplinks) if parent else ()
+    numa_node = _value(function or device, "numa_node")
     attributes: dict[str, str | int | None] = {
         "driver": device.driver,
-        "pciAddress": device.name if bus == "pci" else None,
+        "pciAddress": function.name if function else None,
         "vendor": _value(device, "vendor").removeprefix("0x"),
         "product": _value(device, "device").removeprefix("0x"),
         "physicalFunction": parent_names[0] if parent_names else None,
-        "functionIndex": next((index for index, function in functions.items() if function.name == device.name), None),
+        "functionIndex": function.function_index if function else None,
     }
     return InterfaceHardware(
         id=re.sub("[^a-z0-9]", "-", "-".join(filter(None, (bus, device.name, port))).lower()),
@@ -77,6 +79,7 @@ def hardware_of(host: devlet.Host, link: Link) -> InterfaceHardware:
         physical_functions=parent_names,
         numa_node=int(numa_node) if numa_node.isdigit() else None,
         attributes={name: value for name, value in attributes.items() if value is not None and value != ""},
+        alignment=function.standard_attributes if function else {},
     )
 
 
@@ -103,7 +106,11 @@ def _device(resource: str, link: Link, hardware: InterfaceHardware) -> devlet.De
     return devlet.Device(
         id=hardware.id,
         resource=resource,
-        attributes={**{name: value for name, value in own.items() if value}, **hardware.attributes},
+        attributes={
+            **{name: value for name, value in own.items() if value},
+            **hardware.attributes,
+            **hardware.alignment,
+        },
         numa_node=hardware.numa_node,
         occupies=hardware.names,
         data={"name": link.name, "folder": hardware.folder},
