@@ -14,7 +14,7 @@ from typing import Any
 from devlet.model.checks import COUNTERS_LIMIT, as_text, checked_skipped, device_problems, publishable
 from devlet.model.device import Device, HardwareIndex, Skipped, is_exclusive, share_ids, slot_ids
 from devlet.model.edits import OciHook
-from devlet.model.extensions import HeldOnly
+from devlet.model.extensions import Caution, HeldOnly
 from devlet.model.names import dns_label, resource_problem
 from devlet.model.namespaces import AllowedNamespaces
 from devlet.model.quantity import quantity
@@ -151,6 +151,9 @@ def examine(
         list_bytes[device.resource] = size
 
     for item in found:
+        if isinstance(item, Caution):
+            warnings.append(f"{item.name}: {item.reason}")
+            continue
         if isinstance(item, Skipped):
             skipped.append(checked_skipped(item))
             continue

@@ -31,6 +31,7 @@ BUILT_IN = {
     "cdi": "devlet.drivers.cdi:CdiDevices",
     "volumes": "devlet.drivers.volumes:Volumes",
     "network": "devlet.drivers.network:Networks",
+    "vfio": "devlet.drivers.vfio.driver:Vfio",
 }
 """The class behind each `type` of the config file."""
 

@@ -233,12 +233,29 @@ class IommuGroup:
 
     @property
     def devices(self) -> list[PciDevice]:
-        return _pci_devices_in(self._host, f"/sys/kernel/iommu_groups/{self.number}/devices")
+        """The group's PCI functions."""
+        listed = _pci_devices_in(self._host, f"{self._path}/devices")
+        return [each for each in listed if _PCI_ADDRESS.fullmatch(each.name)]
+
+    @property
+    def members(self) -> list[SysfsDevice]:
+        """All of the group's devices, including platform devices and mediated devices."""
+        listed = SysfsDevice(self._host, f"{self._path}/devices")
+        return [listed.child(name) for name in sysfs.names_in(listed.folder)]
+
+    @property
+    def _path(self) -> str:
+        return f"/sys/kernel/iommu_groups/{self.number}"
+
+    @property
+    def is_isolated(self) -> bool:
+        """False for a group that VFIO has made up for a function with no IOMMU."""
+        return SysfsDevice(self._host, self._path).read("name", "") != "vfio-noiommu"
 
     @property
     def node(self) -> str:
         """The group's VFIO node, which exists while one of its functions is bound to a VFIO driver."""
-        return f"/dev/vfio/{self.number}"
+        return f"/dev/vfio/{'' if self.is_isolated else 'noiommu-'}{self.number}"
 
 
 class UsbDevice(SysfsDevice):
@@ -410,9 +427,9 @@ def device_at(host: HostFiles, node: str) -> SysfsDevice | None:
 def owner_of(host: HostFiles, node: str) -> UsbDevice | PciDevice | None:
     """The USB or PCI device that a device node, or a link to one, belongs to."""
     device = device_at(host, node)
-    if device and device.subsystem == "vfio" and device.name.isdigit():
+    if device and device.subsystem == "vfio" and (number := device.name.removeprefix("noiommu-")).isdigit():
         # In sysfs a VFIO group's node is a virtual device, which is below none of the group's functions.
-        return next((f for f in IommuGroup(host, int(device.name)).devices if "vfio" in (f.driver or "")), None)
+        return next((f for f in IommuGroup(host, int(number)).devices if "vfio" in (f.driver or "")), None)
     return device.owner if device else None
 
 

@@ -164,7 +164,7 @@ def _behind_number(host: HostFiles, is_block: bool, number: str) -> Iterator[Dis
     if is_block:
         yield _disk_in(host.path(folder))
     elif number.startswith(f"{_USB_MAJOR}:"):
-        yield from _disks_below(host, folder)
+        yield from disks_below(host, folder)
     else:
         yield from _commanded_by(host, folder)
 
@@ -173,15 +173,15 @@ def _commanded_by(host: HostFiles, folder: str) -> Iterator[Disk]:
     """The disks that take SCSI or NVMe commands through the character device that has this sysfs folder."""
     parent, name = posixpath.split(folder)
     if posixpath.basename(parent) in ("scsi_generic", "bsg"):
-        yield from _disks_below(host, posixpath.dirname(parent))
+        yield from disks_below(host, posixpath.dirname(parent))
     elif re.fullmatch(r"nvme\d+", name):
-        yield from _disks_below(host, folder)
+        yield from disks_below(host, folder)
     elif re.fullmatch(r"ng\d+n\d+", name):
         with contextlib.suppress(FileNotFoundError):  # The kernel makes no disk for some kinds of NVMe namespace.
             yield disk_named(host, name.replace("ng", "nvme"))
 
 
-def _disks_below(host: HostFiles, folder: str) -> Iterator[Disk]:
+def disks_below(host: HostFiles, folder: str) -> Iterator[Disk]:
     """The whole disks that are below the device with this sysfs folder."""
     try:
         names = sorted(os.listdir(host.path(BLOCK_CLASS)))

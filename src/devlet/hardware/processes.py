@@ -153,6 +153,9 @@ class _ProcReader:
                 raise
             except OSError:  # it has been closed, or its file system has failed
                 continue
+            # The agent watches NVIDIA's GPUs through their nodes, and closes them when it sees an unbind begin.
+            if program == "devlet" and target.rpartition("/")[2].startswith("nvidia"):
+                continue
             if kind := {stat.S_IFBLK: "b", stat.S_IFCHR: "c"}.get(stat.S_IFMT(status.st_mode)):
                 number = kind + device_number(status.st_rdev)
                 self.uses.opened.setdefault(number, f"is open in process {process.name} ({program})")

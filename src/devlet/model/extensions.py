@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from devlet.model.device import Device
+from devlet.model.device import Device, Skipped
 from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError
 from devlet.model.names import printable
@@ -139,6 +139,17 @@ class HeldOnly(Device):
     """A device that is offered to nobody, but is still there for the containers that have it.
 
     Yield a `Skipped` with it that says why. The agent notices by that when it comes and goes.
+    """
+
+
+class Caution(Skipped):
+    """A warning about something that `discover` does offer. The agent logs it once, and `devlet devices` shows it."""
+
+
+class SeesOtherHolders:
+    """A base for a driver whose `discover` leaves out hardware that is in use, perhaps by another entry's pod.
+
+    The agent runs `discover` again when another entry gives hardware up, since the kernel may send no event for that.
     """
 
 

@@ -11,7 +11,7 @@ The holds of a stopped driver, which no agent runs any more, stay in force. This
 import asyncio
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from devlet.core.holds import Hold, HoldSummaries
 from devlet.core.ownership import HardwareOwnership
@@ -104,10 +104,19 @@ class Neighbours:
             self._changed.notify()
         self._seen_stopped = ended
 
-    async def run(self, folders: FolderEvents) -> None:
+    async def run(self, folders: FolderEvents, when_freed: Callable[[], None] | None = None) -> None:
+        """`when_freed` is called when the other drivers no longer hold some hardware that they held."""
+        held: set[str] = set()
+
         def read(_: object = None) -> None:
+            nonlocal held
             if self._summaries.read():
                 self._changed.notify()
+            if when_freed:
+                holds = itertools.chain(*self._summaries.others.values())
+                before, held = held, {name for hold in holds if not hold.waiting for name in hold.occupies}
+                if before - held:
+                    when_freed()
 
         def may_end_unnoticed() -> bool:
             return any(map(_ends_with_its_pods, itertools.chain(*self._summaries.others.values())))

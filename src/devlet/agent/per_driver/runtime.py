@@ -40,6 +40,7 @@ from devlet.kubelet import checkpoints
 from devlet.kubelet.pods import Pods
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.errors import Failure, explain
+from devlet.model.extensions import SeesOtherHolders
 from devlet.platform.folders import FolderEvents
 from devlet.platform.root import HostRoot
 from devlet.platform.tasks import supervised, unexpected
@@ -150,7 +151,8 @@ class DriverRuntime:
     async def _follow_other_drivers(self, core: Core) -> Neighbours:
         """Tell the node's other drivers which hardware this driver's pods hold, and follow what theirs hold."""
         neighbours = Neighbours(core.ownership, core.summaries, core.usage.changed, self._context.pods, self._timing)
-        await self._start_task("following other drivers", partial(neighbours.run, self._context.folders))
+        rescan = core.inventory.stale.notify if isinstance(self.driver, SeesOtherHolders) else None
+        await self._start_task("following other drivers", partial(neighbours.run, self._context.folders, rescan))
         core.ownership.try_to_publish()
         self._stack.callback(core.ownership.try_to_publish)
         if core.ledger.complete:  # there are no holders to adopt, so the others need not wait for this driver

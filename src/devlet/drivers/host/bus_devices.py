@@ -13,8 +13,10 @@ from typing import Literal
 
 import devlet
 from devlet import hardware
+from devlet.hardware import iommu
 from devlet.hardware.devices import own_nodes
 from devlet.hardware.sysfs import PCI_DEVICES, USB_DEVICES, natural_order
+from devlet.model.extensions import Caution
 
 WHOLE = ""
 """The role of the node that opens a whole USB device."""
@@ -33,6 +35,13 @@ _DISPLAY_CLASS = "03"
 _PCI_NODE_FOLDERS = ("drm", "accel", "vfio-dev")
 # The places that `BusDevice.nodes` covers: a USB device's own folder, its interfaces, and those of a PCI function.
 _READ_ALREADY = re.compile(rf"\.$|[0-9]+-[0-9.]+:|({'|'.join(_PCI_NODE_FOLDERS)})/")
+
+
+@dataclass(frozen=True)
+class VfioGroup:
+    addresses: tuple[str, ...]
+    is_isolated: bool
+    why_not_viable: str | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,8 @@ class BusDevice:
 
     A path rule names these nodes after this device, and others after their paths. Adding one here would change its ID.
     """
+    group: VfioGroup | None = None
+    """Set for a PCI function that is bound to VFIO."""
     problem: str | None = None
     """Why the device could not be read. It keeps its nodes, so that no path rule offers them under another ID."""
 
@@ -80,6 +91,21 @@ class BusDevice:
     def hardware_name(self, role: str = WHOLE) -> str:
         """The name that `Device.occupies` has for the whole device, or for its node with that role."""
         return f"{self.bus}/{self.address}/{role}".removesuffix("/")
+
+    @property
+    def whole_names(self) -> set[str]:
+        """The names of the whole device. Whoever has a VFIO function has all of its IOMMU group."""
+        return {self.hardware_name(), *(f"pci/{address}" for address in (self.group.addresses if self.group else ()))}
+
+    @property
+    def vfio_problem(self) -> str | None:
+        problem = self.group and self.group.why_not_viable
+        return f"{self} {self.where} {problem}" if problem else None
+
+    @property
+    def cautions(self) -> list[Caution]:
+        is_unsafe = self.group and not self.group.is_isolated
+        return [Caution(f"{self} {self.where}", iommu.NO_IOMMU_WARNING)] if is_unsafe else []
 
     def __str__(self) -> str:
         return f"{self.vendor}:{self.product}"
@@ -128,8 +154,10 @@ def _read_pci(device: hardware.PciDevice) -> BusDevice:
         driver = device.driver or ""
         # Only these folders are searched, because a bridge's own folder holds every device behind it.
         nodes = _by_role("", (node for kind in _PCI_NODE_FOLDERS for node in device.child(kind).nodes))
+        vfio = None
         if "vfio" in driver and (group := device.iommu_group):
             nodes = {VFIO_GROUP: group.node, **nodes}
+            vfio = VfioGroup(tuple(each.name for each in group.devices), group.is_isolated, iommu.why_not_viable(group))
         return BusDevice(
             "pci",
             device.name,
@@ -140,6 +168,7 @@ def _read_pci(device: hardware.PciDevice) -> BusDevice:
             numa_node=device.numa_node,
             standard_attributes=device.standard_attributes,
             nodes=nodes,
+            group=vfio,
         )
     except (OSError, ValueError) as error:
         return _unreadable(BusDevice("pci", device.name, nodes=nodes), error)

@@ -20,17 +20,21 @@ from devlet.drivers.host.candidates import (
 from devlet.drivers.host.identity import Identities, KnownDevice
 from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import Pci, Rule, Usb, listed
+from devlet.hardware.iommu import CONTAINER_NODE, DEVICE_NODES, IOMMUFD_NODE
 
 # Intel, AMD (which has two IDs) and NVIDIA also make chipsets, and the sound functions of their GPUs.
 _CHIPSET_VENDORS = ("8086", "1002", "1022", "10de")
 # The classes of storage, network and management controllers, which the host itself is likely to be using.
 _HOSTS_CLASSES = ("01", "02", "0c")
-_VFIO_CONTROL = "/dev/vfio/vfio"
 
 
 def container_nodes(hardware: BusDevice, scan: Scan) -> dict[str, str]:
     """The nodes that a container gets with `hardware`, by role. Only those that exist in /dev are included."""
-    return {role: node for role, node in scan.own_nodes(hardware).given.items() if scan.target(node)}
+    nodes = {role: node for role, node in scan.own_nodes(hardware).given.items() if scan.target(node)}
+    # A function's own VFIO node can be used only through iommufd.
+    return {
+        role: node for role, node in nodes.items() if not node.startswith(DEVICE_NODES) or scan.target(IOMMUFD_NODE)
+    }
 
 
 def match_bus(
@@ -57,6 +61,7 @@ def match_bus(
             if left_out := ", ".join(scan.own_nodes(hardware).opt_in):
                 reason = f"{hardware} {hardware.where} comes without {left_out}, which the host may be using"
                 yield devlet.Skipped(resource, f"{reason}; to offer such a node, match it by 'path' or in a 'group'")
+            yield from hardware.cautions
             # A device that loads firmware comes back as another product. Only its port is sure to stay the same.
             id = identities.id_of(hardware, by_port=len(aliases) > 1)
             yield _candidate(id, resource, rule, hardware, aliases, scan)
@@ -102,8 +107,10 @@ def _why_unusable(rule: Rule, hardware: BusDevice, scan: Scan) -> str | None:
         if opt_in := ", ".join(scan.own_nodes(hardware).opt_in):
             return f"{subject} has only {opt_in}, which the host may be using; to offer such a node, match it by 'path'"
         return f"{subject} has no DRM, VFIO or other node; its driver is {hardware.driver or 'not loaded'}"
-    if VFIO_GROUP in hardware.nodes and not (VFIO_GROUP in nodes and scan.target(_VFIO_CONTROL)):
-        return f"{subject} needs {hardware.nodes[VFIO_GROUP]} and {_VFIO_CONTROL}, and one is missing"
+    if VFIO_GROUP in hardware.nodes and not (VFIO_GROUP in nodes and scan.target(CONTAINER_NODE)):
+        return f"{subject} needs {hardware.nodes[VFIO_GROUP]} and {CONTAINER_NODE}, and one is missing"
+    if hardware.vfio_problem:
+        return hardware.vfio_problem
     missing = (mount.path for mount in rule.mounts if not (scan.target(mount.path) or mount.optional))
     return next((scan.explain_miss(path) for path in missing), None)
 
@@ -117,7 +124,9 @@ def _candidate(
     known = KnownDevice.of(hardware)
     sources = [NodeSource(node, known, role, role in required, named=role == tty) for role, node in own.items()]
     if VFIO_GROUP in own:
-        sources.append(NodeSource(_VFIO_CONTROL, shared=True))
+        sources.append(NodeSource(CONTAINER_NODE, shared=True))
+    if any(node.startswith(DEVICE_NODES) for node in own.values()):
+        sources.append(NodeSource(IOMMUFD_NODE, shared=True))
     nodes = [
         device_node(s.path, path_in_container(s.path, rule.tty_path if s.named else None), rule, s.named)
         for s in sources
@@ -132,7 +141,7 @@ def _candidate(
     device = device_for(id, resource, rule, path=path, hardware=hardware, nodes=nodes, mounts=mounts, origin=origin)
     return Candidate(
         device,
-        frozenset({hardware.hardware_name(), *(key for node in own.values() for key in scan.hardware_names(node))}),
+        frozenset({*hardware.whole_names, *(key for node in own.values() for key in scan.hardware_names(node))}),
     )
 
 

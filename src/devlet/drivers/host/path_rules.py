@@ -94,9 +94,12 @@ def _match_group(
     for unit in _paired([found[member] for member in own if found[member]], scan):
         if isinstance(unit, str):
             yield devlet.Skipped(resource, unit)
-        elif problems := [match.hardware.problem for match in unit if match.hardware and match.hardware.problem]:
+            continue
+        owners = [match.hardware for match in unit if match.hardware]
+        if problems := [problem for each in owners if (problem := each.problem or each.vfio_problem)]:
             yield devlet.Skipped(resource, problems[0])
         else:
+            yield from (caution for each in owners for caution in each.cautions)
             yield _candidate(resource, rule, unit, common, scan, identities)
 
 
@@ -173,6 +176,7 @@ def _candidate(
             sources.append(NodeSource(match.path, seen, match.role, not member.optional, member.shared, named))
     own_mounts = tuple(match.target for match in own if isinstance(match.member, HostMount))
     keys = {key for match in own if isinstance(match.member, Member) for key in scan.hardware_names(match.target)}
+    keys.update(name for match in own if match.hardware and match.hardware.group for name in match.hardware.whole_names)
     origin = DeviceOrigin(tuple(sources), own_mounts, contents=contents_checksum(nodes, scan))
     first = own[0]
     if first.hardware:

@@ -11,6 +11,7 @@ from typing import Annotated, TypeVar
 
 from msgspec import Meta
 
+from devlet.hardware.ids import class_prefix, hex_id
 from devlet.model.checks import ATTRIBUTES_LIMIT, attribute_problem
 from devlet.model.names import resource_problem
 
@@ -41,15 +42,8 @@ def is_glob(path: str) -> bool:
 def _normalize_ids(match: "Usb | Pci", *keys: str) -> None:
     """Spell each ID as sysfs does: four hex digits in lower case."""
     for key in keys:
-        if (written := getattr(match, key)) is None:
-            continue
-        if not (found := re.fullmatch("(0x)?([0-9a-f]{1,4})", written.strip().lower())):
-            raise ValueError(f"{key}: {written!r:.60} is not an ID; use four hex digits, such as 10c4")
-        prefix, digits = found.groups()
-        # Such a number is what a YAML tool makes of an unquoted ID: 0403 comes out as 259.
-        if not prefix and digits.isdigit() and 1 < len(digits) < 4:
-            raise ValueError(f"{key}: {digits} may be hex or decimal; write all four hex digits, in quotes")
-        object.__setattr__(match, key, digits.zfill(4))
+        if (written := getattr(match, key)) is not None:
+            object.__setattr__(match, key, hex_id(key, written))
 
 
 def _check_paths(key: str, paths: str | tuple[str, ...] | None) -> None:
@@ -130,9 +124,7 @@ class Pci:
     def __post_init__(self) -> None:
         _normalize_ids(self, "vendor", "device")
         if self.class_ is not None:
-            if not (found := re.fullmatch("(?:0x)?((?:[0-9a-f]{2}){1,3})", self.class_.strip().lower())):
-                raise ValueError(f"class: {self.class_!r:.60} is not a class; use 2, 4 or 6 hex digits, such as 0300")
-            object.__setattr__(self, "class_", found[1])
+            object.__setattr__(self, "class_", class_prefix(self.class_))
         if not (self.vendor or self.class_ or self.driver):
             raise ValueError("this could match any PCI device; give a vendor, a class or a driver")
 

@@ -1,0 +1,1 @@
+"""The `vfio` driver: PCI devices for virtual machines and user-space drivers. docs/vfio.md is its manual."""
