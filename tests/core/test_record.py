@@ -22,6 +22,7 @@ from tests.core.ledgers import (
     format_1_sandboxes,
     format_1_subrequest,
     format_2,
+    format_2_attributes,
     format_2_cdi,
 )
 
@@ -91,6 +92,12 @@ def test_sample_with_a_mode_opens_whole(tmp_path):
     shutil.copy(SAMPLE.with_name("format-1-mode.db"), tmp_path / "ledger.db")
     with opened(tmp_path) as ledger:
         assert ledger.records["dp-mode"].edits == format_1_mode.EDITS
+
+
+def test_sample_with_added_attributes_opens_whole(tmp_path):
+    shutil.copy(SAMPLE.with_name("format-2-attributes.db"), tmp_path / "ledger.db")
+    with opened(tmp_path) as ledger:
+        assert ledger.records["dra-added"].dra == format_2_attributes.DETAILS
 
 
 def test_sample_with_cdi_names_opens_whole(tmp_path):
@@ -205,6 +212,6 @@ def test_stored_keys_keep_their_order():
     keys = """
         id api slots devices params set_by_claim state claim request admin resource pod pod_uids consumed pod_claim
         has_metadata begun_boot prepared_boot edits answered started reports reported attachments releasing
-        release_error subrequest
+        release_error subrequest added_attributes
     """
     assert list(json.loads(encode(Record(id="a", api="dra", slots={})))) == keys.split()

@@ -102,6 +102,11 @@ class FakeGpu(_StateFolder):
         """Give the GPU an NVLink to each of these PCI addresses, which may repeat or be `NVSWITCH`."""
         self.set(**{f"link{number}": remote for number, remote in enumerate(remotes)})
 
+    def begin_unbind(self) -> None:
+        """Do what the kernel does before it waits for the GPU to be closed. /proc still lists the GPU."""
+        self.set(bound=0)
+        (self.root / "sys/bus/pci/devices" / self.address / "driver").unlink()
+
     def bind(self, driver: str) -> None:
         """Give the GPU to a kernel driver, such as "nvidia" or "vfio-pci"."""
         self.set(bound=int(driver == "nvidia"))

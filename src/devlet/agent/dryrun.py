@@ -31,6 +31,7 @@ from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.device import Device, Version
 from devlet.model.edits import path_inside
 from devlet.model.errors import explain
+from devlet.model.kubevirt import permitted_host_devices
 
 log = logging.getLogger(__name__)
 
@@ -178,6 +179,7 @@ async def dry_run(entry: Entry, host: NodeHost) -> dict[str, Any]:
     for device in snapshot.devices.values():
         counts[device.resource] = counts.get(device.resource, 0) + (0 if device.fault else device.shares)
     consoles, device_plugin = console_nodes(host), DEVICE_PLUGIN in entry.traits.apis_for(entry.api)
+    by_limit = snapshot.devices.values() if device_plugin else ()
     return {
         "name": entry.name,
         "domain": entry.domain,
@@ -185,6 +187,7 @@ async def dry_run(entry: Entry, host: NodeHost) -> dict[str, Any]:
         "prepares": error is None and "prepare" in entry.traits.hooks,
         "resources": counts,
         "devices": [_describe(device, host, consoles, device_plugin) for device in snapshot.devices.values()],
+        "permittedHostDevices": permitted_host_devices(entry.driver, entry.domain, by_limit),
         "skipped": [asdict(skipped) for skipped in snapshot.skipped],
         "warnings": [*entry.warnings, *logged.messages, *snapshot.warnings, *mistyped],
     }

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import yaml
 
 from devlet.agent.placement import fits_name
 from devlet.cli import flags
@@ -48,6 +49,17 @@ def _print_report(report: dict[str, Any]) -> None:
     warnings += [f"not offered: {each['name']}: {each['reason']}" for each in report["skipped"]]
     warnings += [*report["warnings"], *dict.fromkeys(note for device in report["devices"] for note in device["notes"])]
     print_table(report["name"], ["RESOURCE", "DEVICE", "SHARES", "A CONTAINER GETS"], rows, warnings, notes)
+
+
+def _print_permitted(reports: Sequence[dict[str, Any]]) -> None:
+    """KubeVirt has one such setting for the cluster, so the lists of all entries are joined."""
+    lists: dict[str, list[Any]] = {}
+    for report in reports:
+        for key, items in report["permittedHostDevices"].items():
+            lists.setdefault(key, []).extend(items)
+    if lists:
+        print("# For virtual machines, add this to spec.configuration of the KubeVirt object.")
+        print(yaml.safe_dump({"permittedHostDevices": lists}, sort_keys=False), end="")
 
 
 def _candidates(entries: Sequence[Entry], node: str) -> list[Entry]:
@@ -113,5 +125,6 @@ def devices(source: Source, node_name: str | None, kubelet_dir: str, host_root: 
     else:
         for report in reports:
             _print_report(report)
+        _print_permitted(reports)
     if any(report["error"] for report in reports):
         sys.exit(1)

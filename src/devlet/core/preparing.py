@@ -22,7 +22,7 @@ from devlet.core.params import ParamsSchema
 from devlet.core.record import Record
 from devlet.core.state import durable_state
 from devlet.core.usage import DeviceUsage
-from devlet.model.allocation import Allocation, Api
+from devlet.model.allocation import AddedAttributes, Allocation, Api
 from devlet.model.checks import edits_problems, plain
 from devlet.model.device import Device
 from devlet.model.driver import Driver, DriverTraits
@@ -59,8 +59,10 @@ class PrepareRunner:
         self.check_prepared: Callable[[Edits], Awaitable[None]] | None = None
         """Raises if the device nodes that `prepare` returned lead to a disk that no pod may have."""
 
-    def allocation(self, record: Record, devices: Sequence[Device] | None = None) -> Allocation[Any]:
-        """The record as a hook sees it."""
+    def allocation(
+        self, record: Record, devices: Sequence[Device] | None = None, added: AddedAttributes | None = None
+    ) -> Allocation[Any]:
+        """The record as a hook sees it. `added` collects the attributes that `prepare` adds."""
         devices = record.devices if devices is None else devices
         return Allocation(
             id=record.id,
@@ -74,6 +76,7 @@ class PrepareRunner:
             consumed={device.id: as_numbers(capacity_of(record, device)) for device in devices},
             shares={device.id: record.shares.get(device.id, 0) for device in devices},
             _devlet_report=partial(self._ledger.save_report, record) if record.dra.claim else None,
+            _devlet_attributes=added,
         )
 
     def _runs(self, hook: str, record: Record) -> bool:
@@ -112,7 +115,8 @@ class PrepareRunner:
             if not self._runs("prepare", record):
                 await ledger.update(record, devices=devices, begun_boot=boot, edits=NO_EDITS, prepared_boot=boot)
             else:
-                allocation = self.allocation(record, devices)
+                added: AddedAttributes = {}
+                allocation = self.allocation(record, devices, added)
                 # The hook may reset a device whose other holders are releasing. They are synced too, so that a crash
                 # cannot bring them back as prepared.
                 others = (other for device in allocation.exclusive for other in ledger.holders(device.id))
@@ -124,6 +128,8 @@ class PrepareRunner:
                     await self.check_prepared(edits)
                 if record.slots != slots:
                     return
+                if record.dra.has_metadata:
+                    record.dra.added_attributes = dict(added)
                 # Only a power cut can lose this write, and after a reboot `prepare` runs again anyway.
                 await ledger.update(record, sync=False, edits=edits, prepared_boot=boot)
         log.info("prepared")

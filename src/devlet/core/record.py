@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from devlet.model.allocation import Api, Claim
+from devlet.model.allocation import AddedAttributes, Api, Claim
 from devlet.model.device import Counter, Device, Version
 from devlet.model.edits import DeviceNode, Edits, Mount, OciHook
 
@@ -61,6 +61,8 @@ class DraDetails:
     """The pod's own name for the claim, if the claim was made from a template."""
     has_metadata: bool = False
     """True if its containers get Kubernetes' file of device metadata."""
+    added_attributes: AddedAttributes = field(default_factory=dict)
+    """What the last `prepare` added to that file."""
     reports: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By device id, what hooks have reported for the claim's status."""
     reported: list[dict[str, Any]] = field(default_factory=list)
@@ -144,6 +146,7 @@ _RECORD_PATHS = """
     id api slots devices params dra.set_by_claim state dra.claim dra.request dra.admin device_plugin.resource pod
     pod_uids dra.consumed dra.pod_claim dra.has_metadata begun_boot prepared_boot edits device_plugin.answered
     device_plugin.started dra.reports dra.reported dra.attachments releasing release_error dra.subrequest
+    dra.added_attributes
 """
 _GETTERS = {path.rpartition(".")[2]: operator.attrgetter(path) for path in _RECORD_PATHS.split()}
 _FIELDS = {
@@ -212,12 +215,15 @@ def _edits(stored: dict[str, Any]) -> Edits:
     )
 
 
+def _attributes(stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: _build(Version, value) if isinstance(value, dict) else value for name, value in stored.items()}
+
+
 def _device(stored: dict[str, Any]) -> Device:
-    attributes = stored["attributes"].items()
     return _build(
         Device,
         stored,
-        attributes={name: _build(Version, value) if isinstance(value, dict) else value for name, value in attributes},
+        attributes=_attributes(stored["attributes"]),
         edits=_edits(stored["edits"]),
         slot_ids=stored["slot_ids"] and tuple(stored["slot_ids"]),
         consumes={_build(Counter, counter): amount for counter, amount in stored.get("consumes", ())},
@@ -234,6 +240,7 @@ def decode(body: bytes) -> Record:
             "claim": stored["claim"] and _build(Claim, stored["claim"]),
             "pod_uids": tuple(stored["pod_uids"]),
             "attachments": {id: _build(Attachment, each) for id, each in stored.get("attachments", {}).items()},
+            "added_attributes": {id: _attributes(each) for id, each in stored.get("added_attributes", {}).items()},
             "edits": stored["edits"] and _edits(stored["edits"]),
             "answered": stored["answered"] and _edits(stored["answered"]),
         }

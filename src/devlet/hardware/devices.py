@@ -17,6 +17,7 @@ from pathlib import Path
 
 from devlet.hardware import sysfs
 from devlet.hardware.sysfs import BLOCK_CLASS, NET_CLASS, PCI_DEVICES, USB_DEVICES, HostFiles, escaped
+from devlet.model.device import NUMA_NODE, PCI_BUS_ID, PCIE_ROOT
 
 SECTOR_BYTES = 512  # sysfs counts in this unit, whatever the disk's own sector size is.
 _USB_PORT = re.compile(r"[0-9]+-[0-9.]+")
@@ -172,11 +173,10 @@ class PciDevice(SysfsDevice):
     @property
     def standard_attributes(self) -> dict[str, str | int]:
         """The attributes by which a claim aligns the devices of different drivers. Unknown ones are left out."""
-        # The names are those of the package deviceattribute in k8s.io/dynamic-resource-allocation.
         values: dict[str, str | int | None] = {
-            "resource.kubernetes.io/numaNode": self.numa_node,
-            "resource.kubernetes.io/pciBusID": self.name,
-            "resource.kubernetes.io/pcieRoot": self.pcie_root,
+            NUMA_NODE: self.numa_node,
+            PCI_BUS_ID: self.name,
+            PCIE_ROOT: self.pcie_root,
         }
         return {name: value for name, value in values.items() if value is not None}
 

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Final, Generic, Literal, TypeVar
 
-from devlet.model.device import Device
+from devlet.model.checks import ATTRIBUTES_LIMIT, attribute_problem, plain
+from devlet.model.device import Device, Version
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -22,6 +23,8 @@ else:
 Api = Literal["device-plugin", "dra"]
 DEVICE_PLUGIN: Final = "device-plugin"
 DRA: Final = "dra"
+AddedAttributes = dict[str, dict[str, str | int | bool | Version]]
+"""By device id."""
 
 # The API server's limits on one entry of a ResourceClaim's status.devices.
 DATA_BYTES_LIMIT = 10 * 1024
@@ -76,6 +79,24 @@ class Allocation(_WithState, Generic[Params]):
     set_by_claim: frozenset[str] = frozenset()
     """The top-level fields of `params` that the claim's own config set or changed, and not only its DeviceClass."""
     _devlet_report: Callable[[str, dict[str, Any]], None] | None = field(default=None, repr=False, compare=False)
+    _devlet_attributes: AddedAttributes | None = field(default_factory=dict, repr=False, compare=False)
+
+    def _check_own(self, device: Device) -> None:
+        if all(own.id != device.id for own in self.devices):
+            raise ValueError(f"device {device.id} is not in this allocation")
+
+    def add_attributes(self, device: Device, attributes: Mapping[str, str | int | bool | Version]) -> None:
+        """Show these in a claim's metadata file, over the device's own. They are stored with `prepare`'s result."""
+        self._check_own(device)
+        if self._devlet_attributes is None:
+            raise ValueError("attributes can be added only to the allocation that prepare is given")
+        for name, value in attributes.items():
+            if problem := attribute_problem(name, value):
+                raise ValueError(f"attribute {name!r:.80} cannot be added: {problem}")
+        added = {**self._devlet_attributes.get(device.id, {}), **plain(attributes)}
+        if len(added) > ATTRIBUTES_LIMIT:
+            raise ValueError(f"a device can get {ATTRIBUTES_LIMIT} more attributes; add fewer")
+        self._devlet_attributes[device.id] = added
 
     def report(
         self,
@@ -86,8 +107,7 @@ class Allocation(_WithState, Generic[Params]):
         hardware_address: str | None = None,
     ) -> None:
         """Show this in the claim's status, in place of the last report on `device`. It never waits for the write."""
-        if all(own.id != device.id for own in self.devices):
-            raise ValueError(f"device {device.id} is not in this allocation")
+        self._check_own(device)
         report = checked_report(data, interface_name, ips, hardware_address)
         if self._devlet_report is not None:
             self._devlet_report(device.id, report)

@@ -17,6 +17,11 @@ from devlet.model.edits import NO_EDITS, Edits
 
 T = TypeVar("T")
 
+# The attributes by which a claim aligns devices (the package deviceattribute in k8s.io/dynamic-resource-allocation).
+NUMA_NODE = "resource.kubernetes.io/numaNode"
+PCI_BUS_ID = "resource.kubernetes.io/pciBusID"
+PCIE_ROOT = "resource.kubernetes.io/pcieRoot"
+
 
 @dataclass(frozen=True, slots=True)
 class Version:

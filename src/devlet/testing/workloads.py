@@ -6,9 +6,11 @@ until the node has finished reacting. A property returns a copy, so a value that
 
 import contextlib
 import copy
+import json
 from typing import Any
 
 from devlet.core.record import Record
+from devlet.plugins.dra.claims.metadata import CONTAINER_FOLDER
 from devlet.sim.node import Node
 from devlet.sim.objects import ContainerConfig, Pod, ResourceClaim
 from devlet.sim.release import HEALTH
@@ -91,6 +93,17 @@ class SimulatedPod:
     def read_only_mounts(self) -> dict[str, str]:
         """The entries of `mounts` that the container cannot write to."""
         return {path: mount.host_path for path, mount in self._config.mounts.items() if mount.read_only}
+
+    @property
+    def attributes(self) -> dict[str, dict[str, str | int | bool]]:
+        """By each device's name in its claim, the attributes in the container's metadata files."""
+        files = [self._node.path(file) for path, file in self.mounts.items() if path.startswith(CONTAINER_FOLDER)]
+        newest = self._thread.read(lambda: [json.loads(file.read_text().partition("\n")[0]) for file in files])
+        devices = (device for each in newest for request in each["requests"] for device in request["devices"])
+        return {
+            device["name"]: {name: value for name, typed in device["attributes"].items() for value in typed.values()}
+            for device in devices
+        }
 
     @property
     def health(self) -> dict[str, str]:

@@ -308,7 +308,9 @@ class DriverRuntime:
         allocatable = AllocatableUpdater(self._context.access)
         if self._context.access.has_credentials:
             await self._start_task("correcting the node's status", allocatable.run)
-        allocator = Allocator(core.lifecycle, usage, core.ledger, core.inventory, core.params, pods, holders.links)
+        allocator = Allocator(
+            core.lifecycle, usage, core.ledger, core.inventory, core.params, pods, holders.links, entry.driver
+        )
 
         def published() -> list[list[str]]:
             slices = self._dra.published_names() if self._dra else []

@@ -18,6 +18,7 @@ from msgspec import Meta
 
 import devlet
 from devlet.drivers.cdi.units import Unit, by_kind, units
+from devlet.hardware.alignment import aligned
 from devlet.hardware.cdi import SPEC_FOLDERS, CdiDevice, SpecReader, visible_folder
 from devlet.model.checks import SHARES_LIMIT
 from devlet.model.edits import CDI_KIND
@@ -115,7 +116,7 @@ class CdiDevices(devlet.Driver[None], DeclaresSize):
             if any(name.startswith("block/") for name in device.occupies or ()):
                 yield devlet.Skipped(device.id, "it has a disk, which the host may use; offer that with type: host")
             else:
-                yield device
+                yield aligned(self.host, device)
         for resource, rule in self.settings.resources.items():
             if all(device.resource != resource for device in devices):
                 yield devlet.Skipped(resource, _why_empty(rule, kinds))

@@ -5,7 +5,6 @@ with all of its names, and a group is no unit. Units may still have nodes in com
 occupies, or the node of the card that they are partitions of, of which each occupies a part.
 """
 
-import contextlib
 import os
 import re
 from collections import Counter, defaultdict
@@ -13,6 +12,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import devlet
+from devlet.hardware.alignment import nvidia_addresses
 from devlet.hardware.cdi import CdiDevice, Node
 from devlet.hardware.names import CONTROL_NODES, names_at, names_of_number
 
@@ -40,20 +40,12 @@ def _hardware_nodes(nodes: Iterable[Node]) -> dict[str, Node]:
     return {node.source: node for node in nodes if _in_dev(node) not in _NO_HARDWARE}
 
 
-def _nvidia_address(host: devlet.Host, minor: str) -> Iterator[str]:
-    """NVIDIA's nodes are not in /sys/dev. Its kernel module lists each GPU's minor number under its PCI address."""
-    for file in host.path("/proc/driver/nvidia/gpus").glob("*/information"):
-        with contextlib.suppress(OSError):
-            if re.search(rf"^Device Minor:\s*{minor}$", file.read_text(errors="replace"), re.MULTILINE):
-                yield file.parent.name
-
-
 def _names(host: devlet.Host, node: Node) -> set[str]:
     names = set() if "\0" in node.source else names_at(host, _in_dev(node))
     if node.major:  # The runtime prefers these numbers to those of the host's file.
         names |= names_of_number(host, block=node.type == "b", number=os.makedev(node.major, node.minor))
     if gpu := _NVIDIA_GPU.search(node.source):
-        names |= {f"char/{_NVIDIA_MAJOR}:{gpu[1]}", *(f"pci/{address}" for address in _nvidia_address(host, gpu[1]))}
+        names |= {f"char/{_NVIDIA_MAJOR}:{gpu[1]}", *(f"pci/{address}" for address in nvidia_addresses(host, gpu[1]))}
     return names or {node.source}
 
 

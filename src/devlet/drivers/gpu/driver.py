@@ -22,6 +22,7 @@ from devlet.drivers.gpu.settings import GpuSettings
 from devlet.hardware import pci_device
 from devlet.hardware.names import names_of_path
 from devlet.model.checks import VALUE_BYTES_LIMIT
+from devlet.model.device import NUMA_NODE, PCI_BUS_ID
 from devlet.model.edits import combine
 from devlet.model.errors import explain
 from devlet.model.extensions import ChecksNode, DeclaresSize, Replaced, ReplacesPlugin, Size
@@ -45,7 +46,7 @@ def _by_vendor(devices: Sequence[devlet.Device]) -> dict[Vendor, list[devlet.Dev
 
 def _pci_attributes(host: devlet.Host, address: str) -> dict[str, str | int]:
     function = pci_device(host, address)
-    return function.standard_attributes if function else {"resource.kubernetes.io/pciBusID": address}
+    return function.standard_attributes if function else {PCI_BUS_ID: address}
 
 
 def _node_names(host: devlet.Host, node: devlet.DeviceNode) -> set[str]:
@@ -192,7 +193,7 @@ def _device(gpu: Gpu, placement: rules.Placement, pci: dict[str, str | int], nod
     # Partitions may have one node in common, so each occupies only a part of it.
     part = f"/partition/{gpu.id}" if gpu.profile else ""
     names = {*(gpu.occupies or [f"pci/{gpu.address}{part}"]), *(name + part for name in node_names)}
-    numa_node = pci.get("resource.kubernetes.io/numaNode")
+    numa_node = pci.get(NUMA_NODE)
     return devlet.Device(
         gpu.id,
         placement.resource,

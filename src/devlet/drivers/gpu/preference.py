@@ -6,16 +6,15 @@ The maker's own links count most. Where they are equal or unknown, GPUs under on
 import itertools
 from collections.abc import Callable, Sequence
 
-from devlet.model.device import Device
+from devlet.model.device import PCIE_ROOT, Device
 
 # Each weight outweighs the sum of the lesser ones over every pair of any real node.
 _SAME_MAKER, _LINK, _SAME_ROOT, _SAME_NUMA_NODE = 10**15, 10**8, 10**4, 1
-_ROOT = "resource.kubernetes.io/pcieRoot"
 
 
 def _score(one: Device, other: Device, closeness: Callable[[Device, Device], int]) -> int:
     score = _SAME_NUMA_NODE * (one.numa_node is not None and one.numa_node == other.numa_node)
-    score += _SAME_ROOT * (_ROOT in one.attributes and one.attributes[_ROOT] == other.attributes.get(_ROOT))
+    score += _SAME_ROOT * (PCIE_ROOT in one.attributes and one.attributes[PCIE_ROOT] == other.attributes.get(PCIE_ROOT))
     if one.data["vendor"] == other.data["vendor"]:
         score += _SAME_MAKER + _LINK * closeness(one, other)
     return score

@@ -6,6 +6,8 @@ the rules match. The driver has no `prepare` or `release`, because a container n
 Other drivers subclass `HostDevices` to filter its devices or to add hooks, as docs/hardware.md shows.
 """
 
+import re
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,8 +21,10 @@ from devlet.drivers.host.path_rules import match_paths
 from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import HostSettings, Member, Rule, listed
 from devlet.hardware import udev
+from devlet.hardware.alignment import aligned
 from devlet.model.allocation import Params
 from devlet.model.extensions import DeclaresSize, Size
+from devlet.model.kubevirt import HostDevice, ServesKubeVirt
 
 
 def _with_names(candidate: Candidate, serials: Mapping[str, str]) -> devlet.Device:
@@ -36,7 +40,7 @@ def _with_names(candidate: Candidate, serials: Mapping[str, str]) -> devlet.Devi
     return replace(candidate.device, occupies=tuple(sorted(names)))
 
 
-class HostDevices(devlet.Driver[Params], DeclaresSize):
+class HostDevices(devlet.Driver[Params], DeclaresSize, ServesKubeVirt):
     """The driver behind `type: host`. A subclass that takes claim parameters names them: `HostDevices[Params]`."""
 
     settings: HostSettings
@@ -63,6 +67,17 @@ class HostDevices(devlet.Driver[Params], DeclaresSize):
         rules = [rule for rules in settings.resources.values() for rule in listed(rules)]
         return Size(resources=len(settings.resources), devices=len(rules), shares=sum(rule.shares for rule in rules))
 
+    @classmethod
+    def host_device(cls, device: devlet.Device) -> HostDevice | None:
+        for node in device.edits.device_nodes:
+            if usb := re.fullmatch("/dev/bus/usb/([0-9]+)/([0-9]+)", node.host_path):
+                # QEMU runs as user 107. KubeVirt changes the owner of VFIO nodes in the pod, but not of USB nodes
+                # (pkg/virt-handler/non-root.go), so the rule must have a mode.
+                is_open = (node.mode or 0) & stat.S_IWOTH and "product" in device.attributes
+                model = f"{device.attributes['vendor']}:{device.attributes['product']}" if is_open else None
+                return HostDevice("usb", f"{int(usb[1])}:{int(usb[2])}", model)
+        return None
+
     def manifests(self) -> devlet.Manifests:
         rules = [rule for rules in self.settings.resources.values() for rule in listed(rules)]
         members = [member for rule in rules for member in (*listed(rule.path), *(rule.group or ()), *rule.mounts)]
@@ -80,7 +95,7 @@ class HostDevices(devlet.Driver[Params], DeclaresSize):
         merged = list(merge_with_held(held, [item for item in found if isinstance(item, Candidate)]))
         serials = self._identities.serial_names(scan.usb)
         self._folders = sorted(scan.folders)
-        yield from (_with_names(item, serials) for item in merged if isinstance(item, Candidate))
+        yield from (aligned(self.host, _with_names(item, serials)) for item in merged if isinstance(item, Candidate))
         yield from dict.fromkeys(item for item in (*found, *merged) if isinstance(item, devlet.Skipped))
 
     def _matches(self, scan: Scan) -> Iterator[Candidate | devlet.Skipped]:

@@ -13,6 +13,7 @@ from msgspec import Meta
 
 from devlet.hardware.ids import class_prefix, hex_id
 from devlet.model.checks import ATTRIBUTES_LIMIT, attribute_problem
+from devlet.model.device import NUMA_NODE, PCI_BUS_ID, PCIE_ROOT
 from devlet.model.names import resource_problem
 
 T = TypeVar("T")
@@ -21,8 +22,7 @@ T = TypeVar("T")
 RESOURCES_LIMIT = 256
 SHARES_LIMIT = 10_000
 _NON_EMPTY = Meta(min_length=1, max_length=256)
-_STANDARD_ATTRIBUTES = [f"resource.kubernetes.io/{name}" for name in ("numaNode", "pciBusID", "pcieRoot")]
-_PCI_ATTRIBUTES = {"path", "bus", "vendor", "driver", "device", "class", "numaNode", *_STANDARD_ATTRIBUTES}
+_PCI_ATTRIBUTES = {"path", "bus", "vendor", "driver", "device", "class", "numaNode", NUMA_NODE, PCI_BUS_ID, PCIE_ROOT}
 _DRIVERS_ATTRIBUTES = {*_PCI_ATTRIBUTES, "product", "serial", "port"}
 _OWN_ATTRIBUTES_LIMIT = ATTRIBUTES_LIMIT - len(_PCI_ATTRIBUTES)
 

@@ -17,6 +17,7 @@ from msgspec import Meta
 
 import devlet
 from devlet.hardware import udev
+from devlet.hardware.alignment import standard_attributes
 from devlet.hardware.disks import Disk, disk_at
 from devlet.hardware.names import names_of_number
 from devlet.hardware.serials import link_matches_serial, serials_of
@@ -89,16 +90,19 @@ class Volumes(devlet.Driver[None]):
 
     def _device(self, volume: Volume) -> devlet.Device:
         number = os.makedev(*map(int, volume.disk.number.split(":")))
+        # A stale link occupies nothing, so that it does not keep the disk's real volume from being offered.
+        names = () if volume.fault else tuple(sorted(names_of_number(self.host, block=True, number=number)))
         return devlet.Device(
             id=volume.id,
             resource=volume.id,
+            # There is no `numa_node`. A pod has no other disk to choose, so the topology manager could only refuse it.
+            attributes=standard_attributes(self.host, names),
             capacity={"size": _quantity(volume.disk.size)},
             # The container gets the node that was checked. The link could move before the runtime follows it.
             edits=devlet.Edits(device_nodes=[devlet.DeviceNode(volume.node, volume.link)]),
             fault=volume.fault,
             data={"disk": volume.disk.name},
-            # A stale link occupies nothing, so that it does not keep the disk's real volume from being offered.
-            occupies=() if volume.fault else tuple(sorted(names_of_number(self.host, block=True, number=number))),
+            occupies=names,
         )
 
     def _volume(self, id: str, link: str) -> Volume:

@@ -26,8 +26,9 @@ from devlet.core.record import Record
 from devlet.core.usage import DeviceUsage, unsafe_to_open
 from devlet.kubelet.pods import PodState, most_alive
 from devlet.kubelet.proto import deviceplugin_pb2 as wire
+from devlet.model import kubevirt
 from devlet.model.clashes import Clash
-from devlet.model.edits import NO_EDITS
+from devlet.model.edits import NO_EDITS, Edits, combine
 from devlet.model.errors import Failure, explain
 from devlet.plugins.deviceplugin.answers import DevicePathLinks, difference, edits_for, moved_by_prepare
 from devlet.plugins.deviceplugin.holders import HolderTracker, new_record, not_releasing
@@ -50,7 +51,9 @@ class Allocator:
         params: ParamsSchema,
         holders: HolderTracker,
         links: DevicePathLinks,
+        driver: type,
     ) -> None:
+        self._driver = driver
         self._lifecycle = lifecycle
         self._usage = usage
         self._withholding = usage.withholding
@@ -89,7 +92,12 @@ class Allocator:
                     [record] = await self._lifecycle.prepare([wanted], deadline, wait_if_held=False)
                 # The record covers all the pod's containers, and the answer only this one.
                 record.device_plugin.answered = edits_for(record, record.devices)
-                edits = edits_for(record, (device for device in record.devices if device.id in slots.values()))
+                devices = [device for device in record.devices if device.id in slots.values()]
+                # KubeVirt's variables are not in `answered`. A USB device has another number after a replug, and that
+                # must not keep a container from restarting.
+                listed = Edits(kubevirt.variables(self._driver, resource, devices))
+                edits = edits_for(record, devices)
+                edits = combine([listed, edits]) if listed.env else edits
                 await written(self._ledger.save(record))
                 answer = self._links.answer(resource, slots, edits)
             except BaseException as error:

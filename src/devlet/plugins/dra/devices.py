@@ -10,14 +10,13 @@ keys are stored, so their spelling must not change.
 
 from devlet.kube.api import Object
 from devlet.model.checks import VALUE_BYTES_LIMIT
-from devlet.model.device import Device, Version, share_ids
+from devlet.model.device import NUMA_NODE, Device, Version, share_ids
 from devlet.model.names import dns_label
 
 # In the single form, the capacity that counts the device's holders.
 SHARES_CAPACITY = "shares"
 # Stands for the share ID of a claim that was adopted from the kubelet's checkpoint, which stores no share IDs.
 UNKNOWN_SHARE = "unknown"
-_NUMA_NODE = "resource.kubernetes.io/numaNode"
 
 
 def slot_names(device: Device) -> list[str]:
@@ -55,6 +54,6 @@ def _typed_value(value: str | int | bool | Version) -> Object:
 def attributes(device: Device, *, with_numa: bool = True) -> Object:
     """The driver's attributes in the API's form, with the `resource`, `id` and NUMA node that devlet adds."""
     id = device.id if len(device.id.encode()) <= VALUE_BYTES_LIMIT else dns_label(device.id)
-    numa = {_NUMA_NODE: device.numa_node} if with_numa and device.numa_node is not None else {}
+    numa = {NUMA_NODE: device.numa_node} if with_numa and device.numa_node is not None else {}
     values = {**numa, **device.attributes, "resource": device.resource, "id": id}
     return {name: _typed_value(value) for name, value in values.items()}

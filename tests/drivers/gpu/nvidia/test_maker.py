@@ -323,6 +323,15 @@ def test_gpu_can_go_to_vfio_and_back_while_another_is_held(node, gpus):
     assert node.after(lambda: gpus[1].xid(48))[1]
 
 
+def test_nvml_is_shut_down_for_an_unbind_that_waits_for_it(node, gpus):
+    node.prepare(node.start()[1])
+    gpus[0].begin_unbind()  # No uevent comes, so nothing runs `discover`.
+    wait_for("NVML to be shut down", lambda: not node.fake.in_use)
+    assert node.woken.wait(30)
+    assert [device.id for device in node.devices()] == [gpus[1].uuid] and not node.skipped
+    assert node.after(lambda: gpus[1].xid(48))[0]
+
+
 def preferred_pair(node):
     devices = node.start()
     node.fake.hang()  # Choosing must not depend on NVML.

@@ -75,6 +75,8 @@ class Nvidia(Maker):
         self._needed_until = time.monotonic() + LINGER_SECONDS
         self._next_look = -math.inf
         self._bindings: tuple[str | None, dict[str, str | None]] | None = None
+        self._bound: Sequence[hardware.PciDevice] = ()
+        """The listed GPUs that had a kernel driver when `_bindings` was read."""
         self._layout: object = None
         self._known: dict[str, _Known] = {}
         self._described: set[str] = set()
@@ -161,10 +163,21 @@ class Nvidia(Maker):
     def _listed(self) -> list[str]:
         return sorted(names_in(self.driver.host.path(f"{_PROC}/gpus")))
 
+    def _is_unbinding(self) -> bool:
+        """An unbind waits for as long as NVML has the GPU open, and its uevent comes only afterwards.
+
+        The one sign is that the kernel has removed the GPU's `driver` link. See __device_release_driver in Linux's
+        drivers/base/dd.c, and nv_pci_remove_helper in kernel-open/nvidia/nv-pci.c of NVIDIA's open kernel modules.
+        """
+        return any(function.driver is None for function in self._bound)
+
     def _notice_changes(self) -> None:
         """Look at the files that change with the driver, its GPUs and their MIG devices. This does not use NVML."""
         host = self.driver.host
         bindings = module_version(host), {address: self._kernel_driver(address) for address in self._listed()}
+        self._bound = [
+            each for address, name in bindings[1].items() if name and (each := hardware.pci_device(host, address))
+        ]
         was_replaced = self._file is not None and _identity(self._file[0]) != self._file[1]
         if was_replaced or self._bindings not in (None, bindings):
             self._next_look = -math.inf
@@ -186,7 +199,13 @@ class Nvidia(Maker):
             watch.stop()
         if watch is None or (watch.is_ending and watch.join()):
             self._file, self._described = None, set()
-            watch = Watch(self._library, is_needed=self._is_needed, saw_xid=self._saw_xid, changed=self.driver.changed)
+            watch = Watch(
+                self._library,
+                is_needed=self._is_needed,
+                is_in_the_way=self._is_unbinding,
+                saw_xid=self._saw_xid,
+                changed=self.driver.changed,
+            )
             self._watch = watch
         watch.wait_until_open()
         return watch

@@ -1,7 +1,8 @@
 """The thread that keeps NVML initialised and waits for XIDs.
 
-It ends when it is no longer needed, or when NVML has to be initialised again. Until then, no GPU can be reset and the
-module cannot be unloaded. A `Watch` runs once, so the maker starts a new one when it needs NVML again.
+It ends when it is no longer needed, when a GPU is being unbound, or when NVML has to be initialised again. Until then,
+no GPU can be reset and the module cannot be unloaded. A `Watch` runs once, so the maker starts a new one when it needs
+NVML again.
 """
 
 import contextlib
@@ -27,10 +28,12 @@ class Watch:
         nvml: library.Library,
         *,
         is_needed: Callable[[], bool],
+        is_in_the_way: Callable[[], bool],
         saw_xid: Callable[[str, int], None],
         changed: Callable[[], None],
     ) -> None:
         self._nvml, self._is_needed, self._saw_xid, self._changed = nvml, is_needed, saw_xid, changed
+        self._is_in_the_way = is_in_the_way
         self.began = self._heartbeat = time.monotonic()
         self.is_ending = False
         self._opened, self._stopped = threading.Event(), threading.Event()
@@ -112,6 +115,8 @@ class Watch:
         while not self.is_ending:
             self._receive(self._wait_seconds)
             self._heartbeat = time.monotonic()
+            if self._is_in_the_way():
+                library.reinitialise()
             if library.is_outdated():
                 self.is_ending = True
                 self._changed()

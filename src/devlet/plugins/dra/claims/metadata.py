@@ -11,6 +11,7 @@ import contextlib
 import json
 import os
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from devlet.core.record import Record
 from devlet.model.device import Device
@@ -21,7 +22,7 @@ from devlet.platform import files
 from devlet.platform.root import HostRoot
 from devlet.plugins.dra.devices import attributes, device_name_of
 
-_CONTAINER_FOLDER = "/var/run/kubernetes.io/dra-device-attributes"
+CONTAINER_FOLDER = "/var/run/kubernetes.io/dra-device-attributes"
 _VERSIONS = ("metadata.resource.k8s.io/v1beta1", "metadata.resource.k8s.io/v1alpha1")
 
 
@@ -38,7 +39,7 @@ class MetadataFiles:
         names = record.dra.pod_claim or record.dra.claim.name, record.dra.request
         if not all(map(is_dns_subdomain, names)):
             raise Failure(f"claim {record.dra.claim} or its request has a name that cannot be part of a path")
-        container_path = "/".join([_CONTAINER_FOLDER, kind, *names, f"{self._driver}-metadata.json"])
+        container_path = "/".join([CONTAINER_FOLDER, kind, *names, f"{self._driver}-metadata.json"])
         return Mount(f"{self._host_folder}/{record.id}.json", container_path, read_only=True)
 
     def _content(self, record: Record, devices: Sequence[Device], generation: int) -> bytes:
@@ -47,7 +48,8 @@ class MetadataFiles:
         for slot, id in record.slots.items():
             entry = {"driver": self._driver, "pool": self._node, "name": device_name_of(slot)}
             network = {key: value for key, value in record.dra.reports.get(id, {}).items() if key == "networkData"}
-            listed.append({**entry, "attributes": attributes(by_id[id]), **network})
+            device = replace(by_id[id], attributes={**by_id[id].attributes, **record.dra.added_attributes.get(id, {})})
+            listed.append({**entry, "attributes": attributes(device), **network})
         claim = record.dra.claim
         # Only the file's path leaves out a prioritized list's subrequest (api/metadata/types.go).
         request = "/".join(filter(None, [record.dra.request, record.dra.subrequest]))
