@@ -57,8 +57,11 @@ def load_foreign(document: Document | None, flags: FlagValues) -> list[Entry]:
     parse = functools.partial(parse_document, totals=Totals())
     for module in optional_modules("formats"):
         if found := module.read(document, flags, parse):
-            # Those plugins serve only this API, and their pods have no credentials for DRA.
-            entries = [Entry(**vars(entry), api="device-plugin") for entry in found]
+            # A device plugin serves only that API, and its pod has no credentials for DRA. Multus is not one.
+            entries = [
+                Entry(**vars(entry), api="device-plugin" if "device-plugin" in entry.driver.apis else "dra")
+                for entry in found
+            ]
             sizes = _Sizes()
             for entry in entries:
                 sizes.add(entry)

@@ -203,6 +203,11 @@ class PciDevice(SysfsDevice):
         }
 
     @property
+    def function_limit(self) -> int:
+        """How many virtual functions it can have. 0 without SR-IOV."""
+        return int(self.read("sriov_totalvfs", "0"))
+
+    @property
     def function_index(self) -> int | None:
         """A virtual function's number on its physical function."""
         functions = parent.virtual_functions if (parent := self.physical_function) else {}

@@ -22,6 +22,7 @@ def kernel(monkeypatch):
     monkeypatch.setattr(netlink, "links", lambda: list(kernel.on_node.values()))
     monkeypatch.setattr(netlink, "addresses", dict)
     monkeypatch.setattr(netlink, "default_routes", set)
+    monkeypatch.setattr(netlink, "function_settings", lambda parent, number: {})
     monkeypatch.setattr(netlink, "rename", kernel.rename)
     monkeypatch.setattr(netlink, "links_in", lambda namespace: [netlink.Link(index=0, name=n) for n in kernel.in_pods])
     return kernel

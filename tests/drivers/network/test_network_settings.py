@@ -23,6 +23,12 @@ CONFIG = "{cniVersion: 1.0.0, name: a, type: macvlan}"
         (f"networks: {{a: {{config: {CONFIG}}}}}, interfaces: {{a: {{names: [x]}}}}", "interfaces.a:"),
         ("interfaces: {a: {}}", "'functionsOf'"),
         ("interfaces: {a: {names: [x], allow: [address]}}", "a.allow:"),
+        ("interfaces: {a: {functionsOf: [x], allow: [vlan]}}", "allowedVlans"),
+        ("interfaces: {a: {functionsOf: [x], allowedVlans: [7, 9-8]}}", "allowedVlans[1]:"),
+        ("interfaces: {a: {functionsOf: [x], allowedVlans: [4095]}}", "allowedVlans[0]:"),
+        ("interfaces: {a: {names: [x], functionCount: 2}}", "a.functionCount:"),
+        ("interfaces: {a: {functionsOf: [x], profile: b, profiles: {b: {vlanQos: 1}}}}", "a.profiles.b.vlanQos:"),
+        ("interfaces: {a: {functionsOf: [x], profiles: {b: {vlan: 1}}}}", "a.profile:"),
     ],
 )
 def test_mistake_has_its_place_and_its_fix(tmp_path, settings, text):

@@ -3,19 +3,22 @@
 A device is either a network, on which the host's CNI plugins make a new interface for each claim, or one of the node's
 own interfaces, which is moved into the pod. The pod's network namespace does not exist yet in `prepare`, so that hook
 only checks the claim and stores what is to be run. `attach` and `detach` run the plugins for the pod's sandbox, and
-`release` gives a moved interface its name and settings back. `monitor` also runs STATUS and GC, for CNI 1.1.
+`release` gives a moved interface its name and settings back. `monitor` also creates SR-IOV functions, and runs STATUS
+and GC for CNI 1.1.
 """
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 
 import devlet
-from devlet.drivers.network import link_settings, moving, netlink, results
+from devlet.drivers.network import functions, link_settings, moving, netlink, results
 from devlet.drivers.network.attachment import NetworkAttachment
 from devlet.drivers.network.chains import Json, chain_of, has_status_and_gc, programs_of
 from devlet.drivers.network.cni import Cni, PluginError
+from devlet.drivers.network.function_counts import RETRY_SECONDS, FunctionCounts
 from devlet.drivers.network.garbage import collect_garbage
 from devlet.drivers.network.interface_names import InterfaceNames, lock_of
 from devlet.drivers.network.interfaces import MOVED, HostInterfaces, hardware_of, is_interface
@@ -48,6 +51,10 @@ class Networks(devlet.Driver[NetworkParams]):
     def fixed_resources(self) -> Sequence[str]:  # type: ignore[override]
         return self.settings.resources
 
+    @cached_property
+    def _counts(self) -> FunctionCounts:
+        return FunctionCounts(self.host, self.settings)
+
     def manifests(self) -> devlet.Manifests:
         # A CNI plugin can be any host program, and keeps its state wherever its config says, so it needs the host's
         # whole file system. It finds its own network namespace in the host's /proc by its process ID.
@@ -76,7 +83,7 @@ class Networks(devlet.Driver[NetworkParams]):
             yield devlet.Device(
                 name,
                 name,
-                attributes=attributes | (hardware.alignment if hardware else {}),
+                attributes={**attributes, **(hardware.alignment if hardware else {})},
                 shares=network.shares,
                 fault=fault or (self._statuses or {}).get(name),
                 occupies=hardware.names if hardware else (),
@@ -86,6 +93,7 @@ class Networks(devlet.Driver[NetworkParams]):
             yield devlet.Device(INLINE, INLINE, shares=settings.inline.shares)
         if settings.interfaces:
             yield from HostInterfaces(self.host, settings).offers(self.allocations)
+            yield from self._counts.problems()
 
     def _chains_with_status_and_gc(self) -> dict[str, Json]:
         chains = {name: chain_of(network.config) for name, network in self.settings.networks.items()}
@@ -121,12 +129,14 @@ class Networks(devlet.Driver[NetworkParams]):
         loop = asyncio.get_running_loop()
         with netlink.events(with_addresses=bool(self.settings.interfaces)) as events:
             while True:
+                held = {device.id for allocation in self.allocations for device in allocation.devices}
+                must_retry = await in_thread(partial(self._counts.create, held))
                 # Most events are about pods' own links. `changed` retries waiting hooks, so calling it for every
                 # event would retry a failing ADD in a loop, as each ADD causes events itself.
                 if await asyncio.to_thread(lambda: list(self._scan())) != self._found:
                     self.changed()
-                with contextlib.suppress(OSError):  # The socket's buffer has overflowed, so there were events.
-                    await loop.sock_recv(events, 1)
+                with contextlib.suppress(OSError):  # It is time to retry, or the socket's buffer has overflowed.
+                    await asyncio.wait_for(loop.sock_recv(events, 1), RETRY_SECONDS if must_retry else None)
                 await asyncio.sleep(_SETTLE_SECONDS)
                 with contextlib.suppress(OSError):
                     while events.recv(1):
@@ -172,6 +182,7 @@ class Networks(devlet.Driver[NetworkParams]):
                     link_settings.record(allocation, device, link)
                     allocation.state[MOVED] = {**allocation.state.get(MOVED, {}), device.id: name}
                     moving.remove_clashing_altnames(allocation, device, link, self._names(allocation, sandbox).needed())
+                    functions.configure(self.host, allocation, device, link, plan.get("function", {}))
                     plan = _for_link(plan, link)
                 attachment.add(device.id, name, plan)
         results.report_status(allocation, sandbox, sandbox.state)

@@ -49,12 +49,12 @@ def _value(device: SysfsDevice, file: str) -> str:
     return ""
 
 
-def _sysfs_view(host: devlet.Host, link: Link) -> NetworkInterface:
+def sysfs_view(host: devlet.Host, link: Link) -> NetworkInterface:
     return NetworkInterface(host, f"{NET_CLASS}/{link.name}")
 
 
 def hardware_of(host: devlet.Host, link: Link) -> InterfaceHardware:
-    interface = _sysfs_view(host, link)
+    interface = sysfs_view(host, link)
     if (device := interface.device) is None:
         return InterfaceHardware(id=f"link-{link.name}", names=(f"net/{link.name}",))
     bus = device.subsystem
@@ -85,7 +85,8 @@ def hardware_of(host: devlet.Host, link: Link) -> InterfaceHardware:
 
 def is_bound(host: devlet.Host, folder: str) -> bool:
     """Whether the hardware with this sysfs folder is present, with a kernel driver that gives it an interface."""
-    return SysfsDevice(host, folder).driver not in (None, "vfio-pci")
+    driver = SysfsDevice(host, folder).driver
+    return driver is not None and "vfio" not in driver  # vfio-pci has variants, such as mlx5_vfio_pci.
 
 
 def is_interface(device: devlet.Device) -> bool:
@@ -143,7 +144,7 @@ class HostInterfaces:
                 return f"it is a port of {other.name}"
             if other is not link and link.index in (other.master, other.lower):
                 return f"{other.name} depends on it"
-        for upper in _sysfs_view(self._host, link).uppers:
+        for upper in sysfs_view(self._host, link).uppers:
             return f"{upper} depends on it"
         for name, network in self._settings.networks.items():
             if network.needs in link.names:
@@ -151,6 +152,8 @@ class HostInterfaces:
         # sysfs also shows the virtual functions whose interfaces are in pods.
         if (folder := self._links[link].folder) and self._host.path(f"{folder}/virtfn0").exists():
             return "its virtual functions depend on it"
+        if self._settings.function_count_of(link.name) and not self._links[link].physical_functions:
+            return "functionCount gives it virtual functions"
         return None
 
     def _held(self, allocations: Sequence[devlet.Allocation[Any]]) -> Iterator[devlet.Device]:

@@ -22,17 +22,21 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _PASSES = 2
 
 
+def boot_id() -> str:
+    return _BOOT_ID.read_text()
+
+
 def _recorded(allocation: Allocation, device: devlet.Device) -> dict[str, Any] | None:
     """A reboot resets the interface, and may give a virtual function a new MAC. An older record is then wrong."""
     recorded: dict[str, Any] | None = allocation.state.get(_RECORDED, {}).get(device.id)
-    return recorded if recorded and recorded["boot"] == _BOOT_ID.read_text() else None
+    return recorded if recorded and recorded["boot"] == boot_id() else None
 
 
 def record(allocation: Allocation, device: devlet.Device, link: Link) -> None:
     """Call this before each move. The first record is kept, because later settings may have been made by a pod."""
     if _recorded(allocation, device) is None:
         settings = {
-            "boot": _BOOT_ID.read_text(),
+            "boot": boot_id(),
             "index": link.index,
             "values": {name: value.hex() for name, value in link.settings},
             "switches": list(link.switches),

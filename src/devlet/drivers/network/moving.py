@@ -12,7 +12,7 @@ import re
 from collections.abc import Collection
 
 import devlet
-from devlet.drivers.network import link_settings, netlink
+from devlet.drivers.network import functions, link_settings, netlink
 from devlet.drivers.network.interfaces import MOVED, HostInterfaces
 from devlet.drivers.network.netlink import Link, NetlinkError
 from devlet.drivers.network.plans import Allocation
@@ -49,12 +49,12 @@ def take_back(host: devlet.Host, settings: NetworkSettings, allocation: Allocati
         except NetlinkError:
             if not attempts_left:
                 raise
-    if link is None:
-        return []
-    _restore_altnames(link, allocation.state.get(_REMOVED_ALTNAMES, {}).get(device.id, ()))
-    if node.use_of(link):  # A new MAC or MTU would now break the node's own traffic.
-        return []
-    return link_settings.restore(allocation, device, link.index)
+    if link:
+        _restore_altnames(link, allocation.state.get(_REMOVED_ALTNAMES, {}).get(device.id, ()))
+    # If the node uses the interface, a new MAC or MTU would break its traffic. It must still lose the pod's VLAN.
+    if link is None or node.use_of(link):
+        return functions.restore(host, allocation, device, None)
+    return functions.restore(host, allocation, device, link) + link_settings.restore(allocation, device, link.index)
 
 
 def _restore_name(node: HostInterfaces, device: devlet.Device, name_in_pod: str) -> Link | None:

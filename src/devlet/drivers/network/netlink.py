@@ -39,6 +39,11 @@ _SWITCHES = {"noarp": 0x80, "promisc": 0x100, "allmulticast": 0x200, "multicast"
 _XDP, _XDP_FILE, _XDP_FLAGS = 43, 1, 3
 # For each way of attaching an XDP program: the IFLA_XDP_*_PROG_ID that shows it, and its XDP_FLAGS_*_MODE.
 _XDP_MODES = {"xdpdrv": (5, 0x4), "xdpgeneric": (6, 0x2), "xdpoffload": (7, 0x8)}
+# IFLA_EXT_MASK with RTEXT_FILTER_VF and _SKIP_STATS asks for IFLA_VFINFO_LIST, which has an IFLA_VF_INFO per function.
+_EXTRAS, _WITH_FUNCTIONS, _FUNCTIONS, _ITEM = 29, 0x1 | 0x8, 22, 1
+# Each setting's IFLA_VF_* and its struct ifla_vf_*, which starts with the function's number.
+_FUNCTION_SETTINGS = {"mac": (1, "=I6B26x"), "vlan": (12, "=IIIH2x"), "rate": (6, "=III")}
+_FUNCTION_SETTINGS |= {"spoofCheck": (4, "=Ii"), "trust": (9, "=Ii"), "linkState": (5, "=Ii")}
 
 _NEEDS_PRIVILEGE = "the agent lacks the privilege; run it privileged, on the host's network"
 _CAUSES: dict[int | None, str] = {
@@ -47,6 +52,8 @@ _CAUSES: dict[int | None, str] = {
     errno.EEXIST: "an interface has that name or altname; find it with 'ip link show', and free the name",
     errno.EBUSY: "something keeps bringing the interface up; tell the node's network manager to leave it alone",
     errno.ENODEV: "the interface has left the node; check that its device and driver are still there",
+    errno.EOPNOTSUPP: "the interface's kernel driver does not have this setting; leave it out",
+    errno.EPROTONOSUPPORT: "the interface's kernel driver does not have this VLAN protocol; leave it out",
     errno.EINTR: "the list kept changing while it was read; find what keeps changing it with 'ip monitor'",
 }
 
@@ -240,6 +247,43 @@ def set_switch(link: Link, switch: str, *, on: bool) -> None:
     flag = _SWITCHES[switch]
     with _explaining(f"turn {switch} {'on' if on else 'off'} for the interface {link.name}"):
         _change(link, _SETLINK, set_flags=flag if on else 0, clear_flags=0 if on else flag)
+
+
+def set_up(link: Link) -> None:
+    with _explaining(f"bring the interface {link.name} up"):
+        _change(link, _SETLINK, set_flags=_UP)
+
+
+def function_settings(parent: Link, number: int) -> dict[str, list[int]]:
+    """What a card has set for one of its SR-IOV functions, without the settings that its driver does not report."""
+    request = _LINK_HEADER.pack(0, 0, parent.index, 0, 0) + _packed(_EXTRAS, struct.pack("=I", _WITH_FUNCTIONS))
+    with _explaining(f"list the functions of {parent.name}"), _open() as channel:
+        [message] = _request(channel, _GETLINK, _ACK, request)
+    for _, function in _each_attribute(_attributes(message[_LINK_HEADER.size :]).get(_FUNCTIONS, b"")):
+        found, values = _attributes(function), {}
+        for setting, (kind, layout) in _FUNCTION_SETTINGS.items():
+            data = _attributes(found[kind])[_ITEM] if setting == "vlan" else found[kind]
+            its_number, *value = struct.unpack(layout, data)
+            if its_number == number and value != [-1]:
+                values[setting] = _with_swapped_protocol(value) if setting == "vlan" else value
+        if values:
+            return values
+    return {}
+
+
+def _with_swapped_protocol(vlan: list[int]) -> list[int]:
+    """A VLAN is its ID, its priority and its protocol. Only the last is in network byte order."""
+    return [*vlan[:2], socket.htons(vlan[2])]
+
+
+def set_function(parent: Link, number: int, setting: str, value: list[int]) -> None:
+    kind, layout = _FUNCTION_SETTINGS[setting]
+    if setting == "vlan":
+        data = _packed(kind | _NESTED, _packed(_ITEM, struct.pack(layout, number, *_with_swapped_protocol(value))))
+    else:
+        data = _packed(kind, struct.pack(layout, number, *value))
+    with _explaining(f"set the {setting} of function {number} of {parent.name}"):
+        _change(parent, _SETLINK, _packed(_FUNCTIONS | _NESTED, _packed(_ITEM | _NESTED, data)))
 
 
 def remove_xdp_program(link: Link, mode: str) -> None:

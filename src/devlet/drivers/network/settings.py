@@ -9,11 +9,13 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from devlet.drivers.network.chains import chain_of, check_ipam, master_of
+from devlet.drivers.network.function_settings import FunctionSettings, merged, vlan_ranges
 from devlet.model.names import resource_problem
 
 INLINE = "inline"
@@ -47,7 +49,15 @@ class Network:
 
 
 @dataclass(frozen=True)
-class Interfaces:
+class Profile(FunctionSettings):
+    ipam: Annotated[Mapping[str, Any] | None, Meta(description="A CNI IPAM config. Default: the resource's.")] = None
+
+    def __post_init__(self) -> None:
+        check_ipam("ipam", self.ipam or {})
+
+
+@dataclass(frozen=True)
+class Interfaces(FunctionSettings):
     names: Annotated[Sequence[Glob], Meta(description="Globs for the host interfaces to offer.")] = ()
     functions_of: Annotated[
         Sequence[Glob], Meta(description="Globs for interfaces whose SR-IOV functions to offer.")
@@ -56,15 +66,44 @@ class Interfaces:
         default_factory=dict
     )
     allow: Annotated[
-        Sequence[Literal["address"]], Meta(description="What a claim may set, other than the interface's name.")
+        Sequence[
+            Literal["address", "mac", "profile", "vlan", "vlanQos", "trust", "spoofCheck", "minTxRate", "maxTxRate"]
+        ],
+        Meta(description="What a claim may set, other than the interface's name."),
     ] = ()
+    allowed_vlans: Annotated[
+        Sequence[int | str], Meta(max_length=256, description="The VLANs that a claim may choose, as 7 or 100-199.")
+    ] = ()
+    function_count: Annotated[
+        int | None, Meta(ge=1, le=65535, description="Create this many functions on each card that has none.")
+    ] = None
+    profiles: Annotated[
+        Mapping[str, Profile], Meta(description="Named settings, of which a claim or its class chooses one.")
+    ] = field(default_factory=dict)
+    profile: Annotated[str | None, Meta(description="The profile of a claim that chooses none.")] = None
 
     def __post_init__(self) -> None:
         if not self.names and not self.functions_of:
             raise ValueError("names: no interface is listed; give 'names' or 'functionsOf'")
         check_ipam("ipam", self.ipam)
-        if self.allow and not self.ipam:
+        if "address" in self.allow and not (self.ipam or any(each.ipam for each in self.profiles.values())):
             raise ValueError("allow: nothing would set the address; add 'ipam: {type: static}'")
+        if not vlan_ranges(self.allowed_vlans) and "vlan" in self.allow:
+            raise ValueError("allow: a claim could join any VLAN; say which, as in 'allowedVlans: [100-199]'")
+        if self.function_count and not self.functions_of:
+            raise ValueError("functionCount: no card is listed; give 'functionsOf'")
+        # Without a default, a claim that chooses no profile would get a function that is on no VLAN.
+        if (self.profiles or self.profile) and self.profile not in self.profiles:
+            raise ValueError("profile: it names none of 'profiles'; give the one for a claim that chooses none")
+        if not self.profiles:
+            merged(self)
+        for name, profile in self.profiles.items():
+            if problem := resource_problem(name):
+                raise ValueError(f"profiles.{name}: this cannot be a profile's name; {problem}")
+            try:
+                merged(self, profile)
+            except ValueError as error:
+                raise ValueError(f"profiles.{name}.{error}") from None
 
 
 @dataclass(frozen=True)
@@ -102,6 +141,11 @@ class NetworkSettings:
                     raise ValueError(f"{key}.{name}: this cannot be a resource's name; {problem}")
                 if taken.setdefault(name, key) != key:
                     raise ValueError(f"{key}.{name}: this name is taken by {taken[name]}; choose another")
+
+    def function_count_of(self, card: str) -> int | None:
+        """The count that the first resource with one gives to the interface of this name."""
+        groups = (group for group in self.interfaces.values() if any(fnmatchcase(card, g) for g in group.functions_of))
+        return next((group.function_count for group in groups if group.function_count), None)
 
     @property
     def resources(self) -> list[str]:
