@@ -17,7 +17,7 @@ from devlet.config.entry import ApiChoice, Entry, OnReplug
 from devlet.model import names, schema
 from devlet.model.allocation import DEVICE_PLUGIN
 from devlet.model.driver import Driver, DriverTraits
-from devlet.model.extensions import ChecksEntry, ReplacesPlugin, When
+from devlet.model.extensions import ChecksEntry, KnowsDomain, ReplacesPlugin, When
 from devlet.model.namespaces import AllowedNamespaces
 from devlet.model.schema import Invalid, decode, shape_of
 
@@ -114,7 +114,8 @@ def build_entry(driver: type[Driver[Any]], keys: Mapping[str, Any], place: str, 
         domain=domain,
         api=_api(driver, own.api),
         settings=settings,
-        attributes=_attributes(driver, own, spellings),
+        attributes=_attributes(driver, own, spellings)
+        | ({"domain": domain} if issubclass(driver, KnowsDomain) else {}),
         extended_resources=own.extended_resources,
         allowed_namespaces=AllowedNamespaces(
             own.namespaces_by_resource, required=bool(driver.requires_allowed_namespaces)

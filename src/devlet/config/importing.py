@@ -13,13 +13,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from devlet.drivers import BUILT_IN
+from devlet.drivers import BUILT_IN, PRESET_CLASSES
 from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError, explain
 from devlet.model.names import digest, printable
-from devlet.model.schema import Invalid, suggestion
+from devlet.model.schema import Invalid, decode, shape_of, suggestion
 
 ENTRY_POINT_GROUP = "devlet.drivers"
+
+
+def with_preset(reference: str, keys: object) -> str:
+    """The reference to the class that an entry's `preset` selects, or else `reference`. Raises Invalid."""
+    if not (reference in PRESET_CLASSES and isinstance(keys, dict) and "preset" in keys):
+        return reference
+    classes, preset = PRESET_CLASSES[reference], decode(shape_of(str), keys["preset"], ("preset",))
+    if preset not in classes:
+        raise Invalid(("preset",), f"type {reference} has no preset {preset!r:.80}; {suggestion(preset, classes)}")
+    return classes[preset]
 
 
 def import_driver(reference: str, folder: Path) -> type[Driver[Any]]:

@@ -12,7 +12,7 @@ from devlet.config.driver_class import settings_shape
 from devlet.config.entry_keys import EntryKeys
 from devlet.config.importing import import_driver
 from devlet.config.loading import ENTRIES_LIMIT
-from devlet.drivers import BUILT_IN
+from devlet.drivers import BUILT_IN, PRESET_CLASSES
 from devlet.model.extensions import ReplacesPlugin
 from devlet.model.names import LABEL_LIMIT
 from devlet.model.schema import Field, Shape, encode, fields_of
@@ -54,17 +54,12 @@ def config_schema() -> Json:
         "type": "string",
         "examples": list(BUILT_IN),
     }
+    presets = {f"{name}-{key}": each for name, classes in PRESET_CLASSES.items() for key, each in classes.items()}
     entry = {
         "type": "object",
         "required": ["type"],
         "properties": {"type": kind, **own},
-        "allOf": [
-            {
-                "if": {"required": ["type"], "properties": {"type": {"const": name}}},
-                "then": {"$ref": f"#/definitions/{name}"},
-            }
-            for name in BUILT_IN
-        ],
+        "allOf": [_if_key("type", name, _entry_of(name)) for name in BUILT_IN],
     }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -74,8 +69,22 @@ def config_schema() -> Json:
         "properties": {"drivers": {"type": "array", "minItems": 1, "maxItems": ENTRIES_LIMIT, "items": entry}},
         "patternProperties": {"^x-": {"description": "devlet ignores this key, so it can hold YAML anchors."}},
         "additionalProperties": False,
-        "definitions": {name: _built_in(name, dict.fromkeys(["type", *own], True)) for name in BUILT_IN},
+        "definitions": {
+            name: _built_in(reference, dict.fromkeys(["type", *own], True))
+            for name, reference in (BUILT_IN | presets).items()
+        },
     }
+
+
+def _if_key(key: str, value: str, then: Json) -> Json:
+    return {"if": {"required": [key], "properties": {key: {"const": value}}}, "then": then}
+
+
+def _entry_of(name: str) -> Json:
+    schema: Json = {"$ref": f"#/definitions/{name}"}
+    for preset in PRESET_CLASSES.get(name, ()):
+        schema = _if_key("preset", preset, {"$ref": f"#/definitions/{name}-{preset}"}) | {"else": schema}
+    return schema
 
 
 def _built_in(name: str, own_keys: Json) -> Json:

@@ -15,7 +15,7 @@ from devlet.config.document import Totals, parse_document, read_document
 from devlet.config.driver_class import class_error, source_place
 from devlet.config.entry import Entry
 from devlet.config.entry_keys import build_entry
-from devlet.config.importing import import_driver
+from devlet.config.importing import import_driver, with_preset
 from devlet.drivers import BUILT_IN, optional_modules
 from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError
@@ -147,7 +147,8 @@ def _entry(document: Document, keys: Any, place: str, earlier: list[Entry]) -> E
         raise Invalid((), "this is another plugin's device, with no 'type'; list it under 'devices:', not 'drivers:'")
     if not isinstance(keys, dict) or "type" not in keys:
         raise Invalid((), f"this entry has no 'type'; set it to FILE.py:Class or one of {', '.join(BUILT_IN)}")
-    driver = import_driver(decode(shape_of(str), keys["type"], ("type",)), document.file.parent)
+    reference = with_preset(decode(shape_of(str), keys["type"], ("type",)), keys)
+    driver = import_driver(reference, document.file.parent)
     entry = build_entry(driver, keys, place)
     for other in earlier:
         if other.name == entry.name and other.when in (When(), entry.when):

@@ -12,7 +12,7 @@ No code outside this package names a driver. A command that needs something part
 - `survey.py` lists hardware for `devlet devices` with no config. It has `survey(host)` and `example_entry(found)`.
 
 The types named here are in `devlet.model.extensions`. The folder `compatible` has no line in `BUILT_IN`, because no
-`type` selects its drivers: its `formats.py` does.
+`type` selects its drivers: its `formats.py` does. The folder `sriov` has its lines in `PRESET_CLASSES`.
 
 A driver imports only `model`, `platform` and `hardware` from devlet, and never another driver. Importing this package
 imports no driver, so an agent loads only the drivers that its config uses.
@@ -34,6 +34,13 @@ BUILT_IN = {
     "vfio": "devlet.drivers.vfio.driver:Vfio",
 }
 """The class behind each `type` of the config file."""
+PRESET_CLASSES = {
+    "host": {
+        "sriov": "devlet.drivers.sriov.functions:SriovFunctions",
+        "shared-rdma": "devlet.drivers.sriov.shared_rdma:SharedRdma",
+    },
+}
+"""By `type`, the values of `preset` that need other hooks and settings, and so select another class."""
 
 
 def optional_modules(name: str) -> Iterator[ModuleType]:

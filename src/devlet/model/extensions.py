@@ -135,6 +135,13 @@ class ReplacesPlugin:
         raise NotImplementedError
 
 
+class KnowsDomain:
+    """A base for a driver that spells out its resources' full names, as in a variable or an attribute."""
+
+    domain: str
+    """The entry's domain. It is one of the entry's `attributes`, so it is set before `start`."""
+
+
 class HeldOnly(Device):
     """A device that is offered to nobody, but is still there for the containers that have it.
 

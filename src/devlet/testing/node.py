@@ -18,7 +18,7 @@ from typing import Any, Self, TypeVar
 
 from devlet.config import entry_for
 from devlet.config.entry import Entry
-from devlet.config.importing import import_driver
+from devlet.config.importing import import_driver, with_preset
 from devlet.config.source import Source
 from devlet.core.timing import Timing
 from devlet.model.driver import Driver
@@ -134,7 +134,10 @@ class SimulatedNode:
         """
         __tracebackhide__ = True
         try:
-            found = import_driver(driver, Path()) if isinstance(driver, str) else arguments.driver_class(driver)
+            if isinstance(driver, str):
+                found = import_driver(with_preset(driver, settings), Path())
+            else:
+                found = arguments.driver_class(driver)
         except Invalid as error:
             raise ValueError(f"{driver}: {error}") from None
         self._start([entry_for(found, settings=arguments.settings(found, settings))], None)
