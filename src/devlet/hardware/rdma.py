@@ -2,7 +2,10 @@
 
 A program reaches a device through its verbs node, and makes connections through `CONNECTION_MANAGER`, which all devices
 share. The management nodes, umad and issm, send management packets to the whole fabric and claim the role of its subnet
-manager, so the two kinds are kept apart here. In exclusive mode, sysfs shows only the devices of the host's namespace.
+manager, so the two kinds are kept apart here.
+
+In exclusive mode, the host's sysfs lists only the devices of the host's network namespace. It still lists the nodes of
+the others, each with its device's name in the file `ibdev`.
 """
 
 import contextlib
@@ -18,7 +21,7 @@ CONNECTION_MANAGER = f"{NODE_FOLDER}/rdma_cm"
 
 
 class RdmaDevice(SysfsDevice):
-    """One RDMA device, such as mlx5_0. Soft RoCE and soft iWARP devices have no `owner`."""
+    """One RDMA device, such as mlx5_0. A soft RoCE device has no `owner`."""
 
     @property
     def verbs_nodes(self) -> list[str]:
@@ -41,14 +44,17 @@ class RdmaDevice(SysfsDevice):
         return _value(self, "node_guid")
 
     @property
+    def ports(self) -> list[str]:
+        return sysfs.names_in(self.folder / "ports")
+
+    @property
     def link_layer(self) -> str:
         """InfiniBand or Ethernet, for its first port."""
-        ports = sysfs.names_in(self.folder / "ports")
-        return _value(self, f"ports/{ports[0]}/link_layer") if ports else ""
+        return _value(self, f"ports/{ports[0]}/link_layer") if (ports := self.ports) else ""
 
     @property
     def parent(self) -> str | None:
-        """The name of the interface that a software device sends through. None for hardware."""
+        """The name of the interface that a soft RoCE device sends through. None for hardware."""
         return _value(self, "parent") or None
 
 
@@ -63,13 +69,21 @@ def rdma_devices(host: HostFiles) -> list[RdmaDevice]:
 
 
 def rdma_devices_of(host: HostFiles, device: SysfsDevice) -> list[RdmaDevice]:
-    """The RDMA devices of a PCI function or of an interface, with the software devices that send through it."""
+    """The RDMA devices of a PCI function or of an interface, with the soft RoCE devices that send through it."""
     if isinstance(device, NetworkInterface):
         hardware, interfaces = device.device, [device.name]
     else:
         hardware, interfaces = device, sysfs.names_in(device.folder / "net")
     own = sysfs.names_in(hardware.folder / "infiniband") if hardware else []
     return [each for each in rdma_devices(host) if each.name in own or each.parent in interfaces]
+
+
+def rdma_devices_elsewhere(host: HostFiles, hardware: SysfsDevice) -> list[RdmaDevice]:
+    """The hardware's RDMA devices that are in another network namespace. Only their names and nodes can be read."""
+    listing = hardware.child("infiniband_verbs")
+    names = {_value(listing.child(node), "ibdev") for node in sysfs.names_in(listing.folder)}
+    on_host = sysfs.names_in(hardware.folder / "infiniband")
+    return [RdmaDevice(host, f"{RDMA_CLASS}/{name}") for name in sorted(names - {"", *on_host})]
 
 
 def nodes_for(host: HostFiles, devices: Iterable[RdmaDevice], *, management: bool = False) -> list[str]:

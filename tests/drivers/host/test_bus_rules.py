@@ -206,3 +206,12 @@ def test_hosts_nic_needs_more_than_its_vendor_and_comes_without_its_management_n
     assert not discover("a: {pci: {vendor: 15b3}}").devices
     found = discover("a: {pci: {vendor: 15b3, device: 101d}}")
     assert list(found.nodes["pci-0000:03:00.0"]) == ["/dev/infiniband/uverbs0"]
+
+
+def test_rdma_card_comes_with_the_connection_manager_and_without_the_fabrics_management(tree, discover):
+    tree.insert(
+        "0000:03:00.0", "15b3:101d", "infiniband/uverbs0", "infiniband/umad0", "infiniband/issm0", class_="0207"
+    )
+    tree.add("/dev/infiniband/rdma_cm")
+    found = discover("a: {pci: {vendor: 15b3, device: 101d}}")
+    assert list(found.nodes["pci-0000:03:00.0"]) == ["/dev/infiniband/uverbs0", "/dev/infiniband/rdma_cm"]

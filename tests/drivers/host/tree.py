@@ -33,7 +33,8 @@ CLASS_FOLDERS = {
     "ipmi": "ipmi",
     "fwctl/": "fwctl",
     "gpiochip": ".",
-    "infiniband/": "infiniband_verbs",
+    "infiniband/uverbs": "infiniband_verbs",
+    "infiniband/": "infiniband_mad",
 }
 
 

@@ -21,6 +21,8 @@ from devlet.drivers.host.identity import Identities, KnownDevice
 from devlet.drivers.host.scan import Scan
 from devlet.drivers.host.settings import Pci, Rule, Usb, listed
 from devlet.hardware.iommu import CONTAINER_NODE, DEVICE_NODES, IOMMUFD_NODE
+from devlet.hardware.rdma import CONNECTION_MANAGER
+from devlet.hardware.rdma import NODE_FOLDER as RDMA_NODES
 
 # Intel, AMD (which has two IDs) and NVIDIA also make chipsets, and the sound functions of their GPUs.
 _CHIPSET_VENDORS = ("8086", "1002", "1022", "10de")
@@ -127,6 +129,8 @@ def _candidate(
         sources.append(NodeSource(CONTAINER_NODE, shared=True))
     if any(node.startswith(DEVICE_NODES) for node in own.values()):
         sources.append(NodeSource(IOMMUFD_NODE, shared=True))
+    if any(node.startswith(RDMA_NODES) for node in own.values()) and scan.target(CONNECTION_MANAGER):
+        sources.append(NodeSource(CONNECTION_MANAGER, shared=True))
     nodes = [
         device_node(s.path, path_in_container(s.path, rule.tty_path if s.named else None), rule, s.named)
         for s in sources

@@ -10,11 +10,12 @@ and GC for CNI 1.1.
 import asyncio
 import contextlib
 import logging
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
 import devlet
-from devlet.drivers.network import functions, link_settings, moving, netlink, results
+from devlet.drivers.network import functions, link_settings, moving, netlink, rdma, results
 from devlet.drivers.network.attachment import NetworkAttachment
 from devlet.drivers.network.chains import Json, chain_of, has_status_and_gc, programs_of
 from devlet.drivers.network.cni import Cni, PluginError
@@ -23,7 +24,9 @@ from devlet.drivers.network.garbage import collect_garbage
 from devlet.drivers.network.interface_names import InterfaceNames, lock_of
 from devlet.drivers.network.interfaces import MOVED, HostInterfaces, hardware_of, is_interface
 from devlet.drivers.network.plans import Allocation, NetworkParams, plans_for
+from devlet.drivers.network.rdma_moves import RdmaMoves
 from devlet.drivers.network.settings import INLINE, NetworkSettings
+from devlet.hardware.rdma import NODE_FOLDER
 from devlet.platform.tasks import cancel, in_thread
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,7 @@ _STATUS_SECONDS = 60
 _FAILED_STATUS_SECONDS = 10
 # The first `discover` waits for STATUS, so a plugin that hangs gets no longer than this.
 _STATUS_TIMEOUT_SECONDS = 5
+_DISCOVERY_SECONDS = 5
 _GC_SECONDS = 3600
 # GC is tried again this soon if an ADD or a DEL was running.
 _BUSY_GC_SECONDS = 10
@@ -43,7 +47,9 @@ _BUSY_GC_SECONDS = 10
 class Networks(devlet.Driver[NetworkParams]):
     settings: NetworkSettings
     apis = ("dra",)
+    watch_paths = (NODE_FOLDER,)
     _found: Sequence[devlet.Device | devlet.Skipped] = ()
+    _discovered = threading.Condition()
     _statuses: Mapping[str, str | None] | None = None
     """For each network of CNI 1.1, why its plugins cannot serve an ADD. None until they have been asked."""
 
@@ -68,6 +74,8 @@ class Networks(devlet.Driver[NetworkParams]):
         if self._statuses is None:
             self._statuses = self._ask_statuses()
         self._found = found = list(self._scan())
+        with self._discovered:
+            self._discovered.notify_all()
         return found
 
     def _scan(self) -> Iterator[devlet.Device | devlet.Skipped]:
@@ -80,7 +88,7 @@ class Networks(devlet.Driver[NetworkParams]):
             fault = _parent_fault(parent, links.get(parent)) if parent else None
             hardware = hardware_of(self.host, links[parent]) if parent in links else None
             # Any number of networks can be built on one parent, but no other entry may move it into a pod meanwhile.
-            yield devlet.Device(
+            device = devlet.Device(
                 name,
                 name,
                 attributes={**attributes, **(hardware.alignment if hardware else {})},
@@ -89,10 +97,13 @@ class Networks(devlet.Driver[NetworkParams]):
                 occupies=hardware.names if hardware else (),
                 shares_hardware=True,
             )
+            yield rdma.for_network(self.host, device, network.rdma, links.get(parent or ""), links.values())
         if settings.inline:
             yield devlet.Device(INLINE, INLINE, shares=settings.inline.shares)
         if settings.interfaces:
-            yield from HostInterfaces(self.host, settings).offers(self.allocations)
+            allocations = self.allocations
+            offers = HostInterfaces(self.host, settings).offers(allocations)
+            yield from rdma.for_interfaces(self.host, settings, offers, allocations)
             yield from self._counts.problems()
 
     def _chains_with_status_and_gc(self) -> dict[str, Json]:
@@ -156,6 +167,11 @@ class Networks(devlet.Driver[NetworkParams]):
                 if not cni.find(program):
                     raise devlet.Rejected(f"{id} needs a CNI plugin: {cni.missing(program)}")
         allocation.state[_PLANS] = plans
+        moves = RdmaMoves(self.host, allocation)
+        for device in filter(moves.would_renumber, allocation.devices):
+            self._movable_link(allocation, device)  # The node may have begun to use the card.
+            moves.renumber(device)
+            self._publish_rdma_nodes(allocation)
 
     def _names(self, allocation: Allocation, sandbox: devlet.Sandbox) -> InterfaceNames:
         return InterfaceNames(self.host, f"{self.name}/{allocation.id}", sandbox)
@@ -177,6 +193,8 @@ class Networks(devlet.Driver[NetworkParams]):
                 attachment.remove(device.id)
                 plan = allocation.state[_PLANS][device.id]
                 link = self._movable_link(allocation, device) if is_interface(device) else None
+                if link and RdmaMoves(self.host, allocation).move_in(device, sandbox):
+                    link = self._movable_link(allocation, device)
                 name = attachment.reserve(params.interface)
                 if link:
                     link_settings.record(allocation, device, link)
@@ -185,7 +203,22 @@ class Networks(devlet.Driver[NetworkParams]):
                     functions.configure(self.host, allocation, device, link, plan.get("function", {}))
                     plan = _for_link(plan, link)
                 attachment.add(device.id, name, plan)
+        self._publish_rdma_nodes(allocation)
         results.report_status(allocation, sandbox, sandbox.state)
+
+    def _publish_rdma_nodes(self, allocation: Allocation) -> None:
+        """A container gets the nodes of the last discovery, and the kernel may renumber an RDMA device as it moves."""
+        own = {device.id for device in filter(rdma.has_rdma, allocation.devices)}
+
+        def are_published() -> bool:
+            devices = (each for each in self._found if isinstance(each, devlet.Device) and each.id in own)
+            return all(rdma.with_present_nodes(self.host, each) == each for each in devices)
+
+        if not are_published():
+            self.changed()
+            with self._discovered:
+                if not self._discovered.wait_for(are_published, _DISCOVERY_SECONDS):
+                    raise devlet.NotYet("the RDMA device's nodes have changed, and are not discovered yet")
 
     def _movable_link(self, allocation: Allocation, device: devlet.Device) -> netlink.Link:
         """Find the interface again. The node may have renamed it, or begun to use it, since it was offered."""
@@ -202,9 +235,11 @@ class Networks(devlet.Driver[NetworkParams]):
     def detach(self, allocation: Allocation, sandbox: devlet.Sandbox) -> None:
         with lock_of(sandbox):
             self._attachment(allocation, sandbox).remove_all()
+            RdmaMoves(self.host, allocation).move_out(sandbox)
         results.report_status(allocation, sandbox, {})
 
     def release(self, allocation: Allocation) -> None:
+        RdmaMoves(self.host, allocation).take_back()
         moved = allocation.state.get(MOVED, {})
         for device in allocation.devices:
             if device.id in moved:

@@ -10,6 +10,7 @@ import itertools
 import os
 import posixpath
 import threading
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 import devlet
@@ -25,6 +26,12 @@ def lock_of(sandbox: devlet.Sandbox) -> threading.Lock:
     """CNI forbids parallel calls for one sandbox, even if they are for different networks."""
     with _guard:
         return _locks.setdefault(sandbox.id, threading.Lock())
+
+
+def namespace_of(host: devlet.Host, sandbox: devlet.Sandbox) -> Path:
+    """The last part is not resolved, because under /proc it is a link that only the kernel can follow."""
+    folder, name = posixpath.split(sandbox.netns)
+    return host.path(folder) / name
 
 
 def reservations(host: devlet.Host) -> list[list[str]]:
@@ -43,11 +50,7 @@ class InterfaceNames:
         self._owner = hashlib.sha256(owner.encode()).hexdigest()[:16]
 
     def _links(self) -> list[netlink.Link]:
-        if not self._sandbox.netns:
-            return []
-        # The last part is not resolved, because under /proc it is a link that only the kernel can follow.
-        folder, name = posixpath.split(self._sandbox.netns)
-        return netlink.links_in(self._host.path(folder) / name)
+        return netlink.links_in(namespace_of(self._host, self._sandbox)) if self._sandbox.netns else []
 
     def present(self) -> set[str]:
         return {link.name for link in self._links()}

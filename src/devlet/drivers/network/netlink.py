@@ -316,8 +316,8 @@ def events(*, with_addresses: bool) -> socket.socket:
     return channel
 
 
-def links_in(namespace: Path) -> list[Link]:
-    """The links in a network namespace. Empty if the file is gone or is no longer a namespace."""
+def open_in(namespace: Path, protocol: int = socket.NETLINK_ROUTE) -> socket.socket | None:
+    """A netlink socket in a network namespace. None if the file is gone or is no longer a namespace."""
     import ctypes  # os.setns is new in Python 3.12
 
     def enter() -> socket.socket:
@@ -325,15 +325,21 @@ def links_in(namespace: Path) -> list[Link]:
         with open(namespace, "rb", buffering=0) as file:
             if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return _open()
+        return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
 
+    try:
+        with ThreadPoolExecutor(1) as own_thread:
+            return own_thread.submit(enter).result()
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.EINVAL):
+            return None
+        raise
+
+
+def links_in(namespace: Path) -> list[Link]:
+    """The links in a network namespace. Empty if it has gone."""
     with _explaining("list the interfaces in the pod's network namespace"):
-        try:
-            with ThreadPoolExecutor(1) as own_thread:
-                channel = own_thread.submit(enter).result()
-        except OSError as error:
-            if error.errno in (errno.ENOENT, errno.EINVAL):
-                return []
-            raise
+        if (channel := open_in(namespace)) is None:
+            return []
         with channel:
             return list(_links(channel))

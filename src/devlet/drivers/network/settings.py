@@ -24,6 +24,7 @@ Shares = Annotated[int, Meta(ge=1, le=10_000, description="How many claims can h
 Allow = Annotated[
     Sequence[Literal["address", "mac"]], Meta(description="What a claim may set, other than the interface's name.")
 ]
+Rdma = Literal["none", "verbs", "management"]
 Glob = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
@@ -38,9 +39,12 @@ class Network:
         ),
     ] = None
     allow: Allow = ()
+    rdma: Annotated[Rdma, Meta(description="Which RDMA nodes of its parent's card a claim gets.")] = "none"
 
     def __post_init__(self) -> None:
         chain_of(self.config)
+        if self.rdma != "none" and not self.needs:
+            raise ValueError("rdma: the network has no parent interface; name the one with RDMA in 'parent'")
 
     @property
     def needs(self) -> str | None:
@@ -81,6 +85,9 @@ class Interfaces(FunctionSettings):
         Mapping[str, Profile], Meta(description="Named settings, of which a claim or its class chooses one.")
     ] = field(default_factory=dict)
     profile: Annotated[str | None, Meta(description="The profile of a claim that chooses none.")] = None
+    rdma: Annotated[
+        Rdma | None, Meta(description="Which RDMA nodes come with it. Default: verbs, for one-port Ethernet hardware.")
+    ] = None
 
     def __post_init__(self) -> None:
         if not self.names and not self.functions_of:
