@@ -40,11 +40,15 @@ def host_of(cards):
     return NodeHost("node-1", HostRoot(cards.tree.root), "/var/lib/driver")
 
 
-def offered(cards, settings):
-    """For each device, its fault or else the names of its nodes."""
+def driver_with(cards, settings):
     driver = Networks()
     driver.settings, driver.host = entry(**settings).settings, host_of(cards)
-    devices = [each for each in driver.discover() if isinstance(each, devlet.Device)]
+    return driver
+
+
+def offered(cards, settings):
+    """For each device, its fault or else the names of its nodes."""
+    devices = [each for each in driver_with(cards, settings).discover() if isinstance(each, devlet.Device)]
     return [each.fault or sorted(Path(node.host_path).name for node in each.edits.device_nodes) for each in devices]
 
 
@@ -106,6 +110,18 @@ def test_network_finds_the_card_under_a_vlan_on_a_bond(cards, kernel):
 def test_network_with_rdma_needs_a_parent():
     with pytest.raises(ConfigError, match=r"rdma.*parent"):
         entry(**lab("", rdma="verbs"))
+
+
+def test_doctor_names_the_missing_module_and_checks_the_memory_lock_only_with_rdma(cards):
+    def fixes(rdma):
+        return {each.check: each.fix for each in driver_with(cards, fast(rdma)).check_node()}
+
+    card = cards.devices[cards.add("ens1")]
+    assert (fixes(None), fixes("none")) == ({"rdma-modules": None, "memory-lock": None}, {})
+    cards.tree.remove("/dev/infiniband/rdma_cm")
+    assert "rdma_ucm" in fixes(None)["rdma-modules"]
+    cards.unregister(card)
+    assert "ib_uverbs" in fixes("verbs")["rdma-modules"] and fixes(None) == {}
 
 
 async def test_in_shared_mode_the_device_stays_and_a_claim_cannot_ask_for_more(node, cards):

@@ -13,6 +13,7 @@ import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import devlet
 from devlet.drivers.network import functions, link_settings, moving, netlink, rdma, results
@@ -27,7 +28,11 @@ from devlet.drivers.network.plans import Allocation, NetworkParams, plans_for
 from devlet.drivers.network.rdma_moves import RdmaMoves
 from devlet.drivers.network.settings import INLINE, NetworkSettings
 from devlet.hardware.rdma import NODE_FOLDER
+from devlet.model.extensions import ChecksNode
 from devlet.platform.tasks import cancel, in_thread
+
+if TYPE_CHECKING:
+    from devlet.model.doctor import Result
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +49,7 @@ _GC_SECONDS = 3600
 _BUSY_GC_SECONDS = 10
 
 
-class Networks(devlet.Driver[NetworkParams]):
+class Networks(devlet.Driver[NetworkParams], ChecksNode):
     settings: NetworkSettings
     apis = ("dra",)
     watch_paths = (NODE_FOLDER,)
@@ -65,6 +70,11 @@ class Networks(devlet.Driver[NetworkParams]):
         # A CNI plugin can be any host program, and keeps its state wherever its config says, so it needs the host's
         # whole file system. It finds its own network namespace in the host's /proc by its process ID.
         return devlet.Manifests(mounts=[devlet.Mount("/")], privileged=True, host_network=True, host_pid=True)
+
+    def check_node(self) -> "list[Result]":
+        from devlet.drivers.network.rdma_checks import check_rdma
+
+        return check_rdma(self.host, self._scan())
 
     def start(self) -> None:
         if self.settings.inline and self.settings.inline.from_claims:

@@ -24,7 +24,7 @@ from devlet.hardware.sysfs import NET_CLASS, names_in
 RDMA = "rdma"
 """The key in an interface's `Device.data` that is there if RDMA comes with it. Its value is the setting, or None."""
 
-_NO_DEVICE = "has no RDMA device with a verbs node; load ib_uverbs and the card's RDMA module, or remove 'rdma'"
+NO_DEVICE = "has no RDMA device with a verbs node; load ib_uverbs and the card's RDMA module, or remove 'rdma'"
 
 
 def has_rdma(device: devlet.Device) -> bool:
@@ -66,7 +66,7 @@ def for_network(
     elif (edits := _edits(host, found, setting)).device_nodes:
         return replace(device, edits=edits, attributes=_attributes(device, found))
     else:
-        fault = f"its parent interface {parent.name} {_NO_DEVICE}"
+        fault = f"its parent interface {parent.name} {NO_DEVICE}"
     return replace(device, fault=device.fault or fault)
 
 
@@ -108,7 +108,7 @@ def _free(host: devlet.Host, device: devlet.Device, setting: Rdma | None, offere
         return replace(device, fault=f"its RDMA device {escaped(away.name)} is in another network namespace")
     found = on_node(host, hardware) if hardware else []
     if not (hardware and (edits := _edits(host, found, setting)).device_nodes):
-        return replace(device, fault=f"it {_NO_DEVICE}") if setting else device
+        return replace(device, fault=f"it {NO_DEVICE}") if setting else device
     ports = max(offered_ports, len(names_in(hardware.folder / "net")), sum(len(each.ports) for each in found))
     # On InfiniBand, verbs reach every partition of the port, and not only that of the IP interface.
     if not setting and (ports > 1 or found[0].link_layer != "Ethernet"):
