@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+from dev.harness.fake_gpus import FakeGpus
+
 DRIVER = """
 import logging, devlet
 
@@ -73,6 +75,14 @@ async def test_config_that_the_survey_prints_offers_what_it_lists(devlet, host):
 
     assert {node["hostPath"] for device in driver["devices"] for node in device["deviceNodes"]} >= {"/dev/fuse"}
     assert all(driver["resources"].values())
+
+
+async def test_survey_lists_each_gpu_once(devlet, host):
+    tree = FakeGpus(host, os.mkfifo)
+    tree.intel()
+    tree.amd(partitions=2)
+    found = json.loads((await devlet("devices", f"--host-root={host}", "-o", "json")).out)["found"]
+    assert [each["kind"] for each in found if "/dev/dri/" in str(each["nodes"])] == ["gpu", "gpu"]
 
 
 async def test_notes_cover_the_nodes_in_a_folder_and_the_console(devlet, host):

@@ -79,6 +79,9 @@ def _candidates(entries: Sequence[Entry], node: str) -> list[Entry]:
 
 def _survey(host: Host, output: str) -> None:
     by_module = {module: module.survey(host) for module in optional_modules("survey")}
+    general = [module for module in by_module if getattr(module, "IS_GENERAL", False)]
+    taken = {node for module, own in by_module.items() if module not in general for each in own for node in each.nodes}
+    by_module |= {module: [each for each in by_module[module] if taken.isdisjoint(each.nodes)] for module in general}
     found = [each for own in by_module.values() for each in own]
     if output == "json":
         print(json.dumps({"found": [asdict(each) for each in found]}, indent=2))

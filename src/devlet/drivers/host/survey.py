@@ -20,9 +20,12 @@ from devlet.drivers.host.scan import Scan
 from devlet.hardware import SysfsDevice, escaped
 from devlet.hardware.devices import console_nodes
 from devlet.hardware.disks import disks_behind
+from devlet.hardware.gpus import renderers
 from devlet.hardware.processes import process_uses
 from devlet.hardware.usage import DiskUsage
 from devlet.model.names import printable
+
+IS_GENERAL = True
 
 # Pattern, resource, description and shares. A node has shares if each open of it is independent of the others.
 _WELL_KNOWN = (
@@ -68,7 +71,9 @@ def survey(host: devlet.Host) -> list[Found]:
         *(_usb(device, usb, scan) for device in usb if not _has_used_disk(host, device)),
         *_pci(scan),
     ]
-    found += _well_known(host, scan, {node for each in found for node in each.nodes})
+    # amdgpu makes render nodes for all the partitions that a GPU could have, whether or not they exist.
+    partitions = (each.render.node for each in renderers(host).values() if each.parent.startswith("amdgpu_xcp"))
+    found += _well_known(host, scan, {*partitions, *(node for each in found for node in each.nodes)})
     # Resources need distinct names, so a repeated one gets a number.
     names: list[str] = []
     for each in found:
