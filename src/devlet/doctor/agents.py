@@ -13,9 +13,9 @@ from devlet.agent.options import Options, driver_dir, holds_dir
 from devlet.doctor.cluster import ClusterReader, namespaced_name
 from devlet.doctor.containers import STALE_FIX, containers_of
 from devlet.doctor.faults import fault_findings, fault_of
-from devlet.doctor.processes import Process, read_or_empty
 from devlet.kube.api import Object
 from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok
+from devlet.platform.processes import Process, read_or_empty
 from devlet.platform.root import HostRoot
 from devlet.platform.tasks import in_thread
 

@@ -15,7 +15,6 @@ from devlet.doctor.device_access import check_access
 from devlet.doctor.faults import FaultFinder
 from devlet.doctor.held import check_held
 from devlet.doctor.pod_claims import check_claims, claims_of
-from devlet.doctor.processes import all_processes
 from devlet.kube.api import Object
 from devlet.model.doctor import (
     CannotCheck,
@@ -26,6 +25,7 @@ from devlet.model.doctor import (
     ok,
     or_not_checked,
 )
+from devlet.platform.processes import all_processes
 from devlet.platform.root import HostRoot
 
 _START_ERRORS = (

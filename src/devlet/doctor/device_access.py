@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
 from devlet.doctor.cluster import container_resources
-from devlet.doctor.processes import Process, read_or_empty
 from devlet.kube.api import Object
 from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok
 from devlet.model.names import short_list
+from devlet.platform.processes import Process, read_or_empty
 
 DENIED_FIX = (
     "give the device's rule 'mode: \"0666\"' and apply the manifests again, or add the node's group to the pod's "

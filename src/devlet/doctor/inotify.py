@@ -13,8 +13,8 @@ from pathlib import Path
 
 from asyncinotify import Inotify, Mask
 
-from devlet.doctor.processes import Process, read_or_empty
 from devlet.model.doctor import Result, finding, not_checked, ok
+from devlet.platform.processes import Process, read_or_empty
 from devlet.platform.root import HostRoot
 
 # Each new pod's shim uses more, so a node that has reached this share of a limit will soon run out.

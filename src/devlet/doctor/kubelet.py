@@ -14,12 +14,12 @@ from pathlib import Path
 import yaml
 
 from devlet.agent.options import DEVICE_PLUGIN_DIR, KUBELET_DIR, Options, holds_dir
-from devlet.doctor.processes import Process
-from devlet.doctor.runtime_config import release_of
 from devlet.kubelet import sockets
 from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok
 from devlet.model.names import short_list
+from devlet.platform.processes import Process
 from devlet.platform.root import HostRoot
+from devlet.platform.runtime_config import release_of
 
 _OLDEST_SUPPORTED = (1, 31)
 _DRA_BY_DEFAULT = (1, 34)

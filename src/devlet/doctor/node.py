@@ -21,9 +21,7 @@ from devlet.doctor.inotify import check_inotify
 from devlet.doctor.installation import agent_permissions, check_objects, check_permissions, server_release
 from devlet.doctor.kubelet import check_dra, check_folders, check_version, runtime_endpoint
 from devlet.doctor.plugins import check_rivals
-from devlet.doctor.processes import all_processes, host_processes
 from devlet.doctor.runtime import check_cdi, check_cdi_dir, check_nri, check_shell
-from devlet.doctor.runtime_config import RuntimeConfig, find_runtime
 from devlet.kube.access import NO_CREDENTIALS, Access
 from devlet.kube.api import ApiError, Object
 from devlet.kube.resource import ResourceApi
@@ -31,7 +29,9 @@ from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 from devlet.model.doctor import CannotCheck, Result, finding, not_checked
 from devlet.model.extensions import ChecksNode
 from devlet.model.names import short_list
+from devlet.platform.processes import all_processes, host_processes
 from devlet.platform.root import HostRoot
+from devlet.platform.runtime_config import RuntimeConfig, find_runtime
 from devlet.platform.tasks import in_thread
 
 _UNREACHABLE = "this check needs the API server"

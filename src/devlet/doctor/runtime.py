@@ -11,10 +11,10 @@ from collections.abc import Sequence
 
 from devlet.core.start_gate import SEARCH_PATH, SHELL
 from devlet.doctor.kubelet import write_problem
-from devlet.doctor.runtime_config import RuntimeConfig, normalize_run_path, release_of
 from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok
 from devlet.model.names import short_list
 from devlet.platform.root import HostRoot
+from devlet.platform.runtime_config import RuntimeConfig, normalize_run_path, release_of
 
 # From 1.31 the kubelet passes CDI IDs only in the CRI's own field, and this is the first containerd that reads it.
 _FIRST_CONTAINERD = (1, 7, 2)

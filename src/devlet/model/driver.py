@@ -168,6 +168,11 @@ class Driver(Generic[Params]):
             self._devlet_link.quarantine(id, reason)
 
     @property
+    def has_agent(self) -> bool:
+        """False under commands such as `devlet devices`, which may run beside the agent and must change nothing."""
+        return self._devlet_link is not None
+
+    @property
     def allocations(self) -> Sequence[Allocation[Params]]:
         """The allocations that hold devices now, except those that are being released."""
         return () if self._devlet_link is None else self._devlet_link.allocations()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import devlet
 from devlet.drivers.gpu import rules
-from devlet.drivers.gpu.maker import PCI_VENDORS, Gpu, LeftOut, Vendor
+from devlet.drivers.gpu.maker import PCI_VENDORS, Gpu, LeftOut, Vendor, vendor_of
 from devlet.drivers.gpu.makers import Makers
 from devlet.drivers.gpu.params import GpuConfig
 from devlet.drivers.gpu.preference import closest
@@ -40,7 +40,8 @@ _OWN_NODE = re.compile(r".*/(card|renderD|accel|nvidia)[0-9]+")
 def _by_vendor(devices: Sequence[devlet.Device]) -> dict[Vendor, list[devlet.Device]]:
     groups: dict[Vendor, list[devlet.Device]] = {}
     for device in devices:
-        groups.setdefault(device.data["vendor"], []).append(device)
+        if vendor := vendor_of(device):
+            groups.setdefault(vendor, []).append(device)
     return groups
 
 

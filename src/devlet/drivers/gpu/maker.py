@@ -54,6 +54,12 @@ class Gpu:
     """The maker's own JSON. It is in `Device.data`, beside the key "vendor"."""
 
 
+def vendor_of(device: Device) -> Vendor | None:
+    """None for a device that was granted while the config's entry had another type."""
+    named = device.data.get("vendor") if isinstance(device.data, Mapping) else None
+    return next((vendor for vendor in PCI_VENDORS if vendor == named), None)
+
+
 class Maker:
     """The GPUs of one maker. Each method may block, and is given only devices that this maker found."""
 

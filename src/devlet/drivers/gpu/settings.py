@@ -79,8 +79,8 @@ class NvidiaSettings:
     """The host folder whose `dev` has NVIDIA's device nodes."""
     mig: Literal["existing", "on-demand", "ignore"] = "existing"
     """Whether to offer the MIG devices that exist, to make them when a pod asks, or to offer only whole GPUs."""
-    toolkit: bool = True
-    """Use the CDI spec of NVIDIA's container toolkit if the node has a current one. The runtime must have CDI on."""
+    toolkit: bool | None = None
+    """Use the CDI spec of NVIDIA's container toolkit if it is current. By default, only if the runtime has CDI on."""
 
     def __post_init__(self) -> None:
         for key, path in (("driverRoot", self.driver_root), ("devRoot", self.dev_root)):

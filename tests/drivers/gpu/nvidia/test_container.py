@@ -26,6 +26,7 @@ OLD, NEW = "535.104.05", "550.54.15"
 MULTIARCH = f"/usr/lib/{platform.machine()}-linux-gnu"
 MAJORS = "Character devices:\n  1 mem\n195 nvidia\n195 nvidia-modeset\n236 nvidia-caps\n{}\nBlock devices:\n  7 loop\n"
 UVM = "509 nvidia-uvm\n"
+CLAIM = SimpleNamespace(api="dra")
 
 
 def elf(soname, bits=64):
@@ -59,13 +60,14 @@ class Machine:
         self.write("/proc/driver/nvidia/version", text)
 
     def edits(self, **settings):
+        settings.setdefault("toolkit", True)
         return ContainerEdits(SimpleNamespace(host=self.host, settings=GpuSettings(nvidia=NvidiaSettings(**settings))))
 
     def common(self, uuids=("GPU-0",), **settings):
         edits = self.edits(**settings)
         own = [edits.gpu(minor, "0000:1a:00.0") for minor in (0, 1)]
         gpus = [Gpu(id=f"GPU-{n}", vendor="nvidia", model="", address="", edits=each) for n, each in enumerate(own)]
-        result = edits.common(None, uuids, gpus)
+        result = edits.common(CLAIM, uuids, gpus)
         assert list(edits_problems(result)) == []
         return result
 
@@ -118,6 +120,12 @@ def test_libraries_in_a_known_place_are_bound_under_their_sonames(machine, root,
     }
 
 
+def test_libraries_beside_the_one_that_a_link_leads_to_are_bound(machine):
+    machine.install(folder := f"{MULTIARCH}/nvidia/tesla-535")
+    machine.at(f"{MULTIARCH}/libnvidia-ml.so.1").symlink_to(f"{folder}/libnvidia-ml.so.{OLD}")
+    assert mounts(machine.common())["/usr/lib/libcuda.so.1"] == f"{folder}/libcuda.so.{OLD}"
+
+
 def test_only_the_configured_root_is_searched(machine):
     machine.install()
     with pytest.raises(DriverNotFound, match=r"/opt/nvidia.*driverRoot"):
@@ -160,7 +168,7 @@ def test_new_pods_follow_each_step_of_an_upgrade(machine):
     edits = machine.edits()
 
     def cuda():
-        return mounts(edits.common(None, [], []))["/usr/lib/libcuda.so.1"]
+        return mounts(edits.common(CLAIM, [], []))["/usr/lib/libcuda.so.1"]
 
     machine.install()
     machine.load(OLD)
@@ -230,9 +238,9 @@ def test_mig_device_gets_only_its_own_capabilities_and_drm_nodes_only_for_graphi
 def test_allocations_cannot_clash_and_share_one_value(machine):
     machine.install()
     edits = machine.edits()
-    first = edits.common(None, ["GPU-0"], [])
+    first = edits.common(CLAIM, ["GPU-0"], [])
     machine.write("/dev/nvidiactl")  # A program on the host has made it meanwhile.
-    assert edits.common(None, ["GPU-1"], []) is first
+    assert edits.common(CLAIM, ["GPU-1"], []) is first
     assert first.env == {"NVIDIA_VISIBLE_DEVICES": "void"}
     assert list(places(edits.gpu(0, "0000:1a:00.0"))) == ["the path /dev/nvidia0"]
 

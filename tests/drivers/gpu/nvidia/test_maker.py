@@ -3,14 +3,19 @@
 import threading
 from types import SimpleNamespace
 
+import pynvml
 import pytest
+from click.testing import CliRunner
 
 from dev.harness import fake_nvml
+from dev.harness.fake_gpus import FakeGpus
 from dev.harness.fake_nvml import NVSWITCH, REBOOT, RESET, FakeNvml
 from dev.harness.fake_nvml.mig import FakeMig
 from dev.harness.waiting import wait_for
 from devlet import Allocation, Device, NotYet, Rejected, Skipped, Version
 from devlet.agent.host import NodeHost
+from devlet.cli.devices import devices as devices_command
+from devlet.cli.doctor import doctor as doctor_command
 from devlet.drivers.gpu.driver import Gpus
 from devlet.drivers.gpu.nvidia import library, maker
 from devlet.drivers.gpu.settings import GpuSettings, Rule
@@ -357,3 +362,63 @@ def test_bridges_decide_if_the_links_cannot_be_read(node):
         node.fake.add_gpu(bridge=bridge)
     node.fake.fail(999, "nvmlDeviceGetNvLinkState")
     assert preferred_pair(node) == {1, 3}
+
+
+@pytest.mark.parametrize("function", ["nvmlDeviceGetAddressingMode", "nvmlDeviceGetBrand"])
+def test_attribute_that_cannot_be_read_hides_no_gpu(node, gpus, function):
+    node.fake.fail(pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH, function)
+    assert [device.fault for device in node.start()] == [None, None]
+
+
+def test_device_that_was_granted_while_the_entry_had_another_type_is_only_released(node, gpus, no_lingering):
+    old = Device("card", "gpu")
+    node.held.append(allocation := Allocation(id="a", devices=(old,), exclusive=(old,), params=None, api="dra"))
+    node.start()
+    wait_for("NVML to be shut down", lambda: not node.fake.in_use)
+    assert node.faults() == [None, None] and not node.skipped
+    node.driver.release(allocation)
+
+
+def test_nothing_is_prepared_before_the_driver_has_listed_the_gpu(node, gpus):
+    first, _ = node.start()
+    node.fake.load_module(None)
+    node.start()
+    with pytest.raises(NotYet, match="not loaded"):
+        node.prepare(first)
+
+
+FAILURES = {
+    "not loaded": lambda fake: fake.load_module(None),
+    "different versions": lambda fake: fake.load_module("535.1.2"),
+    "nvmlDeviceGetMinorNumber": lambda fake: fake.install(without=["nvmlDeviceGetMinorNumber"]),
+    "not returned": lambda fake: fake.gpus[0].hang(),
+}
+
+
+@pytest.mark.parametrize("command", ["devices", "devices --config", "doctor --config"])
+@pytest.mark.parametrize("cause", FAILURES)
+def test_commands_print_each_failure_of_the_driver_on_one_line(node, impatient, monkeypatch, cause, command):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    node.fake.add_gpu()
+    other = FakeGpus(node.root).amd()
+    FAILURES[cause](node.fake)
+    (config := node.root / "devlet.yaml").write_text("drivers: [{type: gpu, name: gpu.example.com}]")
+    name, *flags = command.replace("--config", f"--config={config}").split()
+    commands = {"devices": devices_command, "doctor": doctor_command}
+    result = CliRunner().invoke(commands[name], [*flags, f"--host-root={node.root}", "--node-name=node"])
+    assert not isinstance(result.exception, Exception)
+    assert sum(cause in line for line in result.output.splitlines()) == 1
+    assert ("usable devices: 1" if name == "doctor" else other) in result.output
+    node.fake.gpus[0].mend()
+    wait_for("NVML to be shut down", lambda: not node.fake.in_use)
+
+
+@pytest.mark.parametrize(("content", "boots"), [(b"", 0), (b"\0" * 80, 0), (b"\xff{", 1)])
+def test_damaged_record_does_not_outlast_every_reboot(node, gpus, content, boots):
+    node.start()
+    fault, _ = node.after(lambda: gpus[0].xid(48))
+    node.driver.host.path(fault.split()[-1]).write_bytes(content)
+    for _ in range(boots):
+        assert node.start()[0].fault
+    node.boot("second")
+    assert node.start()[0].fault is None

@@ -8,7 +8,8 @@ No variable names a GPU, because two allocations of one container would clash ov
 import logging
 import re
 import subprocess
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from devlet import hardware
@@ -17,11 +18,11 @@ from devlet.drivers.gpu.nvidia import toolkit
 from devlet.drivers.gpu.nvidia.driver_files import driver_mounts
 from devlet.drivers.gpu.nvidia.driver_root import DriverRoot, find_driver_root, module_version, read_proc
 from devlet.drivers.gpu.settings import NvidiaSettings
-from devlet.hardware.cdi import SpecReader
-from devlet.model.allocation import Allocation
+from devlet.hardware.cdi import SPEC_FOLDERS, SpecReader
+from devlet.model.allocation import DEVICE_PLUGIN, Allocation
 from devlet.model.driver import Driver
-from devlet.model.edits import NO_EDITS, DeviceNode, Edits
-from devlet.model.errors import Failure, explain
+from devlet.model.edits import NO_EDITS, DeviceNode, Edits, path_inside
+from devlet.model.errors import Failure, NotYet, explain
 from devlet.model.names import printable
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,13 @@ _CONTROL_NODES = {
     "nvidia-uvm-tools": ("nvidia-uvm", 1),
 }
 _MIG_MINORS = "driver/nvidia-caps/mig-minors"
+_FIRST_ANSWER = "nvidiaFirstAnswer"
+
+
+def _made_at_boot(edits: Edits) -> list[str]:
+    """The container paths of the control nodes and the sockets."""
+    paths = (*map(path_inside, edits.device_nodes), *map(path_inside, edits.mounts))
+    return [path for path in paths if path.startswith(("/dev/", "/run/"))]
 
 
 class ContainerEdits:
@@ -70,20 +78,46 @@ class ContainerEdits:
     def common(self, allocation: Allocation[Any], uuids: Collection[str], found: Iterable[Gpu]) -> Edits:
         """What a container needs beside the edits of the devices `uuids`. `found` has all of the node's devices."""
         root, nodes = self._matching_root(), list(self._control_nodes())
-        if self._toolkit_is_usable(uuids, list(found), root, nodes):
-            return Edits(_NO_FURTHER_GPUS, nodes, cdi_devices=map(toolkit.cdi_name, sorted(uuids)))
-        edits = Edits(_NO_FURTHER_GPUS, nodes, driver_mounts(root))
+        first = allocation.state.get(_FIRST_ANSWER) if allocation.api == DEVICE_PLUGIN else None
+        if (not first or first["toolkit"]) and self._toolkit_is_usable(uuids, list(found), root, nodes):
+            edits = Edits(_NO_FURTHER_GPUS, nodes, cdi_devices=map(toolkit.cdi_name, sorted(uuids)))
+        else:
+            edits = Edits(_NO_FURTHER_GPUS, nodes, driver_mounts(root))
+        if first:
+            edits = self._as_first_answered(edits, first)
+        elif allocation.api == DEVICE_PLUGIN:
+            allocation.state[_FIRST_ANSWER] = {"toolkit": bool(edits.cdi_devices), "paths": _made_at_boot(edits)}
         if edits != self._last_common:  # Otherwise the allocations share one value in memory.
             self._last_common = edits
         return self._last_common
+
+    def _as_first_answered(self, edits: Edits, first: Mapping[str, Any]) -> Edits:
+        """The kubelet replays a limit's first answer after a reboot, and a container for which the edits differ can
+        never start. Yet the modules, the sockets and the toolkit's spec appear at their own times in each boot.
+        """
+        advice = "wait for it, or replace the pod"
+        if first["toolkit"] and not edits.cdi_devices:
+            raise NotYet(f"the container had a CDI spec of NVIDIA's toolkit, and there is no current one; {advice}")
+        now = _made_at_boot(edits)
+        new = set(now) - set(first["paths"])
+        nodes = {path_inside(node): node for node in edits.device_nodes}
+        for path in (path for path in first["paths"] if path not in now):
+            if path != "/dev/nvidia-modeset" or self._major("nvidia") is None:
+                raise NotYet(f"the container had {path}, which the node does not have in this boot; {advice}")
+            # Its module loads only when a program on the host needs it, and has the main module's major number.
+            nodes[path] = self._node("nvidia-modeset", "nvidia", _CONTROL_NODES["nvidia-modeset"][1])
+        mounts = [mount for mount in edits.mounts if path_inside(mount) not in new]
+        kept = tuple(nodes[path] for path in first["paths"] if path in nodes)
+        return replace(edits, device_nodes=kept, mounts=tuple(mounts))
 
     def _toolkit_is_usable(
         self, uuids: Collection[str], found: Sequence[Gpu], root: DriverRoot, control_nodes: Sequence[DeviceNode]
     ) -> bool:
         # No spec can list a MIG device that is made on demand.
-        if not self._settings.toolkit or self._settings.mig == "on-demand":
+        if self._settings.toolkit is False or self._settings.mig == "on-demand":
             return False
-        spec = self._specs.read().devices
+        folders = SPEC_FOLDERS if self._settings.toolkit else toolkit.runtime_spec_folders(self._driver.host)
+        spec = self._specs.read(folders).devices
         file = next((device.file for device in spec.values() if device.kind == toolkit.KIND), None)
         if file is None or not {gpu.id for gpu in found}.issuperset(uuids):
             return False

@@ -41,11 +41,11 @@ def _version(*parts: int | str) -> Version:
 def _attributes(handle: object) -> Attributes:
     found: Attributes = {}
     for name, function, spellings in (
-        ("architecture", "nvmlDeviceGetArchitecture", _ARCHITECTURES),
-        ("brand", "nvmlDeviceGetBrand", _BRANDS),
-        ("addressingMode", "nvmlDeviceGetAddressingMode", _ADDRESSING_MODES),  # Older bindings lack this one.
+        ("architecture", pynvml.nvmlDeviceGetArchitecture, _ARCHITECTURES),
+        ("brand", pynvml.nvmlDeviceGetBrand, _BRANDS),
+        ("addressingMode", pynvml.nvmlDeviceGetAddressingMode, _ADDRESSING_MODES),
     ):
-        if hasattr(pynvml, function) and (number := optional(getattr(pynvml, function), handle)) is not None:
+        if (number := optional(function, handle)) is not None:
             found[name] = spellings.get(number, "Unknown")
     if capability := optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle):
         found["cudaComputeCapability"] = _version(*capability)

@@ -67,7 +67,9 @@ class DriverRoot:
 
     def libraries(self, name: re.Pattern[str]) -> Iterator[tuple[str, str]]:
         """The SONAME and the host path of each 64-bit library whose file name matches."""
-        folders = (posixpath.join(folder, below) for below in ("", "vdpau") for folder in _LIBRARY_FOLDERS)
+        # Debian keeps each flavour of the driver in a folder of its own, to which only the SONAMEs' links lead.
+        tops = (*_LIBRARY_FOLDERS, posixpath.relpath(posixpath.dirname(self.nvml), self.path))
+        folders = (posixpath.join(folder, below) for below in ("", "vdpau") for folder in dict.fromkeys(tops))
         for _, path in self.files(folders, name):
             if soname := soname_of(self.host.path(path)):
                 yield soname, path

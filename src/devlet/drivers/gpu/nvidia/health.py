@@ -11,7 +11,6 @@ recovery, and neither is a driver that has never asked for a recovery action. A 
 import contextlib
 import logging
 import threading
-from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -19,6 +18,7 @@ import pynvml
 
 from devlet.model.driver import Host
 from devlet.platform.files import ensure_content, names_in
+from devlet.platform.root import boot_id
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
 # A row was remapped, single-bit errors are frequent, a memory error was contained, and the recovery action has changed.
 # These are fatal only if the driver asks for a recovery action, or is too old to say.
 _CONTAINED_XIDS = frozenset({63, 92, 94, 154})
-# NVML_FI_DEV_GET_GPU_RECOVERY_ACTION and nvmlDeviceGpuRecoveryAction_t in nvml.h. Older bindings lack their names.
+# NVML_FI_DEV_GET_GPU_RECOVERY_ACTION and nvmlDeviceGpuRecoveryAction_t in nvml.h.
 _RECOVERY_FIELD = 230
 _HARMLESS_ACTIONS = (None, 0, 5)  # 5 concerns an IMEX domain, and not the GPU.
 _RESET_ACTIONS, _REBOOT_ACTIONS = (1, 4, 6), (2, 7)
@@ -55,17 +55,12 @@ def recovery_action(handle: object) -> int | None:
     return int(field.value.uiVal)
 
 
-def _boot_id(host: Host) -> str:
-    name = "/proc/sys/kernel/random/boot_id"
-    return next(path for path in (host.path(name), Path(name)) if path.exists()).read_text().strip()
-
-
 class Health:
     """The faults by PCI address, because a lost GPU cannot tell its UUID. Safe to call from any thread."""
 
     def __init__(self, host: Host, *, read_only: bool) -> None:
         self._host, self._read_only = host, read_only
-        self._boot = _boot_id(host)
+        self._boot = boot_id(host)
         self._directory = host.directory
         self._lock = threading.Lock()
         self._faults: dict[str, _Fault] = {}
@@ -111,10 +106,16 @@ class Health:
             self._faults = {address: fault for address, fault in faults.items() if fault.boot == self._boot}
 
     def _read(self, address: str) -> _Fault:
+        content = self._host.path(self._file(address)).read_bytes()
+        if not content.strip(b"\0"):  # A power cut leaves this of a file that was not synced, and has ended the fault.
+            return _Fault("an earlier boot", "")
         try:
-            return msgspec.json.decode(self._host.path(self._file(address)).read_bytes(), type=_Fault)
+            return msgspec.json.decode(content, type=_Fault)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            return _Fault(self._boot, "the GPU has had a fault, whose record is damaged")
+            self._faults.pop(address, None)
+            # It is written again with this boot's ID, so that the next reboot ends it.
+            self._set(address, fault := _Fault(self._boot, "the GPU has had a fault, whose record is damaged"))
+            return fault
 
     def _worsen(self, address: str, cause: str, needs: Needs) -> None:
         """The first cause is kept, as the later ones usually follow from it."""

@@ -70,7 +70,7 @@ def optional(function: Callable[..., T], *arguments: object) -> T | None:
     """The result of a `pynvml` function, or None if the GPU does not support it or the driver is too old for it."""
     try:
         return function(*arguments)
-    except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound):
+    except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_FunctionNotFound, pynvml.NVMLError_ArgumentVersionMismatch):
         return None
 
 

@@ -19,7 +19,7 @@ from typing import Any
 import pynvml
 
 from devlet import hardware
-from devlet.drivers.gpu.maker import Gpu, LeftOut, Maker
+from devlet.drivers.gpu.maker import Gpu, LeftOut, Maker, vendor_of
 from devlet.drivers.gpu.nvidia import discovery, library, links
 from devlet.drivers.gpu.nvidia.container import ContainerEdits
 from devlet.drivers.gpu.nvidia.driver_root import find_driver_root, module_version
@@ -66,8 +66,7 @@ class Nvidia(Maker):
         self._library = library.Library(self._find_library)
         self._containers = ContainerEdits(driver)
         self._mig = Mig(driver, self._library.opened)
-        # `devlet devices` and `devlet doctor` run a driver with no agent, and must change nothing.
-        self._health = Health(driver.host, read_only=driver._devlet_link is None)
+        self._health = Health(driver.host, read_only=not driver.has_agent)
         self._lock = threading.Lock()
         self._file: tuple[Path, tuple[int, int] | None] | None = None
         self._watch: Watch | None = None
@@ -108,6 +107,8 @@ class Nvidia(Maker):
                 raise Rejected(f"{device.id}: {fault}")
             if error := self._errors.get(device.data["address"]):
                 raise NotYet(f"{device.id}: {error}")
+            if not self._known and (problems := self._driver_problems):
+                raise NotYet(f"{device.id}: {problems[0].reason}")
         found = [each for each in self._found() if isinstance(each, Gpu)]
         common = self._containers.common(allocation, [device.id for device in devices], found)
         return combine([common, self._mig.prepare(devices)])
@@ -141,7 +142,7 @@ class Nvidia(Maker):
         return self._watch is not None and not self._watch.is_ending
 
     def _is_held(self) -> bool:
-        return any(device.data["vendor"] == "nvidia" for each in self.driver.allocations for device in each.devices)
+        return any(vendor_of(device) == "nvidia" for each in self.driver.allocations for device in each.devices)
 
     def _is_needed(self) -> bool:
         is_needed = self._is_looking or time.monotonic() <= self._needed_until

@@ -1,4 +1,4 @@
-"""Decides whether the CDI spec of NVIDIA's container toolkit still describes the node.
+"""Decides whether the CDI spec of NVIDIA's container toolkit still describes the node, and the runtime would read it.
 
 `nvidia-ctk cdi generate` writes that spec once. It goes stale when the driver is upgraded, when MIG devices are made
 anew, and when a boot gives out other device numbers. A container would then fail, or get another pod's GPU.
@@ -11,8 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from devlet.drivers.gpu.maker import Gpu
 from devlet.drivers.gpu.nvidia.driver_root import DriverRoot
 from devlet.hardware.cdi import CdiDevice, Node
+from devlet.model.doctor import CannotCheck
 from devlet.model.driver import Host
 from devlet.model.edits import DeviceNode, path_inside
+from devlet.platform.processes import all_processes
 
 KIND = "nvidia.com/gpu"
 # These nodes give access to one GPU or MIG device, or to the configuration of MIG.
@@ -22,6 +24,18 @@ _DEVICES_OWN = re.compile(r"/dev/(nvidia[0-9]+|nvidia-caps/.*|dri/.*)")
 def cdi_name(uuid: str) -> str:
     """The spec also names each device by its index, but an index can come to mean another GPU."""
     return f"{KIND}={uuid}"
+
+
+def runtime_spec_folders(host: Host) -> Sequence[str]:
+    """The folders that the runtime is known to read specs from. The toolkit writes its spec even where CDI is off."""
+    from devlet.platform.runtime_config import find_runtime
+
+    try:
+        runtime = find_runtime(all_processes(host, "containerd", "crio"), "", None)
+    except CannotCheck:
+        return ()
+    is_known = runtime.cdi_enabled and not any(map(runtime.process.file_changed_since_start, runtime.files))
+    return runtime.cdi_dirs if is_known else ()
 
 
 def _node_problems(host: Host, listed: Iterable[Node], expected: Sequence[DeviceNode]) -> Iterator[str]:

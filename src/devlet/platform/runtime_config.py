@@ -14,8 +14,8 @@ from typing import Any
 
 import msgspec
 
-from devlet.doctor.processes import Process, host_processes
 from devlet.model.doctor import CannotCheck
+from devlet.platform.processes import Process, host_processes
 
 _CDI_DIRS = ["/etc/cdi", "/var/run/cdi"]
 # containerd's plugin names. The second replaces the first in config version 3.

@@ -1,6 +1,6 @@
 """The host's processes, read from its /proc: their flags, and the files as each of them sees them.
 
-The doctor reads the kubelet's and the runtime's settings from the running programs, because distributions keep the
+devlet reads the kubelet's and the runtime's settings from the running programs, because distributions keep the
 config files in different places. A process may end at any moment, or be hidden from a user who is not root, so an
 unreadable file under /proc counts as empty.
 """
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from devlet.model.doctor import CannotCheck
+from devlet.model.driver import Host
 from devlet.platform.root import HostRoot
 
 # A process's start time is only known to about a second, and its config is often written just before it starts.
@@ -53,7 +54,7 @@ class Process:
         return HostRoot(self.folder / "root")
 
     def path(self, name: str) -> Path:
-        """A path by which the doctor can open the file that this process knows as `name`."""
+        """A path by which devlet can open the file that this process knows as `name`."""
         files = self.root()
         if not name.startswith("/"):
             name = posixpath.join(os.readlink(self.folder / "cwd"), name)
@@ -69,13 +70,13 @@ class Process:
             return False
 
 
-def all_processes(root: HostRoot) -> list[Process]:
+def all_processes(root: HostRoot | Host, *names: str) -> list[Process]:
+    """With `names`, only the processes that have one of them."""
     found = []
     for folder in sorted(root.path("/proc").glob("[0-9]*")):
-        lines = (line.partition(":") for line in read_or_empty(folder / "status").splitlines())
-        found.append(
-            Process(folder, read_or_empty(folder / "comm").strip(), {key: value.split() for key, _, value in lines})
-        )
+        if (name := read_or_empty(folder / "comm").strip()) in names or not names:
+            lines = (line.partition(":") for line in read_or_empty(folder / "status").splitlines())
+            found.append(Process(folder, name, {key: value.split() for key, _, value in lines}))
     return found
 
 
