@@ -34,6 +34,12 @@ class Kernel(Tree):
         self.function(GPU, "1002:744c", "030000", "amdgpu", 7)
         self.function(SOUND, "1002:ab30", "040300", "snd_hda_intel", 7)
 
+    def needs_variant(self):
+        self.rewrite(NIC, modalias="pci:v00008086d000010CAsv00008086sd00000000bc02sc00i00")
+        self._write(self.path("/proc/sys/kernel"), osrelease="6.12.0")
+        aliases = "alias vfio_pci:v*d*sv*sd*bc*sc*i* vfio_pci\nalias vfio_pci:v00008086d000010CAsv*sd*bc*sc*i* igb_vfio_pci"
+        self._write(self.path("/lib/modules/6.12.0"), **{"modules.alias": aliases})
+
     def _place(self, address):
         return f"/{self.sysfs(address).relative_to(self.root)}"
 
