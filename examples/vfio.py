@@ -1,5 +1,8 @@
 """Hands a PCI function to a pod through VFIO, and gives it back to its own driver afterwards.
 
+This shows how a driver undoes its work after a crash. It does not check whether the node uses the function, so on a
+real node use the built-in `type: vfio`, which docs/vfio.md describes.
+
 drivers:
   - type: vfio.py:Vfio
     addresses: ["0000:3b:00.1"]

@@ -49,7 +49,7 @@ async def hang(address):
 
     def give_back():
         try:
-            binding.Bindings(host, state).give_back([address])
+            binding.Bindings(host, state).give_back()
         except devlet.NotYet as error:
             return str(error)
         return None

@@ -37,7 +37,9 @@ class Kernel(Tree):
     def needs_variant(self):
         self.rewrite(NIC, modalias="pci:v00008086d000010CAsv00008086sd00000000bc02sc00i00")
         self._write(self.path("/proc/sys/kernel"), osrelease="6.12.0")
-        aliases = "alias vfio_pci:v*d*sv*sd*bc*sc*i* vfio_pci\nalias vfio_pci:v00008086d000010CAsv*sd*bc*sc*i* igb_vfio_pci"
+        aliases = (
+            "alias vfio_pci:v*d*sv*sd*bc*sc*i* vfio_pci\nalias vfio_pci:v00008086d000010CAsv*sd*bc*sc*i* igb_vfio_pci"
+        )
         self._write(self.path("/lib/modules/6.12.0"), **{"modules.alias": aliases})
 
     def _place(self, address):
@@ -68,6 +70,8 @@ class Kernel(Tree):
     def remove_driver(self, address):
         folder = self.sysfs(address)
         (folder / "driver").unlink(missing_ok=True)
+        if (folder / "drm").exists():
+            shutil.rmtree(self.path("/dev/dri"))
         for made in ("net", "drm"):
             shutil.rmtree(folder / made, ignore_errors=True)
 

@@ -220,3 +220,16 @@ async def test_function_returns_when_another_entrys_pod_gives_it_up_with_no_even
     assert not node.healthy(RESOURCE)
     await node.delete_pod(pod)
     await node.until(lambda: node.healthy(RESOURCE))
+
+
+async def test_entry_that_was_a_host_entry_lets_its_holder_end(kernel, node, config):
+    kernel.nic(driver="vfio-pci")
+    rule = "nic: {pci: {driver: vfio-pci}}"
+    await node.start_agent(*load_config(config(rule, type="host")))
+    pod = await node.run_pod(limits={RESOURCE: 1})
+    await node.stop_agent()
+    await node.start_agent(*load_config(config(rule)))
+    with pytest.raises(PodFailure):
+        await node.run_pod(limits={RESOURCE: 1})
+    await node.delete_pod(pod)
+    await node.until(lambda: node.healthy(RESOURCE) == [NIC])

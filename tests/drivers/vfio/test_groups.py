@@ -128,6 +128,7 @@ def open_in_a_process(kernel, program, node, number):
         ({"usb1/1-1/1-1:1.0/net/usb0/flags": "0x1003"}, "usb0"),
         ({"net/eth1/flags": "nonsense"}, "cannot tell"),
         ({"boot_vga": "1"}, "boot display"),
+        ({"graphics/fb0/name": "amdgpudrmfb"}, "boot display"),
         ({"class": "0x060400"}, "bridge"),
     ],
 )

@@ -93,9 +93,9 @@ class BusDevice:
         return f"{self.bus}/{self.address}/{role}".removesuffix("/")
 
     @property
-    def whole_names(self) -> set[str]:
-        """The names of the whole device. Whoever has a VFIO function has all of its IOMMU group."""
-        return {self.hardware_name(), *(f"pci/{address}" for address in (self.group.addresses if self.group else ()))}
+    def rest_of_group(self) -> list[str]:
+        """The names of the IOMMU group's other functions. Whoever has a VFIO function has those too."""
+        return [f"pci/{each}" for each in (self.group.addresses if self.group else ()) if each != self.address]
 
     @property
     def vfio_problem(self) -> str | None:

@@ -143,10 +143,8 @@ def _candidate(
     origin = DeviceOrigin(tuple(sources), aliases=aliases, whole=True)
     path = own[tty] if tty else sources[0].path
     device = device_for(id, resource, rule, path=path, hardware=hardware, nodes=nodes, mounts=mounts, origin=origin)
-    return Candidate(
-        device,
-        frozenset({*hardware.whole_names, *(key for node in own.values() for key in scan.hardware_names(node))}),
-    )
+    of_nodes = (key for node in own.values() for key in scan.hardware_names(node))
+    return Candidate(device, frozenset({hardware.hardware_name(), *hardware.rest_of_group, *of_nodes}))
 
 
 def _compared(match: Usb | Pci, hardware: BusDevice) -> dict[str, tuple[str, str]]:

@@ -106,7 +106,7 @@ def refresh_held(recorded: devlet.Device, replayed: bool, scan: Scan, identities
     hardware = owners[first.hardware] if first and first.hardware else None
     fault = None
     if first and hardware and origin.whole:
-        names.update(hardware.whole_names)
+        names.update([hardware.hardware_name(), *hardware.rest_of_group])
         parts += [] if replayed else _new_nodes(parts, hardware, scan)
         if lacks_node and hardware.nodes.get(WHOLE, first.path) != first.path:
             fault = f"it is back {hardware.where}, but not all of its device nodes are"

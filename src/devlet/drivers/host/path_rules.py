@@ -176,7 +176,7 @@ def _candidate(
             sources.append(NodeSource(match.path, seen, match.role, not member.optional, member.shared, named))
     own_mounts = tuple(match.target for match in own if isinstance(match.member, HostMount))
     keys = {key for match in own if isinstance(match.member, Member) for key in scan.hardware_names(match.target)}
-    keys.update(name for match in own if match.hardware and match.hardware.group for name in match.hardware.whole_names)
+    keys.update(name for match in own if match.hardware for name in match.hardware.rest_of_group)
     origin = DeviceOrigin(tuple(sources), own_mounts, contents=contents_checksum(nodes, scan))
     first = own[0]
     if first.hardware:

@@ -18,7 +18,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -138,9 +138,9 @@ class Bindings:
                 locked.unbind()
                 locked.bind(driver)
 
-    def give_back(self, addresses: Sequence[str]) -> None:
-        """Restore those of the functions that were taken. Raises NotYet until their interfaces and nodes are back."""
-        present = filter(None, (pci_device(self._host, address) for address in addresses))
+    def give_back(self) -> None:
+        """Restore the functions that were taken. Raises NotYet until their interfaces and nodes are back."""
+        present = filter(None, (pci_device(self._host, address) for address in sorted(self._state)))
         taken = {function: before for function in present if (before := self._before(function))}
         moving = {function: before for function, before in taken.items() if before.returned_at is None}
         for function in filter(iommu.is_on_vfio, moving):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import devlet
 from devlet.drivers.vfio.binding import Bindings
-from devlet.drivers.vfio.groups import Group
+from devlet.drivers.vfio.groups import Group, is_group
 from devlet.drivers.vfio.host_use import HostUse
 from devlet.drivers.vfio.settings import VfioRule, VfioSettings
 from devlet.hardware import PciDevice, iommu, pci_devices
@@ -54,7 +54,9 @@ class Vfio(devlet.Driver[None], DeclaresSize, SeesOtherHolders):
         """A held group is found by its addresses. It may be on another driver now, and its own pod uses it."""
         for device in (device for allocation in self.allocations for device in allocation.devices):
             try:
-                if group := Group.of_device(self.host, device):
+                if not is_group(device):
+                    yield device
+                elif group := Group.of_device(self.host, device):
                     yield replace(device, occupies=group.occupies, fault=None if group.bind else group.problem(use))
             except OSError:  # It has just been removed.
                 continue
@@ -98,6 +100,8 @@ class Vfio(devlet.Driver[None], DeclaresSize, SeesOtherHolders):
         return combine([self._edits(group) for group in groups])
 
     def _checked(self, device: devlet.Device, use: HostUse) -> Group:
+        if not is_group(device):
+            raise devlet.Rejected(f"the device {device.id} is from before this entry was of type vfio; replace the pod")
         if (group := Group.of_device(self.host, device)) is None:
             raise devlet.NotYet(f"the function {device.id} has gone")
         if group.occupies != tuple(device.occupies or ()):
@@ -119,8 +123,7 @@ class Vfio(devlet.Driver[None], DeclaresSize, SeesOtherHolders):
         return devlet.Edits(env={variable: addresses}, device_nodes=iommu.nodes_of(self.host, kernels))
 
     def release(self, allocation: devlet.Allocation[None]) -> None:
-        addresses = [address for device in allocation.devices for address in device.data.get("functions", ())]
-        Bindings(self.host, allocation.state).give_back(sorted(addresses))
+        Bindings(self.host, allocation.state).give_back()
 
 
 def _matches(rule: VfioRule, function: PciDevice) -> bool:

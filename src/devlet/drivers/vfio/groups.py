@@ -29,6 +29,11 @@ class GroupData(msgspec.Struct):
     vfio_driver: str | None = None
 
 
+def is_group(device: devlet.Device) -> bool:
+    """False if a driver of another type, such as `host`, had the entry's name when a pod got the device."""
+    return isinstance(device.data, dict) and "functions" in device.data
+
+
 def model_of(function: PciDevice) -> str:
     return f"{function.vendor}:{function.product}"
 

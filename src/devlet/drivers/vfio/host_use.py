@@ -37,7 +37,8 @@ class HostUse:
     def _uses(self, function: PciDevice) -> Iterator[str]:
         if iommu.is_bridge(function):
             yield "it is a bridge"
-        if function.read("boot_vga", "0") == "1":
+        # Only a VGA device has `boot_vga`. The kernel's console is on the first frame buffer, whatever its class.
+        if function.read("boot_vga", "0") == "1" or (function.folder / "graphics/fb0").exists():
             yield "it is the node's boot display"
         if function.virtual_functions:
             yield "its virtual functions depend on it"
