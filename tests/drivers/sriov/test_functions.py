@@ -174,3 +174,17 @@ async def test_function_has_one_owner_among_entries(node, start):
     await node.until(lambda: node.healthy(RESOURCE))
     await run_pod(node, "limit")
     await node.until(lambda: not node.healthy("vm.example.com/nic"))
+
+
+async def test_claim_waits_for_its_function_to_be_bound_after_a_reboot_and_gets_the_new_group(node, nics, start):
+    config = sriov(sriov_net_A={"drivers": ["vfio-pci"]})
+    await start(config)
+    pod = await run_pod(node, "claim")
+    await node.reboot()
+    nics.unplug(VFS[3])
+    nics.nic(VFS[3], "ens1v3", group=21)
+    await start(config)
+    with pytest.raises(PodFailure, match="vfio-pci"):
+        await node.sync_pod(pod)
+    nics.nic(VFS[3], None, driver="vfio-pci", group=21)
+    assert set((await node.sync_pod(pod)).main.device_nodes) == {"/dev/vfio/vfio", "/dev/vfio/21"}

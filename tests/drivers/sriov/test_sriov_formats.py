@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 import yaml
+from click.testing import CliRunner
 
+from devlet.cli.app import app
 from tests.config.conftest import assert_names
 from tests.drivers.compatible.test_wrapped import stream
-from tests.drivers.gpu.test_formats import config_map, output_of
+from tests.drivers.gpu.test_formats import config_map
 from tests.drivers.sriov.conftest import shared, sriov
 
 SRIOV = sriov(
@@ -18,6 +20,12 @@ SRIOV = sriov(
     fec={"deviceType": "accelerator", "selectors": {"drivers": ["vfio-pci"]}, "additionalInfo": {"*": {"a": "no"}}},
 )
 SHARED = shared(hca={"devices": ["ib0"]}, other={"resourcePrefix": "b.io", "selectors": {"deviceIDs": ["1017"]}})
+
+
+def output_of(*arguments):
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    return result.stdout
 
 
 def summary(entries):
@@ -81,8 +89,18 @@ def test_what_devlet_cannot_serve_is_refused_by_name(refusal, text, line, named)
     assert_names(refusal(text), f"devlet.yaml:{line}", named)
 
 
-def test_two_configs_of_one_plugin_are_refused(refusal):
-    assert refusal(stream(config_map(a=SRIOV, b=SRIOV))).count("devlet.yaml:") == 2
+def test_config_map_with_a_key_for_each_node(load, write, tmp_path):
+    first = sriov(a={"selectors": {"IsRdma": True}, "SelectorObj": None})
+    text = stream(config_map(n1=first, n2=sriov(a={}), n3=first, n4='{"resourceList": null}'))
+    converted = output_of("convert", f"--config={write('map.yaml', text)}", f"--host-root={tmp_path}")
+    for entries in (load(text), load(converted)):
+        found = [(each.when.names, each.settings.resources["a"].selectors.is_rdma, each.warnings) for each in entries]
+        assert found == [(("n1", "n3"), True, ()), (("n2",), False, ())]
+
+
+@pytest.mark.parametrize("key", ["config.json", "node-1"])
+def test_two_configs_for_the_same_nodes_are_refused(refusal, key):
+    assert refusal(stream(*[config_map(**{key: SRIOV})] * 2)).count("devlet.yaml:") == 2
 
 
 def test_examples_of_the_manual_load(load):

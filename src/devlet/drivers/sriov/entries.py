@@ -6,7 +6,7 @@ ignoring a selector would offer other devices. A key that the plugin itself igno
 
 import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Annotated, Any, Literal
 
@@ -21,16 +21,18 @@ from devlet.drivers.sriov.shared_rdma import SharedRdma
 from devlet.model import names
 from devlet.model.checks import SHARES_LIMIT
 from devlet.model.errors import ConfigError
-from devlet.model.extensions import BaseEntry
+from devlet.model.extensions import BaseEntry, When
 from devlet.model.foreign import Given, LenientReader, Part
-from devlet.model.schema import Invalid, KeyPath, fields_of
+from devlet.model.schema import ANY, Invalid, KeyPath, decode, fields_of
 
 _PREFIXES_LIMIT = 16
+_ENTRIES_LIMIT = 128
 _UNSUPPORTED = ("ddpprofiles", "pkeys", "vdpatype")
 _KEEP = "remove this resource, or leave it to the SR-IOV plugin"
 
 Name = tuple[str, str]
 """A resource's prefix and name."""
+_MakeEntries = Callable[[LenientReader, Part, str], Iterator[BaseEntry]]
 
 
 class _ReadSriov(settings.SriovSettings):
@@ -53,6 +55,9 @@ class _SriovItem(_Item):
     device_type: Literal["", "netDevice", "accelerator", "auxNetDevice"] = ""
     exclude_topology: bool = False
     additional_info: Mapping[str, Mapping[str, str]] | None = None
+    # The SR-IOV operator writes these internal fields of the plugin as null.
+    selector_obj: None = None
+    selector_objs: None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,21 +159,49 @@ def _default_prefix(given: Sequence[Given]) -> str:
     return given[0].text if given else SRIOV_PLUGIN.domain
 
 
-def read(sriov: Part | None, rdma: Part | None, prefixes: Sequence[Given]) -> list[BaseEntry]:
+def _read_config(part: Part, prefix: str, make: _MakeEntries) -> list[BaseEntry]:
+    reader = LenientReader(part.document)
+    try:
+        first, *others = make(reader, part, prefix)
+    except Invalid as error:
+        raise part.document.error(error) from None
+    return [replace(first, warnings=tuple(reader.warnings)), *others]
+
+
+def _may_name_node(part: Part) -> bool:
+    """Whether the config is a text under a key such as node-1 (docs/config-file in the SR-IOV plugin)."""
+    return not part.path and names.is_dns_subdomain(part.key) and not part.key.endswith(".json")
+
+
+def _read_configs(parts: Sequence[Part], prefix: str, make: _MakeEntries) -> list[BaseEntry]:
+    """One config is for every node. Of several, each is for the node that its key names."""
+    if len(parts) == 1:
+        return _read_config(parts[0], prefix, make)
+    nodes: dict[str, Part] = {}
+    for part in parts:
+        if not _may_name_node(part) or nodes.setdefault(part.key, part) is not part:
+            other, fix = parts[part is parts[0]].place, "keep one, or put each under a node's name in a ConfigMap"
+            raise ConfigError(names.printable(f"{part.place}: there is another config at {other}; {fix}"))
+    # Nodes with equal settings share an entry, so that a large cluster makes few.
+    merged: dict[tuple[str, str], BaseEntry] = {}
+    for node, part in nodes.items():
+        # The SR-IOV operator writes an empty list for a node that has no resources.
+        if any(decode(ANY, part.value[key]) for key in part.value if key.lower().endswith("list")):
+            for entry in _read_config(part, prefix, make):
+                same = merged.get(key := (entry.name, repr(entry.settings)), entry)
+                merged[key] = replace(same, when=When((*same.when.names, node)))
+    if parts and not 0 < len(merged) <= _ENTRIES_LIMIT:
+        fix = f"give 1 to {_ENTRIES_LIMIT} different ones"
+        raise ConfigError(names.printable(f"{parts[0].place}: the nodes have {len(merged)} lists of resources; {fix}"))
+    return list(merged.values())
+
+
+def read(sriov: Sequence[Part], rdma: Sequence[Part], prefixes: Sequence[Given]) -> list[BaseEntry]:
     """`prefixes` are the values of the SR-IOV plugin's flag --resource-prefix."""
-    entries = []
-    for part, prefix, read_part in (
-        (sriov, _default_prefix(prefixes), _sriov_entries),
-        (rdma, RDMA_PLUGIN.domain, _rdma_entries),
-    ):
-        if part:
-            reader = LenientReader(part.document)
-            try:
-                first, *others = read_part(reader, part, prefix)
-            except Invalid as error:
-                raise part.document.error(error) from None
-            entries += [replace(first, warnings=tuple(reader.warnings)), *others]
-    return entries
+    return [
+        *_read_configs(sriov, _default_prefix(prefixes), _sriov_entries),
+        *_read_configs(rdma, RDMA_PLUGIN.domain, _rdma_entries),
+    ]
 
 
 def _without_defaults(value: Any) -> Any:
@@ -189,6 +222,7 @@ def as_text(entries: Sequence[BaseEntry]) -> str | None:
     for entry in entries:
         keys = {"preset": entry.settings.preset, "name": entry.name, "domain": entry.domain}
         keys["resources"] = _without_defaults(entry.settings.resources)
+        keys |= {"when": {"names": list(entry.when.names)}} if entry.when.names else {}
         body = yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, width=120)
         text += "  - type: host\n" + re.sub("(?m)^(?=.)", "    ", body)
         text += "    api: device-plugin  # remove this line to serve claims too\n"

@@ -8,9 +8,7 @@ import re
 from collections.abc import Sequence
 
 from devlet.model.driver import Host
-from devlet.model.errors import ConfigError
 from devlet.model.extensions import BaseEntry, Converted, Document, Flag, FlagValues, Parse
-from devlet.model.names import printable
 
 _PREFIX_FLAG = "--resource-prefix"
 FLAGS = [Flag(_PREFIX_FLAG, "DOMAIN", "The default prefix of the resources in a config of the SR-IOV device plugin.")]
@@ -23,7 +21,7 @@ def read(document: Document | None, flags: FlagValues, parse: Parse) -> list[Bas
         return None
     from devlet.model.foreign import Given, Part, arguments_of, walk
 
-    configs: dict[str, Part] = {}
+    configs: dict[str, list[Part]] = {key: [] for key in _KEYS}
     prefixes: list[Given] = []
 
     def visit(part: Part) -> bool:
@@ -35,17 +33,16 @@ def read(document: Document | None, flags: FlagValues, parse: Parse) -> list[Bas
                 prefixes.append(Given(word.place, following.text if flag[1] is None else flag[1]))
         keys = [key for key in map(str.lower, part.value) if key in _KEYS]
         for key in keys:
-            if (first := configs.setdefault(key, part)) is not part:
-                raise ConfigError(printable(f"{part.place}: there is another config at {first.place}; keep only one"))
+            configs[key].append(part)
         return not keys
 
     walk(document, parse, re.compile('(?i)"(resourceList|configList)"'), visit)
-    if not configs:
+    if not any(configs.values()):
         return None
     from devlet.drivers.sriov import entries
 
     given = [Given(_PREFIX_FLAG, text) for text in flags.get(_PREFIX_FLAG, ())[-1:]]
-    return entries.read(configs.get(_KEYS[0]), configs.get(_KEYS[1]), given or prefixes)
+    return entries.read(configs["resourcelist"], configs["configlist"], given or prefixes)
 
 
 def convert(entries: Sequence[BaseEntry], host: Host) -> Converted | None:

@@ -6,6 +6,7 @@ selector may depend on those being on the host. For the same reason the nodes co
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,6 +19,49 @@ from devlet.hardware import PciDevice, iommu, rdma, routes, sysfs
 from devlet.model.extensions import DeclaresSize, KnowsDomain, Replaced, ReplacesPlugin, Size
 
 _CLASSES = {"netDevice": NETWORK_CLASS, "accelerator": "12"}
+
+
+def _port_and_indexes(parent: PciDevice) -> tuple[str | None, dict[str, int]]:
+    indexes = {function.name: index for index, function in parent.virtual_functions.items()}
+    return next((each.name for each in parent.uplinks), None), indexes
+
+
+class _Scan:
+    """One run of `discover`. A card can have hundreds of functions, so each is read once for all selectors."""
+
+    def __init__(self, host: devlet.Host) -> None:
+        self._host = host
+        self._uplinks = routes.Uplinks(host)
+        self._ids = functools.cache(lambda function: (function.vendor, function.product, function.driver))
+        self._parent = functools.cache(lambda function: function.physical_function)
+        self._port_and_indexes = functools.cache(_port_and_indexes)
+
+    def selects(self, selector: Selector, function: PciDevice) -> bool:
+        asked = (selector.pci_addresses, selector.vendors, selector.devices, selector.drivers)
+        if not all(map(allows, asked, (function.name, *self._ids(function)))):
+            return False
+        if selector.pf_names or selector.root_devices:
+            if not (parent := self._parent(function)):
+                return False
+            port, indexes = self._port_and_indexes(parent)
+            for parents, name in ((selector.pf_names, port), (selector.root_devices, parent.name)):
+                if not allows_function(parents, name, indexes.get(function.name)):
+                    return False
+        if selector.acpi_indexes and function.read("acpi_index", "") not in selector.acpi_indexes:
+            return False
+        if selector.link_types and link_type(function) not in selector.link_types:
+            return False
+        # The kernel keeps the folder, empty, while the RDMA device is in a pod's network namespace.
+        return (
+            not selector.is_rdma
+            or function.child("infiniband").folder.exists()
+            or bool(rdma.rdma_devices_of(self._host, function))
+        )
+
+    def use_by_node(self, function: PciDevice) -> str | None:
+        if function.virtual_functions:
+            return "it has virtual functions"
+        return next(filter(None, map(self._uplinks.use_of, function.network_interfaces)), None)
 
 
 class SriovFunctions(devlet.Driver[None], ReplacesPlugin, KnowsDomain, DeclaresSize):
@@ -45,12 +89,12 @@ class SriovFunctions(devlet.Driver[None], ReplacesPlugin, KnowsDomain, DeclaresS
 
     def discover(self) -> Iterator[devlet.Device | devlet.Skipped]:
         held = {device.id: device for allocation in self.allocations for device in allocation.devices if device.data}
-        uplinks = routes.Uplinks(self.host)
+        scan = _Scan(self.host)
         empty = dict.fromkeys(self.fixed_resources)
         for function in hardware.pci_devices(self.host):
             try:
                 device = held.get(function.name)
-                found = self._held(device, function) if device else self._match(function, uplinks)
+                found = self._held(device, function) if device else self._match(function, scan)
             except (OSError, ValueError) as error:
                 found = devlet.Skipped(function.name, f"it cannot be read: {error}")
             if found:
@@ -69,46 +113,20 @@ class SriovFunctions(devlet.Driver[None], ReplacesPlugin, KnowsDomain, DeclaresS
             container.write_info_file(self.host, self.domain, device, function, only_if_missing=True)
         return replace(device, fault=container.fault_of(self.host, function, device.data["driver"]))
 
-    def _match(self, function: PciDevice, uplinks: routes.Uplinks) -> devlet.Device | devlet.Skipped | None:
-        class_code = function.class_code
+    def _match(self, function: PciDevice, scan: _Scan) -> devlet.Device | devlet.Skipped | None:
+        class_code = function.class_code if function.driver else ""
         for resource, pool in self.settings.resources.items():
-            if not (class_code.startswith(_CLASSES[pool.device_type]) and function.driver):
+            if not class_code.startswith(_CLASSES[pool.device_type]):
                 continue
             for selector in pool.listed_selectors:
-                if not self._selects(selector, function):
+                if not scan.selects(selector, function):
                     continue
                 if "/" in resource:
                     return None
-                if pool.device_type == "netDevice" and (use := _use_by_node(function, uplinks)):
+                if pool.device_type == "netDevice" and (use := scan.use_by_node(function)):
                     return devlet.Skipped(resource, f"{function.name} is not offered, as {use}")
                 return self._device(function, resource, pool, selector)
         return None
-
-    def _selects(self, selector: Selector, function: PciDevice) -> bool:
-        if not (
-            allows(selector.pci_addresses, function.name)
-            and allows(selector.vendors, function.vendor)
-            and allows(selector.devices, function.product)
-            and allows(selector.drivers, function.driver)
-        ):
-            return False
-        if selector.pf_names or selector.root_devices:
-            if not (parent := function.physical_function):
-                return False
-            index, port = function.function_index, next((each.name for each in parent.uplinks), None)
-            if not (
-                allows_function(selector.pf_names, port, index)
-                and allows_function(selector.root_devices, parent.name, index)
-            ):
-                return False
-        # The kernel keeps the folder, empty, while the RDMA device is in a pod's network namespace.
-        if selector.is_rdma and not (
-            function.child("infiniband").folder.exists() or rdma.rdma_devices_of(self.host, function)
-        ):
-            return False
-        return allows(selector.acpi_indexes, function.read("acpi_index", "")) and (
-            not selector.link_types or link_type(function) in selector.link_types
-        )
 
     def _device(self, function: PciDevice, resource: str, pool: Pool, selector: Selector) -> devlet.Device:
         driver, info = function.driver or "", pool.additional_info
@@ -138,9 +156,3 @@ class SriovFunctions(devlet.Driver[None], ReplacesPlugin, KnowsDomain, DeclaresS
                 extra=None if info is None else {**info.get("*", {}), **info.get(function.name, {})},
             ),
         )
-
-
-def _use_by_node(function: PciDevice, uplinks: routes.Uplinks) -> str | None:
-    if function.virtual_functions:
-        return "it has virtual functions"
-    return next(filter(None, map(uplinks.use_of, function.network_interfaces)), None)
