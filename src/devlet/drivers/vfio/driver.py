@@ -6,22 +6,29 @@ from `prepare`. A device occupies every function of its group, so no other entry
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import devlet
+from devlet.drivers.vfio import mediated
 from devlet.drivers.vfio.binding import Bindings
 from devlet.drivers.vfio.groups import Group, is_group
 from devlet.drivers.vfio.host_use import HostUse
 from devlet.drivers.vfio.settings import VfioRule, VfioSettings
 from devlet.hardware import PciDevice, iommu, pci_devices
 from devlet.model.edits import combine
-from devlet.model.extensions import Caution, DeclaresSize, SeesOtherHolders, Size
+from devlet.model.extensions import Caution, ChecksNode, DeclaresSize, SeesOtherHolders, Size
+from devlet.model.kubevirt import HostDevice, ServesKubeVirt
+
+if TYPE_CHECKING:
+    from devlet.model.doctor import Result
 
 
-class Vfio(devlet.Driver[None], DeclaresSize, SeesOtherHolders):
+class Vfio(devlet.Driver[None], DeclaresSize, SeesOtherHolders, ChecksNode, ServesKubeVirt):
     """The driver behind `type: vfio`."""
 
     settings: VfioSettings
-    watch_subsystems = ("pci", "vfio", "vfio-dev", "drivers")
+    watch_subsystems = ("pci", "vfio", "vfio-dev", "mdev", "drivers")
+    metadata_file = True  # KubeVirt finds a claim's device in it.
     watch_paths = ("/dev/vfio",)
 
     @property
@@ -32,6 +39,18 @@ class Vfio(devlet.Driver[None], DeclaresSize, SeesOtherHolders):
     def size_of(cls, settings: VfioSettings) -> Size:
         count = len(settings.resources)
         return Size(resources=count, devices=count, shares=count)
+
+    @classmethod
+    def host_device(cls, device: devlet.Device) -> HostDevice | None:
+        """Only a group's first function is named. KubeVirt would take another one in place of a second card."""
+        if mediated.is_mediated(device):
+            return HostDevice("mdev", device.id, str(device.attributes.get("mdevType", device.data["mdev"])))
+        return HostDevice("pci", device.id, device.data["functions"][device.id]) if is_group(device) else None
+
+    def check_node(self) -> "list[Result]":
+        from devlet.drivers.vfio.checks import check_node
+
+        return check_node(self.host, self.settings)
 
     def manifests(self) -> devlet.Manifests:
         if not self.settings.binds:
@@ -47,13 +66,20 @@ class Vfio(devlet.Driver[None], DeclaresSize, SeesOtherHolders):
         for device in self._held(use):
             offered |= dict.fromkeys(device.occupies or (), device.resource)
             yield device
-        for resource, rule in self.settings.resources.items():
-            yield from self._groups(resource, rule, functions, use, offered)
+        rules = self.settings.resources.items()
+        globs = {resource: rule.mdev.type.replace(" ", "_") for resource, rule in rules if rule.mdev}
+        held = [device for each in self.allocations for device in each.devices if mediated.is_mediated(device)]
+        yield from mediated.discover(self.host, globs, held)
+        for resource, rule in rules:
+            if rule.pci:
+                yield from self._groups(resource, rule, functions, use, offered)
 
     def _held(self, use: HostUse) -> Iterator[devlet.Device]:
         """A held group is found by its addresses. It may be on another driver now, and its own pod uses it."""
         for device in (device for allocation in self.allocations for device in allocation.devices):
             try:
+                if mediated.is_mediated(device):
+                    continue
                 if not is_group(device):
                     yield device
                 elif group := Group.of_device(self.host, device):
@@ -91,13 +117,14 @@ class Vfio(devlet.Driver[None], DeclaresSize, SeesOtherHolders):
     def prepare(self, allocation: devlet.Allocation[None]) -> devlet.Edits:
         use, bindings = HostUse(self.host), Bindings(self.host, allocation.state)
         # Every group is checked before any is touched. The node may have begun to use one since it was offered.
-        groups = [self._checked(device, use) for device in allocation.devices]
+        groups = [self._checked(device, use) for device in allocation.devices if not mediated.is_mediated(device)]
+        slices = [mediated.prepare(self.host, device) for device in allocation.devices if mediated.is_mediated(device)]
         for group in groups:
             # A GPU's sound function depends on the GPU, so it leaves first.
             for function in reversed(group.to_take()):
                 driver = group.wanted_driver(function)
                 bindings.take(function, iommu.loaded_driver(self.host, driver) or driver)
-        return combine([self._edits(group) for group in groups])
+        return combine([*map(self._edits, groups), *slices])
 
     def _checked(self, device: devlet.Device, use: HostUse) -> Group:
         if not is_group(device):

@@ -12,6 +12,7 @@ from devlet.hardware import PciDevice, iommu
 from devlet.hardware.below import Below, below
 from devlet.hardware.devices import console_nodes
 from devlet.hardware.disks import disks_below
+from devlet.hardware.mdev import mediated_devices
 from devlet.hardware.processes import ProcessUses, process_uses
 from devlet.hardware.usage import DiskUsage
 
@@ -42,6 +43,8 @@ class HostUse:
             yield "it is the node's boot display"
         if function.virtual_functions:
             yield "its virtual functions depend on it"
+        if any(mdev.owner == function for mdev in mediated_devices(self._host)):
+            yield "an unbind would remove its mediated devices"
         parts = below(self._host, function)
         yield from self._network_uses(parts)
         for disk in disks_below(self._host, function.path):

@@ -55,16 +55,27 @@ class PciMatch:
 
 
 @dataclass(frozen=True)
-class VfioRule:
-    """Each IOMMU group that has a matching function is one device."""
+class MdevMatch:
+    type: Annotated[str, _LIMIT]
+    """A glob for the type's ID, such as nvidia-222, or for its name, such as GRID T4-1B."""
 
-    pci: PciMatch | Annotated[tuple[PciMatch, ...], _LIMIT]
+
+@dataclass(frozen=True)
+class VfioRule:
+    """Each IOMMU group that has a matching function is one device, and so is each matching mediated device."""
+
+    pci: PciMatch | Annotated[tuple[PciMatch, ...], _LIMIT] | None = None
     bind: bool = False
     """Bind the group to VFIO when a pod gets it, and give it back to its own drivers afterwards."""
     vfio_driver: str | None = None
     """The driver that `bind` uses. By default, the kernel's variant of vfio-pci for the device, or else vfio-pci."""
+    mdev: MdevMatch | None = None
 
     def __post_init__(self) -> None:
+        if not (self.pci or self.mdev):
+            raise ValueError("nothing is matched; add 'pci' or 'mdev'")
+        if self.mdev and (self.pci or self.bind):
+            raise ValueError("mdev: it cannot go with 'pci' or 'bind'; give mediated devices a resource of their own")
         if self.vfio_driver is not None and not self.bind:
             raise ValueError("vfioDriver: it goes with 'bind: true'; add that, or remove it")
         if self.vfio_driver is not None and not re.fullmatch(r"[\w-]{0,32}vfio[\w-]{0,32}", self.vfio_driver, re.ASCII):
@@ -79,7 +90,7 @@ class VfioRule:
 
     @property
     def pci_matches(self) -> tuple[PciMatch, ...]:
-        return self.pci if isinstance(self.pci, tuple) else (self.pci,)
+        return self.pci if isinstance(self.pci, tuple) else (self.pci,) if self.pci else ()
 
 
 @dataclass(frozen=True)
