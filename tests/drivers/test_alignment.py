@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from tests.drivers.vfio.mediated import add_mdev
 
 import devlet
 from dev.harness.fake_gpus import FakeGpus
@@ -19,6 +18,7 @@ from devlet.drivers.network import netlink
 from devlet.platform.root import HostRoot
 from devlet.plugins.dra.devices import attributes
 from tests import cdi_specs
+from tests.drivers.vfio.mediated import add_mdev
 
 NUMA, BUS_ID, ROOT = (f"resource.kubernetes.io/{name}" for name in ("numaNode", "pciBusID", "pcieRoot"))
 SOUND, DISPLAY, NVIDIA = "0000:00:05.0", "0000:00:06.0", "0000:1a:00.0"

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import pytest
 import yaml
-from tests.drivers.vfio.mediated import add_mdev
 
 from dev import harness
 from dev.harness.fake_gpus import FakeGpus
 from devlet.platform.files import ensure_link
 from tests.drivers.host.tree import Tree
+from tests.drivers.vfio.mediated import add_mdev
 from tests.node.test_network import cni_folder
 
 pytestmark = pytest.mark.slow
