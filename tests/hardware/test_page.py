@@ -64,7 +64,8 @@ def test_subclass_of_the_host_driver_filters_devices_and_runs_its_hooks(node, co
     node.start_config(config)
 
     pod = node.run_pod(claims=[node.claim()]) if by_claim else node.run_pod(limits={"lab.example.com/adapter": 1})
-    assert pod.env == {"ADAPTERS": "usb-0403-00000417"}
+    for_kubevirt = {} if by_claim else {"USB_RESOURCE_LAB_EXAMPLE_COM_ADAPTER": "1:4"}
+    assert pod.env == {"ADAPTERS": "usb-0403-00000417", **for_kubevirt}
     assert pod.device_nodes["/dev/adapter"] == "/dev/ttyUSB1"
 
     pod.delete()

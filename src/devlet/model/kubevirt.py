@@ -56,11 +56,12 @@ def permitted_host_devices(driver: type, domain: str, devices: Iterable[Device])
     for device in devices:
         if (found := _host_device(driver, device)) and found.model:
             vendor, _, product = found.model.partition(":")
-            key, selector = {
+            by_kind: dict[str, tuple[str, dict[str, Any]]] = {
                 "pci": ("pciHostDevices", {"pciVendorSelector": found.model.upper()}),
                 "mdev": ("mediatedDevices", {"mdevNameSelector": found.model}),
                 "usb": ("usb", {"selectors": [{"vendor": vendor, "product": product}]}),
-            }[found.kind]
+            }
+            key, selector = by_kind[found.kind]
             item = {"resourceName": f"{domain}/{device.resource}", **selector, "externalResourceProvider": True}
             if item not in lists.setdefault(key, []):
                 lists[key].append(item)
