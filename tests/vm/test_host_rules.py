@@ -40,7 +40,8 @@ def test_rules_find_each_devices_own_nodes_and_the_survey_suggests_a_working_con
             tty = meter.plug(port=2)
             guest.shell("udevadm settle")
             survey = guest.run(sys.executable, "-m", "devlet", "devices")
-            [suggested] = yaml.safe_load(survey[survey.index("# Save this") :])["drivers"]
+            by_driver = yaml.safe_load(survey[survey.index("# Save this") :])["drivers"]
+            [suggested] = (each for each in by_driver if each["type"] == "host")
             resources = yaml.safe_load(recipe("meter:") + recipe("capture:")) | {
                 "printer": {"usb": {"vendor": "0525"}},
                 "uio": {"pci": {"vendor": "1234"}},

@@ -200,4 +200,9 @@ async def test_doctor_explains_a_missing_iommu_and_module(node):
     assert "SYS_RAWIO" in found["iommu"].message and found["vfio-modules"].result == "ok"
 
     kernel.regroup(NIC, 42)
-    assert (await checks())["iommu"].result == "ok"
+    node.path("/proc/sys/kernel/osrelease").write_text("6.12\n")
+    kernel.add(aliases := "/lib/modules/6.12/modules.alias")
+    kernel.path(aliases).write_text("alias vfio_pci:v00008086* some_vfio_pci\n")
+    kernel.rewrite(NIC, modalias="pci:v00008086d000010CA")
+    found = await checks()
+    assert found["iommu"].result == "ok" and "some_vfio_pci" in found["vfio-modules"].fix

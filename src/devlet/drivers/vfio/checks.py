@@ -4,7 +4,7 @@ Why one group is not offered is left to `devlet devices`.
 """
 
 import devlet
-from devlet.drivers.vfio.settings import VfioSettings
+from devlet.drivers.vfio.settings import VfioRule, VfioSettings
 from devlet.hardware import iommu, pci_devices
 from devlet.hardware.memlock import check_memory_lock
 from devlet.model.doctor import Result, finding, ok
@@ -24,9 +24,16 @@ def _check_iommu(host: devlet.Host) -> Result:
     return finding("iommu", "no PCI function has an IOMMU group, so VFIO can give out none", _TURN_ON)
 
 
+def _drivers_for(host: devlet.Host, rule: VfioRule) -> list[str]:
+    matched = [each for each in pci_devices(host) if any(match.matches(each) for match in rule.pci_matches)]
+    if rule.bind and matched:
+        return [rule.vfio_driver or iommu.variant_module(host, each) or iommu.VFIO_PCI for each in matched]
+    return [] if any(map(iommu.is_on_vfio, matched)) else [rule.vfio_driver or iommu.VFIO_PCI]
+
+
 def _check_modules(host: devlet.Host, settings: VfioSettings) -> Result:
     rules = [rule for rule in settings.resources.values() if rule.pci]
-    drivers = dict.fromkeys(rule.vfio_driver or iommu.VFIO_PCI for rule in rules)
+    drivers = dict.fromkeys(driver for rule in rules for driver in _drivers_for(host, rule))
     missing = [driver for driver in drivers if not iommu.loaded_driver(host, driver)]
     if not (missing or host.path(iommu.CONTAINER_NODE).exists()):
         missing = ["vfio"]
