@@ -16,7 +16,12 @@ from dev.soak.network.rig import cni_path
 
 NETWORK = "roce.example.com"
 DEVLET = Path(sys.executable).with_name("devlet")
-UNLOAD = "udevadm settle; modprobe -ra rdma_rxe rdma_ucm rdma_cm ib_umad ib_cm iw_cm ib_uverbs ib_core"
+# The modules that use ib_core depend on each other, and differ between kernels.
+UNLOAD = """
+for name in $(ls /sys/class/infiniband 2>/dev/null); do rdma link delete $name; done
+udevadm settle
+for round in 1 2 3 4 5; do rmmod $(ls /sys/module/ib_core/holders 2>/dev/null) ib_core 2>/dev/null || true; done
+if test -d /sys/module/ib_core; then lsmod; exit 1; fi"""
 
 
 @pytest.fixture
@@ -32,9 +37,7 @@ def soft_roce(guest):
         guest.wait_until("grep -q 1 /sys/class/net/enp1s0/carrier")
 
     yield add
-    guest.wait_until(f"""
-        for name in $(ls /sys/class/infiniband); do rdma link delete $name; done
-        {UNLOAD}; ip address flush enp1s0""")
+    guest.shell(f"ip address flush enp1s0; {UNLOAD}")
 
 
 def roce_entry(**settings):
@@ -78,7 +81,7 @@ def test_in_exclusive_mode_no_network_shares_the_device_and_it_moves_if_the_kern
     try:
         seen = json.loads(guest.run(sys.executable, Path(__file__).with_name("moving_rdma.py")))
     finally:
-        guest.shell("ip link delete spare")
+        guest.shell("for name in $(ls /sys/class/infiniband); do rdma link delete $name; done; ip link delete spare")
     assert seen.pop("would renumber")
     on_node, in_pod = [["moving"], []], [[], ["moving"]]
     if guest.shell("uname -r").startswith("6.12."):
