@@ -12,7 +12,7 @@ from pathlib import Path
 import devlet
 from devlet.agent.host import NodeHost
 from devlet.drivers.network import rdma_netlink
-from devlet.drivers.network.rdma import with_present_nodes
+from devlet.drivers.network.rdma import present_edits
 from devlet.drivers.network.rdma_moves import RdmaMoves
 from devlet.hardware.rdma import RdmaDevice
 from devlet.platform.root import HostRoot
@@ -35,7 +35,7 @@ def places():
 
 
 def nodes():
-    return [Path(node.host_path).name for node in with_present_nodes(host, device).edits.device_nodes]
+    return [Path(node.host_path).name for node in present_edits(host, device).device_nodes]
 
 
 def refusal(step, *arguments):

@@ -72,9 +72,11 @@ def test_network_has_the_nodes_that_the_operator_asked_for(guest, soft_roce):
 
 def test_in_exclusive_mode_no_network_shares_the_device_and_it_moves_if_the_kernel_can(guest, soft_roce):
     soft_roce("gone", exclusive=True)
-    guest.shell("""
+    kernel_can_move = guest.shell("""
         modprobe dummy numdummies=0; ip link add spare type dummy; rdma link add moving type rxe netdev spare
-        rdma link delete gone""")
+        ip netns add trial; ip netns attach home 1
+        if rdma dev set gone netns trial; then echo yes; ip netns exec trial rdma dev set gone netns home; fi
+        ip netns delete trial; ip netns delete home; rdma link delete gone""")
     devices = offered(guest)
     assert "exclusive" in devices["roce"] and devices["plain"] == []
 
@@ -84,7 +86,7 @@ def test_in_exclusive_mode_no_network_shares_the_device_and_it_moves_if_the_kern
         guest.shell("for name in $(ls /sys/class/infiniband); do rdma link delete $name; done; ip link delete spare")
     assert seen.pop("would renumber")
     on_node, in_pod = [["moving"], []], [[], ["moving"]]
-    if guest.shell("uname -r").startswith("6.12."):
+    if not kernel_can_move:
         assert seen == {"before": [on_node, ["uverbs1", "rdma_cm"]], "refused": ["Rejected", None, on_node]}
         return
     assert seen == {

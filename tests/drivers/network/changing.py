@@ -38,7 +38,7 @@ def attach_xdp():
     request = struct.pack("=IIQQ", 6, 2, ctypes.addressof(code), ctypes.addressof(licence)).ljust(120, b"\0")
     if (file := ctypes.CDLL(None).syscall(BPF_CALL, 5, request, len(request))) < 0:
         sys.exit("no BPF")
-    netlink._change(spare(), netlink._SETLINK, netlink._packed(0x802B, netlink._packed(1, struct.pack("=i", file))))
+    netlink._change(spare(), netlink._SETLINK, netlink.packed(0x802B, netlink.packed(1, struct.pack("=i", file))))
 
 
 def main(root, pod):

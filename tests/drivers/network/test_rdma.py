@@ -136,6 +136,35 @@ async def test_in_shared_mode_the_device_stays_and_a_claim_cannot_ask_for_more(n
     assert (nodes_in(pod), cards.names_in(NODE)) == (VERBS, {0: "mlx5_0"})
 
 
+async def test_container_does_not_restart_while_its_rdma_device_is_gone(node, cards):
+    cards.add("ens1")
+    await start(node, entry(**fast()))
+    pod = await node.run_pod(claims=[node.claim(wants("fast"))])
+    cards.unregister(cards.devices[0])
+    await node.until(lambda: "RDMA device has gone" in node.cdi_files()[0].read_text())
+    with pytest.raises(PodFailure, match="RDMA device has gone"):
+        await node.restart_container(pod)
+
+    cards.change(0)
+    await node.until(lambda: "RDMA device has gone" not in node.cdi_files()[0].read_text())
+    assert nodes_in(await node.sync_pod(pod)) == VERBS
+
+
+async def sync_pod(node, pod):
+    """The runtime may look for a node while its device moves. The kubelet then tries again."""
+    while True:
+        try:
+            return await node.sync_pod(pod)
+        except PodFailure as failure:
+            if "failed to stat" not in str(failure):
+                raise
+            await asyncio.sleep(0.02)
+
+
+async def run_pod(node, name="", **spec):
+    return await sync_pod(node, node.create_pod(name, **spec))
+
+
 @pytest.fixture
 async def exclusive(node, cards):
     cards.add("ens1")
@@ -145,13 +174,13 @@ async def exclusive(node, cards):
 
 async def test_device_moves_into_one_pod_at_a_time_and_comes_back_under_its_name(node, cards, exclusive):
     claim = node.claim(wants("fast"))
-    first = await node.run_pod("first", claims=[claim])
+    first = await run_pod(node, "first", claims=[claim])
     namespace = cards.devices[0].namespace
     assert namespace != NODE and nodes_in(first) == VERBS
 
     second = node.create_pod(claims=[claim])
     with pytest.raises(PodFailure, match="pod first "):
-        await node.sync_pod(second)
+        await sync_pod(node, second)
     assert cards.devices[0].namespace == namespace
 
     cards.change(0, name="mine")
@@ -167,7 +196,7 @@ async def test_container_gets_the_node_that_the_device_has_after_the_move(node, 
     cards.unregister(cards.devices[other])
     cards.make_exclusive()
     await start(node, entry(**fast()))
-    assert nodes_in(await node.run_pod(claims=[node.claim(wants("fast"))])) == VERBS
+    assert nodes_in(await run_pod(node, claims=[node.claim(wants("fast"))])) == VERBS
 
 
 @pytest.mark.parametrize("moved", [False, True])
@@ -187,14 +216,14 @@ async def test_move_is_finished_and_undone_after_a_crash(node, cards, exclusive,
     monkeypatch.setattr(rdma_netlink, "names_in", lambda namespace: (fail if tried else cards.names_in)(namespace))
     pod = node.create_pod(claims=[claim := node.claim(wants("fast"))])
     with pytest.raises(PodFailure, match="interrupted"):
-        await node.sync_pod(pod)
+        await sync_pod(node, pod)
     await node.kill_agent()
     monkeypatch.setattr(rdma_netlink, "move", cards.move)
     monkeypatch.setattr(rdma_netlink, "names_in", cards.names_in)
     await start(node, entry(**fast()))
 
     await node.until(lambda: shown(node, claim))
-    await node.sync_pod(pod)
+    await sync_pod(node, pod)
     assert cards.devices[0].namespace == tried[0][-1] and nodes_in(pod) == VERBS
     await node.delete_pod(pod)
     assert cards.names_in(NODE) == {0: "mlx5_0"}
@@ -209,7 +238,7 @@ async def test_release_waits_for_a_namespace_that_outlives_its_pod(node, cards, 
             take_back(moves)
 
     monkeypatch.setattr(RdmaMoves, "take_back", look)
-    pod = await node.run_pod(claims=[node.claim(wants("fast"))])
+    pod = await run_pod(node, claims=[node.claim(wants("fast"))])
     cards.change(0, name="mine", namespace=Path("/kept-alive"))
     deleting = asyncio.create_task(node.delete_pod(pod))
     await node.until(lambda: len(looks) > 1)
@@ -223,13 +252,13 @@ async def test_release_waits_for_a_namespace_that_outlives_its_pod(node, cards, 
 
 async def test_device_that_cannot_move_fails_the_pod_only_where_rdma_is_asked_for(node, cards, exclusive, caplog):
     cards.movable = False
-    await node.delete_pod(await node.run_pod(claims=[node.claim(wants("fast"))]))
+    await node.delete_pod(await run_pod(node, claims=[node.claim(wants("fast"))]))
     assert "immovable" in caplog.text
 
     await node.stop_agent()
     await start(node, entry(**fast("verbs")))
     with pytest.raises(PodFailure, match="immovable"):
-        await node.run_pod(claims=[node.claim(wants("fast"))])
+        await run_pod(node, claims=[node.claim(wants("fast"))])
 
 
 def test_survey_lists_functions_and_rdma_devices_and_suggests_no_management_node(cards):

@@ -222,7 +222,7 @@ class Networks(devlet.Driver[NetworkParams], ChecksNode):
 
         def are_published() -> bool:
             devices = (each for each in self._found if isinstance(each, devlet.Device) and each.id in own)
-            return all(rdma.with_present_nodes(self.host, each) == each for each in devices)
+            return all(rdma.is_current(self.host, each) for each in devices)
 
         if not are_published():
             self.changed()

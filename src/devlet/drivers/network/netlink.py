@@ -22,12 +22,12 @@ import devlet
 _ERROR, _DONE, _GETLINK, _SETLINK, _GETADDR, _GETROUTE = 2, 3, 18, 19, 22, 26
 _ADD_PROPERTY, _DELETE_PROPERTY = 108, 109
 _PROPERTIES, _ALTNAME, _NESTED = 52, 53, 0x8000
-_REQUEST, _ACK, _INTERRUPTED, _DUMP = 0x1, 0x4, 0x10, 0x300
+_REQUEST, ACK, _INTERRUPTED, _DUMP = 0x1, 0x4, 0x10, 0x300
 _MAC, _NAME, _MTU, _LINK, _MASTER, _INFO, _LINK_NAMESPACE = 1, 3, 4, 5, 10, 18, 37
 _UP, _LOOPBACK, _CARRIER = 0x1, 0x8, 0x10000
 _ROUTE_INTERFACE, _ROUTE_HOPS = 4, 9
 _LINK_EVENTS, _ADDRESS_AND_ROUTE_EVENTS = 0x1, 0x10 | 0x40 | 0x100 | 0x400
-_CLONE_NEWNET = 0x40000000
+CLONE_NEWNET = 0x40000000
 _HEADER, _LINK_HEADER = struct.Struct("=IHHII"), struct.Struct("=BxHiII")
 
 # What `ip link set` can change, under its names for them. The numbers are IFLA_* in linux/if_link.h.
@@ -97,7 +97,7 @@ def _open() -> socket.socket:
 
 
 @contextlib.contextmanager
-def _explaining(action: str) -> Iterator[None]:
+def explaining(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -114,23 +114,23 @@ def _each_attribute(data: bytes) -> Iterator[tuple[int, bytes]]:
         at += max(4, (size + 3) & ~3)
 
 
-def _attributes(data: bytes) -> dict[int, bytes]:
+def attributes_of(data: bytes) -> dict[int, bytes]:
     return dict(_each_attribute(data))
 
 
-def _packed(kind: int, data: bytes) -> bytes:
+def packed(kind: int, data: bytes) -> bytes:
     return struct.pack("=HH", 4 + len(data), kind) + data + bytes(-len(data) % 4)
 
 
-def _text(data: bytes) -> str:
+def as_text(data: bytes) -> str:
     return data.rstrip(b"\0").decode(errors="replace")
 
 
-def _number(data: bytes | None) -> int:
+def as_number(data: bytes | None) -> int:
     return int(struct.unpack("=I", data)[0]) if data else 0
 
 
-def _request(channel: socket.socket, kind: int, flags: int, body: bytes) -> Iterator[bytes]:
+def send(channel: socket.socket, kind: int, flags: int, body: bytes) -> Iterator[bytes]:
     """Send a request and yield each reply. Raises InterruptedError if a list changed while it was read."""
     channel.settimeout(10)
     channel.send(_HEADER.pack(_HEADER.size + len(body), kind, _REQUEST | flags, 1, 0) + body)
@@ -150,10 +150,10 @@ def _request(channel: socket.socket, kind: int, flags: int, body: bytes) -> Iter
                 return
 
 
-def _dump(channel: socket.socket, kind: int, size: int, *, defaults_only: bool = False) -> list[bytes]:
+def dump(channel: socket.socket, kind: int, size: int, *, defaults_only: bool = False) -> list[bytes]:
     def read() -> list[bytes]:
         # A router's whole table would not fit in the agent's memory. The second byte is the prefix's length.
-        return [each for each in _request(channel, kind, _DUMP, bytes(size)) if not (defaults_only and each[1])]
+        return [each for each in send(channel, kind, _DUMP, bytes(size)) if not (defaults_only and each[1])]
 
     for _ in range(20):
         with contextlib.suppress(InterruptedError):
@@ -162,58 +162,58 @@ def _dump(channel: socket.socket, kind: int, size: int, *, defaults_only: bool =
 
 
 def _links(channel: socket.socket) -> Iterator[Link]:
-    for message in _dump(channel, _GETLINK, _LINK_HEADER.size):
+    for message in dump(channel, _GETLINK, _LINK_HEADER.size):
         _, _, index, flags, _ = _LINK_HEADER.unpack_from(message)
-        found = _attributes(message[_LINK_HEADER.size :])
-        kind = _attributes(found.get(_INFO, b"")).get(1, b"").rstrip(b"\0").decode()
+        found = attributes_of(message[_LINK_HEADER.size :])
+        kind = attributes_of(found.get(_INFO, b"")).get(1, b"").rstrip(b"\0").decode()
         properties = _each_attribute(found.get(_PROPERTIES, b""))
-        xdp = _attributes(found.get(_XDP, b""))
+        xdp = attributes_of(found.get(_XDP, b""))
         # The kernel leaves out an empty alias, and takes one without the final NUL that it gives.
         found[_SETTINGS["alias"]] = found.get(_SETTINGS["alias"], b"").rstrip(b"\0")
         yield Link(
             index=index,
-            name=_text(found[_NAME]),
-            altnames=tuple(_text(value) for key, value in properties if key == _ALTNAME),
+            name=as_text(found[_NAME]),
+            altnames=tuple(as_text(value) for key, value in properties if key == _ALTNAME),
             kind=kind,
             mac=found.get(_MAC, b"").hex(":"),
-            mtu=_number(found.get(_MTU)),
+            mtu=as_number(found.get(_MTU)),
             up=bool(flags & _UP),
             carrier=bool(flags & _CARRIER),
             loopback=bool(flags & _LOOPBACK),
-            master=_number(found.get(_MASTER)),
+            master=as_number(found.get(_MASTER)),
             # For a veth, IFLA_LINK is its peer and not a link below it.
-            lower=0 if kind == "veth" or _LINK_NAMESPACE in found else _number(found.get(_LINK)),
+            lower=0 if kind == "veth" or _LINK_NAMESPACE in found else as_number(found.get(_LINK)),
             settings=tuple((name, found[key]) for name, key in _SETTINGS.items() if key in found),
             switches=tuple(name for name, flag in _SWITCHES.items() if flags & flag),
-            xdp_programs=tuple((mode, _number(xdp[key])) for mode, (key, _) in _XDP_MODES.items() if key in xdp),
+            xdp_programs=tuple((mode, as_number(xdp[key])) for mode, (key, _) in _XDP_MODES.items() if key in xdp),
         )
 
 
 def links() -> list[Link]:
-    with _explaining("list the node's interfaces"), _open() as channel:
+    with explaining("list the node's interfaces"), _open() as channel:
         return list(_links(channel))
 
 
 def addresses() -> dict[int, str]:
     """For each link index, one of the link's addresses that is not link-local."""
     found: dict[int, str] = {}
-    with _explaining("list the node's addresses"), _open() as channel:
-        for message in _dump(channel, _GETADDR, 8):
+    with explaining("list the node's addresses"), _open() as channel:
+        for message in dump(channel, _GETADDR, 8):
             if message[0] in (socket.AF_INET, socket.AF_INET6):
-                attributes = _attributes(message[8:])
+                attributes = attributes_of(message[8:])
                 address = ipaddress.ip_address(attributes.get(2) or attributes[1])
                 if not address.is_link_local:
-                    found.setdefault(_number(message[4:8]), str(address))
+                    found.setdefault(as_number(message[4:8]), str(address))
     return found
 
 
 def default_routes() -> set[int]:
     """The indexes of the links that have a default route in any routing table."""
     found = set()
-    with _explaining("list the node's routes"), _open() as channel:
-        for message in _dump(channel, _GETROUTE, 12, defaults_only=True):
-            attributes = _attributes(message[12:])
-            found.add(_number(attributes.get(_ROUTE_INTERFACE)))
+    with explaining("list the node's routes"), _open() as channel:
+        for message in dump(channel, _GETROUTE, 12, defaults_only=True):
+            attributes = attributes_of(message[12:])
+            found.add(as_number(attributes.get(_ROUTE_INTERFACE)))
             hops, at = attributes.get(_ROUTE_HOPS, b""), 0
             while at + 8 <= len(hops):
                 size, index = struct.unpack_from("=Hxxi", hops, at)
@@ -226,43 +226,43 @@ def _change(link: Link, request: int, attributes: bytes = b"", *, set_flags: int
     """The link is given by its index, because udev may have changed its name by now."""
     with _open() as channel:
         header = _LINK_HEADER.pack(0, 0, link.index, set_flags, set_flags | clear_flags)
-        list(_request(channel, request, _ACK, header + attributes))
+        list(send(channel, request, ACK, header + attributes))
 
 
 def rename(link: Link, name: str) -> None:
     """The kernel refuses a name that any link has as an altname, even this link."""
-    with _explaining(f"rename the interface {link.name} to {name}"):
+    with explaining(f"rename the interface {link.name} to {name}"):
         _change(link, _SETLINK, clear_flags=_UP)  # older kernels rename only a link that is down
-        _change(link, _SETLINK, _packed(_NAME, name.encode() + b"\0"))
+        _change(link, _SETLINK, packed(_NAME, name.encode() + b"\0"))
 
 
 def set_value(link: Link, setting: str, value: bytes) -> None:
-    with _explaining(f"set the {setting} of the interface {link.name}"):
+    with explaining(f"set the {setting} of the interface {link.name}"):
         if setting == "address":
             _change(link, _SETLINK, clear_flags=_UP)  # many drivers take a new MAC only while the link is down
-        _change(link, _SETLINK, _packed(_SETTINGS[setting], value))
+        _change(link, _SETLINK, packed(_SETTINGS[setting], value))
 
 
 def set_switch(link: Link, switch: str, *, on: bool) -> None:
     flag = _SWITCHES[switch]
-    with _explaining(f"turn {switch} {'on' if on else 'off'} for the interface {link.name}"):
+    with explaining(f"turn {switch} {'on' if on else 'off'} for the interface {link.name}"):
         _change(link, _SETLINK, set_flags=flag if on else 0, clear_flags=0 if on else flag)
 
 
 def set_up(link: Link) -> None:
-    with _explaining(f"bring the interface {link.name} up"):
+    with explaining(f"bring the interface {link.name} up"):
         _change(link, _SETLINK, set_flags=_UP)
 
 
 def function_settings(parent: Link, number: int) -> dict[str, list[int]]:
     """What a card has set for one of its SR-IOV functions, without the settings that its driver does not report."""
-    request = _LINK_HEADER.pack(0, 0, parent.index, 0, 0) + _packed(_EXTRAS, struct.pack("=I", _WITH_FUNCTIONS))
-    with _explaining(f"list the functions of {parent.name}"), _open() as channel:
-        [message] = _request(channel, _GETLINK, _ACK, request)
-    for _, function in _each_attribute(_attributes(message[_LINK_HEADER.size :]).get(_FUNCTIONS, b"")):
-        found, values = _attributes(function), {}
+    request = _LINK_HEADER.pack(0, 0, parent.index, 0, 0) + packed(_EXTRAS, struct.pack("=I", _WITH_FUNCTIONS))
+    with explaining(f"list the functions of {parent.name}"), _open() as channel:
+        [message] = send(channel, _GETLINK, ACK, request)
+    for _, function in _each_attribute(attributes_of(message[_LINK_HEADER.size :]).get(_FUNCTIONS, b"")):
+        found, values = attributes_of(function), {}
         for setting, (kind, layout) in _FUNCTION_SETTINGS.items():
-            data = _attributes(found[kind])[_ITEM] if setting == "vlan" else found[kind]
+            data = attributes_of(found[kind])[_ITEM] if setting == "vlan" else found[kind]
             its_number, *value = struct.unpack(layout, data)
             if its_number == number and value != [-1]:
                 values[setting] = _with_swapped_protocol(value) if setting == "vlan" else value
@@ -279,37 +279,37 @@ def _with_swapped_protocol(vlan: list[int]) -> list[int]:
 def set_function(parent: Link, number: int, setting: str, value: list[int]) -> None:
     kind, layout = _FUNCTION_SETTINGS[setting]
     if setting == "vlan":
-        data = _packed(kind | _NESTED, _packed(_ITEM, struct.pack(layout, number, *_with_swapped_protocol(value))))
+        data = packed(kind | _NESTED, packed(_ITEM, struct.pack(layout, number, *_with_swapped_protocol(value))))
     else:
-        data = _packed(kind, struct.pack(layout, number, *value))
-    with _explaining(f"set the {setting} of function {number} of {parent.name}"):
-        _change(parent, _SETLINK, _packed(_FUNCTIONS | _NESTED, _packed(_ITEM | _NESTED, data)))
+        data = packed(kind, struct.pack(layout, number, *value))
+    with explaining(f"set the {setting} of function {number} of {parent.name}"):
+        _change(parent, _SETLINK, packed(_FUNCTIONS | _NESTED, packed(_ITEM | _NESTED, data)))
 
 
 def remove_xdp_program(link: Link, mode: str) -> None:
-    request = _packed(_XDP_FILE, struct.pack("=i", -1)) + _packed(_XDP_FLAGS, struct.pack("=I", _XDP_MODES[mode][1]))
-    with _explaining(f"remove the {mode} program of the interface {link.name}"):
-        _change(link, _SETLINK, _packed(_XDP | _NESTED, request))
+    request = packed(_XDP_FILE, struct.pack("=i", -1)) + packed(_XDP_FLAGS, struct.pack("=I", _XDP_MODES[mode][1]))
+    with explaining(f"remove the {mode} program of the interface {link.name}"):
+        _change(link, _SETLINK, packed(_XDP | _NESTED, request))
 
 
 def _altname_property(name: str) -> bytes:
-    return _packed(_PROPERTIES | _NESTED, _packed(_ALTNAME, name.encode() + b"\0"))
+    return packed(_PROPERTIES | _NESTED, packed(_ALTNAME, name.encode() + b"\0"))
 
 
 def add_altname(link: Link, name: str) -> None:
-    with _explaining(f"give the interface {link.name} the altname {name}"):
+    with explaining(f"give the interface {link.name} the altname {name}"):
         _change(link, _ADD_PROPERTY, _altname_property(name))
 
 
 def remove_altname(link: Link, name: str) -> None:
     """Succeeds if the link no longer has it."""
-    with _explaining(f"take the altname {name} from the interface {link.name}"), contextlib.suppress(FileNotFoundError):
+    with explaining(f"take the altname {name} from the interface {link.name}"), contextlib.suppress(FileNotFoundError):
         _change(link, _DELETE_PROPERTY, _altname_property(name))
 
 
 def events(*, with_addresses: bool) -> socket.socket:
     """A socket that becomes readable at each change."""
-    with _explaining("watch the node's interfaces"):
+    with explaining("watch the node's interfaces"):
         channel = _open()
         channel.bind((0, _LINK_EVENTS | (_ADDRESS_AND_ROUTE_EVENTS if with_addresses else 0)))
     channel.setblocking(False)
@@ -323,7 +323,7 @@ def open_in(namespace: Path, protocol: int = socket.NETLINK_ROUTE) -> socket.soc
     def enter() -> socket.socket:
         """setns moves only this thread, which then ends. A socket stays in the namespace where it was made."""
         with open(namespace, "rb", buffering=0) as file:
-            if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
+            if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
 
@@ -338,7 +338,7 @@ def open_in(namespace: Path, protocol: int = socket.NETLINK_ROUTE) -> socket.soc
 
 def links_in(namespace: Path) -> list[Link]:
     """The links in a network namespace. Empty if it has gone."""
-    with _explaining("list the interfaces in the pod's network namespace"):
+    with explaining("list the interfaces in the pod's network namespace"):
         if (channel := open_in(namespace)) is None:
             return []
         with channel:

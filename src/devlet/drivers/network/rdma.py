@@ -8,6 +8,7 @@ mode a device is usable in only one network namespace, so it goes only with an i
 The nodes are read at every discovery, also for held devices, because the kernel numbers them anew at each move.
 """
 
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -24,6 +25,10 @@ from devlet.hardware.sysfs import NET_CLASS, names_in
 RDMA = "rdma"
 """The key in an interface's `Device.data` that is there if RDMA comes with it. Its value is the setting, or None."""
 
+MOVING = threading.Lock()
+"""Held during a move, when a device has no nodes. Two devices that moved at once could also swap their numbers."""
+
+_LOST = "its RDMA device has gone; check the node's kernel log"
 NO_DEVICE = "has no RDMA device with a verbs node; load ib_uverbs and the card's RDMA module, or remove 'rdma'"
 
 
@@ -85,18 +90,30 @@ def for_interfaces(
         if isinstance(each, devlet.Skipped):
             yield each
         elif each.id in held:
-            yield with_present_nodes(host, each)
+            yield _held(host, each)
         else:
             yield _free(host, each, settings.interfaces[each.resource].rdma, ports[each.data["folder"]])
 
 
-def with_present_nodes(host: devlet.Host, device: devlet.Device) -> devlet.Device:
-    """A held device keeps the kinds of node that it was granted with, under their numbers of now."""
+def present_edits(host: devlet.Host, device: devlet.Device) -> devlet.Edits:
+    """The kinds of node that a held device was granted with, under their numbers of now."""
+    hardware = SysfsDevice(host, device.data["folder"])
+    with MOVING:
+        found = [*on_node(host, hardware), *rdma.rdma_devices_elsewhere(host, hardware)]
+        return _edits(host, found, device.data[RDMA])
+
+
+def is_current(host: devlet.Host, device: devlet.Device) -> bool:
+    """Whether a held device, as it was discovered, has the nodes of now."""
+    return device.fault != _LOST and device.edits == present_edits(host, device)
+
+
+def _held(host: devlet.Host, device: devlet.Device) -> devlet.Device:
+    """A device that has lost its nodes keeps them with a fault, so that no container starts without them."""
     if not has_rdma(device):
         return device
-    hardware = SysfsDevice(host, device.data["folder"])
-    found = [*on_node(host, hardware), *rdma.rdma_devices_elsewhere(host, hardware)]
-    return replace(device, edits=_edits(host, found, device.data[RDMA]))
+    edits = present_edits(host, device)
+    return replace(device, edits=edits) if edits.device_nodes else replace(device, fault=_LOST)
 
 
 def _free(host: devlet.Host, device: devlet.Device, setting: Rdma | None, offered_ports: int) -> devlet.Device:

@@ -19,7 +19,7 @@ from devlet.drivers.network import rdma_netlink
 from devlet.drivers.network.interface_names import namespace_of
 from devlet.drivers.network.netlink import NetlinkError
 from devlet.drivers.network.plans import Allocation
-from devlet.drivers.network.rdma import RDMA, has_rdma, on_node, with_present_nodes
+from devlet.drivers.network.rdma import MOVING, RDMA, has_rdma, on_node, present_edits
 from devlet.drivers.network.rdma_netlink import NODE
 from devlet.hardware import SysfsDevice, escaped, rdma
 
@@ -46,14 +46,14 @@ class RdmaMoves:
     def would_renumber(self, device: devlet.Device) -> bool:
         if not (has_rdma(device) and rdma.is_exclusive(self._host)):
             return False
-        nodes = with_present_nodes(self._host, device).edits.device_nodes
+        nodes = present_edits(self._host, device).device_nodes
         # An issm node has the number of its port's umad node, and only some ports have one.
         numbered = filter(None, (re.fullmatch("(.*/(?:uverbs|umad))([0-9]+)", node.host_path) for node in nodes))
         return any(not self._host.path(f"{each[1]}{n}").exists() for each in numbered for n in range(int(each[2])))
 
     def renumber(self, device: devlet.Device) -> None:
         if found := self._on_node(device):
-            with contextlib.suppress(rdma_netlink.Immovable), rdma_netlink.empty_namespace() as namespace:
+            with MOVING, contextlib.suppress(rdma_netlink.Immovable), rdma_netlink.empty_namespace() as namespace:
                 rdma_netlink.move(*found, NODE, namespace)
                 rdma_netlink.move(*found, namespace, NODE)
 
@@ -67,7 +67,8 @@ class RdmaMoves:
         move = {"name": name, "index": index, "sandbox": sandbox.id}
         self._allocation.state[_MOVES] = {**self._allocation.state.get(_MOVES, {}), device.id: move}
         try:
-            rdma_netlink.move(index, name, NODE, namespace_of(self._host, sandbox))
+            with MOVING:
+                rdma_netlink.move(index, name, NODE, namespace_of(self._host, sandbox))
         except rdma_netlink.Immovable as error:
             if device.data[RDMA]:
                 raise devlet.Rejected(f"{error}; put the node's RDMA in shared mode, or remove 'rdma'") from None
@@ -79,7 +80,8 @@ class RdmaMoves:
         for device in self._allocation.devices:
             if self._is_in(device, sandbox):
                 move = self._allocation.state[_MOVES][device.id]
-                rdma_netlink.move(move["index"], move["name"], namespace_of(self._host, sandbox), NODE)
+                with MOVING:
+                    rdma_netlink.move(move["index"], move["name"], namespace_of(self._host, sandbox), NODE)
 
     def take_back(self) -> None:
         """Raises NotYet until every device that was moved is on the node, or no longer exists."""

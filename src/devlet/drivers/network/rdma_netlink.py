@@ -8,7 +8,6 @@ import contextlib
 import errno
 import os
 import struct
-import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,9 +23,6 @@ _PROTOCOL = 20
 _GET, _SET = 5 << 10 | 1, 5 << 10 | 2
 _INDEX, _NAME, _NAMESPACE = 1, 2, 68
 
-# Two devices that move at once could take each other's node numbers.
-_moving = threading.Lock()
-
 
 class Immovable(Exception):
     """The kernel moves a device only if its driver can take it from the programs that have it open."""
@@ -34,24 +30,24 @@ class Immovable(Exception):
 
 def names_in(namespace: Path) -> dict[int, str]:
     """The names of the devices in a namespace, by index. Empty if the namespace has gone."""
-    with netlink._explaining("list the RDMA devices"):
+    with netlink.explaining("list the RDMA devices"):
         if (channel := netlink.open_in(namespace, _PROTOCOL)) is None:
             return {}
         with channel:
-            devices = map(netlink._attributes, netlink._dump(channel, _GET, 0))
-            return {netlink._number(each[_INDEX]): netlink._text(each[_NAME]) for each in devices}
+            devices = map(netlink.attributes_of, netlink.dump(channel, _GET, 0))
+            return {netlink.as_number(each[_INDEX]): netlink.as_text(each[_NAME]) for each in devices}
 
 
 def _set(namespace: Path, index: int, attribute: int, value: bytes) -> None:
     if (channel := netlink.open_in(namespace, _PROTOCOL)) is None:
         raise OSError(errno.ENOENT, "its network namespace has gone")
     with channel:
-        body = netlink._packed(_INDEX, struct.pack("=I", index)) + netlink._packed(attribute, value)
-        list(netlink._request(channel, _SET, netlink._ACK, body))
+        body = netlink.packed(_INDEX, struct.pack("=I", index)) + netlink.packed(attribute, value)
+        list(netlink.send(channel, _SET, netlink.ACK, body))
 
 
 def move(index: int, name: str, source: Path, target: Path) -> None:
-    with _moving, netlink._explaining(f"move the RDMA device {name}"), open(target, "rb", buffering=0) as file:
+    with netlink.explaining(f"move the RDMA device {name}"), open(target, "rb", buffering=0) as file:
         try:
             _set(source, index, _NAMESPACE, struct.pack("=I", file.fileno()))
         except OSError as error:
@@ -66,11 +62,11 @@ def empty_namespace() -> Iterator[Path]:
     import ctypes  # os.unshare is new in Python 3.12
 
     def make() -> int:
-        if ctypes.CDLL(None, use_errno=True).unshare(netlink._CLONE_NEWNET):
+        if ctypes.CDLL(None, use_errno=True).unshare(netlink.CLONE_NEWNET):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
-    with netlink._explaining("make a network namespace"), ThreadPoolExecutor(1) as own_thread:
+    with netlink.explaining("make a network namespace"), ThreadPoolExecutor(1) as own_thread:
         descriptor = own_thread.submit(make).result()
     try:
         yield Path(f"/proc/self/fd/{descriptor}")
@@ -79,5 +75,5 @@ def empty_namespace() -> Iterator[Path]:
 
 
 def rename(index: int, name: str) -> None:
-    with netlink._explaining(f"give the RDMA device {name} its name back"):
+    with netlink.explaining(f"give the RDMA device {name} its name back"):
         _set(NODE, index, _NAME, name.encode() + b"\0")
