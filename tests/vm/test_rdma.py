@@ -13,8 +13,10 @@ import yaml
 
 from dev import harness
 from dev.soak.network.rig import cni_path
+from tests.vm.installed import pod_with
 
 NETWORK = "roce.example.com"
+SHARED = "rdma.example.com"
 DEVLET = Path(sys.executable).with_name("devlet")
 # The modules that use ib_core depend on each other, and differ between kernels.
 UNLOAD = """
@@ -40,20 +42,25 @@ def soft_roce(guest):
     guest.shell(f"ip address flush enp1s0; {UNLOAD}")
 
 
-def roce_entry(**settings):
+def roce_config(**settings):
     def network(name, rdma):
         ipam = {"type": "host-local", "subnet": "192.0.2.0/25"}
         config = {"cniVersion": "1.0.0", "name": "roce", "type": "macvlan", "master": "enp1s0", "ipam": ipam}
         return name, {"config": config, **({"rdma": rdma} if rdma else {})}
 
     networks = dict([network("roce", "verbs"), network("fabric", "management"), network("plain", None)])
-    return yaml.safe_dump({"drivers": [{"type": "network", "name": NETWORK, "networks": networks, **settings}]})
+    hca = {"shares": 10, "selectors": {"ifNames": ["enp1s0"]}}
+    entries = [
+        {"type": "network", "name": NETWORK, "networks": networks, **settings},
+        {"type": "host", "preset": "shared-rdma", "name": SHARED, "domain": SHARED, "resources": {"hca": hca}},
+    ]
+    return yaml.safe_dump({"drivers": entries})
 
 
 def offered(guest):
     """By resource, the names of the nodes that a container gets, or else the fault."""
     printed = guest.shell(
-        f"echo '{roce_entry()}' >/run/roce.yaml; {DEVLET} devices --config /run/roce.yaml --output json"
+        f"echo '{roce_config()}' >/run/roce.yaml; {DEVLET} devices --config /run/roce.yaml --output json"
     )
     return {
         each["resource"]: each["fault"] or [Path(node["hostPath"]).name for node in each["deviceNodes"]]
@@ -102,7 +109,7 @@ def test_in_exclusive_mode_no_network_shares_the_device_and_it_moves_if_the_kern
 @pytest.fixture
 def roce_agent(cluster, namespace, soft_roce, tmp_path):
     soft_roce("rxe0")
-    (tmp_path / "devlet.yaml").write_text(roce_entry(cniPath=[cni_path(cluster.node)]))
+    (tmp_path / "devlet.yaml").write_text(roce_config(cniPath=[cni_path(cluster.node)]))
     install = harness.Install(cluster, "roce")
     install.apply_manifests("--config", tmp_path / "devlet.yaml")
     try:
@@ -115,24 +122,30 @@ def roce_agent(cluster, namespace, soft_roce, tmp_path):
     namespace.wait_for("the network agent to end", lambda: not install.pods())
 
 
-def test_two_pods_on_a_macvlan_network_run_a_verbs_ping_pong(namespace, roce_agent):
+def test_pods_run_a_verbs_ping_pong_on_a_network_and_on_a_shared_card(cluster, namespace, roce_agent):
     """Linux 6.12 routes soft RoCE in the node's namespace, so the pods use GID 1, which is the node's address."""
     ping_pong = "/verbs/run ibv_rc_pingpong -d rxe0 -g 1 -n 5 -s 64"
 
-    def start(name, resource, script):
-        pod = harness.pod(name, claims=[name], script=f"echo $(ls /dev/infiniband); {script}; {harness.objects.IDLE}")
+    def start(name, api, driver, resource, server=None):
+        script = f"until {ping_pong} {server}; do sleep 1; done" if server else ping_pong
+        script = f"echo $(ls /dev/infiniband); {script}; {harness.objects.IDLE}"
+        pod = pod_with(namespace, api, driver, resource, name=name, script=script)
         pod["spec"]["volumes"] = [{"name": "verbs", "hostPath": {"path": "/labvm/verbs"}}]
         pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "verbs", "mountPath": "/verbs", "readOnly": True}]
-        namespace.apply(harness.claim(name, f"{resource}.{NETWORK}"))
-        namespace.run(pod)
+        namespace.apply(pod)
 
-    def address():
-        devices = namespace.get("ResourceClaim", "server")["status"].get("devices")
+    def address_on_network():
+        devices = namespace.get("ResourceClaim", "server-roce").get("status", {}).get("devices")
         return devices and devices[0]["networkData"]["ips"][0].partition("/")[0]
 
-    start("server", "roce", ping_pong)
-    start("client", "fabric", f"until {ping_pong} {namespace.wait_for('an address', address)}; do sleep 1; done")
-    namespace.wait_for("both ends", lambda: all("5 iters in" in namespace.logs(pod) for pod in ("server", "client")))
+    cluster.wait_allocatable(f"{SHARED}/hca", 10)
+    start("server", "claim", NETWORK, "roce")
+    start("limit", "limit", SHARED, "hca")
+    start("client", "claim", NETWORK, "fabric", namespace.wait_for("the server's address", address_on_network))
+    address = namespace.wait_for("the pod's address", lambda: namespace.get("Pod", "limit")["status"].get("podIP"))
+    start("claim", "claim", SHARED, "hca", address)
 
-    assert namespace.logs("server").splitlines()[0] == "rdma_cm uverbs0"
-    assert namespace.logs("client").splitlines()[0] == "rdma_cm umad0 uverbs0"
+    nodes = dict.fromkeys(("server", "limit", "claim"), "rdma_cm uverbs0") | {"client": "rdma_cm umad0 uverbs0"}
+    namespace.wait_for("the pods", lambda: all(namespace.get("Pod", n)["status"]["phase"] == "Running" for n in nodes))
+    namespace.wait_for("every end", lambda: all("5 iters in" in namespace.logs(name) for name in nodes))
+    assert {name: namespace.logs(name).splitlines()[0] for name in nodes} == nodes
