@@ -120,6 +120,17 @@ def test_libraries_in_a_known_place_are_bound_under_their_sonames(machine, root,
     }
 
 
+def test_library_that_any_user_can_replace_is_loaded_only_from_a_root_that_the_config_names(machine):
+    machine.install("/home/kubernetes/bin/nvidia/lib64")
+    machine.host.path("/home/kubernetes").chmod(0o777)
+    with pytest.raises(DriverNotFound, match="/home/kubernetes/bin/nvidia/lib64/libnvidia-ml"):
+        find_driver_root(machine.host, None)
+    assert find_driver_root(machine.host, "/home/kubernetes/bin/nvidia").version == OLD
+
+    machine.install("/usr/lib64")
+    assert find_driver_root(machine.host, None).path == "/"
+
+
 def test_libraries_beside_the_one_that_a_link_leads_to_are_bound(machine):
     machine.install(folder := f"{MULTIARCH}/nvidia/tesla-535")
     machine.at(f"{MULTIARCH}/libnvidia-ml.so.1").symlink_to(f"{folder}/libnvidia-ml.so.{OLD}")

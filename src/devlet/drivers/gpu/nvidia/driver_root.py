@@ -8,8 +8,10 @@ Nothing is cached here, because a driver can be installed or upgraded while the 
 import os
 import posixpath
 import re
+import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
 from devlet.drivers.gpu.nvidia.elf import soname_of
 from devlet.model.driver import Host
@@ -104,6 +106,13 @@ def _is_32_bit(host: Host, path: str) -> bool:
         return file.read(5) == b"\x7fELF\x01"
 
 
+def _is_roots_alone(found: DriverRoot) -> bool:
+    """The agent runs the library's code as root, and a user named kubernetes could fill one of the known places."""
+    path = PurePosixPath(found.nvml)
+    states = [found.host.path(each).stat() for each in (path, *path.parents[:-1])]
+    return all(each.st_uid in (0, os.geteuid()) and not each.st_mode & stat.S_IWOTH for each in states)
+
+
 def find_driver_root(host: Host, setting: str | None) -> DriverRoot:
     """Look below `setting`, or else in the known places. Raises `DriverNotFound`.
 
@@ -112,9 +121,15 @@ def find_driver_root(host: Host, setting: str | None) -> DriverRoot:
     places = KNOWN_ROOTS if setting is None else (setting,)
     try:
         found = [each for place in places for each in _installations(host, place)]
+        unsafe = [each for each in found if setting is None and not _is_roots_alone(each)]
     except OSError as error:
         raise DriverNotFound(f"cannot read NVIDIA's libraries: {error}; check nvidia.driverRoot") from None
-    if not found:
+    if unsafe and unsafe == found:
+        raise DriverNotFound(
+            f"a user other than root can replace {unsafe[0].nvml}, so the agent does not load it; make root the owner "
+            "of that file and its folders, or set nvidia.driverRoot to trust it"
+        )
+    if not (found := [each for each in found if each not in unsafe]):
         raise DriverNotFound(
             f"there is no libnvidia-ml.so.1 in the library folders below {' or '.join(places)}; "
             "install NVIDIA's driver, or set nvidia.driverRoot to the folder that it is installed in"

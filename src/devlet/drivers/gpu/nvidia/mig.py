@@ -15,7 +15,7 @@ from typing import Any
 
 import pynvml
 
-from devlet.drivers.gpu.maker import Gpu, LeftOut
+from devlet.drivers.gpu.maker import Gpu, LeftOut, vendor_of
 from devlet.drivers.gpu.nvidia import mig_instances as calls
 from devlet.drivers.gpu.nvidia.container import ContainerEdits
 from devlet.drivers.gpu.nvidia.library import NvmlFailure, explained
@@ -113,7 +113,7 @@ class Mig:
         ready = {partition for partition, made in journal.made.items() if made.step == "ready"}
         lost = ready - {partition for partition, instance in layout.own.items() if layout.inside(instance)}
         held = (device for allocation in (self._driver.allocations if lost else ()) for device in allocation.devices)
-        return {_partition_of(device) for device in held if device.data.get("parent") == uuid} & lost
+        return {_partition_of(each) for each in held if vendor_of(each) and each.data.get("parent") == uuid} & lost
 
     def _existing(self, whole: Gpu, layout: calls.Layout, device: calls.MigDevice) -> Gpu | Skipped:
         partition = layout.instances[device.gpu_instance_id].partition
