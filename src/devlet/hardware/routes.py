@@ -43,5 +43,8 @@ class Uplinks:
             return f"{interface.name} is up, and the agent cannot read {HOST_NET}/route" if is_up else None
         if interface.name in self._names:
             return f"{interface.name} has the node's default route"
+        # sysfs does not say which bridge of Open vSwitch has the port, and any of them may have the route.
+        if "ovs-system" in interface.uppers:
+            return f"{interface.name} is a port of Open vSwitch"
         uppers = (NetworkInterface(self._host, f"{sysfs.NET_CLASS}/{name}") for name in interface.uppers)
         return next(filter(None, map(self.use_of, uppers)), None)

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import copy
+import errno
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -244,6 +246,47 @@ async def test_pod_does_not_start_without_a_setting_that_the_card_refuses(node, 
         await node.sync_pod(pod)
     await node.delete_pod(pod)
     assert (plugins.take(), card.shown) == ([], before)
+
+
+async def test_card_that_resets_the_function_after_each_change_takes_and_loses_all_settings(node, card, monkeypatch):
+    def set_function(*arguments):
+        if is_resetting:  # The reset is over once the driver has waited.
+            with netlink.explaining("set it"):
+                raise OSError(errno.EAGAIN, "try again")
+        card.set_function(*arguments)
+        is_resetting.append(True)
+
+    before, is_resetting = card.shown, []
+    monkeypatch.setattr(netlink, "set_function", set_function)
+    monkeypatch.setattr(functions, "time", SimpleNamespace(sleep=lambda seconds: is_resetting.clear()))
+    await start(node, fast())
+    pod = await run(node, from_class=EVERYTHING)
+    assert card.shown == before | ON_CARD | {"own": MAC}
+    await node.delete_pod(pod)
+    assert card.shown == before
+
+
+async def test_function_that_the_card_does_not_list_during_a_reset_still_loses_its_vlan(node, card, monkeypatch):
+    await start(node, fast(vlan=100))
+    pod = await run(node)
+    hidden = [{}]
+    monkeypatch.setattr(netlink, "function_settings", lambda *_: hidden.pop() if hidden else copy.deepcopy(card.values))
+    await node.delete_pod(pod)
+    assert card.values["vlan"][0] == 0
+
+
+async def test_infiniband_interface_that_returns_with_another_queue_pair_is_not_quarantined(node, card, kernel):
+    def make_anew(queue_pair):
+        address = bytes([0, 0, 0, queue_pair, *range(16)])
+        kernel.on_node["vf0"] = replace(kernel.on_node["vf0"], mac=address.hex(":"), settings=(("address", address),))
+
+    make_anew(1)
+    card.is_mac_given, card.refused = True, {"mac"}
+    await start(node, fast())
+    pod = await run(node)
+    make_anew(2)
+    await node.delete_pod(pod)
+    await run(node)
 
 
 async def skipped(node, config):

@@ -9,13 +9,14 @@ import yaml
 
 import devlet
 from devlet.agent.host import NodeHost
+from devlet.config import load_config
 from devlet.drivers.network import Networks, rdma_netlink, survey
 from devlet.drivers.network.rdma_moves import RdmaMoves
 from devlet.drivers.network.rdma_netlink import NODE
 from devlet.model.errors import ConfigError
 from devlet.platform.root import HostRoot
 from devlet.sim import PodFailure
-from tests.drivers.network.pretend import chain, entry, start, wants
+from tests.drivers.network.pretend import NAME, chain, entry, start, wants
 from tests.drivers.network.rdma_cards import Cards
 from tests.drivers.network.test_in_the_agent import shown
 
@@ -105,6 +106,28 @@ def test_network_finds_the_card_under_a_vlan_on_a_bond(cards, kernel):
     kernel.add("bond0.7", kind="vlan", lower=kernel.on_node["bond0"].index)
     kernel.add("ens1", master=kernel.on_node["bond0"].index)
     assert offered(cards, lab("bond0.7", rdma="verbs")) == [VERBS]
+
+
+def test_interface_that_two_resources_list_is_still_one_port(cards):
+    cards.add("ens1")
+    assert offered(cards, {"interfaces": {"a": {"names": ["ens1"]}, "b": {"names": ["ens*"]}}})[0] == VERBS
+
+
+async def test_rdma_device_goes_with_its_interface_or_to_shares_but_not_to_both(node, cards, tmp_path):
+    cards.add("ens1")
+    pool = "hca: {shares: 2, selectors: {vendors: ['15b3']}}"
+    (tmp_path / "shared.yaml").write_text(f"drivers: [{{type: host, preset: shared-rdma, resources: {{{pool}}}}}]")
+    await start(node, entry(**fast()))
+    await node.start_agent(*load_config(tmp_path / "shared.yaml"))
+
+    pod = await node.run_pod(claims=[node.claim(wants("fast"))])
+    with pytest.raises(PodFailure):
+        await node.run_pod(limits={"rdma/hca": 1})
+    await node.delete_pod(pod)
+
+    await node.until(lambda: node.healthy("rdma/hca"))
+    await node.run_pod(limits={"rdma/hca": 1})
+    await node.until(lambda: not node.published(NAME))
 
 
 def test_network_with_rdma_needs_a_parent():

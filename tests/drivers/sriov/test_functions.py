@@ -54,11 +54,14 @@ async def test_first_resource_has_a_function_whatever_its_prefix(start):
     assert await start(config) == {"intel.com/a": VFS[:1], "b.io/b": VFS[1:2], "intel.com/c": VFS[2:]}
 
 
-@pytest.mark.parametrize("route", ["own", "bond", "ipv6", "unreadable"])
+@pytest.mark.parametrize("route", ["own", "bond", "ovs", "ipv6", "unreadable"])
 async def test_uplink_is_left_out(nics, start, route):
     if route == "bond":
         nics.link("/sys/class/net/uplink/upper_bond0", "/sys/class/net/bond0")
         nics.default_route("bond0")
+    elif route == "ovs":
+        nics.link("/sys/class/net/uplink/upper_ovs-system", "/sys/class/net/ovs-system")
+        nics.default_route("br-ex")
     elif route == "ipv6":
         nics.path("/proc/1/net/route").write_text(ROUTES)
         nics.path("/proc/1/net/ipv6_route").write_text(f"{0:032} 00 {0:032} 00 {1:032} 00000400 1 0 00000003 uplink\n")

@@ -39,7 +39,12 @@ class _Function:
         return netlink.function_settings(self.parent, self.number)
 
     def write(self, setting: str, value: list[int]) -> None:
-        netlink.set_function(self.parent, self.number, setting, value)
+        """This waits for a reset itself. A retry of the hook would start again from the first setting."""
+        for _ in range(_PASSES):
+            with contextlib.suppress(netlink.BusyError):
+                return netlink.set_function(self.parent, self.number, setting, value)
+            time.sleep(_RESET_SECONDS)
+        return netlink.set_function(self.parent, self.number, setting, value)
 
     def set_own_mac(self, link: Link, mac: str) -> bool:
         """Set the MAC of the function's own interface. Returns True if the card's MAC for it had to be cleared."""
@@ -127,8 +132,7 @@ def restore(host: devlet.Host, allocation: Allocation, device: devlet.Device, li
     """Set the function back, and the MAC of its `link` too. Returns the reason for each setting that stays changed."""
     if (recorded := _recorded(allocation, device)) is None or _physical_function(host, device) is None:
         return []
-    function = _find(host, device)
-    if not (function and function.read()):
+    if (function := _find(host, device)) is None:
         return ["its physical function's interface has left the node"]
     problems: list[str] = []
     for attempt in range(_PASSES):
@@ -142,7 +146,8 @@ def _set_back(function: _Function, recorded: dict[str, Any], link: Link | None) 
     errors: dict[str, str] = {}
     must_give_mac = recorded["setsMac"]
     try:
-        if link and function.set_own_mac(link, recorded["ownMac"]):
+        # An InfiniBand address is not a MAC, and is left to `link_settings`.
+        if link and len(_octets(link.mac)) == len(_NO_MAC) and function.set_own_mac(link, recorded["ownMac"]):
             must_give_mac = True
     except NetlinkError as error:
         errors["address"] = str(error)

@@ -20,6 +20,9 @@ _RECORDED = "linkSettings"
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 # One setting can change or block another: gso_max_size also sets its IPv4 twin, and an XDP program limits the MTU.
 _PASSES = 2
+# An InfiniBand address starts with flags and a queue pair's number, which cannot be set (ipoib_check_lladdr in Linux).
+# The number changes when the kernel makes the interface anew, as it does at each move of its RDMA device.
+_INFINIBAND_ADDRESS_BYTES, _QUEUE_PAIR_BYTES = 20, 4
 
 
 def boot_id() -> str:
@@ -52,7 +55,10 @@ def _differences(link: Link, name: str, recorded: dict[str, Any]) -> Iterator[tu
         if program != recorded["xdp"].get(mode):
             yield f"{mode} program", partial(netlink.remove_xdp_program, link, mode)
     for setting, value in link.settings:
-        if (before := bytes.fromhex(recorded["values"].get(setting, value.hex()))) != value:
+        before = bytes.fromhex(recorded["values"].get(setting, value.hex()))
+        if setting == "address" and len(value) == _INFINIBAND_ADDRESS_BYTES:
+            before = value[:_QUEUE_PAIR_BYTES] + before[_QUEUE_PAIR_BYTES:]
+        if before != value:
             yield setting, partial(netlink.set_value, link, setting, before)
     for switch in sorted(set(link.switches) ^ set(recorded["switches"])):
         yield switch, partial(netlink.set_switch, link, switch, on=switch in recorded["switches"])

@@ -62,6 +62,10 @@ class NetlinkError(devlet.NotYet):
     """A request to the kernel has failed. The text is complete, and a hook that raises this is tried again."""
 
 
+class BusyError(NetlinkError):
+    """The interface's driver may accept the same request in a moment."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Link:
     index: int
@@ -103,7 +107,8 @@ def explaining(action: str) -> Iterator[None]:
     except OSError as error:
         said = error.strerror or str(error)  # a timeout has no strerror
         cause = _CAUSES.get(error.errno, "the node's kernel log ('dmesg') may say why")
-        raise NetlinkError(f"cannot {action} ({said}): {cause}") from None
+        kind = BusyError if error.errno in (errno.EAGAIN, errno.EBUSY) else NetlinkError
+        raise kind(f"cannot {action} ({said}): {cause}") from None
 
 
 def _each_attribute(data: bytes) -> Iterator[tuple[int, bytes]]:

@@ -82,10 +82,27 @@ def for_interfaces(
     allocations: Sequence[Allocation],
 ) -> Iterator[devlet.Device | devlet.Skipped]:
     """The offers of the node's own interfaces, each with the nodes of its hardware's RDMA devices."""
-    offers = list(offers)
+    return map(_occupying_rdma, _with_nodes(host, settings, list(offers), allocations))
+
+
+def _occupying_rdma(device: devlet.Device | devlet.Skipped) -> devlet.Device | devlet.Skipped:
+    """Shares of a function's RDMA device occupy pci/ADDRESS/rdma. Each of its ports takes a name below that."""
+    if isinstance(device, devlet.Skipped) or not has_rdma(device):
+        return device
+    own = device.occupies or ()
+    parts = (name.replace("/net/", "/rdma/", 1) for name in own)
+    return replace(device, occupies=tuple(dict.fromkeys([*own, *parts])))
+
+
+def _with_nodes(
+    host: devlet.Host,
+    settings: NetworkSettings,
+    offers: Sequence[devlet.Device | devlet.Skipped],
+    allocations: Sequence[Allocation],
+) -> Iterator[devlet.Device | devlet.Skipped]:
     held = {device.id for allocation in allocations for device in allocation.devices}
     # sysfs does not show a function's interfaces that are in pods.
-    ports = Counter(each.data["folder"] for each in offers if isinstance(each, devlet.Device))
+    ports = Counter({each.id: each.data["folder"] for each in offers if isinstance(each, devlet.Device)}.values())
     for each in offers:
         if isinstance(each, devlet.Skipped):
             yield each
