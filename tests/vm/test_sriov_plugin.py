@@ -45,7 +45,7 @@ def card(guest, virtual_functions):
     yield kernel, interface, dpdk, f"/dev/vfio/{group}"
     guest.shell(f"""
         rm -f {INFO_FOLDER}/*; rdma link delete rxe0; udevadm settle
-        modprobe -ra rdma_rxe rdma_ucm ib_umad ib_uverbs ib_core""")
+        modprobe -ra rdma_rxe rdma_ucm rdma_cm ib_umad ib_cm iw_cm ib_uverbs ib_core""")
 
 
 @pytest.fixture
