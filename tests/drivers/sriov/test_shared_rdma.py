@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from devlet.sim import Request
+from devlet.sim import PodFailure, Request
 from tests.drivers.sriov.conftest import PF, shared, sriov
 
 DRIVER = "shared-rdma.rdma"
@@ -80,3 +80,11 @@ async def test_adopted_pod_keeps_its_nic_from_an_exclusive_entry_but_not_from_an
     assert sorted(node.healthy("rdma/a")) == sorted(node.healthy("rdma/b")) == IDS
     await node.delete_pod(pod)
     await node.until(lambda: node.healthy("intel.com/whole"))
+
+
+async def test_share_keeps_its_verbs_node_from_a_rule_that_gives_it_to_one_pod(node, start):
+    by_path = "drivers: [{type: host, name: a.example.com, resources: {verbs: {path: /dev/infiniband/uverbs1}}}]"
+    assert "a.example.com/verbs" in await start(shared(hca={"devices": ["ib0"]}), by_path)
+    await node.run_pod(limits={"rdma/hca": 1})
+    with pytest.raises(PodFailure):
+        await node.run_pod(limits={"a.example.com/verbs": 1})

@@ -11,6 +11,7 @@ from devlet import hardware
 from devlet.drivers.sriov.nics import NETWORK_CLASS, RDMA_PLUGIN, link_type
 from devlet.drivers.sriov.settings import NicSelector, SharedPool, SharedRdmaSettings, allows
 from devlet.hardware import PciDevice, rdma
+from devlet.hardware.names import names_at
 from devlet.model.extensions import DeclaresSize, Replaced, ReplacesPlugin, Size
 
 
@@ -73,6 +74,7 @@ class SharedRdma(devlet.Driver[None], ReplacesPlugin, DeclaresSize):
             return
         first, *others = (nic.standard_attributes for nic in usable)
         paths = dict.fromkeys(path for nodes in usable.values() for path in nodes)
+        of_nodes = {name for path in paths if path != rdma.CONNECTION_MANAGER for name in names_at(self.host, path)}
         yield devlet.Device(
             resource,
             resource,
@@ -81,6 +83,6 @@ class SharedRdma(devlet.Driver[None], ReplacesPlugin, DeclaresSize):
             shares=pool.shares,
             slot_ids=[str(number) for number in range(pool.shares)],
             edits=devlet.Edits(device_nodes=[devlet.DeviceNode(path, permissions="rwm") for path in paths]),
-            occupies=[f"pci/{nic.name}/rdma" for nic in usable],
+            occupies=[*(f"pci/{nic.name}/rdma" for nic in usable), *sorted(of_nodes)],
             shares_hardware=True,
         )
