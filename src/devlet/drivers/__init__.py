@@ -9,8 +9,8 @@ No code outside this package names a driver. A command that needs something part
 - `commands.py` adds subcommands to `devlet`. It has `COMMANDS`, a list of Click commands that each return a
   `ControlRequest`. The driver's class extends `HandlesCommands` to carry them out.
 - `doctor.py` adds checks to `devlet doctor`.
-- `survey.py` lists hardware for `devlet devices` with no config. It has `survey(host)` and `example_entry(found)`.
-  One that sets `IS_GENERAL` loses its lines for the device nodes that another survey lists.
+- `survey.py` lists hardware for `devlet devices` with no config. It has `survey(host)`, which returns `SurveyLine`s,
+  and `example_entry(found)`. One that sets `IS_GENERAL` loses its lines for the nodes that another survey lists.
 
 The types named here are in `devlet.model.extensions`. The folder `compatible` has no line in `BUILT_IN`, because no
 `type` selects its drivers: its `formats.py` does. The folder `sriov` has its lines in `PRESET_CLASSES`.

@@ -160,6 +160,20 @@ class SeesOtherHolders:
     """
 
 
+@dataclass(frozen=True)
+class SurveyLine:
+    """One line of `devlet devices` with no config. The field names are the keys of its JSON output."""
+
+    kind: str
+    description: str
+    """Text that is safe to print, whatever the device calls itself."""
+    nodes: tuple[str, ...]
+    resource: str
+    config: dict[str, object]
+    """The rule that would offer it. Empty if it cannot be offered."""
+    warning: str | None = None
+
+
 class Size(NamedTuple):
     """What an entry's settings ask the agent to keep in memory. A rule that matches hardware counts as one device."""
 

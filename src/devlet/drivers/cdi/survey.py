@@ -2,33 +2,20 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import yaml
 
 import devlet
 from devlet.drivers.cdi.units import by_kind, units
 from devlet.hardware.cdi import SpecReader
+from devlet.model.extensions import SurveyLine
 from devlet.model.names import printable
 
 _SHOWN = 4
 
 
-@dataclass(frozen=True)
-class Found:
-    """One line of the survey. The field names are the keys of `devlet devices --output json`."""
-
-    kind: str
-    description: str
-    nodes: tuple[str, ...]
-    resource: str
-    config: dict[str, object]
-    """Empty for a file that the runtime cannot use."""
-    warning: str | None = None
-
-
-def survey(host: devlet.Host) -> list[Found]:
-    specs, found = SpecReader(host).read(), list[Found]()
+def survey(host: devlet.Host) -> list[SurveyLine]:
+    specs, found = SpecReader(host).read(), list[SurveyLine]()
     for kind, devices in sorted(by_kind(specs.devices.values()).items()):
         if own := units(host, devices):
             names = sorted(unit.aliases[0].name for unit in own)
@@ -37,13 +24,15 @@ def survey(host: devlet.Host) -> list[Found]:
             resource = "-".join(re.findall("[a-z0-9]+", kind.partition("/")[2].lower()))[:50].rstrip("-")
             if any(each.resource == resource for each in found):
                 resource += f"-{len(found) + 1}"
-            found.append(Found("cdi", f"{kind}: {', '.join(names[:_SHOWN])}{more}", nodes, resource, {"kind": kind}))
+            found.append(
+                SurveyLine("cdi", f"{kind}: {', '.join(names[:_SHOWN])}{more}", nodes, resource, {"kind": kind})
+            )
     for place, problem in specs.problems.items():
-        found.append(Found("cdi", printable(place), (), "unusable", {}, f"{printable(place)}: {problem}"))
+        found.append(SurveyLine("cdi", printable(place), (), "unusable", {}, f"{printable(place)}: {problem}"))
     return found
 
 
-def example_entry(found: Sequence[Found]) -> str:
+def example_entry(found: Sequence[SurveyLine]) -> str:
     resources = {each.resource: each.config for each in found if each.config}
     if not resources:
         return "# No CDI spec on this machine can be used."

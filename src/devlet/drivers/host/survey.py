@@ -8,7 +8,7 @@ What the host probably needs for itself, such as its console, has a warning and 
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import yaml
@@ -23,6 +23,7 @@ from devlet.hardware.disks import disks_behind
 from devlet.hardware.gpus import renderers
 from devlet.hardware.processes import process_uses
 from devlet.hardware.usage import DiskUsage
+from devlet.model.extensions import SurveyLine
 from devlet.model.names import printable
 
 IS_GENERAL = True
@@ -50,21 +51,7 @@ _PCI_CLASSES = {"01": "storage", "02": "nic", "03": "gpu", "04": "media", "12": 
 _VIDEO = "/dev/video"
 
 
-@dataclass(frozen=True)
-class Found:
-    """One line of the survey. The field names are the keys of `devlet devices --output json`."""
-
-    kind: str
-    """One of "usb", "pci" and "path"."""
-    description: str
-    """Text that is safe to print, whatever the device calls itself."""
-    nodes: tuple[str, ...]
-    resource: str
-    config: dict[str, object]
-    warning: str | None = None
-
-
-def survey(host: devlet.Host) -> list[Found]:
+def survey(host: devlet.Host) -> list[SurveyLine]:
     scan = Scan(host)
     usb = [device for device in scan.usb if not (device.is_hub or device.problem)]
     found = [
@@ -84,7 +71,7 @@ def survey(host: devlet.Host) -> list[Found]:
     return [_finished(each, name, scan) for each, name in zip(found, names, strict=True)]
 
 
-def _finished(found: Found, name: str, scan: Scan) -> Found:
+def _finished(found: SurveyLine, name: str, scan: Scan) -> SurveyLine:
     """`found` under its final name, with what is known about its cameras and consoles."""
     config = found.config | ({"ttyPath": f"/dev/{name}"} if "ttyPath" in found.config else {})
     cameras = dict.fromkeys(_camera_name(scan, node) for node in found.nodes if node.startswith(_VIDEO))
@@ -120,7 +107,7 @@ def _has_used_disk(host: devlet.Host, device: BusDevice) -> bool:
         return True
 
 
-def _usb(device: BusDevice, everything: Sequence[BusDevice], scan: Scan) -> Found:
+def _usb(device: BusDevice, everything: Sequence[BusDevice], scan: Scan) -> SurveyLine:
     match = {"vendor": device.vendor, "product": device.product}
     if alike := [other for other in everything if other is not device and str(other) == str(device)]:
         unique = device.serial and all(other.serial != device.serial for other in alike)
@@ -134,10 +121,10 @@ def _usb(device: BusDevice, everything: Sequence[BusDevice], scan: Scan) -> Foun
     description = f"{device} {device.where}" + (f", {device.label}" if device.label else "")
     description += f", serial {device.serial!r}" if device.serial else ""
     warning = "it is an input device, such as a keyboard; a pod could read what is typed" if device.is_input else None
-    return Found("usb", description, tuple(nodes.values()), name, config, warning)
+    return SurveyLine("usb", description, tuple(nodes.values()), name, config, warning)
 
 
-def _pci(scan: Scan) -> Iterator[Found]:
+def _pci(scan: Scan) -> Iterator[SurveyLine]:
     """No key tells identical cards apart, so they are one resource."""
     models: dict[tuple[str, str, str], list[BusDevice]] = {}
     for device in scan.pci:
@@ -147,7 +134,7 @@ def _pci(scan: Scan) -> Iterator[Found]:
         match = {"vendor": vendor, "device": product} | ({"driver": driver} if driver else {})
         description = f"{cards[0]} at {', '.join(card.address for card in cards)}, driver {driver or 'unknown'}"
         nodes = tuple(node for card in cards for node in container_nodes(card, scan).values())
-        yield Found("pci", description, nodes, _pci_resource(cards[0], nodes), {"pci": match})
+        yield SurveyLine("pci", description, nodes, _pci_resource(cards[0], nodes), {"pci": match})
 
 
 def _pci_resource(card: BusDevice, nodes: Sequence[str]) -> str:
@@ -157,14 +144,14 @@ def _pci_resource(card: BusDevice, nodes: Sequence[str]) -> str:
     return _PCI_CLASSES.get(card.class_[:2]) or next(by_node, "pci")
 
 
-def _well_known(host: devlet.Host, scan: Scan, listed: set[str]) -> Iterator[Found]:
+def _well_known(host: devlet.Host, scan: Scan, listed: set[str]) -> Iterator[SurveyLine]:
     for pattern, resource, description, shares in _WELL_KNOWN:
         for path in scan.glob(pattern):
             if not (path in listed or scan.owner(scan.target(path) or path) or _is_vacant_port(host, path)):
                 config: dict[str, object] = {"path": path, "shares": shares} if shares > 1 else {"path": path}
                 if link := _camera_link(scan, path):
                     config = {"path": link, "containerPath": f"{_VIDEO}0"}
-                yield Found("path", description, (path,), resource, config)
+                yield SurveyLine("path", description, (path,), resource, config)
 
 
 def _is_vacant_port(host: devlet.Host, path: str) -> bool:
@@ -175,7 +162,7 @@ def _is_vacant_port(host: devlet.Host, path: str) -> bool:
         return False
 
 
-def example_entry(found: Sequence[Found]) -> str:
+def example_entry(found: Sequence[SurveyLine]) -> str:
     """Return a config entry with one line of YAML for each of `found`. One with a warning is commented out."""
     lines = ["- type: host", "  name: devices.example.com", "  resources:"]
     for each in found:

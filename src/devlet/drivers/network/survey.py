@@ -6,32 +6,19 @@ stays on the node becomes a resource that many pods can have. No suggestion incl
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import yaml
 
 import devlet
 from devlet import hardware
 from devlet.hardware import rdma
+from devlet.model.extensions import SurveyLine
 from devlet.model.names import printable, short_list
 
 _SHARES = 100
 
 
-@dataclass(frozen=True)
-class Found:
-    """One line of the survey. The field names are the keys of `devlet devices --output json`."""
-
-    kind: str
-    """Either "sriov" or "rdma"."""
-    description: str
-    nodes: tuple[str, ...]
-    resource: str
-    config: dict[str, object]
-    warning: str | None = None
-
-
-def survey(host: devlet.Host) -> list[Found]:
+def survey(host: devlet.Host) -> list[SurveyLine]:
     found = [each for function in hardware.pci_devices(host) for each in _sriov(host, function)]
     return found + [each for device in rdma.rdma_devices(host) for each in _rdma(host, device)]
 
@@ -45,7 +32,7 @@ def _function(host: devlet.Host, function: hardware.PciDevice) -> str:
     return f"{function.name} ({', '.join(names) or function.driver or 'no driver'})"
 
 
-def _sriov(host: devlet.Host, card: hardware.PciDevice) -> Iterator[Found]:
+def _sriov(host: devlet.Host, card: hardware.PciDevice) -> Iterator[SurveyLine]:
     if (total := card.read("sriov_totalvfs", "0")) == "0" or not (uplinks := card.uplinks):
         return
     name, functions = uplinks[0].name, list(card.virtual_functions.values())
@@ -57,10 +44,12 @@ def _sriov(host: devlet.Host, card: hardware.PciDevice) -> Iterator[Found]:
         warning = "the card has no virtual functions yet; docs/network.md says how devlet can create them"
     elif not any(each.network_interfaces for each in functions):
         warning = "none of its functions has an interface on the node; they are in pods, or have no network driver"
-    yield Found("sriov", printable(description), tuple(nodes), _resource("vf", name), {"functionsOf": [name]}, warning)
+    yield SurveyLine(
+        "sriov", printable(description), tuple(nodes), _resource("vf", name), {"functionsOf": [name]}, warning
+    )
 
 
-def _rdma(host: devlet.Host, device: rdma.RdmaDevice) -> Iterator[Found]:
+def _rdma(host: devlet.Host, device: rdma.RdmaDevice) -> Iterator[SurveyLine]:
     card = device.owner
     if isinstance(card, hardware.PciDevice) and card.physical_function:
         return  # It is listed with its card's functions, and comes with its interface.
@@ -78,10 +67,10 @@ def _rdma(host: devlet.Host, device: rdma.RdmaDevice) -> Iterator[Found]:
     elif is_exclusive:
         warning = "in exclusive mode pods cannot share it; offer virtual functions, or its interface, with type network"
     config: dict[str, object] = {"shares": _SHARES, "selectors": {"ifNames": interfaces}}
-    yield Found("rdma", description, nodes, _resource("rdma", device.name), config, warning)
+    yield SurveyLine("rdma", description, nodes, _resource("rdma", device.name), config, warning)
 
 
-def _lines(found: Sequence[Found], *head: str) -> list[str]:
+def _lines(found: Sequence[SurveyLine], *head: str) -> list[str]:
     """An entry with nothing but warnings would not load, so all of it is commented out."""
     lines = [each if any(not one.warning for one in found) else f"# {each}" for each in head]
     for each in found:
@@ -90,7 +79,7 @@ def _lines(found: Sequence[Found], *head: str) -> list[str]:
     return lines if found else []
 
 
-def example_entry(found: Sequence[Found]) -> str:
+def example_entry(found: Sequence[SurveyLine]) -> str:
     """Return the config entries for `found`. A line with a warning is commented out."""
     cards, shared = ([each for each in found if each.kind == kind] for kind in ("sriov", "rdma"))
     return "\n".join(

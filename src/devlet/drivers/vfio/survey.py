@@ -8,7 +8,6 @@ import contextlib
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import yaml
 
@@ -19,6 +18,7 @@ from devlet.drivers.vfio.host_use import HostUse
 from devlet.drivers.vfio.settings import PciMatch, VfioRule
 from devlet.hardware import IommuGroup, PciDevice, iommu, pci_devices
 from devlet.hardware.mdev import mediated_devices
+from devlet.model.extensions import SurveyLine
 from devlet.model.names import printable
 
 # By the start of the class code, the kinds of function that are usually passed through.
@@ -26,25 +26,11 @@ _KINDS = {"01": "storage", "02": "nic", "03": "gpu", "04": "media", "0b40": "acc
 _KINDS |= {"12": "accelerator"}
 
 
-@dataclass(frozen=True)
-class Found:
-    """One line of the survey. The field names are the keys of `devlet devices --output json`."""
-
-    kind: str
-    """Either "iommu-group" or "mdev"."""
-    description: str
-    nodes: tuple[str, ...]
-    resource: str
-    config: dict[str, object]
-    """Empty for a group that cannot be offered."""
-    warning: str | None = None
-
-
 def _kind(function: PciDevice) -> str | None:
     return next((kind for start, kind in _KINDS.items() if function.class_code.startswith(start)), None)
 
 
-def _group(host: devlet.Host, group: IommuGroup, first: PciDevice, use: HostUse) -> Found:
+def _group(host: devlet.Host, group: IommuGroup, first: PciDevice, use: HostUse) -> SurveyLine:
     bind = not iommu.is_on_vfio(first)
     match = {"vendor": first.vendor, "device": first.product, **({} if bind else {"driver": first.driver or ""})}
     rule = VfioRule(PciMatch(**match), bind=bind)
@@ -56,13 +42,13 @@ def _group(host: devlet.Host, group: IommuGroup, first: PciDevice, use: HostUse)
     if bind:  # Most of a node's groups are rightly its own, so a problem here deserves no warning.
         config: dict[str, object] = {} if use.of(first) else {"pci": match, "bind": True}
         description += f"; {problem.removeprefix(first.name).lstrip()}" if problem else ""
-        return Found("iommu-group", printable(description), (), resource, config)
+        return SurveyLine("iommu-group", printable(description), (), resource, config)
     warning = problem or (None if group.is_isolated else iommu.NO_IOMMU_WARNING)
     nodes = tuple(iommu.nodes_of(host, group))
-    return Found("iommu-group", printable(description), nodes, f"vfio-{resource}", {"pci": match}, warning)
+    return SurveyLine("iommu-group", printable(description), nodes, f"vfio-{resource}", {"pci": match}, warning)
 
 
-def _groups(host: devlet.Host) -> Iterator[Found]:
+def _groups(host: devlet.Host) -> Iterator[SurveyLine]:
     use, seen = HostUse(host), set()
     for function in sorted(pci_devices(host), key=lambda each: not iommu.is_on_vfio(each)):
         with contextlib.suppress(OSError, ValueError):  # It has just been removed.
@@ -72,7 +58,7 @@ def _groups(host: devlet.Host) -> Iterator[Found]:
                 yield _group(host, group, function, use)
 
 
-def _mediated(host: devlet.Host) -> Iterator[Found]:
+def _mediated(host: devlet.Host) -> Iterator[SurveyLine]:
     for mdev in mediated_devices(host):
         with contextlib.suppress(OSError, ValueError):
             try:
@@ -81,14 +67,14 @@ def _mediated(host: devlet.Host) -> Iterator[Found]:
                 nodes, warning = (), str(reason)
             resource = "-".join(re.findall("[a-z0-9]+", mdev.type_name.lower()))[:50].rstrip("-") or "mdev"
             description = printable(f"{mdev.name}, type {mdev.type_name}, of {mdev.parent.name}")
-            yield Found("mdev", description, nodes, resource, {"mdev": {"type": mdev.type_name}}, warning)
+            yield SurveyLine("mdev", description, nodes, resource, {"mdev": {"type": mdev.type_name}}, warning)
 
 
-def survey(host: devlet.Host) -> list[Found]:
+def survey(host: devlet.Host) -> list[SurveyLine]:
     return [*_groups(host), *_mediated(host)]
 
 
-def example_entry(found: Sequence[Found]) -> str:
+def example_entry(found: Sequence[SurveyLine]) -> str:
     """Devices of one model or type are one resource."""
     rules = {each.resource: each.config for each in found if each.config}
     ready = {each.resource for each in found if each.config and not (each.warning or "bind" in each.config)}
