@@ -145,12 +145,14 @@ def run(
 
     Example: devlet run --config devlet.yaml
     """
+    gc.disable()  # Importing makes many objects and little garbage.
     from devlet.agent.agent import Agent, run_until_signalled
     from devlet.agent.last_good import LastGoodConfig
     from devlet.agent.monitoring import logs
 
     # The modules stay for good. Without this, each full garbage collection would walk them and delay a kubelet's call.
     gc.freeze()
+    gc.enable()
     logs.configure(_LEVEL_ALIASES.get(log_level, log_level), as_json=log_format == "json")
     try:
         entries = source.load()
