@@ -46,7 +46,7 @@ class Timing:
     # How long a device stays reserved for a waiting claim. The kubelet retries a failed prepare after 60 to 90 s.
     reservation: float = 120
     # Hardware events that are closer together than this cause one run of `discover`.
-    settle: float = 0.02
+    settle: float = 0.01
     # Writes to the config file that are closer together than this count as one edit.
     config_settle: float = 0.1
     # Offers are worked out this long after holders change, so that the call that changed them is answered first.
