@@ -58,7 +58,7 @@ def _files(source: Source, entries: Sequence[Entry]) -> dict[str, str]:
         if text := module.as_file(entries, document, source.flags):
             _note(f"the ConfigMap has the config written anew as one file, for the domain {entries[0].domain}")
             return {CONFIG_KEY: text}
-    return config_map_data(source)
+    return config_map_data(source, entries)
 
 
 @click.command()

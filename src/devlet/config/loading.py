@@ -7,7 +7,7 @@ Every failure is a ConfigError that gives the place, the cause and the fix.
 
 import functools
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from devlet.config.importing import import_driver, with_preset
 from devlet.drivers import BUILT_IN, optional_modules
 from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError
-from devlet.model.extensions import DeclaresSize, Document, FlagValues, Size, When
+from devlet.model.extensions import DeclaresSize, Document, FlagValues, NamesFiles, Size, When
 from devlet.model.names import printable
 from devlet.model.schema import Invalid, decode, shape_of, unknown_key
 
@@ -150,6 +150,8 @@ def _entry(document: Document, keys: Any, place: str, earlier: list[Entry]) -> E
     reference = with_preset(decode(shape_of(str), keys["type"], ("type",)), keys)
     driver = import_driver(reference, document.file.parent)
     entry = build_entry(driver, keys, place)
+    if issubclass(driver, NamesFiles):
+        entry = replace(entry, attributes={**entry.attributes, "config_folder": str(document.file.parent.absolute())})
     for other in earlier:
         if other.name == entry.name and other.when in (When(), entry.when):
             fix = "rename one, or give the first a 'when' of its own"

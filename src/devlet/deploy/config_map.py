@@ -1,6 +1,6 @@
-"""The data of the agent's ConfigMap: the config file, and the source of each driver that it names as FILE.py:Class.
+"""The data of the agent's ConfigMap: the config file, each FILE.py:Class that it names, and each script beside it.
 
-This is how a small driver runs without an image of its own. A ConfigMap is mounted as one flat folder, so a `type` that
+This is how a small driver runs without an image of its own. A ConfigMap is mounted as one flat folder, so a path that
 has a folder in it is rewritten without that folder. The rest of the config's text stays exactly as it was written.
 """
 
@@ -8,25 +8,32 @@ import ast
 import importlib.util
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import yaml
 
 from devlet.config.document import read_document, text_of
+from devlet.config.entry import Entry
 from devlet.config.source import Source
 from devlet.model.errors import ConfigError
+from devlet.model.extensions import NamesFiles
 from devlet.model.names import printable
 from devlet.platform import yaml_json
 
 CONFIG_KEY = "devlet.yaml"
 _MAX_BYTES = 2**20  # The API server refuses a larger ConfigMap.
 _VALID_KEY = re.compile(r"(?!\.\.)[-._a-zA-Z0-9]{1,253}")
-_USE_AN_IMAGE = "install the driver in the image, and name it as module:Class"
+_USE_AN_IMAGE = "install the driver in the image, and name it as module:Class or by its absolute path there"
 
 
-def config_map_data(source: Source) -> dict[str, str]:
-    """The text of each file, by its name. `source` must already have loaded without an error."""
+def scripts_of(entry: Entry) -> Sequence[str]:
+    """The files that the entry's settings name, relative to the config's folder."""
+    return entry.driver.files_of(entry.settings) if issubclass(entry.driver, NamesFiles) else ()
+
+
+def config_map_data(source: Source, entries: Sequence[Entry]) -> dict[str, str]:
+    """The text of each file, by its name. `entries` are what `source` has loaded."""
     if source.config:
         text, folder = text_of(source.config.read_bytes()), source.config.parent
         root = read_document(source.config).root
@@ -43,6 +50,15 @@ def config_map_data(source: Source) -> dict[str, str]:
             _add_with_imports(Path(os.path.abspath(folder / file)), paths)
             if Path(file).parent != Path():
                 new_references[reference] = f"{Path(file).name}:{name}"
+    for entry in entries:
+        for script in scripts_of(entry):
+            path = Path(os.path.abspath(folder / script))
+            if not path.is_file():
+                fix = "correct the path, which starts from the config's folder"
+                raise ConfigError(printable(f"{entry.place}: {path} is not a file; {fix}, or {_USE_AN_IMAGE}"))
+            _add(path, paths)
+            if script != f"./{path.name}":
+                new_references[script] = f"./{path.name}"
     files = {CONFIG_KEY: _replace_values(text, new_references), **{key: _read(paths[key]) for key in sorted(paths)}}
     if sum(len(content.encode()) for content in files.values()) > _MAX_BYTES:
         raise ConfigError(f"the config and its driver files are over the 1 MiB that a ConfigMap holds; {_USE_AN_IMAGE}")
@@ -51,21 +67,33 @@ def config_map_data(source: Source) -> dict[str, str]:
 
 def _read(file: Path) -> str:
     try:
-        return file.read_bytes().decode()
+        with file.open("rb") as stream:
+            content = stream.read(_MAX_BYTES + 1)
+        if b"\0" in content:
+            raise ConfigError(printable(f"{file}: only a text file can travel with the config; {_USE_AN_IMAGE}"))
+        if len(content) > _MAX_BYTES:
+            raise ConfigError(printable(f"{file}: this is over the 1 MiB that a ConfigMap holds; {_USE_AN_IMAGE}"))
+        return content.decode()
+    except OSError as error:
+        raise ConfigError(printable(f"{file}: {error.strerror}; make the file readable")) from None
     except UnicodeDecodeError:
         raise ConfigError(printable(f"{file}: this is not UTF-8 text; save the file as UTF-8")) from None
 
 
-def _add_with_imports(file: Path, paths: dict[str, Path]) -> None:
+def _add(file: Path, paths: dict[str, Path]) -> None:
     if not _VALID_KEY.fullmatch(file.name):
         fix = "rename it with letters, digits, '-', '_' and '.' only"
         raise ConfigError(printable(f"{file}: a ConfigMap cannot hold a file of this name; {fix}"))
-    if file.name in paths:
-        if paths[file.name] != file:
-            raise ConfigError(printable(f"{file} and {paths[file.name]} would be one file in the pod; rename one"))
-        return
-    paths[file.name] = file
-    for sibling in _imported_siblings(file):
+    if file.name == CONFIG_KEY:
+        raise ConfigError(printable(f"{file}: in the pod, the config has this name; rename the file"))
+    if paths.setdefault(file.name, file) != file:
+        raise ConfigError(printable(f"{file} and {paths[file.name]} would be one file in the pod; rename one"))
+
+
+def _add_with_imports(file: Path, paths: dict[str, Path]) -> None:
+    is_new = file.name not in paths
+    _add(file, paths)
+    for sibling in _imported_siblings(file) if is_new else ():
         _add_with_imports(sibling, paths)
 
 

@@ -8,7 +8,7 @@ them while pods still use them. The downward API shows the annotations as files,
 import json
 import re
 
-from devlet.deploy.config_map import CONFIG_KEY
+from devlet.deploy.config_map import CONFIG_KEY, scripts_of
 from devlet.deploy.install import Install, Object
 from devlet.model.errors import ConfigError
 from devlet.model.names import digest
@@ -59,8 +59,11 @@ def annotations(install: Install) -> dict[str, str]:
 
 def volume_source(install: Install) -> Object:
     """The volume that has the config and the drivers' files."""
+    # Kubernetes gives these files the mode 0644 by default, with which a script cannot be run.
+    mode = {"defaultMode": 0o755} if any(scripts_of(driver.entry) for driver in install.drivers) else {}
     if not (files := _in_template(install)):
-        return {"configMap": {"name": install.name}}
+        return {"configMap": {"name": install.name, **mode}}
     items = [{"path": name, "fieldRef": {"fieldPath": f"metadata.annotations['{_key(name)}']"}} for name in files]
     config = {"configMap": {"name": install.name, "items": [{"key": CONFIG_KEY, "path": CONFIG_KEY}]}}
-    return {"projected": {"sources": [*([] if CONFIG_KEY in files else [config]), {"downwardAPI": {"items": items}}]}}
+    sources = [*([] if CONFIG_KEY in files else [config]), {"downwardAPI": {"items": items}}]
+    return {"projected": {"sources": sources, **mode}}

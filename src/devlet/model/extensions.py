@@ -142,6 +142,18 @@ class KnowsDomain:
     """The entry's domain. It is one of the entry's `attributes`, so it is set before `start`."""
 
 
+class NamesFiles:
+    """A base for a driver whose settings name files beside the config, which `devlet manifests` carries to the pod."""
+
+    config_folder: str = "."
+    """The folder that those paths start from. It is one of the entry's `attributes`, so it is set before `start`."""
+
+    @classmethod
+    def files_of(cls, settings: Any) -> Sequence[str]:
+        """Each path as the config spells it. Every one of them starts with "./" or "../"."""
+        raise NotImplementedError
+
+
 class HeldOnly(Device):
     """A device that is offered to nobody, but is still there for the containers that have it.
 
