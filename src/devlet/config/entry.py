@@ -41,6 +41,11 @@ class Entry(BaseEntry):
         return self.attributes.get("evict_after_seconds", self.driver.evict_after_seconds) is not None
 
     @property
+    def prepares_before_binding(self) -> bool:
+        """Whether the agent may watch claims for this entry. A property of the driver's class counts as true."""
+        return bool(self.attributes.get("prepare_before_binding", self.driver.prepare_before_binding))
+
+    @property
     def replaced(self) -> Replaced | None:
         return self.driver.replaced(self.settings) if issubclass(self.driver, ReplacesPlugin) else None
 

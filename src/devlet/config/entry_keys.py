@@ -22,7 +22,7 @@ from devlet.model.namespaces import AllowedNamespaces
 from devlet.model.schema import Invalid, decode, shape_of
 
 # These fields of `EntryKeys` override the driver's attribute of the same name.
-_DRIVER_ATTRIBUTES = ("share_policy", "evict_after_seconds", "metadata_file")
+_DRIVER_ATTRIBUTES = ("share_policy", "evict_after_seconds", "metadata_file", "prepare_before_binding")
 
 
 def _as_tuple(one_or_more: str | tuple[str, ...]) -> tuple[str, ...]:
@@ -56,6 +56,7 @@ class EntryKeys:
     on_replug: OnReplug | None = None
     delete_rejected_pods: bool = False
     metadata_file: bool | None = None
+    prepare_before_binding: bool | None = None
     pod_metrics: bool = False
     extended_resources: Mapping[str, str] = field(default_factory=dict)
     allowed_namespaces: Mapping[str, tuple[str, ...] | str] = field(default_factory=dict)

@@ -41,6 +41,7 @@ _ENTRY_KEYS: dict[str, Json] = {
     "deleteRejectedPods": {"description": "Delete a ReplicaSet's pods that the kubelet rejects, as after a reboot."},
     "podMetrics": {"description": "Serve a metric that names the pods that hold each device."},
     "metadataFile": {"description": "Mount the standard file of device metadata into containers with a claim."},
+    "prepareBeforeBinding": {"description": "Prepare a claim when it is allocated, while the scheduler waits."},
     "extendedResources": {"description": "By resource, the name in pods' limits that DRA is to serve."},
     "allowedNamespaces": {"description": "By resource, the namespaces that may use it. Both may be globs."},
 }

@@ -94,6 +94,8 @@ class Driver(Generic[Params]):
     """Evict the pods that hold a device that has had a fault, or been missing, for this long."""
     metadata_file: bool = False
     """Mount Kubernetes' standard file of device metadata into each container that has a claim."""
+    prepare_before_binding: bool = False
+    """Run `prepare` as soon as a claim is allocated, and have the scheduler wait for it. For one that takes minutes."""
     requires_allowed_namespaces: bool = False
     """Offer a resource only if the config's `allowedNamespaces` lists it. For devices that hold someone's data."""
     settings: Any = None
