@@ -112,7 +112,7 @@ def test_usb_device_does_not_take_its_controllers_attributes(only_device):
 
 
 def test_every_driver_with_pci_devices_has_a_case():
-    assert BUILT_IN.keys() - {type for type, *_ in CASES} == {"mock", "compute-domain"}
+    assert BUILT_IN.keys() - {type for type, *_ in CASES} == {"mock", "compute-domain", "exec"}
 
 
 def test_names_are_spelled_in_one_place():

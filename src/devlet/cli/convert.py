@@ -23,6 +23,7 @@ from devlet.config.source import Source
 from devlet.drivers import optional_modules
 from devlet.model.errors import ConfigError, Failure
 from devlet.model.names import printable
+from devlet.model.schema import suggestion
 from devlet.platform.root import HostRoot
 
 
@@ -70,9 +71,15 @@ def convert(source: Source, host_root: Path) -> None:
 
 
 @click.command()
-def schema() -> None:
+@click.argument("name", required=False)
+def schema(name: str | None) -> None:
     """Print the JSON Schema of the config file, for editors.
+
+    With the NAME of a driver's type, print the schema of what that driver's programs read and print.
 
     Example: devlet schema > devlet.schema.json
     """
-    print(json.dumps(config_schema(), indent=2))
+    others = {key: make for module in optional_modules("schemas") for key, make in module.SCHEMAS.items()}
+    if name is not None and name not in others:
+        raise click.BadParameter(f"there is no schema {name!r:.80}; {suggestion(name, others)}", param_hint="NAME")
+    print(json.dumps(config_schema() if name is None else others[name](), indent=2))

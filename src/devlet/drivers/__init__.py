@@ -9,6 +9,7 @@ No code outside this package names a driver. A command that needs something part
 - `commands.py` adds subcommands to `devlet`. It has `COMMANDS`, a list of Click commands that each return a
   `ControlRequest`. The driver's class extends `HandlesCommands` to carry them out.
 - `doctor.py` adds checks to `devlet doctor`.
+- `schemas.py` has `SCHEMAS`: for each NAME of `devlet schema NAME`, a function that returns a JSON Schema.
 - `survey.py` lists hardware for `devlet devices` with no config. It has `survey(host)`, which returns `SurveyLine`s,
   and `example_entry(found)`. One that sets `IS_GENERAL` loses its lines for the nodes that another survey lists.
 
@@ -33,6 +34,7 @@ BUILT_IN = {
     "volumes": "devlet.drivers.volumes:Volumes",
     "network": "devlet.drivers.network:Networks",
     "vfio": "devlet.drivers.vfio.driver:Vfio",
+    "exec": "devlet.drivers.exec.driver:Exec",
 }
 """The class behind each `type` of the config file."""
 PRESET_CLASSES = {

@@ -1,0 +1,1 @@
+"""`type: exec`: a driver that is any program, run once for each hook with JSON in and out."""

@@ -1,0 +1,155 @@
+"""`Exec`, the driver whose hooks each run the entry's program with the hook's name as its last argument.
+
+The program runs where the agent does, in the folder of the config file. Its arguments and variables come only from the
+config, the node and its own `discover`. Whatever a pod's author wrote is on its standard input.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from devlet.drivers.exec import parameters, protocol
+from devlet.drivers.exec.locks import locked
+from devlet.drivers.exec.process import Run
+from devlet.drivers.exec.settings import Settings
+from devlet.drivers.exec.state import StateFolder
+from devlet.model.allocation import Allocation
+from devlet.model.device import Device
+from devlet.model.driver import Driver, Found
+from devlet.model.edits import Edits
+from devlet.model.errors import Failure, Rejected
+from devlet.model.extensions import ChecksEntry, UsesFiles
+from devlet.model.kube import Manifests
+from devlet.model.names import digest
+from devlet.platform.signal import Signal
+from devlet.platform.tasks import in_thread
+
+log = logging.getLogger(__name__)
+
+# The key of `Allocation.state` for the parameters that the schema accepted. Only these reach `release`.
+_ACCEPTED = "params"
+# A monitor is read at most this often, so one that never stops printing cannot keep `discover` from settling.
+_MONITOR_PAUSE_SECONDS = 0.1
+# So many bytes within one pause are a flood.
+_MONITOR_BYTES_LIMIT = 32 * 1024
+# The kernel refuses to start a program with a longer variable (MAX_ARG_STRLEN in execve(2)).
+_VARIABLE_BYTES_LIMIT = 127 * 1024
+
+
+def _setting(name: str) -> Any:
+    return property(lambda driver: getattr(driver.settings, name))
+
+
+def _lines(devices: Iterable[Device]) -> str:
+    return "\n".join(device.id for device in devices)
+
+
+class Exec(Driver[dict[str, Any]], ChecksEntry, UsesFiles):
+    settings: Settings
+    fixed_resources = _setting("resources")
+    watch_paths = _setting("watch_paths")
+    watch_contents = _setting("watch_contents")
+    watch_subsystems = _setting("watch_subsystems")
+    rescan_seconds = _setting("rescan_seconds")
+    discover_before_use = _setting("discover_before_use")
+
+    @classmethod
+    def check_entry(cls, name: str, settings: Settings) -> None:
+        parameters.check_schema(settings)
+
+    @classmethod
+    def files_of(cls, settings: Settings) -> Sequence[str]:
+        return [word for word in settings.command if word.startswith("./")]
+
+    def manifests(self) -> Manifests:
+        own = Manifests(**vars(self.settings.pod))
+        watched = Manifests.to_see(*(f"{folder}/*" for folder in (*self.watch_paths, *self.watch_contents)))
+        return replace(own, mounts=[*super().manifests().mounts, *watched.mounts, *own.mounts])
+
+    def start(self) -> None:
+        if self.has_agent:
+            (self._own_folder / "state").mkdir(0o700, parents=True, exist_ok=True)
+            (self._own_folder / "locks").touch(0o600)
+
+    def discover(self) -> list[Found]:
+        run = self._run("discover")
+        output = run.finish(seconds=self.settings.timeout_seconds.discover)
+        run.log_messages(logging.DEBUG)
+        try:
+            return list(protocol.read_devices(output))
+        except ValueError as error:
+            raise Failure(f"{run.label}: {error}") from None
+
+    def prepare(self, allocation: Allocation[dict[str, Any]]) -> Edits:
+        params = parameters.accepted(self.settings, allocation.params, allocation.set_by_claim)
+        if params != allocation.state.get(_ACCEPTED, {}):
+            allocation.state[_ACCEPTED] = params
+        run, output = self._run_on_devices("prepare", allocation, params)
+        try:
+            return protocol.read_prepared(output, allocation)
+        except ValueError as error:
+            raise Rejected(f"{run.label}: {error}") from None
+
+    def release(self, allocation: Allocation[dict[str, Any]]) -> None:
+        params = {**parameters.defaults(self.settings), **allocation.state.get(_ACCEPTED, {})}
+        self._run_on_devices("release", allocation, params)
+
+    async def monitor(self) -> None:
+        if not self.settings.monitor:
+            await Signal().until(lambda: False)
+        run = self._run("monitor")
+
+        def on_output(data: bytes) -> None:
+            if len(data) > _MONITOR_BYTES_LIMIT:
+                raise Failure(f"{run.label} floods its output, and was killed; print one short line for each change")
+            self.changed()
+            time.sleep(_MONITOR_PAUSE_SECONDS)
+
+        try:
+            await in_thread(lambda: run.finish(on_output=on_output), if_not_started=run.kill)
+        finally:
+            run.kill()
+        raise Failure(f"{run.label} has exited; keep it running, or remove 'monitor' from the entry")
+
+    @property
+    def _own_folder(self) -> Path:
+        return self.host.path(self.host.directory).absolute() / "exec"
+
+    def _run(self, hook: str, variables: Mapping[str, str] | None = None, lock: int | None = None) -> Run:
+        env = {
+            "PATH": os.environ.get("PATH", os.defpath),
+            **self.settings.env,
+            "DEVLET_DRIVER": self.name,
+            "DEVLET_NODE": self.host.name,
+            "DEVLET_HOST_ROOT": str(self.host.path("/").absolute()).rstrip("/"),
+            "DEVLET_DATA": str(self._own_folder.parent),
+            **({} if self.has_agent else {"DEVLET_DRY_RUN": "1"}),
+            **{name: text for name, text in (variables or {}).items() if len(text.encode()) < _VARIABLE_BYTES_LIMIT},
+        }
+        return Run([*self.settings.command, hook], env, self.config_folder, lock)
+
+    def _run_on_devices(self, hook: str, allocation: Allocation[Any], params: Mapping[str, Any]) -> tuple[Run, bytes]:
+        state = StateFolder(self._own_folder / "state" / digest(allocation.id), allocation.state)
+        variables = {
+            "DEVLET_ALLOCATION": allocation.id,
+            "DEVLET_DEVICES": _lines(allocation.devices),
+            "DEVLET_EXCLUSIVE": _lines(allocation.exclusive),
+            "DEVLET_STATE": str(state.path),
+        }
+        with locked(self._own_folder / "locks", (device.id for device in allocation.devices)) as lock:
+            input = protocol.hook_input(allocation, params, state.restore())
+            run = self._run(hook, variables, lock)
+            try:
+                output = run.finish(input, getattr(self.settings.timeout_seconds, hook))
+            finally:
+                problem = state.store() if run.has_exited else None
+            run.log_messages(logging.INFO)
+            if hook == "release":
+                state.remove()
+            elif problem:
+                raise Rejected(f"{run.label}: {problem}")
+        return run, output

@@ -1,0 +1,81 @@
+"""Checks a JSON Schema, or a value against one. The agent runs this file as a script, and never imports it.
+
+A pod's author writes the value, and even a small one can make a schema take exponential time. A process of its own can
+be given a limit of CPU time, and also keeps the library out of the agent's memory.
+
+Standard input is `{"schema": ...}`, with `"value"` if there is one to check. The script prints the problem, or nothing.
+"""
+
+import json
+import resource
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import re2
+from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
+from jsonschema.exceptions import best_match
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import specification_with
+
+_CPU_SECONDS = 2
+
+
+def _compiled(pattern: str) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    return re2.compile(pattern, options)
+
+
+def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[ValidationError]:
+    """With Python's `re`, `$` also matches before a final line break. JSON Schema and RE2 do not allow that."""
+    if isinstance(value, str) and not _compiled(pattern).search(value):
+        yield ValidationError(f"{value!r:.60} does not match {pattern!r}")
+
+
+def _described(error: ValidationError | SchemaError) -> str:
+    place = error.json_path.removeprefix("$").removeprefix(".")
+    text = error.message if len(error.message) < 300 else f"{error.message[:100]} ... {error.message[-200:]}"
+    return f"{place:.100}: {text}" if place else text
+
+
+def _reference_problems(part: Any, resolver: Any) -> Iterator[str]:
+    keys = part.contents if isinstance(part.contents, dict) else {}
+    for reference in (keys[key] for key in ("$ref", "$dynamicRef") if key in keys):
+        try:
+            resolver.lookup(reference)
+        except Unresolvable:
+            yield f"the reference {reference!r:.100} is not in this schema, and devlet fetches none; put it in $defs"
+    try:
+        _compiled(keys.get("pattern", ""))
+    except re2.error:
+        yield f"the pattern {keys['pattern']!r:.100} is not valid in RE2; use no lookaround or backreference"
+    for inner in part.subresources():
+        yield from _reference_problems(inner, resolver.in_subresource(inner))
+
+
+def problem_of(request: dict[str, Any]) -> str:
+    schema, nothing_remote = request["schema"], Registry[Any]()
+    # With `$schema` left in, a reference to the root would go back to the library's own `pattern`.
+    dialect = str(schema.pop("$schema", Draft202012Validator.META_SCHEMA["$id"]))
+    draft: Any = validators.validator_for({"$schema": dialect}, default=None)
+    if draft is None:
+        return f"$schema {dialect!r:.100} is not a known draft; remove it"
+    if "value" in request:
+        checker = validators.extend(draft, {"pattern": _pattern})
+        errors = checker(schema, registry=nothing_remote, format_checker=draft.FORMAT_CHECKER).iter_errors
+        return _described(error) if (error := best_match(errors(request["value"]))) else ""
+    try:
+        draft.check_schema(schema)
+    except SchemaError as invalid:
+        return f"this is not a JSON Schema ({_described(invalid)}); correct it"
+    root = specification_with(dialect).create_resource(schema)
+    return next(_reference_problems(root, nothing_remote.resolver_with_root(root)), "")
+
+
+if __name__ == "__main__":
+    # At the hard limit the kernel sends SIGKILL, which leaves no core file.
+    limit = _CPU_SECONDS + round(sum(resource.getrusage(resource.RUSAGE_SELF)[:2]))
+    resource.setrlimit(resource.RLIMIT_CPU, (limit, limit))
+    sys.stdout.buffer.write(problem_of(json.load(sys.stdin)).encode(errors="replace"))
