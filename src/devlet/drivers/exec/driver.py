@@ -22,7 +22,7 @@ from devlet.model.device import Device
 from devlet.model.driver import Driver, Found
 from devlet.model.edits import Edits
 from devlet.model.errors import Failure, Rejected
-from devlet.model.extensions import ChecksEntry, UsesFiles
+from devlet.model.extensions import ChecksEntry, NamesFiles
 from devlet.model.kube import Manifests
 from devlet.model.names import digest
 from devlet.platform.signal import Signal
@@ -48,7 +48,7 @@ def _lines(devices: Iterable[Device]) -> str:
     return "\n".join(device.id for device in devices)
 
 
-class Exec(Driver[dict[str, Any]], ChecksEntry, UsesFiles):
+class Exec(Driver[dict[str, Any]], ChecksEntry, NamesFiles):
     settings: Settings
     fixed_resources = _setting("resources")
     watch_paths = _setting("watch_paths")
@@ -63,7 +63,7 @@ class Exec(Driver[dict[str, Any]], ChecksEntry, UsesFiles):
 
     @classmethod
     def files_of(cls, settings: Settings) -> Sequence[str]:
-        return [word for word in settings.command if word.startswith("./")]
+        return [word for word in settings.command if word.startswith(("./", "../"))]
 
     def manifests(self) -> Manifests:
         own = Manifests(**vars(self.settings.pod))
@@ -130,12 +130,13 @@ class Exec(Driver[dict[str, Any]], ChecksEntry, UsesFiles):
             **({} if self.has_agent else {"DEVLET_DRY_RUN": "1"}),
             **{name: text for name, text in (variables or {}).items() if len(text.encode()) < _VARIABLE_BYTES_LIMIT},
         }
-        return Run([*self.settings.command, hook], env, self.config_folder, lock)
+        return Run([*self.settings.command, hook], env, Path(self.config_folder), lock)
 
     def _run_on_devices(self, hook: str, allocation: Allocation[Any], params: Mapping[str, Any]) -> tuple[Run, bytes]:
-        state = StateFolder(self._own_folder / "state" / digest(allocation.id), allocation.state)
+        key = digest(allocation.id, 32)  # A claim's allocation has the name of its request in its id.
+        state = StateFolder(self._own_folder / "state" / key, allocation.state)
         variables = {
-            "DEVLET_ALLOCATION": allocation.id,
+            "DEVLET_ALLOCATION": key,
             "DEVLET_DEVICES": _lines(allocation.devices),
             "DEVLET_EXCLUSIVE": _lines(allocation.exclusive),
             "DEVLET_STATE": str(state.path),
