@@ -239,6 +239,10 @@ def main():
     if has("shouts"):
         subprocess.Popen(["yes", *sys.argv])
     OWN.mkdir(exist_ok=True)
+    if has("starts-once-a-second"):  # as one that names its socket after the time does, at worst
+        if (stamp := OWN / "started").exists() and time.time() - float(stamp.read_text()) < 1:
+            sys.exit("address already in use")
+        stamp.write_text(str(time.time()))
     for id in () if has("late-cdi") or has("dra") else IDS:
         write_cdi(id)
     servers = [] if has("dp") else serve_dra()

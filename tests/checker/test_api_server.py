@@ -80,3 +80,20 @@ async def test_api_server_stores_one_and_refuses_each_cut_copy(tmp_path):
     finally:
         await api.stop()
     assert api.slices.get("toy")["spec"]["pool"]["generation"] == 300
+
+
+async def test_version_that_the_release_lacks_is_not_blamed_on_the_simulator(tmp_path):
+    api = LenientApiServer(tmp_path, Release.parse("1.34.3"), "node-1", {}, True)
+    older, leases = "/apis/resource.k8s.io/v1beta2/resourceslices", "/apis/coordination.k8s.io/v1/leases"
+
+    def get(path):
+        with contextlib.closing(http.client.HTTPConnection(api.url.removeprefix("http://"))) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().status
+
+    await api.start()
+    try:
+        assert [await to_thread(get, path) for path in (older, leases)] == [404, 404]
+    finally:
+        await api.stop()
+    assert list(api.unserved) == [f"GET {leases}"]

@@ -125,6 +125,11 @@ async def test_other_ways_to_register_pass(way):
     assert {verdict.outcome for verdict in verdicts} == {"passed"}, verdicts
 
 
+async def test_killed_plugin_is_not_started_again_within_the_second():
+    verdicts = await check(toy("dp", "starts-once-a-second"), rules.choose(["registers-over-stale-socket"]))
+    assert {verdict.outcome for verdict in verdicts} == {"passed"}, verdicts
+
+
 async def test_plugin_may_refuse_a_claim_without_parameters():
     verdicts = await check(toy("dra", "refuses"), rules.choose(["unprepare-succeeds"]))
     reason = "it refuses a claim with no --parameters: busy"

@@ -79,6 +79,14 @@ class LenientApiServer(ApiServer):
         # client-go sends no token over plain HTTP.
         return replace(request, body=body, headers=request.headers | {"authorization": f"Bearer {self.token}"})
 
+    def _probes_versions(self, path: str) -> bool:
+        """True if the request only finds out which API versions exist, so that a real server would refuse it too.
+
+        After any "not found", Go's DRA client tries each other version (k8s.io/dynamic-resource-allocation/client).
+        """
+        parts = path.split("/")
+        return len(parts) <= 4 or (parts[2] == "resource.k8s.io" and parts[3] not in self.release.api_versions)
+
     def _answer(self, request: HttpRequest) -> Response:
         try:
             code, body = super()._answer(self._normalized(request))
@@ -89,7 +97,7 @@ class LenientApiServer(ApiServer):
         if isinstance(body, dict) and code >= 400:
             message, what = body.get("message", ""), f"{request.method} {request.path}"
             if code in (405, 415) or "could not find the requested" in message:
-                if request.path.count("/") > 3:  # A shorter path only asks which API versions exist.
+                if not self._probes_versions(request.path):
                     self.unserved[what] = None
             elif "spec.nodeName: Invalid value: None" in message:
                 self.unserved[f"{what} for a slice with no nodeName"] = None

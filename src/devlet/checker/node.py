@@ -47,6 +47,9 @@ NODE_NAME = "node-1"
 POLL_SECONDS = 0.02
 # A plugin may send this much during one rule. The simulator keeps what it gets, so more could fill the memory.
 _MESSAGES_LIMIT, _LIST_BYTES_LIMIT = 3000, 64 * 2**20
+# The kubelet looks for ended containers once a second (genericPlegRelistPeriod in pkg/kubelet/kubelet.go). A quicker
+# restart would fail a plugin that names its socket after the second of its start, as generic-device-plugin does.
+_RESTART_SECONDS = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -279,6 +282,8 @@ class SimulatedNode:
             self.machine.folder(CDI_DIR)
             self._copy_vendor_specs()
             await self.kubelet.start()
+        elif self.settings.command:
+            await asyncio.sleep(_RESTART_SECONDS)
         await self.start_plugin()
         await self._wait_for_registration(
             resources, drivers, old, "a reboot" if reboot else "it was killed and started again"
