@@ -3,7 +3,6 @@
 import argparse
 import math
 import os
-import shlex
 import sys
 import tempfile
 import time
@@ -11,44 +10,37 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from dev import harness
-from dev.bench import commands, deviceplugin, domains, dra, footprint, gpus, growth, report
-from dev.bench.rig import Rig
+from dev.bench import commands, deviceplugin, domains, dra, footprint, growth, report
+from dev.bench.rig import PROGRAMS, Rig
 
-# The measures that leave the node busy come last, so that they do not slow the others.
-MEASURES: dict[str, Callable[[Rig], Iterator[report.Row | str]]] = {
-    "domains": domains.measure,
+Measure = Callable[[Rig], Iterator[report.Row | str]]
+# In the order of the output.
+MEASURES: dict[str, Measure] = {
     "plug": deviceplugin.plug,
-    "start": deviceplugin.start,
-    "idle": footprint.idle,
-    "gpus": gpus.measure,
-    "wipe": dra.wipe,
+    "kubelet": deviceplugin.kubelet,
     "prepare": dra.prepare,
     "burst": dra.burst,
+    "start": deviceplugin.start,
+    "idle": footprint.idle,
+    "wipe": dra.wipe,
     "pods": dra.pods,
-    "kubelet": deviceplugin.kubelet,
     "tables": commands.tables,
+    "domains": domains.measure,
     "cycles": growth.cycles,
     "claims": growth.claims,
     "devices": growth.devices,
     "resources": growth.resources,
 }
-
-
-def _peer(text: str) -> tuple[str, list[str]]:
-    name, _, command = text.partition("=")
-    if not name or not shlex.split(command):
-        raise argparse.ArgumentTypeError("give its name, then =, then its command")
-    return name, shlex.split(command)
+# These would give work to the plugins that `idle` watches: they start pods, write CDI files or restart the kubelet. The
+# others run during its long wait, and those that leave the node busy come last.
+_BEFORE_IDLE = ("prepare", "pods", "burst", "kubelet")
 
 
 def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m dev.bench", description=__doc__)
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"of {', '.join(MEASURES)}; default: all")
-    for flag, form, meaning in [
-        ("--dp-peer", "RESOURCE=COMMAND", f"a device plugin that offers each of {deviceplugin.FOLDER}/*"),
-        ("--dra-peer", "DRIVER=COMMAND", f"a DRA plugin that publishes {dra.DEVICES} devices"),
-    ]:
-        parser.add_argument(flag, type=_peer, action="append", default=[], metavar=form, help=f"compare {meaning}")
+    programs = " and ".join(PROGRAMS.values())
+    parser.add_argument("--peers", type=Path, metavar="FOLDER", help=f"compare with {programs} in this folder")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of rounds")
     parser.add_argument("--logs", type=Path, help="keep the logs in this folder")
     arguments = parser.parse_args(argv)
@@ -56,24 +48,43 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"there is no measure {name!r}; choose from {', '.join(MEASURES)}")
     if not 0 < arguments.scale < math.inf:
         parser.error("--scale must be a number above 0")
+    for program in PROGRAMS.values():
+        if arguments.peers and not os.access(arguments.peers / program, os.X_OK):
+            parser.error(f"--peers: {arguments.peers} has no program {program}; see docs/performance.md to build it")
     return arguments
 
 
 def run(rig: Rig, names: Sequence[str]) -> int:
     """Returns 1 if a measure raised. The others still run, and a missed target does not count as a failure."""
-    heading, failed = f"{report.hardware(rig.cluster)} Load at the start: {os.getloadavg()[0]:.1f}.", False
-    found: list[report.Row | str] = []
-    for name in names:
-        began = time.monotonic()
+    heading = f"{report.hardware(rig.cluster)} Load at the start: {os.getloadavg()[0]:.1f}."
+    if rig.scale != 1:
+        heading += f" Scale: {rig.scale:g}."
+    results: dict[str, list[report.Row | str]] = {}
+    failed = []
+
+    def take(name: str, measure: Measure) -> None:
+        if name not in names or name in results:
+            return
+        began, results[name] = time.monotonic(), []
         try:
-            found += MEASURES[name](rig)
+            results[name] += measure(rig)
         except Exception as error:
-            failed = True
+            failed.append(name)
             print(f"{name} failed: {type(error).__name__}: {error}", file=sys.stderr)
         print(f"{name}: {time.monotonic() - began:.0f} s", file=sys.stderr)
+
+    def take_the_rest() -> None:
+        for name, measure in MEASURES.items():
+            take(name, measure)
+
+    for name in _BEFORE_IDLE:
+        take(name, MEASURES[name])
+    take("idle", lambda rig: footprint.idle(rig, take_the_rest))
+    take_the_rest()
+    found = [each for name in MEASURES for each in results.get(name, ())]
     rows, tables = [each for each in found if not isinstance(each, str)], [t for t in found if isinstance(t, str)]
     print(heading, *([report.results(rows)] if rows else []), *tables, sep="\n\n")
-    return int(failed)
+    return int(bool(failed))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -86,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ):
             if cluster.minor < 34:
                 raise harness.Unavailable("the benchmark needs Kubernetes 1.34 or later; unset K8S and SETUP")
-            rig = Rig(cluster, arguments.dp_peer, arguments.dra_peer, arguments.scale)
+            rig = Rig(cluster, arguments.peers and arguments.peers.resolve(), arguments.scale)
             return run(rig, arguments.measures or list(MEASURES))
     except harness.Unavailable as error:
         print(error, file=sys.stderr)

@@ -90,8 +90,9 @@ class Caller:
 
 
 @contextlib.contextmanager
-def calling(node: harness.Node, plugin: Plugin) -> Iterator[Caller]:
-    """Connect to the plugin, which is found through its registration socket as the kubelet would find it."""
+def calling(node: harness.Node, plugin: Plugin, driver: str | None = None) -> Iterator[Caller]:
+    """Connect to the plugin, or to one driver of it. Its registration socket is found as the kubelet would find it."""
+    driver = driver or plugin.name
 
     async def ask(socket: Path) -> registration.PluginInfo | None:
         with Client(socket) as client, contextlib.suppress(RpcError):
@@ -101,12 +102,12 @@ def calling(node: harness.Node, plugin: Plugin) -> Iterator[Caller]:
     def find() -> registration.PluginInfo | None:
         plugin.check()
         infos = (runner.run(ask(socket)) for socket in node.path(f"{KUBELET}/plugins_registry").iterdir())
-        return next((info for info in infos if info and info.name == plugin.name), None)
+        return next((info for info in infos if info and info.name == driver), None)
 
     async def connect(endpoint: str) -> Client:
         return Client(node.path(endpoint))  # a Client must be made inside the loop that uses it
 
     with asyncio.Runner() as runner:
-        info = harness.wait_for(f"a socket of the driver {plugin.name}", find, explain=plugin.describe)
+        info = harness.wait_for(f"a socket of the driver {driver}", find, explain=plugin.describe)
         with runner.run(connect(info.endpoint)) as client:
             yield Caller(runner, client, next(each for each in info.supported_versions if each in methods.PREPARE))

@@ -1,7 +1,7 @@
 """Times DRA's prepare calls, the repair of ResourceSlices, and pod starts.
 
-devlet is compared with the floor, which is the smallest possible DRA plugin, and with any peers, which are other
-plugins named on the command line. The plugins take turns, so that a change in load affects all alike.
+devlet is compared with the floor, which is the smallest possible DRA plugin, and with the peer. Except in the burst,
+the plugins take turns, so that a change in load affects all alike.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from dev import harness
 from dev.bench.claims import Caller, Claims, calling
 from dev.bench.plugin import Plugin
 from dev.bench.report import Row
-from dev.bench.rig import DEVLET, FLOOR, KUBELET, Rig
+from dev.bench.rig import DEVLET, DRA_PEER, FLOOR, KUBELET, Rig
 from dev.harness.objects import IDLE
 from devlet.kubelet.proto import dra_pb2 as wire
 
@@ -37,10 +37,10 @@ def _publish(rig: Rig, driver: str) -> None:
 
 @contextlib.contextmanager
 def serving(rig: Rig) -> Iterator[dict[Plugin, Caller]]:
-    """devlet on both APIs, the floor, and the peers, in that order, with their devices published."""
+    """devlet on both APIs, the floor, and the peer, in that order, with their devices published."""
     with contextlib.ExitStack() as stack:
         own, floor = rig.mock("both", count=DEVICES), rig.floor()
-        running = [stack.enter_context(plugin) for plugin in (own, floor, *rig.peers(rig.dra_peers))]
+        running = [stack.enter_context(plugin) for plugin in (own, floor, *rig.dra_peers(DEVICES))]
         callers = {plugin: stack.enter_context(calling(rig.cluster.node, plugin)) for plugin in running}
         own.wait_ready()
         _publish(rig, floor.name)
@@ -70,8 +70,7 @@ def prepare(rig: Rig) -> Iterator[Row]:
             os.fdatasync(file.fileno())
             syncs.append(1000 * (time.perf_counter() - began))
     warm = {label: each[_WARM_UP:] for label, each in {**samples, "one sync": syncs}.items()}
-    limit = 1.2 * statistics.median(warm[FLOOR]) + statistics.median(warm["one sync"])
-    yield Row("First prepare of a claim, durable record included", "ms", warm, limit, "1.2 x floor + sync")
+    yield Row("First prepare of a claim, durable record included", "ms", warm, basis=DRA_PEER, of_peer=1)
 
 
 def _start_pod(rig: Rig, namespace: harness.Namespace, name: str, **needs: object) -> float:
@@ -119,22 +118,23 @@ def pods(rig: Rig) -> Iterator[Row]:
 def burst(rig: Rig) -> Iterator[Row]:
     claims, samples = Claims(rig), defaultdict(list)
     own = rig.mock("both", claims.reusable(), count=DEVICES, prepare={"seconds": 0.05})
-    with contextlib.ExitStack() as stack:
-        running = [stack.enter_context(plugin) for plugin in (own, *rig.peers(rig.dra_peers))]
-        own.wait_ready()
-        callers = {plugin: stack.enter_context(calling(rig.cluster.node, plugin)) for plugin in running}
-        made = {plugin: claims.make(plugin.name, (_devices(rig, plugin) * DEVICES)[:DEVICES]) for plugin in running}
-        for _ in range(rig.rounds(7)):
-            for plugin, caller in callers.items():
-                samples[plugin.label].append(caller.prepare(*([claim] for claim in made[plugin])))
-                caller.unprepare(made[plugin])
-    yield Row("100 claims at once, each with a 50 ms hook", "ms", samples, 1000)
+    # One plugin runs at a time. The peer reads the whole CDI folder at each change, which would take CPU from devlet.
+    for plugin in (own, *rig.dra_peers(DEVICES)):
+        with plugin, calling(rig.cluster.node, plugin) as caller:
+            if plugin.port:
+                plugin.wait_ready()
+            made = claims.make(plugin.name, _devices(rig, plugin))
+            for _ in range(rig.rounds(7)):
+                samples[plugin.label].append(caller.prepare(*([claim] for claim in made)))
+                caller.unprepare(made)
+    yield Row("100 claims at once, with a 50 ms hook in devlet only", "ms", samples, basis=DRA_PEER, of_peer=1)
 
 
 def wipe(rig: Rig) -> Iterator[Row]:
     cluster, samples = rig.cluster, defaultdict(list)
     # A new process each time: devlet treats repeated wipes as a conflict with another writer, and backs off.
-    for plugin in [rig.mock("both", count=DEVICES), *rig.peers(rig.dra_peers)] * rig.rounds(5):
+    # The peer waits on a timer for up to a minute, so it has one round.
+    for plugin in [rig.mock("both", count=DEVICES)] * rig.rounds(5) + rig.dra_peers(DEVICES):
         with plugin:
             if plugin.port:
                 plugin.wait_ready()

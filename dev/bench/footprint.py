@@ -1,13 +1,19 @@
-"""Memory and CPU at rest."""
+"""Memory and CPU at rest.
+
+All the plugins rest at the same time. CPU is measured twice: just after they have registered, and once devlet has
+stopped expecting a wipe of its slices. Other measures can use the minutes in between.
+"""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
-from dev.bench import deviceplugin, dra
-from dev.bench.claims import Claims
+from dev import harness
+from dev.bench import deviceplugin, dra, four_drivers, gpus
+from dev.bench.claims import Claims, calling
 from dev.bench.plugin import Plugin
-from dev.bench.report import Row
-from dev.bench.rig import DEVLET, Rig
+from dev.bench.report import TOGETHER, Row
+from dev.bench.rig import DEVLET, DP_PEER, DRA_PEER, Rig
 from devlet.core.timing import Timing
 
 # Long enough to take in one of each of the agent's periodic sweeps.
@@ -20,27 +26,56 @@ def cpu_use(plugins: Iterable[Plugin], seconds: float) -> dict[Plugin, float]:
     return {plugin: 1000 * (plugin.cpu_seconds() - before[plugin]) / seconds for plugin in before}
 
 
-def idle(rig: Rig) -> Iterator[Row]:
+def _use_once(rig: Rig, claims: Claims, plugin: Plugin, driver: str) -> None:
+    """Prepare and unprepare a claim, so that the plugin has loaded all that it needs."""
+    devices = harness.wait_for(f"slices of {driver}", partial(rig.cluster.devices, driver), explain=plugin.describe)
+    made = claims.make(driver, list(devices)[-1:])
+    with calling(rig.cluster.node, plugin, driver) as caller:
+        caller.prepare(made)
+        caller.unprepare(made)
+
+
+def _memory(plugins: Iterable[Plugin]) -> dict[str, list[float]]:
+    return {plugin.label: [plugin.mebibytes()] for plugin in plugins}
+
+
+def idle(rig: Rig, meanwhile: Callable[[], None] = lambda: None) -> Iterator[Row]:
+    """`meanwhile` runs between the two measurements of CPU. It must give the resting plugins no work."""
     name, claims = rig.driver_name(), Claims(rig)
     entry = {"type": "host", "name": name, "resources": {"tun": {"path": "/dev/null", "shares": 1000}}}
-    with deviceplugin.serving(rig) as alone, dra.serving(rig) as both, rig.devlet(name, [entry], "both") as slots:
+    with (
+        gpus.serving(rig) as pair,
+        four_drivers.serving(rig) as (four, drivers),
+        rig.devlet(name, [entry], "both") as slots,
+        deviceplugin.serving(rig, deviceplugin.new_folder(rig)) as alone,
+        dra.serving(rig) as both,
+    ):
         slots.wait_ready()
-        slots.scrape()
-        for plugin, caller in both.items():  # so that each has loaded all that it needs
-            made = claims.make(plugin.name, list(rig.cluster.devices(plugin.name))[:1])
-            caller.prepare(made)
-            caller.unprepare(made)
-        time.sleep(1)
         wary_until = time.monotonic() + Timing().wipe_window
-        early = cpu_use(both, rig.rounds(SECONDS))
-        time.sleep(max(0, wary_until - time.monotonic()))
+        slots.scrape()
+        for driver in drivers:
+            _use_once(rig, claims, four, driver)
+        for plugin in both:
+            _use_once(rig, claims, plugin, plugin.name)
+        time.sleep(1)
+        early = cpu_use([*alone, *both, pair.gpus, pair.baseline], rig.rounds(SECONDS))
+        of_gpus = list(pair.rows(early))
+        meanwhile()
+        time.sleep(max(1, wary_until - time.monotonic()))
         settled = cpu_use([*alone, *both], rig.rounds(SECONDS))
-        yield Row("Memory (RSS), DP only", "MiB", {plugin.label: [plugin.mebibytes()] for plugin in alone}, 35)
-        yield Row("Memory (RSS), both APIs", "MiB", {plugin.label: [plugin.mebibytes()] for plugin in both}, 50)
+
+        peers = [plugin for plugin in (*alone, *both) if plugin.label in (DP_PEER, DRA_PEER)]
+        yield Row("Memory (RSS), DP only", "MiB", _memory(alone), 35)
+        yield Row("Memory (RSS), both APIs", "MiB", _memory(both), basis=DRA_PEER, of_peer=1)
+        memory = _memory([four, *peers]) | ({TOGETHER: [sum(peer.mebibytes() for peer in peers)]} if peers else {})
+        measure = "Memory with `host`, `gpu`, `vfio` and `network` in one agent"
+        yield Row(measure, "MiB", memory, basis=TOGETHER, of_peer=1)
         yield Row("Peak memory, 1,000 slots, scraped", "MiB", {DEVLET: [slots.mebibytes(peak=True)]}, 64)
-        for name, used, plugins in [
-            ("DP only", settled, list(alone)),
+        for case, used, plugins in [
+            ("DP only", settled, alone),
             ("both APIs", settled, list(both)),
             ("both APIs, just after registering", early, list(both)),
         ]:
-            yield Row(f"Idle CPU, {name}", "ms/s", {plugin.label: [used[plugin]] for plugin in plugins}, 0.3)
+            samples = {plugin.label: [used[plugin]] for plugin in (*plugins, *peers)}
+            yield Row(f"Idle CPU, {case}", "ms/s", samples, basis="the lower peer", of_peer=1)
+        yield from of_gpus

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dev import harness
-from dev.bench.rig import DEVLET
+from dev.bench.rig import DEVLET, DP_PEER, DRA_PEER
+
+TOGETHER = "both peers together"
 
 Samples = Mapping[str, Sequence[float]]
 """The measured values, by the label of the plugin."""
@@ -18,6 +20,10 @@ Samples = Mapping[str, Sequence[float]]
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def _ratio(value: float) -> str:
+    return f"1/{1 / value:,.0f}" if 0 < value < 0.1 else number(value)
 
 
 def p99(samples: Sequence[float]) -> float:
@@ -32,6 +38,13 @@ class Row:
     limit: float | None = None
     """The target for devlet's median."""
     basis: str = ""
+    of_peer: float | None = None
+    """In place of `limit`, the target as a multiple of the peer's median."""
+
+    def _peer(self) -> float | None:
+        """The median to compare with: the peers' sum if the row has one, or else that of the better peer."""
+        labels = [TOGETHER] if TOGETHER in self.samples else self.samples.keys() & {DP_PEER, DRA_PEER}
+        return min((statistics.median(self.samples[label]) for label in labels), default=None)
 
     def cells(self) -> list[str]:
         def shown(value: float) -> str:
@@ -45,10 +58,16 @@ class Row:
             if label != DEVLET
         )
         figures = [self.measure, shown(median), shown(p99(own)) if len(own) > 1 else "", str(len(own))]
-        if self.limit is None:
-            return [*figures, "; ".join(others), "", ""]
-        target = f"{self.basis} = {shown(self.limit)}" if self.basis else f"{self.limit:,g} {self.unit}"
-        return [*figures, "; ".join(others), target, "met" if median <= self.limit else "**missed**"]
+        peer, limit = self._peer(), self.limit
+        figures += ["; ".join(others), _ratio(median / peer) if peer else ""]
+        if self.of_peer is not None:
+            if peer is None:
+                return [*figures, self.basis, "no peer"]
+            limit = self.of_peer * peer
+        if limit is None:
+            return [*figures, "", ""]
+        target = f"{self.basis} = {shown(limit)}" if self.basis else f"{limit:,g} {self.unit}"
+        return [*figures, target, "met" if median <= limit else "**missed**"]
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -57,7 +76,8 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def results(rows: Iterable[Row]) -> str:
-    return table(["Measure", "Median", "p99", "Samples", "In the same run", "Target", "Result"], map(Row.cells, rows))
+    head = ["Measure", "Median", "p99", "Samples", "In the same run", "Ratio to the peer", "Target", "Result"]
+    return table(head, map(Row.cells, rows))
 
 
 def hardware(cluster: harness.Cluster) -> str:
