@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from dev import harness
 from dev.harness.fake_nvml import RESET, FakeNvml
@@ -83,6 +84,24 @@ def test_pods_get_every_kind_through_both_apis_and_avoid_a_faulty_gpu(cluster, n
     whole[by_claim].reset()
     whole[by_claim].xid(154)  # The driver announces that the recovery action has changed.
     wait_offered(2)
+
+
+@pytest.mark.slow
+def test_held_gpus_metric_names_its_pod(cluster, namespace, driver, nvidia, config):
+    fake, _ = nvidia
+    fake.gpus[3].set(milliwatts=70_500)
+    entry = {"type": "gpu", "name": driver, "resources": {"l4": {"model": "*L4"}}, "podMetrics": True}
+    agent = cluster.start_agent("--config", config(entry | {"nvidia": {"driverRoot": str(fake.root)}}))
+    cluster.wait_allocatable(f"{driver}/l4", 1)
+    namespace.run(harness.pod("trainer", limits={f"{driver}/l4": 1}))
+
+    def power():
+        families = text_string_to_metric_families(cluster.node.http_get(agent.port, "/metrics")[1])
+        return [(s.labels, s.value) for f in families if f.name == "devlet_driver_gpu_power_watts" for s in f.samples]
+
+    labels = {"driver": driver, "resource": "l4", "device": fake.gpus[3].uuid}
+    expected = [(labels | {"pod_namespace": namespace.name, "pod_name": "trainer"}, 70.5)]
+    namespace.wait_for("the GPU's power, with its pod", lambda: power() == expected)
 
 
 @pytest.mark.slow

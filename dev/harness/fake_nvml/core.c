@@ -163,6 +163,24 @@ GETTER(nvmlDeviceGetArchitecture, nvmlDeviceArchitecture_t, *result, "architectu
 GETTER(nvmlDeviceGetVirtualizationMode, nvmlGpuVirtualizationMode_t, *result, "virtualization")
 GETTER(nvmlDeviceGetAddressingMode, nvmlDeviceAddressingMode_t, result->value, "addressing")
 GETTER(nvmlDeviceGetSupportedEventTypes, unsigned long long, *result, "event_types")
+GETTER(nvmlDeviceGetUtilizationRates, nvmlUtilization_t, result->gpu, "utilization")
+GETTER(nvmlDeviceGetPowerUsage, unsigned, *result, "milliwatts")
+GETTER(nvmlDeviceGetTemperatureV, nvmlTemperature_t, result->temperature, "celsius")
+
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor, unsigned *result) {
+    ENTER_DEVICE(device);
+    READ(*result, "celsius");
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+    ENTER_DEVICE(device);
+    if (memory->version != nvmlMemory_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    READ(memory->total, "memory");
+    memory->used = fake_number(device->gpu, "memory_used", 0);
+    memory->free = memory->total - memory->used;
+    return NVML_SUCCESS;
+}
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
     ENTER_DEVICE(device);

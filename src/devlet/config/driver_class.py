@@ -21,10 +21,11 @@ from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError
 from devlet.model.names import printable
 
-_HOOKS = ("discover", "prepare", "release", "attach", "detach", "start", "stop", "monitor")
+_HOOKS = ("discover", "prepare", "release", "attach", "detach", "start", "stop", "monitor", "device_metrics")
 _ARGUMENTS = {
     **dict.fromkeys(("prepare", "release"), ("allocation",)),
     **dict.fromkeys(("attach", "detach"), ("allocation", "sandbox")),
+    "device_metrics": ("devices",),
 }
 
 

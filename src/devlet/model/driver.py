@@ -143,6 +143,15 @@ class Driver(Generic[Params]):
         """
         return ()
 
+    def device_metrics(
+        self, devices: Sequence[Device]
+    ) -> Mapping[str, Mapping[str, float | None]] | Awaitable[Mapping[str, Mapping[str, float | None]]]:
+        """Return numbers by name for each device by ID, such as `{"a": {"power_watts": 70}}`, within 3 s.
+
+        It runs only when the agent is scraped, and may run beside any other hook.
+        """
+        return {}
+
     def start(self) -> Awaitable[None] | None:
         """Runs before every other hook, recovery included. It is retried until it succeeds."""
         return None
@@ -180,7 +189,7 @@ class Driver(Generic[Params]):
         return () if self._devlet_link is None else self._devlet_link.allocations()
 
 
-HOOKS = ("discover", "prepare", "release", "attach", "detach", "prefer", "start", "stop", "monitor")
+HOOKS = ("discover", "prepare", "release", "attach", "detach", "prefer", "start", "stop", "monitor", "device_metrics")
 
 
 @dataclass(frozen=True)

@@ -210,6 +210,20 @@ class SimulatedNode:
         name = arguments.dra_driver(driver, self._entries, self._node)
         return self._thread.read(lambda: copy.deepcopy(self._node.published(name)))
 
+    def metrics(self, driver: str | None = None) -> dict[str, dict[str, float]]:
+        """What a driver's `device_metrics` gives now, by device and name. Raises AssertionError if any is refused."""
+        __tracebackhide__ = True
+        from devlet.agent.monitoring.device_metrics import call_hook
+
+        self._require_agent()
+        runtimes = self._thread.read(lambda: [each for agent in self._node.agents for each in agent.agent.runtimes])
+        if len(chosen := [each for each in runtimes if driver in (None, each.driver.name)]) != 1:
+            raise ValueError(f"name one of the running drivers: {', '.join(each.driver.name for each in runtimes)}")
+        values, problem = self._thread.run(lambda: call_hook(chosen[0]))
+        if problem:
+            raise AssertionError(f"device_metrics: {problem}")
+        return values
+
     # Claims and pods
 
     def claim(

@@ -139,7 +139,7 @@ async def test_metrics_count_what_happened_and_are_the_ones_that_the_manual_and_
         return {re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(r"\bdevlet_[a-z_]+", text)}
 
     served = names(" ".join(key[0] for key in found))
-    assert names((ROOT / "docs/monitoring.md").read_text().partition("### Programs")[0]) == served
+    assert names((ROOT / "docs/monitoring.md").read_text().partition("\n### ")[0]) == served
     assert names(json.dumps(yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text()))) <= served
     assert names((ROOT / "deploy/dashboard.json").read_text()) <= served
 
@@ -170,8 +170,8 @@ async def test_metrics_name_each_pod_of_a_device_only_if_the_entry_asks_for_that
 
 
 async def test_controllers_gauges_are_served_only_while_it_exports_them():
-    def served():
-        lines = metrics.programs_page().decode().splitlines()
+    async def served():
+        lines = (await metrics.programs_page()).decode().splitlines()
         return dict(line.split() for line in lines if line.startswith("devlet_"))
 
     nodes = [{"status": status} for status in ("Ready", "Ready", "NotReady")]
@@ -182,10 +182,10 @@ async def test_controllers_gauges_are_served_only_while_it_exports_them():
     ]
     leading = asyncio.create_task(export_metrics("a.io", {"ComputeDomain": domains}))
     await asyncio.sleep(0)
-    found = served()
+    found = await served()
     await cancel([leading])
 
-    assert served() == {}
+    assert await served() == {}
     assert found == {
         'devlet_compute_domains{driver="a.io",status="Ready"}': "0.0",
         'devlet_compute_domains{driver="a.io",status="NotReady"}': "2.0",

@@ -9,16 +9,18 @@ users cannot create series and a scrape names none of their pods.
 
 import contextlib
 import logging
+import re
 import time
 from collections import Counter as Tally
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from devlet.agent.monitoring.device_metrics import PREFIX, DeviceMetricsReader
 from devlet.agent.per_driver.commands import DEVICE_STATES
 from devlet.agent.per_driver.supervisor import DriverSupervisor
 from devlet.core.withholding import CAUSES
@@ -32,6 +34,9 @@ log = logging.getLogger(__name__)
 # So only a driver's first resources get a label of their own.
 RESOURCE_LABELS_LIMIT = 64
 OTHER_RESOURCES = "(other)"
+# The library itself registers metrics about Python in its default registry. The rest belong to `device_metrics`.
+_NOT_PASSED_ON = ("python_gc_", "python_info", PREFIX, "devlet_device_metrics_")
+_CREATED = re.compile(rb"(# (HELP|TYPE) )?[\w:]+_created[{ ]")
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2, 10, 30, 45)
 
 
@@ -110,28 +115,27 @@ class _StateGauges(Collector):
 class _WithDriverMetrics(Collector):
     """Adds the metrics that drivers have put in the library's default registry. On a clash of names, devlet's wins."""
 
-    def __init__(self, own: Collector) -> None:
-        self._own = own
+    def __init__(self, own: Collector, of_devices: Sequence[Metric]) -> None:
+        self._own, self._of_devices = own, of_devices
 
     def collect(self) -> list[Metric]:
         families = {family.name: family for family in self._own.collect()}
         try:
             for family in REGISTRY.collect():
-                # The library itself registers metrics about Python there.
-                if family.samples and not family.name.startswith(("python_gc_", "python_info")):
+                if family.samples and not family.name.startswith(_NOT_PASSED_ON):
                     families.setdefault(family.name, family)
         except Exception as error:  # a driver's collector may raise anything
             log.warning("a driver's metrics cannot be collected: %s", explain(error))
-        return list(families.values())
+        return [*families.values(), *self._of_devices]
 
 
-def _render(own: Collector) -> bytes:
+def _render(own: Collector, of_devices: Sequence[Metric] = ()) -> bytes:
     # The library adds a series with the time of creation beside each counter, which nothing here needs.
-    lines = generate_latest(_WithDriverMetrics(own)).splitlines(keepends=True)
-    return b"".join(line for line in lines if b"_created{" not in line and b"_created " not in line)
+    lines = generate_latest(_WithDriverMetrics(own, of_devices)).splitlines(keepends=True)
+    return b"".join(line for line in lines if not _CREATED.match(line))
 
 
-def programs_page() -> bytes:
+async def programs_page() -> bytes:
     """The page of `devlet run --program`, which serves no devices: the process's metrics and the drivers' own."""
     return _render(ProcessCollector(registry=None))
 
@@ -143,6 +147,7 @@ class Metrics(Meters):
         registry = self._registry = CollectorRegistry()
         registry.register(_StateGauges(supervisors, config_problem))
         ProcessCollector(registry=registry)
+        self._devices = DeviceMetricsReader(supervisors)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"devlet_{name}", text, ["driver", *labels], registry=registry)
@@ -158,8 +163,8 @@ class Metrics(Meters):
         self._registrations = counter("registrations_total", "Registrations with the kubelet.", "api")
         self._slice_writes = counter("slice_writes_total", "Writes of ResourceSlices.", "verb", "result")
 
-    def page(self) -> bytes:
-        return _render(self._registry)
+    async def page(self) -> bytes:
+        return _render(self._registry, await self._devices.families())
 
     @contextlib.contextmanager
     def call(self, method: str, outcome: Outcome) -> Iterator[None]:

@@ -14,7 +14,7 @@ import contextlib
 import random
 import socket
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -147,7 +147,7 @@ def serve_program_probes(options: Options) -> contextlib.AbstractAsyncContextMan
 
 
 def _serve_http(
-    listener: socket.socket, metrics_page: Callable[[], bytes], checks: HealthChecks
+    listener: socket.socket, metrics_page: Callable[[], Awaitable[bytes]], checks: HealthChecks
 ) -> contextlib.AbstractAsyncContextManager[None]:
     # /health is the path that the probes of a plugin which devlet replaces may still ask for.
     check_by_path = {b"/healthz": checks.liveness, b"/health": checks.liveness, b"/readyz": checks.readiness}
@@ -156,7 +156,7 @@ def _serve_http(
         if method not in (b"GET", b"HEAD"):
             return HTTPStatus.METHOD_NOT_ALLOWED, b""
         if path == b"/metrics":
-            return HTTPStatus.OK, metrics_page()
+            return HTTPStatus.OK, await metrics_page()
         if path not in check_by_path:
             return HTTPStatus.NOT_FOUND, b"try /healthz, /readyz or /metrics\n"
         problems = await check_by_path[path]()

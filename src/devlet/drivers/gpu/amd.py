@@ -12,6 +12,7 @@ from types import MappingProxyType
 
 from devlet.drivers.gpu.drm import DrmMaker, or_skipped, why_no_render_node
 from devlet.drivers.gpu.maker import PCI_VENDORS, Gpu
+from devlet.drivers.gpu.rules import WHOLE
 from devlet.hardware import PciDevice, escaped, pci_device
 from devlet.hardware.gpus import Renderer, renderers
 from devlet.hardware.kfd import KfdNode, kfd_nodes
@@ -119,6 +120,11 @@ class Amd(DrmMaker):
             },
             data={"address": function.name, "kfdNode": None, "partitioning": None},
         )
+
+    def whole_gpu(self, device: Device) -> tuple[str, str]:
+        """The first partition has the GPU's address as its ID, so a partitioned GPU needs another."""
+        address = device.data["address"]
+        return device.id if device.attributes["profile"] == WHOLE else f"gpu-{address}", address
 
     def closeness(self, one: Device, other: Device) -> int:
         if one.data["address"] == other.data["address"]:

@@ -15,6 +15,7 @@ import devlet
 from devlet.drivers.gpu import rules
 from devlet.drivers.gpu.maker import PCI_VENDORS, Gpu, LeftOut, Vendor, vendor_of
 from devlet.drivers.gpu.makers import Makers
+from devlet.drivers.gpu.metrics import GpuMetrics
 from devlet.drivers.gpu.params import GpuConfig
 from devlet.drivers.gpu.preference import closest
 from devlet.drivers.gpu.presets import PRESETS, Preset
@@ -76,6 +77,10 @@ class Gpus(devlet.Driver[GpuConfig], DeclaresSize, ChecksNode, ReplacesPlugin):
     @cached_property
     def makers(self) -> Makers:
         return Makers(self)
+
+    @cached_property
+    def _metrics(self) -> GpuMetrics:
+        return GpuMetrics()
 
     @property
     def preset(self) -> Preset | None:
@@ -176,6 +181,9 @@ class Gpus(devlet.Driver[GpuConfig], DeclaresSize, ChecksNode, ReplacesPlugin):
             return 0
 
         return closest(available, required, count, closeness)
+
+    def device_metrics(self, devices: Sequence[devlet.Device]) -> dict[str, dict[str, float | None]]:
+        return self._metrics.read(self.makers.loaded, devices)
 
     def stop(self) -> None:
         for maker in self.makers.loaded.values():

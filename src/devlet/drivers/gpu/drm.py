@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from devlet.drivers.gpu.maker import IDLE_RESCAN_SECONDS, Gpu, LeftOut, Maker
-from devlet.hardware import PciDevice
-from devlet.hardware.gpus import GpuFunctions
+from devlet.drivers.gpu.maker import IDLE_RESCAN_SECONDS, Gpu, LeftOut, Maker, Readings
+from devlet.hardware import PciDevice, pci_device
+from devlet.hardware.gpus import GpuFunctions, gpu_sensors
 from devlet.model.device import Skipped
 from devlet.model.errors import explain
 
@@ -16,6 +16,10 @@ class DrmMaker(Maker):
     @cached_property
     def functions(self) -> GpuFunctions:
         return GpuFunctions(self.driver.host)
+
+    def readings(self, address: str) -> Readings:
+        function = pci_device(self.driver.host, address)
+        return Readings(**gpu_sensors(function)) if function else Readings()
 
     def missing_node(self, nodes: Iterable[str]) -> str | None:
         """A fault, if one of the nodes does not exist. A runtime would refuse to create the container."""

@@ -6,7 +6,7 @@ it sorts GPUs into resources, adds shares and the common attributes, and builds 
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from devlet.model.allocation import Allocation
 from devlet.model.device import Counter, Device, Skipped, Version
@@ -54,6 +54,17 @@ class Gpu:
     """The maker's own JSON. It is in `Device.data`, beside the key "vendor"."""
 
 
+class Readings(NamedTuple):
+    """A physical GPU's load and sensors. Each field is published as `gpu_<name>`, unless it is None."""
+
+    utilization_ratio: float | None = None
+    memory_used_bytes: float | None = None
+    memory_total_bytes: float | None = None
+    temperature_celsius: float | None = None
+    power_watts: float | None = None
+    energy_joules_total: float | None = None
+
+
 def vendor_of(device: Device) -> Vendor | None:
     """None for a device that was granted while the config's entry had another type."""
     named = device.data.get("vendor") if isinstance(device.data, Mapping) else None
@@ -85,6 +96,14 @@ class Maker:
     def closeness(self, one: Device, other: Device) -> int:
         """How fast the link between two devices is. Higher is better, and 0 means that nothing is known."""
         return 0
+
+    def whole_gpu(self, device: Device) -> tuple[str, str]:
+        """The ID and the PCI address of the physical GPU that the device is, or is a part of. It must not block."""
+        return device.id, device.id
+
+    def readings(self, address: str) -> Readings:
+        """It must not wake a GPU that sleeps, nor open one that is idle."""
+        return Readings()
 
     def stop(self) -> None:
         """End whatever `discover` has started, such as a thread that waits for faults."""

@@ -119,12 +119,26 @@ class _Session:
         try:
             yield
         finally:
-            with self._changed:
-                self._users -= 1
-                if not self._users:
-                    with contextlib.suppress(pynvml.NVMLError):
-                        pynvml.nvmlShutdown()
-                    self._changed.notify_all()
+            self._leave()
+
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[bool]:
+        with self._changed:
+            is_open = self._users > 0 and not self.outdated
+            self._users += is_open
+        try:
+            yield is_open
+        finally:
+            if is_open:
+                self._leave()
+
+    def _leave(self) -> None:
+        with self._changed:
+            self._users -= 1
+            if not self._users:
+                with contextlib.suppress(pynvml.NVMLError):
+                    pynvml.nvmlShutdown()
+                self._changed.notify_all()
 
 
 _session = _Session()
@@ -133,6 +147,11 @@ _session = _Session()
 def reinitialise() -> None:
     """Have NVML shut down before the next call. It lists the GPUs only when it starts."""
     _session.outdated = True
+
+
+def if_open() -> contextlib.AbstractContextManager[bool]:
+    """Keep NVML initialised if it is already, and need not be shut down. It gives False otherwise."""
+    return _session.joined()
 
 
 def is_outdated() -> bool:

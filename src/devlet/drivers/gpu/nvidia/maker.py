@@ -19,8 +19,8 @@ from typing import Any
 import pynvml
 
 from devlet import hardware
-from devlet.drivers.gpu.maker import Gpu, LeftOut, Maker, vendor_of
-from devlet.drivers.gpu.nvidia import discovery, library, links
+from devlet.drivers.gpu.maker import Gpu, LeftOut, Maker, Readings, vendor_of
+from devlet.drivers.gpu.nvidia import discovery, library, links, readings
 from devlet.drivers.gpu.nvidia.container import ContainerEdits
 from devlet.drivers.gpu.nvidia.driver_root import find_driver_root, module_version
 from devlet.drivers.gpu.nvidia.health import APPLICATION_XIDS, Health, recovery_action
@@ -122,6 +122,16 @@ class Nvidia(Maker):
     def closeness(self, one: Device, other: Device) -> int:
         first, second = (self._known.get(device.data["address"]) for device in (one, other))
         return links.closeness(first.links, second.links) if first and second else 0
+
+    def whole_gpu(self, device: Device) -> tuple[str, str]:
+        return device.data.get("parent", device.id), device.data["address"]
+
+    def readings(self, address: str) -> Readings:
+        """A scrape never initialises NVML. A call that hangs would keep it open, so a failing GPU is not asked."""
+        if not self._is_watching() or address in self._errors or self._is_unbinding():
+            return Readings()
+        with library.if_open() as is_open:
+            return readings.read(address) if is_open else Readings()
 
     def stop(self) -> None:
         self._is_stopped = True
