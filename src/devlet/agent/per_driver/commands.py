@@ -48,14 +48,17 @@ def _holder_status(
 ) -> dict[str, Any]:
     is_prepared = record.prepared_boot == core.ledger.boot
     pods = [*record.pod_uids, *(each.pod_uid for each in record.dra.attachments.values())]
+    named = holding.of(record)
+    # The node's files can name a pod before its record does.
+    namespace = record.pod.partition("/")[0] or next((pod.namespace for pod in named), None)
     return {
         "allocation": record.id,
         "api": record.api,
         "claim": record.dra.claim and str(record.dra.claim),
         "pod": record.pod or None,
         "podUids": list(record.pod_uids),
-        "namespace": record.dra.claim.namespace if record.dra.claim else record.pod.partition("/")[0] or None,
-        "pods": [pod._asdict() for pod in holding.of(record)],
+        "namespace": record.dra.claim.namespace if record.dra.claim else namespace,
+        "pods": [pod._asdict() for pod in named],
         "state": "releasing" if record.releasing else "prepared" if is_prepared else "preparing",
         "reason": core.lifecycle.last_error(record) or next(filter(None, map(attach_errors.get, pods)), None),
         "sandboxes": [
