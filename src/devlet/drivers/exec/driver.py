@@ -98,6 +98,19 @@ class Exec(Driver[dict[str, Any]], ChecksEntry, NamesFiles):
         params = {**parameters.defaults(self.settings), **allocation.state.get(_ACCEPTED, {})}
         self._run_on_devices("release", allocation, params)
 
+    def device_metrics(self, devices: Sequence[Device]) -> Any:
+        if not self.settings.metrics:
+            return {}
+        # The lock keeps processes that cannot be killed from piling up. No device's id has a line break.
+        with locked(self._own_folder / "locks", ["metrics\n"]) as lock:
+            run = self._run("metrics", {"DEVLET_DEVICES": _lines(devices)}, lock)
+            output = run.finish(seconds=self.settings.timeout_seconds.metrics)
+        run.log_messages(logging.DEBUG)
+        try:
+            return protocol.read_metrics(output)
+        except ValueError as error:
+            raise Failure(f"{run.label}: {error}") from None
+
     async def monitor(self) -> None:
         if not self.settings.monitor:
             await Signal().until(lambda: False)

@@ -99,6 +99,7 @@ def json_schema() -> dict[str, Any]:
         "DiscoverOutput": {"type": "array", "items": {"anyOf": [device, skipped]}},
         "HookInput": allocation,
         "PrepareOutput": prepared,
+        "MetricsOutput": msgspec.json.schema(dict[str, dict[str, float | None]]),
     }
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -190,6 +191,11 @@ def read_prepared(output: bytes, allocation: Allocation[Any]) -> Edits:
     for id, report in given.reports.items():
         allocation.report(devices[id], **asdict(report))
     return edits
+
+
+def read_metrics(output: bytes) -> Any:
+    """The agent checks the result, as it does for a Python driver. Raises ValueError."""
+    return _parsed(output)
 
 
 def _as(struct: Any, value: Any, **own: Any) -> Any:

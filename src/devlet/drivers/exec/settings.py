@@ -19,6 +19,7 @@ class Timeouts:
     discover: Seconds = 20
     prepare: Seconds = 600
     release: Seconds = 600
+    metrics: Seconds = 10
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Settings:
     watch_contents: tuple[str, ...] = ()
     watch_subsystems: tuple[str, ...] = ()
     monitor: bool = False
+    metrics: bool = False
     rescan_seconds: Seconds = 30
     discover_before_use: bool = False
     timeout_seconds: Timeouts = field(default_factory=Timeouts)
