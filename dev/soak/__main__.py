@@ -12,32 +12,37 @@ import time
 from collections import Counter
 
 from dev import harness
-from dev.soak import audit, journal, judge
+from dev.soak import audit, entry_types, journal, judge
 from dev.soak.faults import Faults
 from dev.soak.observations import TROUBLES, Observations
 from dev.soak.plan import plan
 from dev.soak.rig import APIS, Rig
 from dev.soak.running import counted, new_parser, on_a_cluster, report
+from dev.soak.sampling import sampling
 from dev.soak.traffic import Traffic
 from dev.soak.troubles import mount_small_disk
 
 DRIVER = "soak.example.com"
 DEVICES = 8
+# A trouble stalls the pods for half a minute, so a long run would otherwise spend most of its time in them.
+_MOST_TROUBLE_ROUNDS = 5
 
 
 def _options() -> argparse.Namespace:
     parser = new_parser("dev.soak", pods=500)
     parser.add_argument("--faults", type=int, default=100, help="how many faults, at most one for two pods")
-    parser.add_argument("--troubles", type=int, help="how many troubles; if None, one of each kind for 100 pods")
+    parser.add_argument("--troubles", type=int, help="how many troubles; if None, 3 for each 100 pods, up to 15")
     parser.add_argument("--trouble-seconds", type=float, help="how long each lasts; if None, 6 to 30, by --pods")
     parser.add_argument("--api", choices=[*APIS, "both"], default="both", help="how the pods ask for devices")
     parser.add_argument("--entries", type=int, choices=[1, 2], default=2, help="how many entries offer the devices")
+    parser.add_argument("--also", nargs="+", choices=entry_types.ADDERS, default=[], help="further entries, by type")
     parser.add_argument("--at-once", type=int, default=6, help="how many pods are under way together")
     options = parser.parse_args()
     if options.pods < 1 or options.at_once < 1 or not 0 <= options.faults <= options.pods / 2:
         parser.error("--pods and --at-once must be positive, and --faults from 0 to half of --pods")
     if options.troubles is None:
-        options.troubles = min(len(TROUBLES) * math.ceil(options.pods / 100), options.pods // 2)
+        rounds = min(math.ceil(options.pods / 100), _MOST_TROUBLE_ROUNDS)
+        options.troubles = min(len(TROUBLES) * rounds, options.pods // 2)
     if options.trouble_seconds is None:
         options.trouble_seconds = min(max(options.pods / 4, 6), 30)
     if not (0 <= options.troubles <= options.pods / 2 and 0 < options.trouble_seconds <= 60):
@@ -49,6 +54,8 @@ def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
     apis = APIS if options.api == "both" else (options.api,)
     mount_small_disk(cluster.node, "/var/lib/kubelet/plugins", DRIVER)
     rig, namespace = Rig(cluster, DRIVER, DEVICES, entries=options.entries), harness.Namespace(cluster, "soak")
+    for kind in dict.fromkeys(options.also):
+        entry_types.ADDERS[kind](rig)
     files_before = audit.plugin_files(rig)
     for entry, driver in enumerate(rig.drivers):
         namespace.apply(harness.device_class(driver), rig.template(1, entry), rig.template(2, entry))
@@ -56,7 +63,8 @@ def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
     audit.prove_detector(rig, namespace)
     print("the detector saw a lock that was shared on purpose, from a pod and from a hook", flush=True)
     agent.wait_ready()
-    cluster.wait_allocatable(rig.resource, DEVICES)
+    for driver in rig.drivers:
+        cluster.wait_allocatable(f"{driver}/lock", DEVICES)
 
     began, faults = time.monotonic(), Faults(rig, agent, options.trouble_seconds)
     traffic = Traffic(rig, namespace, faults, options.at_once)
@@ -66,18 +74,20 @@ def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
         pods=traffic.histories,
         outages=faults.outages,
         troubles=faults.troubles,
+        pools=[list(pool.ids) for pool in rig.pools],
     )
     try:
-        with contextlib.closing(faults):
-            traffic.run(plan(options.seed, options.pods, options.faults, apis, options.entries, options.troubles))
+        with contextlib.closing(faults), sampling(agent, run):
+            traffic.run(plan(options.seed, options.pods, options.faults, apis, len(rig.drivers), options.troubles))
         seconds = time.monotonic() - began
-        serving = audit.in_service(rig, namespace, apis)
+        missing = audit.out_of_service(rig, namespace, apis)
     finally:
         shutil.copy(rig.shared / "journal", cluster.logs)
         run.save(cluster.logs)
     lines, status = journal.without_decoy(rig.journal()), agent.terminate()
 
-    print(f"\nseed {options.seed}: {options.pods} pods on {DEVICES} devices in {seconds:.0f} s")
+    devices = {id for pool in run.pools for id in pool}
+    print(f"\nseed {options.seed}: {options.pods} pods on {len(devices)} devices in {seconds:.0f} s")
     print(f"faults: {counted(faults.done)}")
     print(f"prepares: {sum(line.what == 'prepare' for line in lines)}")
     print(f"pods run, by entry: {counted(Counter(rig.drivers[pod.entry] for pod in run.pods if pod.started))}")
@@ -85,7 +95,7 @@ def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
     return report(
         {
             **judge.findings(run, lines),
-            "devices not back in service": sorted({f"lock-{index}" for index in range(DEVICES)} - serving),
+            "devices not back in service": missing,
             # An agent that stops removes its own sockets, so they do not count.
             "leftover files": sorted(audit.plugin_files(rig) - files_before),
             "failed exits of the agent": [f"status {status} after SIGTERM"] if status else [],

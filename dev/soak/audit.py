@@ -32,21 +32,26 @@ def prove_detector(rig: Rig, namespace: harness.Namespace) -> None:
         rig.cluster.api.delete("Pod", pod, namespace.name)
 
 
-def in_service(rig: Rig, namespace: harness.Namespace, apis: Sequence[Api]) -> set[str]:
-    """The devices that devlet calls free, and that a last pod then gets through each API and entry."""
+def out_of_service(rig: Rig, namespace: harness.Namespace, apis: Sequence[Api]) -> list[str]:
+    """The devices that devlet does not call free, or that a last pod then does not get through each API and entry."""
     _wait_for_releases(rig)
     with contextlib.suppress(TimeoutError):
         [agent] = rig.cluster.agents
         harness.wait_for("the pauses", lambda: "withheld" not in agent.readiness()[1], timeout=_PAUSE_SECONDS)
-    devices = {id for id, device in rig.status().items() if device["state"] == "free"}
-    for api, entry in itertools.product(apis, range(len(rig.drivers))):
-        devices &= _devices_of_new_pod(rig, namespace, api, entry, len(devices)) if devices else set()
-    return devices
+    missing: set[str] = set()
+    for entry, pool in enumerate(rig.pools):
+        if pool not in rig.pools[:entry]:
+            missing |= {*pool.ids} - {id for id, device in rig.status(entry).items() if device["state"] == "free"}
+    for api, (entry, pool) in itertools.product(apis, enumerate(rig.pools)):
+        if devices := {*pool.ids} - missing:
+            missing |= devices - _devices_of_new_pod(rig, namespace, api, entry, len(devices))
+    return sorted(missing)
 
 
 def _devices_of_new_pod(rig: Rig, namespace: harness.Namespace, api: Api, entry: int, count: int) -> set[str]:
     name = f"last-{api}-{entry}"
-    namespace.apply(rig.template(count, entry), rig.pod(name, api, hold(0), count=count, entry=entry))
+    script = hold(0, devices=rig.pools[entry].in_container)
+    namespace.apply(rig.template(count, entry), rig.pod(name, api, script, count=count, entry=entry))
     with contextlib.suppress(TimeoutError):
         namespace.wait_for(name, lambda: namespace.get("Pod", name)["status"]["phase"] in ("Succeeded", "Failed"))
     namespace.delete(name)

@@ -7,12 +7,14 @@ runs while a container still has the device therefore finds the file locked, and
 import contextlib
 import fcntl
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import devlet
 
+HOOK_SECONDS = 0.05
+"""How long each hook takes for a device. It is long enough that some kills land in the middle of a hook."""
 SLOW_RELEASE_FILE = "slow-release"
 """No release ends while this file is in the folder."""
 FAILING_PREPARE_FILE = "failing-prepare"
@@ -24,8 +26,7 @@ class Settings:
     folder: str
     """The host folder of the lock files and the journal. Entries that have the same one offer the same devices."""
     count: int = 8
-    hook_seconds: float = 0.05
-    """How long each hook takes for a device. It is long enough that some kills land in the middle of a hook."""
+    hook_seconds: float = HOOK_SECONDS
 
 
 def note(folder: Path, what: str, who: str, device: str) -> None:
@@ -53,6 +54,19 @@ def _fail_if_told(folder: Path, device: str) -> None:
             raise devlet.Rejected(f"{device} is made to fail")
 
 
+def work(folder: Path, hook: str, allocation: str, devices: Iterable[str], seconds: float = HOOK_SECONDS) -> None:
+    """What "prepare" and "release" do, in every type of entry."""
+    for device in devices:
+        with locked(folder, allocation, device):
+            note(folder, hook, allocation, device)
+            time.sleep(seconds)
+            if hook == "prepare":
+                _fail_if_told(folder, device)
+            while hook == "release" and (folder / SLOW_RELEASE_FILE).exists():
+                time.sleep(seconds)
+            note(folder, f"{hook}d", allocation, device)
+
+
 class Locks(devlet.Driver[None]):
     settings: Settings
 
@@ -63,19 +77,11 @@ class Locks(devlet.Driver[None]):
             yield devlet.Device(id=id, resource="lock", edits=devlet.Edits(device_nodes=[node]), occupies=[hardware])
 
     def prepare(self, allocation: devlet.Allocation[None]) -> None:
-        self._work(allocation, "prepare", "prepared")
+        self._work("prepare", allocation)
 
     def release(self, allocation: devlet.Allocation[None]) -> None:
-        self._work(allocation, "release", "released")
+        self._work("release", allocation)
 
-    def _work(self, allocation: devlet.Allocation[None], begun: str, done: str) -> None:
-        folder = self.host.path(self.settings.folder)
-        for device in allocation.devices:
-            with locked(folder, allocation.id, device.id):
-                note(folder, begun, allocation.id, device.id)
-                time.sleep(self.settings.hook_seconds)
-                if begun == "prepare":
-                    _fail_if_told(folder, device.id)
-                while begun == "release" and (folder / SLOW_RELEASE_FILE).exists():
-                    time.sleep(self.settings.hook_seconds)
-                note(folder, done, allocation.id, device.id)
+    def _work(self, hook: str, allocation: devlet.Allocation[None]) -> None:
+        devices = [device.id for device in allocation.devices]
+        work(self.host.path(self.settings.folder), hook, allocation.id, devices, self.settings.hook_seconds)

@@ -41,6 +41,8 @@ class Faults:
         self.outages: list[Outage] = []
         self.troubles: list[Trouble] = []
         self.troubles_begun = 0
+        self.program: str | None = None
+        """The program that the latest fault killed."""
         self.began = math.inf
         """When the latest fault was asked for. Infinite if that was a trouble."""
 
@@ -54,11 +56,11 @@ class Faults:
         return self._last is not None and not self._last.done()
 
     def begin(self, program: str, delay: float) -> None:
-        self.began = now()
+        self.program, self.began = program, now()
         self._last = self._thread.submit(self._restart, program, delay)
 
     def begin_trouble(self, kind: str) -> None:
-        self.began = math.inf
+        self.program, self.began = None, math.inf
         self._last = self._thread.submit(self._make_trouble, kind)
 
     def _make_trouble(self, kind: str) -> None:

@@ -24,9 +24,22 @@ class Line(NamedTuple):
     device: str
 
 
+class Reader:
+    """Reads each line once, so that a long run does not get slower."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file, self._offset = folder / "journal", 0
+
+    def new_lines(self) -> list[Line]:
+        with self._file.open("rb") as file:
+            file.seek(self._offset)
+            *whole, _ = file.read().decode().split("\n")
+        self._offset += sum(len(line.encode()) + 1 for line in whole)
+        return [Line(float(seconds), what, who, device) for seconds, what, who, device in map(str.split, whole)]
+
+
 def read(folder: Path) -> list[Line]:
-    *whole, _ = (folder / "journal").read_text().split("\n")
-    return [Line(float(seconds), what, who, device) for seconds, what, who, device in map(str.split, whole)]
+    return Reader(folder).new_lines()
 
 
 def without_decoy(lines: Iterable[Line]) -> list[Line]:

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dev.soak import journal, observations
+from dev.soak import growth, journal, observations
 from dev.soak.journal import Line
 from dev.soak.observations import FAILING_PREPARE, FULL_DISK, SLOW_RELEASE, TROUBLES, Observations, PodHistory, Trouble
 from dev.soak.rig import APIS, Api
@@ -94,12 +94,13 @@ def cause_of_loss(pod: PodHistory, run: Observations, lines: Sequence[Line]) -> 
     if trouble := _trouble_behind(pod, run):
         return trouble.kind
     # The scheduler and the kubelet count the devices of each API and entry separately, so both can pick the same one.
-    if len({(each.api, each.entry) for each in run.pods}) > 1:
-        in_use = _devices_in_use(lines, since, until)
+    pool = run.pools[pod.entry] if run.pools else None
+    if len({(each.api, each.entry) for each in run.pods if not pool or run.pools[each.entry] == pool}) > 1:
+        in_use = {device for device in _devices_in_use(lines, since, until) if not pool or device in pool}
         paused = any(t.kind == FAILING_PREPARE and t.began <= until <= t.ended + _PAUSE_SECONDS for t in run.troubles)
         if re.search(_NO_DEVICE, pod.reason) and len(in_use) + 2 * paused + pod.devices > run.devices:
             return LOST_RACE
-        if pod.reason.startswith("UnexpectedAdmissionError") and in_use & set(re.findall(r"lock-\d+", pod.reason)):
+        if pod.reason.startswith("UnexpectedAdmissionError") and in_use & set(re.findall(r"[\w-]+", pod.reason)):
             return LOST_RACE
     return None
 
@@ -190,6 +191,7 @@ def findings(run: Observations, lines: Sequence[Line]) -> dict[str, list[str]]:
             for seconds in trouble.plain_starts
             if seconds > PLAIN_START_SECONDS
         ],
+        "growth of the agent": growth.findings(run.usage),
     }
 
 
@@ -211,6 +213,7 @@ def figures(run: Observations, lines: Sequence[Line]) -> Iterator[str]:
             yield f"{kind}: {len(troubles)} cost {sum(lost)} pods, and the worst {max(lost)} of {run.at_once} allowed"
             slowest = f"{max(starts, default=0):.1f} s of {PLAIN_START_SECONDS} s"
             yield f"  the slowest of {len(starts)} pods with no device started in {slowest}"
+    yield from growth.figures(run.usage)
 
 
 if __name__ == "__main__":

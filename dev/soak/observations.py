@@ -63,12 +63,30 @@ class PodHistory:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What the agent's process used at one moment."""
+
+    life: int
+    """It goes up by one with each new process."""
+    age: float
+    pods: int
+    """How many pods had been created since the run began."""
+    kibibytes: int
+    """Anonymous memory, resident or swapped. The rest of RSS is code, which the kernel pages in and out at will."""
+    descriptors: int
+    threads: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Observations:
     devices: int
     at_once: int
     pods: list[PodHistory]
     outages: list[Outage]
     troubles: list[Trouble] = field(default_factory=list)
+    pools: list[list[str]] = field(default_factory=list)
+    """The IDs of each entry's devices. If empty, all entries offer the same ones."""
+    usage: list[Usage] = field(default_factory=list)
 
     def save(self, logs: Path) -> None:
         (logs / _FILE).write_bytes(msgspec.json.format(msgspec.json.encode(self)))

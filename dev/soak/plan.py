@@ -13,6 +13,7 @@ from dev.soak.rig import Api
 
 FORCED = "force-deleted pod"
 FAULTS = ("agent", "kubelet", "containerd", "kube-apiserver", FORCED)
+LONG_RUN_PODS = 500
 
 Holder = Literal["main", "init", "both"]
 _HOLDERS: tuple[Holder, ...] = ("main", "main", "main", "init", "both")
@@ -44,11 +45,21 @@ class Step:
     """The trouble that begins just before the pod is created."""
 
 
+def _spare_last_agent(kinds: list[str], chance: random.Random) -> list[str]:
+    """The same faults, with no kill of the agent among the last two fifths. Only a long life shows a slow leak."""
+    others, spared = [kind for kind in kinds if kind != "agent"], len(kinds) * 2 // 5
+    first = ["agent"] * kinds.count("agent") + others[spared:]
+    chance.shuffle(first)
+    return first + others[:spared]
+
+
 def plan(seed: int, pods: int, faults: int, apis: Sequence[Api], entries: int, troubles: int = 0) -> list[Step]:
     chance = random.Random(seed)
     # The kinds of fault are taken in turn, so that even a short run has them all.
     kinds = [FAULTS[index % len(FAULTS)] for index in range(faults)]
     chance.shuffle(kinds)
+    if pods >= LONG_RUN_PODS:
+        kinds = _spare_last_agent(kinds, chance)
     # Each stretch of pods gets one fault. It comes in the first half, so that the last fault has pods to disturb too.
     places = {int((index + chance.random() / 2) * pods / faults): kind for index, kind in enumerate(kinds)}
     steps = [

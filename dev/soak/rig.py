@@ -10,6 +10,8 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +23,7 @@ Api = Literal["device-plugin", "dra"]
 APIS: tuple[Api, ...] = ("device-plugin", "dra")
 
 FOREVER = 2**31 - 1
+LOCK_NODES = "$(ls /dev/locks)"
 
 # The shell keeps each lock's descriptor, so the kernel frees it when the container's last process dies, and no sooner.
 _HOLD = """
@@ -39,7 +42,7 @@ for device in $devices; do note end $device; done
 """
 
 
-def hold(seconds: float, *, ignores_sigterm: bool = False, devices: str = "$(ls /dev/locks)") -> str:
+def hold(seconds: float, *, ignores_sigterm: bool = False, devices: str = LOCK_NODES) -> str:
     """A container's shell script, which locks its devices for that long."""
     return _HOLD % {"trap": "trap '' TERM" if ignores_sigterm else "", "devices": devices, "seconds": seconds}
 
@@ -53,6 +56,15 @@ def pods_with_processes() -> set[str]:
     return {uid.replace("_", "-") for uid in uids}
 
 
+@dataclass(frozen=True)
+class Pool:
+    """The devices of one entry."""
+
+    ids: Sequence[str]
+    in_container: str = LOCK_NODES
+    """Shell code that gives the IDs of a container's devices, from its device nodes."""
+
+
 class Rig:
     def __init__(
         self, cluster: harness.Cluster, driver: str, count: int, *, entries: int = 1, **settings: object
@@ -64,14 +76,22 @@ class Rig:
         self.count = count
         self.resource = f"{driver}/lock"
         self.plugin_folder = cluster.node.path(f"/var/lib/kubelet/plugins/{driver}")
-        self._shared_on_node = f"/var/lib/kubelet/plugins/{driver}/data"
-        self.shared = cluster.node.path(self._shared_on_node)
+        self.shared_on_node = f"/var/lib/kubelet/plugins/{driver}/data"
+        self.shared = cluster.node.path(self.shared_on_node)
         self.config = cluster.logs / f"{driver}.yaml"
-        entry = {"type": f"{Path(__file__).with_name('driver.py')}:Locks", "folder": self._shared_on_node}
-        listed = [{**entry, "name": name, "count": count, **settings} for name in self.drivers]
-        self.config.write_text(json.dumps({"drivers": listed}))
+        entry = {"type": f"{Path(__file__).with_name('driver.py')}:Locks", "folder": self.shared_on_node}
+        self._listed = [{**entry, "name": name, "count": count, **settings} for name in self.drivers]
+        self.config.write_text(json.dumps({"drivers": self._listed}))
+        self.pools = [Pool([f"lock-{index}" for index in range(count)])] * entries
         _install_flock(self.shared / "bin")
         (self.shared / "journal").touch()
+
+    def add_entry(self, name: str, keys: Object, pool: Pool) -> None:
+        """Add an entry that offers other devices as its resource `lock`."""
+        self.drivers.append(name)
+        self.pools.append(pool)
+        self._listed.append({"name": name, **keys})
+        self.config.write_text(json.dumps({"drivers": self._listed}))
 
     def start_agent(self, *arguments: str, wait: bool = True) -> harness.Agent:
         return self.cluster.start_agent("--config", self.config, *arguments, wait=wait)
@@ -93,7 +113,7 @@ class Rig:
         body = harness.pod(name, limits=limits, claims=claims, script=script, **spec)
         [main] = body["spec"]["containers"]
         main["volumeMounts"] = [{"name": "shared", "mountPath": "/shared"}]
-        body["spec"]["volumes"] = [{"name": "shared", "hostPath": {"path": self._shared_on_node}}]
+        body["spec"]["volumes"] = [{"name": "shared", "hostPath": {"path": self.shared_on_node}}]
         template = self.template(count, entry)["metadata"]["name"]
         body["spec"]["resourceClaims"] = [{"name": each, "resourceClaimTemplateName": template} for each in claims]
         if init is not None:
@@ -119,12 +139,13 @@ class Rig:
         namespace.apply(pod)
         return namespace.wait_for(f"pod {name} to lock its device", lambda: self.noted("start", name))[0].device
 
-    def status(self) -> dict[str, Object]:
+    def status(self, entry: int = 0) -> dict[str, Object]:
         """What `devlet status` shows of each device, by ID."""
         # The command fails if another driver's agent has died, but it still reports on this driver.
         command = ["sh", "-c", '"$0" -m devlet status -o json || true', sys.executable]
         drivers = json.loads(self.cluster.node.run(*command))["drivers"]
-        return {device["id"]: device for each in drivers if each["name"] == self.driver for device in each["devices"]}
+        name = self.drivers[entry]
+        return {device["id"]: device for each in drivers if each["name"] == name for device in each["devices"]}
 
     def healthy(self) -> set[str]:
         """The devices that the kubelet takes for healthy, from its Device Plugin checkpoint."""

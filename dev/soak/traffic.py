@@ -5,13 +5,15 @@ repeated, so a poll that an outage of the API server cuts short is simply made a
 """
 
 import contextlib
+import functools
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dev import harness
 from dev.harness.api import Object
+from dev.soak import journal
 from dev.soak.faults import API_ERRORS, Faults
 from dev.soak.observations import PodHistory, now
 from dev.soak.plan import FORCED, Step
@@ -21,6 +23,9 @@ _POLL_SECONDS = 0.25
 # A pod that takes longer than this is waiting out a backoff of Kubernetes, and the next pod need not wait for it.
 _SLOW_POD_SECONDS = 20
 _GIVE_UP_SECONDS = 150
+# Each pod with a limit that comes while the agent or the kubelet is away is lost. The judge's limit on such losses is
+# set for this many pods at once, so a higher --at-once applies only at other times.
+_AT_ONCE_WITHOUT_PLUGIN = 6
 # A kubelet that restarts may kill a pod and leave its phase at Running. Such a pod is deleted this long after its time.
 _OVERDUE_SECONDS = 15
 # A forced deletion leaves a pod 2 s, or what is left of the grace period of an earlier, ordinary one.
@@ -45,6 +50,8 @@ class Traffic:
         # A pod that never started cannot be force-deleted while it holds a device, so a later pod takes its place.
         self._forced_owed = 0
         self._troubles_asked: set[str] = set()
+        self._journal = journal.Reader(rig.shared)
+        self._starts: Counter[str] = Counter()
         self.histories: list[PodHistory] = []
 
     def run(self, steps: Sequence[Step]) -> None:
@@ -76,8 +83,10 @@ class Traffic:
         # machine. So the pods that are lost during a fault count as under way until it is over. During a trouble they
         # are replaced at once, as a controller would do, because then it is for devlet to stop the losses.
         lost = sum(self._faults.began < (pod.failed or 0) for pod in self.histories) if self._faults.busy() else 0
+        is_away = self._faults.busy() and self._faults.program in ("agent", "kubelet")
+        at_once = min(self._at_once, _AT_ONCE_WITHOUT_PLUGIN) if is_away else self._at_once
         # If it is the whole cluster that has stalled, more pods would only pile up.
-        return lost + sum(age < _SLOW_POD_SECONDS for age in ages) < self._at_once and len(ages) < self._at_once * 1.5
+        return lost + sum(age < _SLOW_POD_SECONDS for age in ages) < at_once and len(ages) < self._at_once * 1.5
 
     def _create(self, planned: Step) -> None:
         step, at = planned, now()
@@ -94,14 +103,15 @@ class Traffic:
             self._faults.begin(step.fault, step.fault_delay)
 
     def _body(self, step: Step) -> Object:
-        script = hold(step.seconds if step.finishes else FOREVER, ignores_sigterm=step.ignores_sigterm)
+        devices = self._rig.pools[step.entry].in_container
+        script = hold(step.seconds if step.finishes else FOREVER, ignores_sigterm=step.ignores_sigterm, devices=devices)
         return self._rig.pod(
             step.name,
             step.api,
             "true" if step.holder == "init" else script,
             count=step.devices,
             entry=step.entry,
-            init={"main": None, "init": script, "both": hold(0.1)}[step.holder],
+            init={"main": None, "init": script, "both": hold(0.1, devices=devices)}[step.holder],
             automountServiceAccountToken=step.token,
             terminationGracePeriodSeconds=_LONG_GRACE_SECONDS if step.fault == FORCED else 1,
         )
@@ -110,16 +120,17 @@ class Traffic:
         asked = now()
         listed = {pod["metadata"]["name"]: pod for pod in self._api.find("Pod", self._namespace.name)}
         # These are read after the pods, so that a pod that has finished has also written its lines.
-        starts, running = [line.who for line in self._rig.noted("start")], pods_with_processes()
+        self._starts.update(line.who for line in self._journal.new_lines() if line.what == "start")
+        running = functools.cache(pods_with_processes)  # It reads all of /proc, and most polls do not need it.
         for name, active in list(self._active.items()):
             step, history, pod = active.step, active.history, listed.get(name)
             expected_starts = step.devices * (2 if step.holder == "both" else 1)
-            if not (history.started or history.failed) and starts.count(name) >= expected_starts:
+            if not (history.started or history.failed) and self._starts[name] >= expected_starts:
                 history.started = now()
             if not pod or pod["status"]["phase"] in ("Succeeded", "Failed"):
                 history.finished = history.finished or now()
-            if history.finished and active.uid not in running:
-                history.ended = history.ended or now()
+            if history.finished and not history.ended and active.uid not in running():
+                history.ended = now()
             if history.deleted and now() - history.deleted > _GIVE_UP_SECONDS:
                 raise RuntimeError(f"{name} was deleted, and does not end\n{self._namespace.describe()}")
             if pod:

@@ -1,6 +1,7 @@
 """The soak's checks pass a run whose losses Kubernetes caused, and fail each kind of bad run."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -199,3 +200,10 @@ def test_network_soak_fails_if_too_few_pods_moved_while_the_agent_was_away():
     assert missed_faults(expected, Counter({"given a sandbox": 7, "stopped": 33})) == []
     [finding] = missed_faults(expected, Counter({"stopped": 33}))
     assert "given a sandbox" in finding
+
+
+@pytest.mark.parametrize(("busy", "cause"), [(("lock-0", "lock-1"), judge.LOST_RACE), (("gpu-0", "gpu-1"), None)])
+def test_only_the_devices_of_a_pods_own_entry_explain_a_lost_race(busy, cause):
+    victim = lost(DP, UNHEALTHY)
+    mixed = replace(run(victim), pools=[["lock-0", "lock-1"], ["gpu-0", "gpu-1"]])
+    assert judge.cause_of_loss(victim, mixed, [line for device in busy for line in use(device, 90, 110)]) == cause

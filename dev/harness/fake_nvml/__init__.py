@@ -144,14 +144,21 @@ class FakeNvml(_StateFolder):
         """Make a file in /dev. It is a plain file, as only root can make a device node."""
         _write(self.root / "dev" / name, "")
 
+    def _node_paths(self) -> list[str]:
+        return [f"/dev/{file.name}" for file in (self.root / "dev").iterdir() if file.is_file()]
+
+    def make_nodes_on(self, node: Node, *further: str) -> None:
+        """Make the device nodes in a real node's own /dev. An agent there needs `driverRoot` set to `root`."""
+        # No driver has the major number 60, which is reserved for local use.
+        script = 'mkdir -p /dev/nvidia-caps; n=0; for path; do mknod "$path" c 60 $((n += 1)); done'
+        node.run("sh", "-ec", script, "sh", *self._node_paths(), *further)
+
     @contextlib.contextmanager
     def nodes_on(self, node: Node, *further: str) -> Iterator[None]:
-        """Make the device nodes in a real node's own /dev. An agent there needs `driverRoot` set to `root`."""
-        paths = [*(f"/dev/{file.name}" for file in (self.root / "dev").iterdir() if file.is_file()), *further]
+        """Like `make_nodes_on`, for the length of the block."""
+        paths = [*self._node_paths(), *further]
         try:
-            # No driver has the major number 60, which is reserved for local use.
-            script = 'mkdir -p /dev/nvidia-caps; n=0; for path; do mknod "$path" c 60 $((n += 1)); done'
-            node.run("sh", "-ec", script, "sh", *paths)
+            self.make_nodes_on(node, *further)
             yield
         finally:
             node.run("rm", "-rf", "/dev/nvidia-caps", *paths)
