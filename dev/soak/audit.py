@@ -13,6 +13,7 @@ from dev.soak import driver, journal
 from dev.soak.rig import FOREVER, Api, Rig, hold, pods_with_processes
 
 _PERMANENT_FILES = {"owner.lock", "ledger.db", "ledger.db-wal", "ledger.db-shm", "ledger.db-tally"}
+_PERMANENT_FILES |= {"data/exec", "data/exec/locks", "data/exec/state"}  # These are an `exec` entry's.
 # The agent sweeps once a minute, and the kubelet looks for claims to unprepare as often.
 _SETTLE_SECONDS = 90
 # A device is withheld for up to 5 minutes after a failed prepare.
