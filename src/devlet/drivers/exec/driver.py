@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 # The key of `Allocation.state` for the parameters that the schema accepted. Only these reach `release`.
 _ACCEPTED = "params"
-# A monitor is read at most this often, so one that never stops printing cannot keep `discover` from settling.
+# A monitor is read at most this often, which limits how often it can have `discover` run.
 _MONITOR_PAUSE_SECONDS = 0.1
 # So many bytes within one pause are a flood.
 _MONITOR_BYTES_LIMIT = 32 * 1024
@@ -67,7 +67,7 @@ class Exec(Driver[dict[str, Any]], ChecksEntry, NamesFiles):
 
     def manifests(self) -> Manifests:
         own = Manifests(**vars(self.settings.pod))
-        watched = Manifests.to_see(*(f"{folder}/*" for folder in (*self.watch_paths, *self.watch_contents)))
+        watched = Manifests.to_see(*self.watch_paths, *self.watch_contents)
         return replace(own, mounts=[*super().manifests().mounts, *watched.mounts, *own.mounts])
 
     def start(self) -> None:
@@ -160,7 +160,9 @@ class Exec(Driver[dict[str, Any]], ChecksEntry, NamesFiles):
             try:
                 output = run.finish(input, getattr(self.settings.timeout_seconds, hook))
             finally:
-                problem = state.store() if run.has_exited else None
+                if run.is_over and not run.has_exited:
+                    state.restore()  # The kill may have cut a file short.
+                problem = state.store() if run.is_over else None
             run.log_messages(logging.INFO)
             if hook == "release":
                 state.remove()

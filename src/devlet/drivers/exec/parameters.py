@@ -37,21 +37,27 @@ def _problem(request: str) -> str:
 
 def check_schema(settings: Settings) -> None:
     """Raises Invalid for a mistake in the entry."""
+    request = json.dumps({"schema": settings.parameters, "defaults": defaults(settings)})
     try:
-        if settings.parameters is not None and (problem := _problem(json.dumps({"schema": settings.parameters}))):
+        if settings.parameters is not None and (problem := _problem(request)):
             raise Failure(problem)
     except (Failure, Rejected) as error:
         raise Invalid(("parameters",), f"parameters: {error}") from None
-    known = (settings.parameters or {}).get("properties", {})
+    known = _properties(settings)
     for name in settings.class_only:
         if name not in known:
             text = f"classOnly names {name!r:.80}, which is not in parameters.properties; {suggestion(name, known)}"
             raise Invalid(("classOnly",), text)
 
 
+def _properties(settings: Settings) -> dict[str, Any]:
+    properties = (settings.parameters or {}).get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
 def defaults(settings: Settings) -> dict[str, Any]:
-    properties = (settings.parameters or {}).get("properties", {})
-    return {name: each["default"] for name, each in properties.items() if isinstance(each, dict) and "default" in each}
+    properties = _properties(settings).items()
+    return {name: each["default"] for name, each in properties if isinstance(each, dict) and "default" in each}
 
 
 def accepted(settings: Settings, given: Mapping[str, Any], set_by_claim: Collection[str]) -> dict[str, Any]:

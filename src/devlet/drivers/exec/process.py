@@ -52,8 +52,7 @@ class Run:
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], folder: Path, lock: int | None = None) -> None:
         """Every process of the run inherits the descriptor `lock`."""
         self.label = printable(f"'{' '.join(argv[:-1]):.100} {argv[-1]}'")
-        self.has_exited = False
-        """True if the program ended by itself, and all of its processes are gone."""
+        self._report = b""
         self._messages = b""
         self._guard = threading.Lock()
         self._socket, theirs = socket.socketpair()
@@ -74,6 +73,16 @@ class Run:
                 self._socket.close()
                 raise Failure(f"cannot start {self.label}: {error}") from None
 
+    @property
+    def is_over(self) -> bool:
+        """True if all of the run's processes are known to be gone."""
+        return bool(self._report)
+
+    @property
+    def has_exited(self) -> bool:
+        """True if the program ended by itself."""
+        return self._report.startswith(b"exited")
+
     def kill(self) -> None:
         """Any thread may call this, at any time."""
         with self._guard, contextlib.suppress(OSError):
@@ -84,23 +93,21 @@ class Run:
     ) -> bytes:
         """Return what the program printed, unless `on_output` takes it. Raises NotYet, Rejected or Failure."""
         try:
-            output, report = self._exchange(input, seconds, on_output)
+            output = self._exchange(input, seconds, on_output)
         finally:
             self._clean_up()
-        self._check(report.split())
+        self._check()
         return output
 
     def log_messages(self, level: int) -> None:
         for line in self._messages.decode(errors="replace").splitlines():
             log.log(level, "%s: %s", self.label, printable(line))
 
-    def _exchange(
-        self, input: bytes, seconds: float | None, on_output: Callable[[bytes], None] | None
-    ) -> tuple[bytes, str]:
+    def _exchange(self, input: bytes, seconds: float | None, on_output: Callable[[bytes], None] | None) -> bytes:
         stdin, stdout, stderr = self._reaper.stdin, self._reaper.stdout, self._reaper.stderr
         assert stdin and stdout and stderr
         deadline = None if seconds is None else time.monotonic() + seconds
-        output, report, unsent = bytearray(), b"", memoryview(input)
+        output, unsent = bytearray(), memoryview(input)
         message_bytes, counted_since = 0, time.monotonic()
         with selectors.PollSelector() as selector:
             selector.register(stdin, selectors.EVENT_WRITE)
@@ -113,7 +120,7 @@ class Run:
                 # Once the reaper has gone, only what is in the pipes already is read. Another process may hold them.
                 if not (ready := selector.select(left if self._socket in selector.get_map() else 0)):
                     if self._socket not in selector.get_map():
-                        return bytes(output), report.decode()
+                        return bytes(output)
                     continue
                 for key, _ in ready:
                     if key.fileobj is stdin:
@@ -127,7 +134,7 @@ class Run:
                     elif not (data := os.read(key.fd, 2**16)):
                         selector.unregister(key.fileobj)
                     elif key.fileobj is self._socket:
-                        report += data
+                        self._report += data
                     elif key.fileobj is stdout:
                         (on_output or output.extend)(data)
                     else:
@@ -145,8 +152,8 @@ class Run:
         # The socket becomes readable when the reaper is about to exit. `Popen.wait` with a timeout would poll.
         self._socket.settimeout(_KILL_SECONDS)
         try:
-            while self._socket.recv(4096):
-                pass
+            while data := self._socket.recv(4096):
+                self._report += data
             self._reaper.wait()
         except OSError:
             threading.Thread(target=self._reaper.wait, daemon=True).start()
@@ -161,13 +168,12 @@ class Run:
     def _failure(self, text: str) -> Failure:
         return Failure(f"{self.label} {text}" + (f" (it said: {self._reason()})" if self._reason() else ""))
 
-    def _check(self, report: list[str]) -> None:
-        self.has_exited = "exited" in report
-        match report:
+    def _check(self) -> None:
+        match self._report.decode().split():
             case ["exited", "0"]:
                 return
             case ["error", number, *_]:
-                fix = _START_FIXES.get(int(number), "check 'command'")
+                fix = _START_FIXES.get(int(number), "check 'command', and the agent's limits of processes and memory")
                 raise Failure(f"cannot run {self.label}: {os.strerror(int(number))}; {fix}")
             case ["exited", "0", "leftovers"]:
                 raise self._failure("left processes running, which were killed; wait for them before it exits")

@@ -22,6 +22,7 @@ from devlet.model.names import printable
 from devlet.model.schema import Invalid, decode, shape_of
 
 DEPTH_LIMIT = 32
+DEVICES_LIMIT = 10_000
 _REQUIRED: Any = msgspec.NODEFAULT
 
 
@@ -112,7 +113,7 @@ def json_schema() -> dict[str, Any]:
 def _parsed(output: bytes) -> Any:
     try:
         return msgspec.json.decode(output)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         start = output[:60].decode(errors="replace")
         fix = "print one JSON value, and send messages to standard error"
         raise ValueError(f"its output, which starts {start!r}, is not JSON ({error}); {fix}") from None
@@ -167,6 +168,8 @@ def read_devices(output: bytes) -> Iterator[Found]:
     items = _parsed(output) if output.strip() else None
     if not isinstance(items, list):
         raise ValueError("its output is not a JSON list; print a list of devices, or [] if there are none")
+    if len(items) > DEVICES_LIMIT:
+        raise ValueError(f"it lists {len(items)} devices; keep to {DEVICES_LIMIT}, or use shares")
     for index, item in enumerate(items):
         try:
             yield _found_from(item)

@@ -89,7 +89,11 @@ def main(agent: int, argv: list[str]) -> None:
             os.read(signals, 4096)
         return agent not in ready
 
-    program = _start(argv, agent)
+    try:
+        program = _start(argv, agent)
+    except OSError as error:
+        os.write(agent, f"error {error.errno}\n".encode())
+        return
     while not (ended := _has_ended(program)) and wait(None):
         pass
     if ended:

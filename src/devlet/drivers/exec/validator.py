@@ -3,7 +3,8 @@
 A pod's author writes the value, and even a small one can make a schema take exponential time. A process of its own can
 be given a limit of CPU time, and also keeps the library out of the agent's memory.
 
-Standard input is `{"schema": ...}`, with `"value"` if there is one to check. The script prints the problem, or nothing.
+Standard input is `{"schema": ..., "value": ...}`, or to check the schema itself `{"schema": ..., "defaults": ...}`.
+The script prints the problem, or nothing.
 """
 
 import json
@@ -40,7 +41,7 @@ def _described(error: ValidationError | SchemaError) -> str:
     return f"{place:.100}: {text}" if place else text
 
 
-def _reference_problems(part: Any, resolver: Any) -> Iterator[str]:
+def _part_problems(part: Any, resolver: Any) -> Iterator[str]:
     keys = part.contents if isinstance(part.contents, dict) else {}
     for reference in (keys[key] for key in ("$ref", "$dynamicRef") if key in keys):
         try:
@@ -52,7 +53,7 @@ def _reference_problems(part: Any, resolver: Any) -> Iterator[str]:
     except re2.error:
         yield f"the pattern {keys['pattern']!r:.100} is not valid in RE2; use no lookaround or backreference"
     for inner in part.subresources():
-        yield from _reference_problems(inner, resolver.in_subresource(inner))
+        yield from _part_problems(inner, resolver.in_subresource(inner))
 
 
 def problem_of(request: dict[str, Any]) -> str:
@@ -62,16 +63,19 @@ def problem_of(request: dict[str, Any]) -> str:
     draft: Any = validators.validator_for({"$schema": dialect}, default=None)
     if draft is None:
         return f"$schema {dialect!r:.100} is not a known draft; remove it"
+    checker = validators.extend(draft, {"pattern": _pattern})
+    errors = checker(schema, registry=nothing_remote, format_checker=draft.FORMAT_CHECKER).iter_errors
     if "value" in request:
-        checker = validators.extend(draft, {"pattern": _pattern})
-        errors = checker(schema, registry=nothing_remote, format_checker=draft.FORMAT_CHECKER).iter_errors
         return _described(error) if (error := best_match(errors(request["value"]))) else ""
     try:
         draft.check_schema(schema)
     except SchemaError as invalid:
         return f"this is not a JSON Schema ({_described(invalid)}); correct it"
     root = specification_with(dialect).create_resource(schema)
-    return next(_reference_problems(root, nothing_remote.resolver_with_root(root)), "")
+    for problem in _part_problems(root, nothing_remote.resolver_with_root(root)):
+        return problem
+    wrong = (error for error in errors(request["defaults"]) if error.path)
+    return next((f"the default of {_described(error)}; correct it" for error in wrong), "")
 
 
 if __name__ == "__main__":
