@@ -139,7 +139,9 @@ def _attributes_from(given: Mapping[str, Any]) -> dict[str, Any]:
 def _node_from(given: Any) -> DeviceNode:
     if isinstance(given, str):
         return DeviceNode(given)
-    return DeviceNode(**asdict(given) | {"mode": int(given.mode, 8) if isinstance(given.mode, str) else given.mode})
+    fields = asdict(given)
+    fields["mode"] = int(given.mode, 8) if isinstance(given.mode, str) else given.mode
+    return DeviceNode(**fields)
 
 
 def _edits_from(given: Any) -> Edits:
