@@ -9,7 +9,7 @@ from dev.harness.install import Install
 from dev.harness.namespace import Namespace
 from dev.harness.node import Node
 from dev.harness.objects import IMAGE, claim, claim_template, device_class, first_available, pod, request
-from dev.harness.script import Unavailable, tool
+from dev.harness.script import Unavailable, go_folder, tool
 from dev.harness.waiting import wait_for
 
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "claim_template",
     "device_class",
     "first_available",
+    "go_folder",
     "load_bad_image",
     "load_image",
     "load_patched_image",

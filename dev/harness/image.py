@@ -224,7 +224,8 @@ def _copy_python(root: Path) -> None:
     packages = Path(_run(_PYTHON, "-I", "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
     shutil.copytree(str(importlib.resources.files("pip")), _inside(root, packages / "pip"), ignore=_LEFT_OUT_OF_BASE)
 
-    _inside(root, Path("/usr/local/bin/python")).symlink_to(_PYTHON)
+    for name in ("python", "python3"):
+        _inside(root, Path("/usr/local/bin", name)).symlink_to(_PYTHON)
     pip = _inside(root, Path("/usr/local/bin/pip"))
     # With -B, pip's own bytecode stays out of the image. pip still compiles what it installs.
     pip.write_text(f'#!/bin/sh\nexec {_PYTHON} -B -m pip "$@"\n')

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -72,3 +73,8 @@ def held(script: Path, settings: Mapping[str, str], logs: Path) -> Iterator[None
 def tool(package: str, *, debian: bool = False) -> Path:
     """The folder that holds the programs of a conda-forge or Debian package, installed on first use."""
     return Path(realnode(["debian-tool" if debian else "tool", package]).strip())
+
+
+def go_folder() -> Path:
+    """The folder that holds `go`: the one on PATH, or else conda-forge's. Raises `Unavailable` if there is neither."""
+    return Path(found).parent if (found := shutil.which("go")) else tool("go-nocgo")

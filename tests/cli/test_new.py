@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from devlet.cli.new import new
-from devlet.config import load_driver
+from devlet.config import load_config, load_driver
 from devlet.model.errors import ConfigError, Failure
 from tests import tutorial
 
@@ -85,3 +85,20 @@ def test_full_disk_leaves_no_half_project(tmp_path, monkeypatch):
     with pytest.raises(Failure, match="No space left"):
         new.callback("radio")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_shell_driver_has_20_lines_and_passes_its_own_tests(tmp_path):
+    run("devlet", "new", "--language=shell", "usb-radio", cwd=tmp_path)
+
+    assert len((tmp_path / "usb-radio/usb-radio.sh").read_text().splitlines()) <= 20
+    assert "3 passed" in run("pytest", "-p", "devlet.testing.plugin", cwd=tmp_path / "usb-radio")
+
+
+@pytest.mark.parametrize(("language", "command"), [("shell", ("sh", "./{}.sh")), ("go", ("{}-driver",))])
+@pytest.mark.parametrize("name", ["no", "x" * 51])
+def test_awkward_name_gives_an_exec_entry_that_loads(tmp_path, name, language, command):
+    new.callback(name, language)
+
+    [entry] = load_config(tmp_path / name / "devlet.yaml")
+    assert entry.name == f"{name}.example.com"
+    assert entry.settings.command == tuple(word.format(name) for word in command)

@@ -77,3 +77,46 @@ def test_two_drivers_with_one_file_name_are_refused(manifests, driver):
 def test_file_that_no_configmap_can_hold_is_refused(manifests, driver, options, message):
     with pytest.raises(ConfigError, match=message):
         manifests(driver(**options))
+
+
+def exec_config(*commands):
+    entries = (f"- {{type: exec, name: d{n}.io, command: [{command}]}}\n" for n, command in enumerate(commands))
+    return f"drivers:\n{''.join(entries)}"
+
+
+@pytest.mark.parametrize("path", ["./cards.sh", "./bin/cards.sh"])
+def test_script_travels_beside_the_config(manifests, tmp_path, load_as_in_the_pod, path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / path).write_text('echo "$(HOME)" ü\n')
+    printed = manifests(config=exec_config(f"sh, {path}", path))
+
+    assert printed.one("ConfigMap")["data"]["cards.sh"] == 'echo "$(HOME)" ü\n'
+    assert [entry.settings.command for entry in load_as_in_the_pod(printed)] == [("sh", "./cards.sh"), ("./cards.sh",)]
+
+
+@pytest.mark.parametrize(("size", "volume"), [(1, "projected"), (2**17, "configMap")])
+def test_script_can_be_run_from_either_kind_of_volume(manifests, tmp_path, size, volume):
+    (tmp_path / "cards.sh").write_text("#" * size)
+    assert manifests(config=exec_config("./cards.sh")).pod["volumes"][0][volume]["defaultMode"] == 0o755
+
+
+def test_program_of_the_image_does_not_travel(manifests):
+    printed = manifests(config=exec_config("/bin/sh", "cards-driver"))
+    assert list(printed.one("ConfigMap")["data"]) == ["devlet.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("cards", None, r"config\.yaml:2: .*cards is not a file"),
+        ("cards", b"\x7fELF\0", "cards: .*text.*image"),
+        ("cards", "ü".encode() * 2**20, "cards: .*1 MiB"),
+        ("devlet.yaml", b"true", "devlet.yaml: .*rename"),
+    ],
+    ids=["missing", "compiled", "large", "named like the config"],
+)
+def test_script_that_cannot_travel_is_refused(manifests, tmp_path, name, content, message):
+    if content:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(ConfigError, match=message):
+        manifests(config=exec_config(f"./{name}"))

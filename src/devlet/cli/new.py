@@ -1,14 +1,17 @@
 """`devlet new`: writes a new driver project from the templates in the folder `project`.
 
-The project has a driver, its tests, a config and a Containerfile. The command never changes a folder that exists, and
-it removes the new folder if it cannot finish.
+The project has a driver, its tests, a config and a Containerfile. In any language but Python, the driver is a program
+for `type: exec`. The command never changes a folder that exists, and it removes
+the new folder if it cannot finish.
 """
 
 import re
 import shutil
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from string import Template
+from typing import NamedTuple
 
 import click
 
@@ -18,14 +21,53 @@ from devlet.model.names import LABEL_LIMIT
 
 DOMAIN = "example.com"
 NAME_LIMIT = LABEL_LIMIT - len(f".{DOMAIN}")
-# For each template, named without its ".in", the path of the file that it becomes.
-FILES = {
-    "driver.py": "$module.py",
-    "test_driver.py": "tests/test_driver.py",
-    "devlet.yaml": "devlet.yaml",
-    "pyproject.toml": "pyproject.toml",
-    "Containerfile": "Containerfile",
-    "README.md": "README.md",
+
+
+class Language(NamedTuple):
+    """Each text is a template."""
+
+    files: Mapping[str, str]
+    """For each template, named without its ".in", the path of the file that it becomes."""
+    first_steps: str
+    command: str = ""
+    """The `command` of a `type: exec` entry."""
+
+
+LANGUAGES = {
+    "python": Language(
+        {
+            "driver.py": "$module.py",
+            "test_driver.py": "tests/test_driver.py",
+            "devlet.yaml": "devlet.yaml",
+            "pyproject.toml": "pyproject.toml",
+            "Containerfile": "Containerfile",
+            "README.md": "README.md",
+        },
+        "pytest &&",
+    ),
+    "shell": Language(
+        {
+            "shell/driver.sh": "$name.sh",
+            "shell/test_driver.py": "tests/test_driver.py",
+            "exec.yaml": "devlet.yaml",
+            "shell/Containerfile": "Containerfile",
+            "shell/README.md": "README.md",
+        },
+        "pytest &&",
+        "[sh, ./$name.sh] # the script is beside this file, and travels with it to the agent's pod",
+    ),
+    "go": Language(
+        {
+            "go/main.go": "main.go",
+            "go/main_test.go": "main_test.go",
+            "go/go.mod": "go.mod",
+            "exec.yaml": "devlet.yaml",
+            "go/Containerfile": "Containerfile",
+            "go/README.md": "README.md",
+        },
+        'go test ./... && go build -o bin/ . && PATH="$$PWD/bin:$$PATH"',
+        "[$name-driver] # found on PATH, where the Containerfile puts it",
+    ),
 }
 
 
@@ -68,7 +110,8 @@ def _write(folder: Path, files: dict[str, str]) -> None:
 
 @click.command()
 @click.argument("name")
-def new(name: str) -> None:
+@click.option("--language", type=click.Choice(list(LANGUAGES)), default="python", help="The driver's language.")
+def new(name: str, language: str = "python") -> None:
     """Write a driver project, with tests, in a new folder.
 
     NAME is the name of both the folder and the driver.
@@ -77,9 +120,11 @@ def new(name: str) -> None:
     """
     _check_name(name)
     values, templates = _template_values(name), resources.files("devlet.cli") / "project"
+    chosen = LANGUAGES[language]
+    values["command"] = Template(chosen.command).substitute(values)
     rendered = {
         Template(path).substitute(values): Template((templates / f"{source}.in").read_text("utf-8")).substitute(values)
-        for source, path in FILES.items()
+        for source, path in chosen.files.items()
     }
     try:
         _write(Path(name), rendered)
@@ -90,4 +135,4 @@ def new(name: str) -> None:
             f"cannot write ./{name} ({error.strerror}); correct that, or run this in another folder"
         ) from None
     print(*(f"wrote {name}/{path}" for path in rendered), sep="\n")
-    print(f"next: cd {name} && pytest && devlet check --config devlet.yaml")
+    print(f"next: cd {name} && {Template(chosen.first_steps).substitute(values)} devlet check --config devlet.yaml")
