@@ -39,9 +39,15 @@ STOPS = {
 
 
 @pytest.fixture
-def project(language, namespace, tmp_path, monkeypatch):
-    """Its driver is named like the `driver` fixture's, and is built and on PATH."""
-    project = new_projects.write(tmp_path, namespace.name, language)
+def name(namespace):
+    """It gives the project's driver the name that the `driver` fixture has."""
+    return namespace.name
+
+
+@pytest.fixture
+def project(language, name, tmp_path, monkeypatch):
+    """A new project. One in Go is built, and is on PATH."""
+    project = new_projects.write(tmp_path, name, language)
     if language == "go":
         with skipped_if_unavailable():
             monkeypatch.setenv("PATH", f"{project}/bin:{harness.go_folder()}:{os.environ['PATH']}")
@@ -112,6 +118,7 @@ def assert_released_after_a_kill(api, cluster, namespace, driver, kill_and_resta
 
 
 @BY_LANGUAGE
+@pytest.mark.parametrize("name", ["usb-radio"])
 def test_readmes_tests_and_devlet_check_pass(project, language):
     install_command, *lines = new_projects.commands(project, "Test")
     assert install_command.startswith("pip install")  # The tests' own environment stands in for it.
