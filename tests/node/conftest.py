@@ -100,6 +100,16 @@ def driver(namespace):
 
 
 @pytest.fixture
+def install(cluster, image, namespace):
+    """An installation of the test's own, which the test applies."""
+    install = harness.Install(cluster, f"{namespace.name}-agent")
+    yield install
+    print(install.describe())  # shown if the test failed
+    namespace.delete(*namespace.pods(), force=True)
+    install.remove()
+
+
+@pytest.fixture
 def config(tmp_path):
     """Writes a config file with the given drivers."""
 

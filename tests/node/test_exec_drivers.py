@@ -57,15 +57,6 @@ def project(language, name, tmp_path, monkeypatch):
     return project
 
 
-@pytest.fixture
-def install(cluster, image, namespace):
-    install = harness.Install(cluster, f"{namespace.name}-agent")
-    yield install
-    print(install.describe())  # shown if the test failed
-    namespace.delete(*namespace.pods(), force=True)
-    install.remove()
-
-
 def stop_in_prepare(project, language):
     name, insertions = STOPS[language]
     source = project / name.format(name=project.name)

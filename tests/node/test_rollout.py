@@ -31,15 +31,6 @@ class Cards(devlet.Driver):
 
 
 @pytest.fixture
-def install(cluster, image, namespace):
-    install = harness.Install(cluster, f"{namespace.name}-agent")
-    yield install
-    print(install.describe())  # shown if the test failed
-    namespace.delete(*namespace.pods(), force=True)
-    install.remove()
-
-
-@pytest.fixture
 def cards(config, driver, tmp_path):
     def write(code=DRIVER, **settings):
         (tmp_path / "cards.py").write_text(code)
