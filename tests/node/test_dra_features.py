@@ -166,3 +166,13 @@ def test_every_kind_of_request_gets_its_devices(cluster, namespace, driver, serv
         namespace.run(harness.pod("admin", claims=["admin"]))
         assert namespace.exec("admin", "ls /dev/mock") == "gpu-0"
         assert "/admin" not in node.run(sys.executable, "-m", "devlet", "status", "-o", "json")
+
+
+@pytest.mark.slow
+def test_driver_that_prepares_before_binding_serves_a_pod_with_the_gate_off(cluster, namespace, driver, serve):
+    assert not cluster.has_gate("DRADeviceBindingConditions")
+    agent = serve({"count": 1}, prepareBeforeBinding=True)
+    namespace.apply(harness.claim("card", driver))
+    namespace.run(harness.pod("user", claims=["card"]))
+    assert "bindingConditions" not in namespace.allocated("card")[0]
+    assert "DRADeviceBindingConditions" in agent.log

@@ -93,10 +93,13 @@ class Admission:
         if not await self._usage.changed.until(lambda: self.is_open, deadline - time.monotonic()):
             raise Failure(f"the devices are not known yet: {self._inventory.error or 'discover is still running'}")
 
-    async def admit(self, wanted: Sequence[Record], deadline: float, *, wait_if_held: bool) -> list[Record]:
+    async def admit(
+        self, wanted: Sequence[Record], deadline: float, *, wait_if_held: bool, can_move: bool = False
+    ) -> list[Record]:
         """Give all of `wanted` their devices at once, and return the ledger's records for them.
 
         A transient conflict is always waited for. With `wait_if_held`, so is a device that is held or faulty.
+        `can_move` says that the scheduler will allocate a refused claim again by itself.
         """
         await self.wait_until_open(deadline)
         reported, changed = None, self._usage.changed
@@ -108,7 +111,8 @@ class Admission:
                     self._ownership.publish(wanted)
                     return [self._take(record) for record in wanted]
             if time.monotonic() >= deadline or not (wait_if_held or conflict.transient):
-                raise Failure(conflict.reason + (_CLAIM_ADVICE if conflict.is_held and wanted[0].dra.claim else ""))
+                is_stuck = conflict.is_held and wanted[0].dra.claim and not can_move
+                raise Failure(conflict.reason + (_CLAIM_ADVICE if is_stuck else ""))
             if conflict.reason != reported:
                 reported = conflict.reason
                 log.info("waiting: %s", reported)

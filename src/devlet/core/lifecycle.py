@@ -39,10 +39,17 @@ def as_reason(text: str) -> str:
     return printable(text)[:_REASON_LIMIT]
 
 
+class ReleasedMeanwhile(Failure):
+    def __init__(self) -> None:
+        super().__init__("it was released while it was being prepared")
+
+
 @dataclass(eq=False)
 class _Job:
     deadline: float = 0
     """No attempt at `prepare` begins after this time. A release is retried until it succeeds."""
+    waits_for_hook: bool = False
+    """True if an attempt that raised `NotYet` is repeated even after the deadline."""
     error: str = ""
     rejections: int = 0
     """How many attempts at `release` failed in a way that a quick retry cannot fix."""
@@ -109,29 +116,35 @@ class Lifecycle:
             job.wake.notify()
         self.retried.notify()
 
-    async def prepare(self, wanted: Sequence[Record], deadline: float, *, wait_if_held: bool) -> list[Record]:
+    async def prepare(
+        self, wanted: Sequence[Record], deadline: float, *, wait_if_held: bool, wait_for_hook: bool = False
+    ) -> list[Record]:
         """Admit and prepare all of `wanted`, and return the ledger's records for them.
 
         With `wait_if_held`, it waits for devices that are held or faulty. After a failure, the devices that were
         admitted stay held until `release`.
+
+        With `wait_for_hook`, the deadline ends only the admission and the retries after an error. A hook that is still
+        running, or that raises `NotYet`, is waited for until the release.
         """
         try:
-            records = await self._admission.admit(wanted, deadline, wait_if_held=wait_if_held)
+            records = await self._admission.admit(wanted, deadline, wait_if_held=wait_if_held, can_move=wait_for_hook)
         except LedgerError as error:  # A grant also writes a file for the node's other drivers.
             self._withholding.note_disk(str(error))
             raise
         jobs = [(r, self._job(r)) for r in records if r.id in self._jobs or not self._ledger.is_ready(r)]
         for _, job in jobs:
             job.deadline = max(job.deadline, deadline)
+            job.waits_for_hook |= wait_for_hook
             job.wake.notify()
         for record, job in jobs:
-            await self._wait_for_prepare(record, job, deadline)
+            await self._wait_for_prepare(record, job, None if wait_for_hook else deadline - time.monotonic())
         if not all(map(self._ledger.is_ready, records)):
-            raise Failure("it was released while it was being prepared")
+            raise ReleasedMeanwhile
         return records
 
-    async def _wait_for_prepare(self, record: Record, job: _Job, deadline: float) -> None:
-        await job.progress.until(lambda: job.done or record.releasing, deadline - time.monotonic())
+    async def _wait_for_prepare(self, record: Record, job: _Job, seconds: float | None) -> None:
+        await job.progress.until(lambda: job.done or record.releasing, seconds)
         if record.releasing or (job.done and self._ledger.is_ready(record)):
             return
         if job.error:
@@ -192,6 +205,9 @@ class Lifecycle:
                             self._withholding.note_claim_failure(record, job.error)
                         if isinstance(error, Rejected | LedgerError):
                             break
+                        if job.waits_for_hook and isinstance(error, NotYet):
+                            await job.wake.wait(seen, backoff.next())
+                            continue
                         await job.wake.wait(seen, min(backoff.next(), job.deadline - time.monotonic()))
                         if time.monotonic() >= job.deadline:
                             break

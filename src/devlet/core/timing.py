@@ -45,6 +45,8 @@ class Timing:
     sweep: float = 60
     # How long a device stays reserved for a waiting claim. The kubelet retries a failed prepare after 60 to 90 s.
     reservation: float = 120
+    # By default the scheduler waits this long for a claim's binding conditions.
+    binding: float = 600
     # Hardware events that are closer together than this cause one run of `discover`.
     settle: float = 0.01
     # Writes to the config file that are closer together than this count as one edit.

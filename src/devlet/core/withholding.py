@@ -85,6 +85,8 @@ class Withholding:
         self._slow_hooks: set[Record] = set()
         self._release_timers: dict[Record, asyncio.TimerHandle] = {}
         self._device_pauses, self._resource_pauses = _Pauses(timing, changed), _Pauses(timing, changed)
+        self._claim_pauses = _Pauses(timing, changed)
+        """For the devices that are kept only from claims."""
         self._failed_in_a_row: dict[str, set[str]] = defaultdict(set)
         """By resource, the devices that have failed since any of its devices was prepared."""
         self._working: set[str] = set()
@@ -135,7 +137,8 @@ class Withholding:
             return id in self._failed_together or self._inventory.snapshot.devices[id].shares > 1
 
         withheld = ((id, why.cause) for id, why in self.devices().items())
-        return {id for id, cause in withheld if not (cause == SLOW_HOOK or (cause == FAILED_PREPARE and may_work(id)))}
+        ids = {id for id, cause in withheld if not (cause == SLOW_HOOK or (cause == FAILED_PREPARE and may_work(id)))}
+        return ids | self._claim_pauses.running.keys()
 
     def counts(self) -> Counter[str]:
         """How many devices are withheld for each cause."""
@@ -147,8 +150,8 @@ class Withholding:
 
     def pauses_end_at(self) -> float:
         """On the event loop's clock. 0 if no failed prepare withholds anything."""
-        pauses = *self._device_pauses.running.values(), *self._resource_pauses.running.values()
-        return max((pause.timer.when() for pause in pauses), default=0)
+        kinds = self._device_pauses, self._resource_pauses, self._claim_pauses
+        return max((pause.timer.when() for kind in kinds for pause in kind.running.values()), default=0)
 
     def _slow_soon(self, slow: set[Record], record: Record) -> asyncio.TimerHandle:
         def mark() -> None:
@@ -189,6 +192,16 @@ class Withholding:
         if not record.dra.set_by_claim and [device.shares for device in record.devices] == [1]:
             self._failed_claims[record] = reason
 
+    def note_binding_failure(self, record: Record) -> None:
+        """The scheduler is about to allocate this claim again, and would pick the same devices if they were on offer.
+
+        The claim's author may have caused the failure. So this pause does not grow, and it keeps nothing from limits.
+        """
+        log.warning("%s gets no new claim for %g s", ", ".join(record.shares), self.timing.first_pause)
+        for id in record.shares:
+            self._claim_pauses.forget(id)
+            self._claim_pauses.begin(id, "its prepare failed", 0)
+
     def note_failure(self, record: Record, reason: str, waited: float = 0) -> None:
         """Pause the record's devices. The failure kept the kubelet from admitting other pods for `waited` seconds."""
         # The size of a request may be what failed. Its pod must not take more off offer than it could have held.
@@ -219,6 +232,8 @@ class Withholding:
         """Forget the failures of the device and of its resource. False if they did not withhold it."""
         resource = device.resource if (device := self._inventory.snapshot.devices.get(id)) else ""
         was_paused = id in self._device_pauses.running or resource in self._resource_pauses.running
+        was_paused |= id in self._claim_pauses.running
+        self._claim_pauses.forget(id)
         self._failed_in_a_row.pop(resource, None)
         self._failed_together.discard(id)
         self._device_pauses.forget(id)

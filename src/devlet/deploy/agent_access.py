@@ -39,6 +39,7 @@ def rbac_rules(install: Install) -> list[Object]:
             evicts=entry.evicts,
             restarts=entry.restarts,
             deletes_rejected=entry.delete_rejected_pods,
+            binds=entry.prepares_before_binding,
         ):
             # A right is granted once, even if it is optional for one driver and required for another.
             drivers_by_right.setdefault(replace(right, required=True), set()).add(driver.entry.name)

@@ -17,13 +17,11 @@ from devlet.doctor.cluster import APPLY_MANIFESTS, ClusterReader
 from devlet.kube import attachments
 from devlet.kube.access import Access
 from devlet.kube.api import ApiError, Object, segment
-from devlet.kube.rights import rights_for
+from devlet.kube.rights import is_allowed, rights_for
 from devlet.model.allocation import Api
 from devlet.model.doctor import CannotCheck, Result, finding, not_checked, ok
 from devlet.model.errors import explain
 from devlet.model.names import short_list
-
-_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 @dataclass(frozen=True)
@@ -82,8 +80,7 @@ async def _is_allowed(access: Access, rule: Object, verb: str) -> bool:
         name = rule.get("resourceNames", [access.node_name if resource == "nodes" else ""])[0]
         about = {"group": rule["apiGroups"][0], "resource": resource, "subresource": subresource, "name": name}
         spec = {"resourceAttributes": {**about, "verb": verb}}
-    review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview", "spec": spec}
-    return bool((await (await access.client()).request("POST", _REVIEWS, review))["status"]["allowed"])
+    return await is_allowed(await access.client(), spec)
 
 
 async def _check_permission(access: Access, need: Permission) -> Result | None:

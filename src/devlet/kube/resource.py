@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING
 
 from devlet.kube.api import ApiError, Object, segment
+from devlet.kube.rights import is_allowed
 from devlet.model.allocation import Claim
 
 if TYPE_CHECKING:
@@ -119,23 +120,44 @@ class ResourceApi:
                 return None
 
     async def claims(self, namespace: str, page_seconds: float) -> AsyncGenerator[Object, None]:
-        """The namespace's claims, fetched a page at a time to keep memory small."""
+        async for page in self.claim_pages(namespace, page_seconds):
+            for item in page["items"]:
+                yield item
+
+    async def claim_pages(self, namespace: str = "", page_seconds: float | None = None) -> AsyncGenerator[Object, None]:
+        """The claims of a namespace or of the cluster, a page at a time to keep memory small."""
         version, query = self.version, {"limit": "200"}
-        path = f"/apis/{GROUP}/{version}/namespaces/{segment(namespace)}/resourceclaims"
+        scope = f"/namespaces/{segment(namespace)}" if namespace else ""
+        path = f"/apis/{GROUP}/{version}{scope}/resourceclaims"
         while True:
             async with asyncio.timeout(page_seconds):
                 page = await self._client.request("GET", path, query=query)
-            for item in page.get("items") or ():
-                yield _claim_to_v1(version, item)
+            yield {**page, "items": [_claim_to_v1(version, item) for item in page.get("items") or ()]}
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
 
-    async def apply_device_status(self, claim: Claim, manager: str, devices: Sequence[Object]) -> bool:
-        """Write this driver's part of the claim's status.devices. False if the cluster does not store that field."""
+    def watch_claims(self, since: str, seconds: int) -> AsyncGenerator[Object, None]:
+        """Watch every claim of the cluster. The objects are not converted, so use this only from 1.32."""
+        return self._client.watch(f"/apis/{GROUP}/{self.version}/resourceclaims", {"resourceVersion": since}, seconds)
+
+    async def is_allowed(self, verb: str, resource: str) -> bool:
+        """Whether the agent's credentials have this right in every namespace."""
+        name, _, subresource = resource.partition("/")
+        about = {"group": GROUP, "resource": name, "subresource": subresource, "verb": verb}
+        return await is_allowed(self._client, {"resourceAttributes": about})
+
+    async def apply_device_status(
+        self, claim: Claim, manager: str, devices: Sequence[Object], *, if_version: str = ""
+    ) -> bool:
+        """Write this driver's part of the claim's status.devices. False if the cluster does not store that field.
+
+        With `if_version`, it raises a 409 unless the claim still has that resource version.
+        """
         if (version := self.version) == "v1alpha3":
             return False
         metadata = {"namespace": claim.namespace, "name": claim.name, "uid": claim.uid}
+        metadata |= {"resourceVersion": if_version} if if_version else {}
         body = {"apiVersion": f"{GROUP}/{version}", "kind": "ResourceClaim", "metadata": metadata}
         stored = await self._client.request(
             "PATCH",

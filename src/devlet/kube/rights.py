@@ -6,9 +6,15 @@ cannot disagree. A driver adds its own rules through its `manifests()`.
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from devlet.kube.api import Object
 from devlet.model.allocation import DEVICE_PLUGIN, DRA, Api
 
+if TYPE_CHECKING:
+    from devlet.kube.client import Client
+
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _REPORT_STATUS = "write its devices' entries in a claim's status"
 
 
@@ -33,6 +39,12 @@ class Right:
         return {"apiGroups": [self.group], "resources": [self.resource], **names, "verbs": list(self.verbs)}
 
 
+async def is_allowed(client: "Client", spec: Object) -> bool:
+    """Ask the API server about one request. By default every user may make such a SelfSubjectAccessReview."""
+    review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview", "spec": spec}
+    return bool((await client.request("POST", _REVIEWS, review))["status"]["allowed"])
+
+
 def rights_for(
     apis: Collection[Api],
     *,
@@ -41,12 +53,14 @@ def rights_for(
     evicts: bool = False,
     restarts: bool = False,
     deletes_rejected: bool = False,
+    binds: bool = False,
 ) -> list[Right]:
     """The rights needed to serve one driver through `apis`.
 
     `node_labels` says that the config selects the driver's nodes by `when.labels`. `attaches` says that the driver has
     an `attach` hook, which must run on a pod's sandbox before the pod's containers start. `evicts` and `restarts` say
     that it has `evictAfterSeconds` and `onReplug: restart`, and `deletes_rejected` that it has `deleteRejectedPods`.
+    `binds` says that it has `prepareBeforeBinding`.
     """
     rights = []
     if DRA in apis or node_labels:
@@ -70,6 +84,9 @@ def rights_for(
                 since=(1, 36),
             ),
         ]
+    if DRA in apis and binds:
+        purpose = "prepare claims before their pods are bound"
+        rights.append(Right("resource.k8s.io", "resourceclaims", ("watch",), purpose, required=False))
     if DRA in apis or evicts or restarts:
         rights.append(Right("", "events", ("create",), "report failed devices", required=False))
     if evicts:

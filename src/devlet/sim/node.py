@@ -19,11 +19,11 @@ from devlet.config.source import Source
 from devlet.model.driver import Driver
 from devlet.sim.agent import SHORT_TIMING, RunningAgent
 from devlet.sim.controlplane.apiserver import ApiServer
-from devlet.sim.controlplane.scheduler import Scheduler
+from devlet.sim.controlplane.scheduler import BINDING_SECONDS, Scheduler, binding_problem
 from devlet.sim.kubelet.dra_manager import Health
 from devlet.sim.kubelet.pod_sync import Kubelet
 from devlet.sim.machine import Machine
-from devlet.sim.objects import Container, Json, Pod, Request, ResourceClaim
+from devlet.sim.objects import Container, Json, Pod, PodFailure, Request, ResourceClaim
 from devlet.sim.release import Gates, Release
 from devlet.sim.runtime import cdi
 from devlet.sim.runtime.containers import Runtime
@@ -69,6 +69,8 @@ class Node:
         self.dra, self.pod_resources = self.kubelet.dra, self.kubelet.pod_resources
         self.sandboxes, self.nri, self._starts_nri = self.kubelet.sandboxes, self.kubelet.sandboxes.nri, nri
         self.agents: list[RunningAgent] = []
+        self._unscheduled: set[str] = set()
+        """The UIDs of the pods whose binding has failed."""
         self._numbers = itertools.count(1)
 
     async def __aenter__(self) -> "Node":
@@ -195,7 +197,7 @@ class Node:
         return claim
 
     def delete_claim(self, claim: ResourceClaim) -> None:
-        del self.api.claims[claim.namespace, claim.name]
+        self.api.delete_claim(claim.namespace, claim.name)
 
     def create_pod(
         self,
@@ -219,18 +221,39 @@ class Node:
             raise ValueError(f"pod {pod.name} has two containers of one name")
         if any(claim.namespace != namespace for claim in pod.claims):
             raise ValueError(f"pod {pod.name} can use only claims in its own namespace, {namespace}")
-        for claim in pod.claims:
-            self.scheduler.allocate(claim)
-        for claim in pod.claims:
-            self.scheduler.reserve(claim, pod.name, pod.uid)
+        self._schedule(pod)
         self.api.pods[namespace, pod.name] = pod.api_object()
         if host_network:
             metadata = {"namespace": namespace, "name": pod.name, "uid": pod.uid}
             self.api.objects["pods"].append({"metadata": metadata, "spec": {"hostNetwork": True}})
         return pod
 
+    def _schedule(self, pod: Pod) -> None:
+        for claim in pod.claims:
+            self.scheduler.allocate(claim)
+        for claim in pod.claims:
+            self.scheduler.reserve(claim, pod.name, pod.uid)
+
+    async def bind_pod(self, pod: Pod, seconds: float = BINDING_SECONDS) -> None:
+        """Wait for the binding conditions of the pod's claims, if they have any.
+
+        After a failure or a timeout, it deallocates the claims and raises PodFailure. The next call allocates again.
+        """
+        if not pod.active or pod in self.kubelet.pods:
+            return
+        if pod.uid in self._unscheduled:
+            self._schedule(pod)
+            self._unscheduled.remove(pod.uid)
+        with contextlib.suppress(TimeoutError):
+            await until(lambda: binding_problem(pod.claims) != "", seconds)
+        if (problem := binding_problem(pod.claims)) is not None:
+            self._unreserve(pod)
+            self._unscheduled.add(pod.uid)
+            raise PodFailure(pod, "FailedScheduling", problem or "device binding timeout")
+
     async def sync_pod(self, pod: Pod) -> Pod:
         """Make one attempt to start what is not running. Call it again after a failure, an exit or a reboot."""
+        await self.bind_pod(pod)
         await self.kubelet.sync(pod)
         return pod
 

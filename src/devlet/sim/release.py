@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 ADMIN_ACCESS = "DRAAdminAccess"
+BINDING = "DRADeviceBindingConditions"
 CAPACITY = "DRAConsumableCapacity"
 CLAIM_STATUS = "DRAResourceClaimDeviceStatus"
 HEALTH = "ResourceHealthStatus"
@@ -19,6 +20,7 @@ TAINTS = "DRADeviceTaints"
 # For each gate: the minor release in which it first affects DRA, and the one from which it is on by default.
 _GATES = {
     ADMIN_ACCESS: (32, 34),
+    BINDING: (34, 36),
     CAPACITY: (34, 36),
     CLAIM_STATUS: (32, 33),
     HEALTH: (34, 36),

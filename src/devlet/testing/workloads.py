@@ -15,6 +15,7 @@ from devlet.sim.node import Node
 from devlet.sim.objects import ContainerConfig, Pod, ResourceClaim
 from devlet.sim.release import HEALTH
 from devlet.sim.waiting import until
+from devlet.testing.clock import STUCK_SECONDS
 from devlet.testing.leaks import FileTracker
 from devlet.testing.thread import NodeThread
 
@@ -127,11 +128,13 @@ class SimulatedPod:
         return self._thread.read(lambda: self._node.evicted(self._pod))
 
     def start(self) -> None:
-        """Have the kubelet make one attempt to start the pod. Raises PodFailure."""
+        """Make one attempt to bind the pod, if its devices have binding conditions, and start it. Raises PodFailure."""
         __tracebackhide__ = True
         self._thread.act(self._start)
 
     async def _start(self) -> None:
+        with self._thread.loop.skipping(STUCK_SECONDS):  # The hook that the scheduler waits for may sleep for minutes.
+            await self._node.bind_pod(self._pod)
         await self._node.sync_pod(self._pod)
         self._files.mounted.update(self.mounts.values())
 

@@ -17,6 +17,8 @@ from devlet.model.names import dns_label
 SHARES_CAPACITY = "shares"
 # Stands for the share ID of a claim that was adopted from the kubelet's checkpoint, which stores no share IDs.
 UNKNOWN_SHARE = "unknown"
+# The binding condition and the binding failure condition. Allocated claims have copies, so these must not change.
+PREPARED, PREPARE_FAILED = "Prepared", "PrepareFailed"
 
 
 def slot_names(device: Device) -> list[str]:

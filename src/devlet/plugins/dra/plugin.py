@@ -31,7 +31,7 @@ from devlet.model.driver import Driver
 from devlet.platform.folders import FolderEvents
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff, background, supervised
-from devlet.plugins.dra.claims.allocation import allocation_of
+from devlet.plugins.dra.claims.allocation import results_on
 from devlet.plugins.dra.claims.cdi_files import CdiSpecFiles
 from devlet.plugins.dra.claims.garbage_collector import ClaimGarbageCollector, ClaimState
 from devlet.plugins.dra.claims.pods import ClaimReservations
@@ -215,12 +215,22 @@ class DraPlugin:
             with self.registrar.registered.calling(publisher.expect_wipe):
                 await publisher.run()
 
+        async def bind() -> None:
+            await publisher.has_binding.wait()
+            from devlet.plugins.dra.claims.binding import ClaimBinder
+
+            await ClaimBinder(self._driver, node, api, preparer, owned.admission, ledger, timing, self.caught_up).run()
+
+        binds = owned.driver.prepare_before_binding
         try:
             with self._health.following(usage, ledger, inventory):
                 async with (
                     background(preparer.complete_adopted_claims()),
                     supervised("publishing slices", publish, timing.first_retry),
                     supervised("writing the status of claims", status_writer.run, timing.first_retry),
+                    supervised("preparing before binding", bind, timing.first_retry)
+                    if binds
+                    else contextlib.nullcontext(),
                 ):
                     await self._ownership_changed.until(lambda: self._owned is not owned)
         finally:
@@ -242,4 +252,5 @@ class DraPlugin:
             return ClaimState.MAYBE_IN_USE
         if found is None or found["metadata"]["uid"] != claim.uid:
             return ClaimState.GONE
-        return ClaimState.MAYBE_IN_USE if allocation_of(found) else ClaimState.UNALLOCATED
+        is_here = results_on(self._access.node_name, self._driver, found)
+        return ClaimState.MAYBE_IN_USE if is_here else ClaimState.UNALLOCATED

@@ -22,7 +22,7 @@ from devlet.sim.controlplane.schema import GROUP, served_claim, served_slice, st
 from devlet.sim.controlplane.stores import AttachmentStore, SliceStore, parse_selector
 from devlet.sim.machine import replace_file
 from devlet.sim.objects import Json
-from devlet.sim.release import Release
+from devlet.sim.release import BINDING, Release
 
 _PATH = re.compile(
     rf"(?:/api/v1|/apis/{re.escape(GROUP)}/(?P<version>\w+))(?:/namespaces/(?P<namespace>[^/]+))?"
@@ -100,6 +100,8 @@ class ApiServer:
         self.attachments = AttachmentStore()
         self.claims: dict[tuple[str, str], Json] = {}
         """The ResourceClaims, by namespace and name."""
+        self.claim_changes = AttachmentStore()
+        """What a watch of claims sees. It is kept only if the release has binding conditions."""
         self.pods: dict[tuple[str, str], Json] = {}
         """The pods that the node was given, by namespace and name. A client can get and delete each, but not list."""
         self.deleted_pods: set[str] = set()
@@ -155,6 +157,17 @@ class ApiServer:
     def node_changed(self) -> None:
         """Show the present content of `node` to the watches."""
         self._node_changes.put(copy.deepcopy(self.node))
+
+    def claim_changed(self, namespace: str, name: str) -> None:
+        """Give the claim a new resource version, and show it to the watches."""
+        if self.release.has(BINDING) and (claim := self.claims.get((namespace, name))):
+            claim["metadata"]["resourceVersion"] = str(self.claim_changes.revision + 1)
+            self.claim_changes.put(served_claim(claim, "v1"))
+
+    def delete_claim(self, namespace: str, name: str) -> None:
+        self.claim_changed(namespace, name)
+        if self.claims.pop((namespace, name), None) and self.release.has(BINDING):
+            self.claim_changes.delete(f"{namespace}/{name}")
 
     def label_node(self, labels: Mapping[str, str | None]) -> None:
         """None removes a label."""
@@ -241,6 +254,8 @@ class ApiServer:
         if call.resource == "nodes" and request.query.get("fieldSelector", "").startswith("metadata.name="):
             self.node_changed()
             return self._node_changes.answer(request.query)
+        if call.version in self.versions and (call.verb, call.resource) == ("watch", "resourceclaims"):
+            return self.claim_changes.answer(request.query)
         if call.version in ("", *self.versions) and (found := self._read_plain_objects(call, request.query)):
             return 200, found
         if (call.version, call.verb, call.resource) == ("", "delete", "pods"):
@@ -279,6 +294,8 @@ class ApiServer:
             raise ApiError(422, "Invalid", "fieldManager: Required value: is required for apply patch")
         if (body.get("apiVersion"), body.get("kind")) != (f"{GROUP}/{call.version}", "ResourceClaim"):
             raise ApiError(400, "BadRequest", f"an apply patch must say that it is a ResourceClaim of {call.version}")
+        if body.get("metadata", {}).get("resourceVersion") not in (None, claim["metadata"].get("resourceVersion")):
+            raise ApiError(409, "Conflict", "the object has been modified")
         devices = self._statuses.merge(claim, body, manager, call.query.get("force") == "true", self.release)
         if devices != claim["status"].get("devices", []) and DRIVER_RULE in self._forbidden:
             if self._driver_rule_code == 422:
@@ -288,6 +305,7 @@ class ApiServer:
             # This message leaves out the missing rule, so that a test can check that the agent names it.
             raise ApiError(403, "Forbidden", f'resourceclaims "{call.name}" is forbidden: cannot change status.devices')
         self._statuses.store(claim, devices, body, manager)
+        self.claim_changed(call.namespace, call.name)
 
     def _is_allowed(self, spec: Json) -> bool:
         """Answer a SelfSubjectAccessReview."""
@@ -304,7 +322,10 @@ class ApiServer:
         items = (i for i in kinds.get(call.resource, ()) if call.namespace in ("", i["metadata"].get("namespace")))
         if call.verb == "list" and call.resource in kinds:
             selector = query.get("fieldSelector", "")
-            return {"metadata": {}, "items": [item for item in items if _matches_field_selector(item, selector)]}
+            metadata = (
+                {"resourceVersion": str(self.claim_changes.revision)} if call.resource == "resourceclaims" else {}
+            )
+            return {"metadata": metadata, "items": [item for item in items if _matches_field_selector(item, selector)]}
         if call.verb == "get" and call.resource in self.objects:
             if found := next((item for item in items if item["metadata"]["name"] == call.name), None):
                 return found

@@ -1,7 +1,8 @@
 """Server-side apply of a ResourceClaim's `status.devices`, through which drivers report on allocated devices.
 
 Several drivers can write to one claim, each under its own field manager. An apply replaces that manager's entries and
-keeps the others. Kubernetes tracks the owner of each field, but the simulator tracks only the owner of each entry.
+keeps the others. Kubernetes tracks the owner of each field, but the simulator tracks only the owner of each entry and
+of each condition.
 The limits on an entry follow `validateDeviceStatus` in pkg/apis/resource/validation/validation.go.
 """
 
@@ -64,6 +65,8 @@ class ClaimStatuses:
     def __init__(self) -> None:
         self._managers: dict[tuple[str, Key], str] = {}
         """The field manager that owns each entry, by claim UID and entry key."""
+        self._condition_managers: dict[tuple[str, Key, str], str] = {}
+        """The same for each type of condition in an entry."""
 
     def merge(self, claim: Json, sent: Json, manager: str, force: bool, release: Release) -> list[Json]:
         """Return what `status.devices` would become, without storing it. Raises ApiError if the patch is refused."""
@@ -88,12 +91,25 @@ class ClaimStatuses:
         if problems := "; ".join(problem for entry in entries for problem in _entry_problems(entry, allocated)):
             name = claim["metadata"]["name"]
             raise ApiError(422, "Invalid", f'ResourceClaim "{name}" is invalid: status.devices: {problems}')
-        return list((others | applied).values())
+        merged = others | applied
+        for key, entry in old.items():
+            own = applied.get(key, {}).get("conditions", [])
+            theirs = [
+                each
+                for each in entry.get("conditions", [])
+                if self._condition_managers.get((uid, key, each["type"]), manager) != manager
+                and all(each["type"] != new["type"] for new in own)
+            ]
+            if theirs:
+                merged[key] = {**entry, **applied.get(key, {}), "conditions": [*theirs, *own]}
+        return list(merged.values())
 
     def store(self, claim: Json, devices: list[Json], sent: Json, manager: str) -> None:
         """Store the result of `merge`, and record `manager` as the owner of the entries that it sent."""
         for entry in sent.get("status", {}).get("devices") or []:
             self._managers[claim["metadata"]["uid"], _key(entry)] = manager
+            for condition in entry.get("conditions", []):
+                self._condition_managers[claim["metadata"]["uid"], _key(entry), condition["type"]] = manager
         claim["status"].pop("devices", None)
         if devices:
             claim["status"]["devices"] = devices

@@ -19,12 +19,14 @@ from fractions import Fraction
 
 from devlet.doctor.selectors import SelectorError
 from devlet.sim.controlplane.apiserver import ApiServer
-from devlet.sim.controlplane.schema import amount, canonical
+from devlet.sim.controlplane.schema import BINDING_FIELDS, amount, canonical
 from devlet.sim.objects import Json, Request, ResourceClaim, compiled_selector, results_of
-from devlet.sim.release import CAPACITY, TAINTS
+from devlet.sim.release import BINDING, CAPACITY, TAINTS
 
 # Kubernetes allows this many devices in one claim's allocation.
 RESULTS_LIMIT = 32
+# The scheduler waits this long for a claim's binding conditions.
+BINDING_SECONDS = 600
 
 Amounts = dict[tuple[str, str], Fraction]
 """The values of counters, by the names of the counter set and the counter."""
@@ -144,6 +146,25 @@ def _matches_request(device: Json, request: Request) -> bool:
     return selected and _capacity_for_share(device, request.capacity) is not None
 
 
+def _true_conditions(claim: ResourceClaim, result: Json) -> dict[str, str]:
+    """By type, the message of each true condition in the first status entry for the result's device."""
+    entries = claim.status.get("devices", ())
+    entry: Json = next((e for e in entries if all(e[key] == result[key] for key in ("driver", "pool", "device"))), {})
+    return {each["type"]: each.get("message", "") for each in entry.get("conditions", ()) if each["status"] == "True"}
+
+
+def binding_problem(claims: Iterable[ResourceClaim]) -> str | None:
+    """None if a pod with these claims can be bound, empty while it must wait, and else the failure's message."""
+    for claim in claims:
+        for result in claim.results:
+            true = _true_conditions(claim, result) if "bindingConditions" in result else {}
+            for failed in true.keys() & result.get("bindingFailureConditions", ()):
+                return f"claim {claim.name} binding failed: {true[failed]}"
+            if not true.keys() >= {*result.get("bindingConditions", ())}:
+                return ""
+    return None
+
+
 class Scheduler:
     def __init__(self, api: ApiServer, node_name: str) -> None:
         self.evicted: set[str] = set()
@@ -165,11 +186,13 @@ class Scheduler:
         """Store `claim` in the API server, replacing any other of that name."""
         if len({request.name for request in claim.requests}) < len(claim.requests):
             raise ValueError(f"claim {claim.name} has two requests of one name; give each a `name`")
+        self._api.delete_claim(claim.namespace, claim.name)
         self._api.claims[claim.namespace, claim.name] = {
             "metadata": {"name": claim.name, "namespace": claim.namespace, "uid": claim.uid},
             "spec": {"devices": {"requests": [request.spec(self._api.release) for request in claim.requests]}},
             "status": claim.status,
         }
+        self._api.claim_changed(claim.namespace, claim.name)
 
     def _results_in_use(self) -> Iterator[Json]:
         # Before 1.32 a result does not say that it is for admin access, so the claim's requests are consulted.
@@ -202,6 +225,7 @@ class Scheduler:
             "devices": {"results": results, **({"config": config} if config else {})},
             "nodeSelector": {"nodeSelectorTerms": [{"matchFields": [on_node]}]},
         }
+        self._api.claim_changed(claim.namespace, claim.name)
 
     def _choose(self, request: Request, taken: list[Json]) -> list[Json]:
         """The allocation results for `request`, or an empty list if it cannot be met in full."""
@@ -227,6 +251,8 @@ class Scheduler:
         result: Json = {"request": request.name, "driver": request.driver, "pool": pool, "device": device["name"]}
         if request.admin and self._api.release.minor >= 32:
             result["adminAccess"] = True
+        if self._api.release.has(BINDING):
+            result |= {field: device[field] for field in BINDING_FIELDS if field in device}
         if request.tolerations:
             result["tolerations"] = list(request.tolerations)
         if device.get("allowMultipleAllocations") and self._api.release.has(CAPACITY):
@@ -264,6 +290,7 @@ class Scheduler:
 
     def reserve(self, claim: ResourceClaim, pod_name: str, pod_uid: str) -> None:
         claim.status.setdefault("reservedFor", []).append({"resource": "pods", "name": pod_name, "uid": pod_uid})
+        self._api.claim_changed(claim.namespace, claim.name)
 
     def unreserve(self, claim: ResourceClaim, pod_uid: str) -> None:
         """Remove a pod from `reservedFor`. The claim is deallocated when its last pod is removed."""
@@ -273,3 +300,4 @@ class Scheduler:
             claim.status["reservedFor"] = others
         elif users:
             claim.status.clear()
+        self._api.claim_changed(claim.namespace, claim.name)

@@ -25,7 +25,8 @@ _NANO = 10**9
 GROUP = "resource.k8s.io"
 _VERSIONS_WITH_BASIC = ("v1alpha3", "v1beta1")
 _SPEC_FIELDS = ("driver", "pool", "nodeName", "devices", "sharedCounters")
-_DEVICE_FIELDS = ("attributes", "capacity", "taints", "consumesCounters", "allowMultipleAllocations")
+BINDING_FIELDS = ("bindingConditions", "bindingFailureConditions")
+_DEVICE_FIELDS = ("attributes", "capacity", "taints", "consumesCounters", "allowMultipleAllocations", *BINDING_FIELDS)
 
 
 def _split_quantity(quantity: object) -> tuple[str, ...]:

@@ -174,7 +174,7 @@ class SliceStore:
 
 
 class AttachmentStore:
-    """The Node's changes are kept in one of these too, as the agent only reads that as well."""
+    """The changes of the Node and of claims are each kept in one of these too, for their watches."""
 
     def __init__(self) -> None:
         self.lagging = False
@@ -183,8 +183,12 @@ class AttachmentStore:
         self._history: list[Json] = []
         self._watches: list[asyncio.Queue[Json]] = []
 
+    @property
+    def revision(self) -> int:
+        return len(self._history)
+
     def put(self, item: Json) -> None:
-        name = item["metadata"]["name"]
+        name = "/".join(filter(None, [item["metadata"].get("namespace"), item["metadata"]["name"]]))
         kind = "MODIFIED" if name in self._items else "ADDED"
         self._items[name] = item
         self._notify_watches(kind, item)

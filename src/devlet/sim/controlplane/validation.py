@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from devlet.sim.controlplane.schema import amount
+from devlet.sim.controlplane.schema import BINDING_FIELDS, amount
 from devlet.sim.objects import Json
-from devlet.sim.release import CAPACITY, PARTITIONS, TAINTS, Release
+from devlet.sim.release import BINDING, CAPACITY, CLAIM_STATUS, PARTITIONS, TAINTS, Release
 
 DEVICES_LIMIT = 128
 ATTRIBUTES_LIMIT = 32
@@ -110,6 +110,7 @@ def _gated_fields(spec: Json) -> Iterator[tuple[str, Json, str]]:
     for device in spec.get("devices", []):
         yield PARTITIONS, device, "consumesCounters"
         yield TAINTS, device, "taints"
+        yield from ((gate, device, field) for gate in (BINDING, CLAIM_STATUS) for field in BINDING_FIELDS)
         yield CAPACITY, device, "allowMultipleAllocations"
         for capacity in device.get("capacity", {}).values():
             yield CAPACITY, capacity, "requestPolicy"

@@ -42,6 +42,10 @@ def results_for(driver: str, claim: Object) -> list[Object]:
     return [result for result in results if result["driver"] == driver]
 
 
+def results_on(node: str, driver: str, claim: Object) -> list[Object]:
+    return [result for result in results_for(driver, claim) if result["pool"] == node]
+
+
 def request_name(result: Object) -> str:
     """The request's name as the kubelet knows it.
 

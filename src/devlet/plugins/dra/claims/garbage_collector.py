@@ -3,8 +3,9 @@
 The ledger is the agent's durable record of who holds which device, with one record for each request of a claim. It can
 be wrong in two ways:
 
-- It has a claim that the kubelet will never unprepare, as when the kubelet has lost its checkpoint. The collector
-  releases such a claim, but never while one of its pods runs or may still start a container.
+- It has a claim that the kubelet will never unprepare, as when the kubelet has lost its checkpoint, or the claim was
+  prepared for a pod that was never bound. The collector releases such a claim, but never while one of its pods runs or
+  may still start a container.
 - It lacks a claim that a pod is using, because another plugin prepared the claim or the ledger was lost. The kubelet
   does not prepare a running pod's claims again, so the collector adopts them: it adds their records without running
   the driver's `prepare`.
@@ -46,8 +47,9 @@ class ClaimState(enum.Enum):
     """What the API server says about a claim."""
 
     MAYBE_IN_USE = enum.auto()
-    """The claim is allocated, or the API server did not answer."""
+    """The claim has devices of this driver on this node, or the API server did not answer."""
     UNALLOCATED = enum.auto()
+    """The claim has none of them. It may be allocated elsewhere."""
     GONE = enum.auto()
     """The claim has been deleted, or replaced by another of the same name."""
     NO_API = enum.auto()

@@ -21,7 +21,7 @@ from devlet.kubelet.checkpoints import Checkpoint, ClaimEntry
 from devlet.kubelet.pods import Pods, PodState
 from devlet.model.allocation import Claim
 from devlet.model.errors import Failure
-from devlet.plugins.dra.claims.allocation import by_claim, request_name, reserved_pods, results_for
+from devlet.plugins.dra.claims.allocation import by_claim, request_name, reserved_pods, results_on
 
 _API_CALL_SECONDS = 5
 _POLL_SECONDS = 0.1
@@ -111,7 +111,7 @@ class ClaimReservations:
             if api is None:
                 break
             async for claim in api.claims(namespace, _API_CALL_SECONDS):
-                results = (result for result in results_for(driver, claim) if result["pool"] == self._node)
+                results = results_on(self._node, driver, claim)
                 devices = [(request_name(result), result["device"]) for result in results]
                 if devices and (uids := tuple(pod["uid"] for pod in reserved_pods(claim))):
                     metadata = claim["metadata"]

@@ -19,7 +19,7 @@ from typing import Any
 from devlet.core.admission import Admission
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
-from devlet.core.lifecycle import Lifecycle
+from devlet.core.lifecycle import Lifecycle, ReleasedMeanwhile
 from devlet.core.params import ParamsSchema
 from devlet.core.record import Record
 from devlet.core.timing import Timing
@@ -92,6 +92,60 @@ class ClaimPreparer:
             self._collector.note_prepared(records, records)
             return self._answer(claim, records)
         found = await self._fetch(claim, deadline)
+        wanted = await self._checked_records(claim, found, deadline)
+        await self._release_earlier_allocation(claim, wanted, deadline)
+        records = await self._lifecycle.prepare(wanted, deadline, wait_if_held=True)
+        # No `await` may follow, or the garbage collector could release the records before they are in the answer.
+        self._collector.note_prepared(records, wanted)
+        self._report_again_if_status_is_lost(found, records)
+        self._remember_answer(claim, records)
+        return self._answer(claim, records)
+
+    async def prepare_before_binding(self, claim: Claim, found: Object) -> None:
+        """Prepare a claim that the scheduler waits for, however long the hook takes.
+
+        The records name no pod, because the pod may yet go elsewhere. The kubelet's prepare adds it.
+        """
+        deadline = time.monotonic() + self._timing.allocate_wait
+        await self._inventory.before_use(deadline)
+        wanted = await self._checked_records(claim, found, deadline)
+        for record in wanted:
+            record.pod, record.pod_uids = "", ()
+        given = {record.id: record for record in self._ledger.of_claim(claim.uid)}
+        # The claim may have the same devices as before, from a class whose parameters have been edited since.
+        outdated = (old for new in wanted if (old := given.get(new.id)) and old.params != new.params)
+        deadline = time.monotonic() + self._timing.binding
+        await self._lifecycle.release([record for record in outdated if not record.pod_uids], deadline)
+        await self._release_earlier_allocation(claim, wanted, deadline)
+        try:
+            deadline = time.monotonic() + self._timing.prompt
+            records = await self._lifecycle.prepare(wanted, deadline, wait_if_held=True, wait_for_hook=True)
+            self._collector.note_prepared(records, wanted)
+            self._report_again_if_status_is_lost(found, records)
+            # A device that was flashed or reset may take a moment to be found again.
+            await self._usage.changed.until(lambda: not self._unusable(records), self._timing.allocate_wait)
+            if not all(map(self._ledger.is_ready, records)):
+                raise ReleasedMeanwhile
+            if problem := self._unusable(records):
+                raise Failure(problem)
+        except ReleasedMeanwhile:
+            raise
+        except Failure:
+            self._give_up(claim)
+            raise
+        finally:
+            self._unreserve(claim)
+
+    def _give_up(self, claim: Claim) -> None:
+        """Keep the devices that failed from the scheduler's next choice, and release what no pod was given."""
+        for record in self._ledger.of_claim(claim.uid):
+            if not (record.releasing or self._ledger.is_ready(record)):
+                self._usage.withholding.note_binding_failure(record)
+            if not record.pod_uids:
+                self._lifecycle.begin_release(record)
+
+    async def _checked_records(self, claim: Claim, found: Object, deadline: float) -> list[Record]:
+        """The records that the claim asks for. Raises if it may not have them, before any hook has run."""
         if self._check_attachable:
             await self._check_attachable(found, deadline)
         known = self._ledger.of_claim(claim.uid)
@@ -100,24 +154,24 @@ class ClaimPreparer:
             record.dra.has_metadata = self._driver.metadata_file
         self._complete_adopted(known, wanted)
         self._check_namespace(claim, known, wanted)
-        wanted_slots = {record.id: record.slots for record in wanted}
+        return wanted
+
+    async def _release_earlier_allocation(self, claim: Claim, wanted: Sequence[Record], deadline: float) -> None:
+        """The claim may have been allocated again, with no unprepare from the kubelet in between."""
+        known, wanted_slots = self._ledger.of_claim(claim.uid), {record.id: record.slots for record in wanted}
         if any(record.slots != wanted_slots.get(record.id) for record in known):
-            # The claim has been allocated again, and the kubelet never unprepared its earlier allocation.
             await self._claim_pods.wait_until_stopped(claim, known, deadline)
             await self._lifecycle.release(known, deadline)
-        records = await self._lifecycle.prepare(wanted, deadline, wait_if_held=True)
-        # No `await` may follow, or the garbage collector could release the records before they are in the answer.
-        self._collector.note_prepared(records, wanted)
-        self._report_again_if_status_is_lost(found, records)
-        self._remember_answer(claim, records)
-        return self._answer(claim, records)
+
+    def _unreserve(self, claim: Claim) -> None:
+        for record in [record for record in self._ledger.reserved.values() if record.dra.claim == claim]:
+            self._admission.unreserve(record.id)
 
     async def unprepare(self, claim: Claim, deadline: float) -> None:
         """Works with no API server, since the claim may be gone. It succeeds for a claim that was never prepared."""
         self._answered_records.pop(claim.uid, None)
         self._remember_unprepare(claim)
-        for record in [record for record in self._ledger.reserved.values() if record.dra.claim == claim]:
-            self._admission.unreserve(record.id)
+        self._unreserve(claim)
         records = self._ledger.of_claim(claim.uid)
         await self._claim_pods.wait_until_stopped(claim, records, deadline)
         await self._lifecycle.release(records, deadline)
@@ -217,7 +271,8 @@ class ClaimPreparer:
 
     def _report_again_if_status_is_lost(self, found: Object, records: list[Record]) -> None:
         """The API server clears `status.devices` at deallocation. The claim may then get the same devices again."""
-        shown = any(entry["driver"] == self._driver.name for entry in found["status"].get("devices") or ())
+        entries = (entry for entry in found["status"].get("devices") or () if entry["driver"] == self._driver.name)
+        shown = any(each["type"] == "Ready" for entry in entries for each in entry.get("conditions") or ())
         for record in records:
             if record.dra.reported and not shown:
                 record.dra.reported = []
@@ -242,11 +297,15 @@ class ClaimPreparer:
         same_pods = entry and entry.pod_uids and all({*entry.pod_uids} <= {*record.pod_uids} for record in known)
         return known if same_pods and {record.id for record in known} == self._answered_records.get(claim.uid) else []
 
+    def _unusable(self, records: Sequence[Record]) -> str | None:
+        """Why no container may start with these records' devices."""
+        devices = (device for record in records for device in filter(unsafe_to_open, self._usage.current(record)))
+        return next((f"device {device.id} is unusable: {device.fault}" for device in devices), None)
+
     def _answer(self, claim: Claim, records: list[Record]) -> list[wire.Device]:
         ids = self._cdi_files.write(claim, records)
-        for record in records:
-            for device in filter(unsafe_to_open, self._usage.current(record)):
-                raise Failure(f"device {device.id} is unusable: {device.fault}")
+        if problem := self._unusable(records):
+            raise Failure(problem)
         return [
             wire.Device(
                 request_names=[request],

@@ -36,6 +36,8 @@ class Features:
     sharing: bool = False
     counters: Literal["with devices", "apart"] | None = None
     """Where counters go: up to 1.34 in the slice of their devices, and from 1.35 in slices of their own."""
+    binding: bool = False
+    """True if the devices get binding conditions, which also needs a driver that asks for them."""
 
     def without_dropped(self, sent: Object, stored: Object) -> "Features":
         """The features that remain, given that the API server stored the slice spec `sent` as `stored`."""
@@ -47,6 +49,7 @@ class Features:
             taints=self.taints and kept("taints"),
             sharing=self.sharing and kept("allowMultipleAllocations"),
             counters=self.counters if kept("consumesCounters") and kept("sharedCounters") else None,
+            binding=self.binding and kept("bindingConditions"),
         )
 
 

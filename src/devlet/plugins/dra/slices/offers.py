@@ -20,7 +20,7 @@ from devlet.model.checks import ATTRIBUTES_LIMIT
 from devlet.model.device import Device
 from devlet.model.names import dns_label
 from devlet.model.quantity import quantity, spelled
-from devlet.plugins.dra.devices import SHARES_CAPACITY, attributes, single_name, slot_names
+from devlet.plugins.dra.devices import PREPARE_FAILED, PREPARED, SHARES_CAPACITY, attributes, single_name, slot_names
 from devlet.plugins.dra.slices.inputs import UNUSED, Features, ShareUsage, SliceInputs
 from devlet.plugins.dra.slices.plan import Bundle, fits_one_slice
 
@@ -29,6 +29,10 @@ NO_SHARING = "the cluster has no consumable capacity (DRAConsumableCapacity), so
 NO_COUNTERS = (
     "the cluster has no counters (DRAPartitionableDevices), so only partitions that cannot overlap are offered"
 )
+NO_BINDING = (
+    "the cluster has no binding conditions (DRADeviceBindingConditions), so prepare starts only when the kubelet asks"
+)
+BINDING_FIELDS = {"bindingConditions": [PREPARED], "bindingFailureConditions": [PREPARE_FAILED]}
 
 _Entries = dict[str, Object | None]
 """Items for a slice's `spec.devices`, by name. None stands for one that is withdrawn for now."""
@@ -186,6 +190,8 @@ class OfferBuilder:
         may_be_single = features.sharing and _can_be_single(device)
         single = may_be_single if usage.single_form is None else usage.single_form
         entries = (_as_single if single else _as_slots)(device, usage, taints)
+        if features.binding:
+            entries = {name: entry and {**entry, **BINDING_FIELDS} for name, entry in entries.items()}
         if device.shares > 1 and not features.sharing:
             self._offer.warnings.add(NO_SHARING)
         if taints and not features.taints:

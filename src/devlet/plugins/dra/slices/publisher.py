@@ -29,7 +29,7 @@ from devlet.platform.signal import Signal
 from devlet.platform.tasks import Backoff
 from devlet.plugins.dra.devices import all_names
 from devlet.plugins.dra.slices.inputs import Features, SliceInputs, slice_inputs
-from devlet.plugins.dra.slices.offers import OfferBuilder, needs_features
+from devlet.plugins.dra.slices.offers import BINDING_FIELDS, NO_BINDING, OfferBuilder, needs_features
 from devlet.plugins.dra.slices.plan import Pool, plan_slices
 from devlet.plugins.dra.slices.published import PublishedSlices
 
@@ -44,6 +44,8 @@ _PROBE_SLICE_INDEX = 9999
 _STALE_STATUSES = (404, 409)
 # If it has not after this many tries in a row, the status has another cause, and is reported.
 _STALE_TRIES = 5
+# Without these the agent could not answer a binding condition, and the scheduler would never bind a pod.
+_BINDING_RIGHTS = (("list", "resourceclaims"), ("watch", "resourceclaims"), ("patch", "resourceclaims/status"))
 
 
 class _State(NamedTuple):
@@ -54,26 +56,28 @@ class _State(NamedTuple):
     evicting: frozenset[str]
 
 
-async def _probe_features(api: ResourceApi, empty_slice: Object) -> Features:
+async def _probe_features(api: ResourceApi, empty_slice: Object, *, binding: bool) -> Features:
     """Create a slice that has every optional field as a dry run, and see which fields the API server keeps."""
     counters = {"probe": {"value": "1"}}
     fields: list[Object] = [
         {"taints": [{"key": "probe", "effect": "NoSchedule"}]},
         {"allowMultipleAllocations": True},
         {"consumesCounters": [{"counterSet": "probe", "counters": counters}]},
+        *([BINDING_FIELDS] if binding else []),
     ]
+    every = Features(taints=True, sharing=True, binding=binding)
     # Each device has an attribute, because 1.31 drops all of the fields above and then refuses an empty device.
     devices = [{"name": f"probe-{n}", "attributes": {"probe": {"int": n}}, **own} for n, own in enumerate(fields)]
     apart = {**empty_slice["spec"], "devices": devices}
     together = {**apart, "sharedCounters": [{"name": "probe", "counters": counters}]}
     try:
         stored = await api.try_slice({**empty_slice, "spec": together})
-        return Features(taints=True, sharing=True, counters="with devices").without_dropped(together, stored["spec"])
+        return replace(every, counters="with devices").without_dropped(together, stored["spec"])
     except ApiError as error:
         if error.status != 422:  # From 1.35, a slice that has both devices and counters is invalid.
             raise
     stored = await api.try_slice({**empty_slice, "spec": apart})
-    return Features(taints=True, sharing=True, counters="apart").without_dropped(apart, stored["spec"])
+    return replace(every, counters="apart").without_dropped(apart, stored["spec"])
 
 
 class SlicePublisher:
@@ -88,6 +92,9 @@ class SlicePublisher:
         timing: Timing,
     ) -> None:
         self._driver = driver.name
+        self._wants_binding = driver.prepare_before_binding
+        self.has_binding = asyncio.Event()
+        """Set before the first device with binding conditions is published."""
         self._access = access
         self._api = api
         self._usage = usage
@@ -206,12 +213,27 @@ class SlicePublisher:
 
     async def _find_features(self, pool: Pool) -> Features:
         try:
-            return await _probe_features(self._api, pool.slice(_PROBE_SLICE_INDEX, [], generation=1, count=1))
+            empty = pool.slice(_PROBE_SLICE_INDEX, [], generation=1, count=1)
+            features = await _probe_features(self._api, empty, binding=self._wants_binding)
         except ApiError as error:
             if error.transient or error.status in _STALE_STATUSES:
                 raise
             self._warn_once({f"a dry run of creating a slice is refused, so no optional part of DRA is used: {error}"})
             return Features()
+        if features.binding and await self._may_answer_binding():
+            self.has_binding.set()
+            return features
+        if self._wants_binding and not features.binding:
+            self._warn_once({NO_BINDING})
+        return replace(features, binding=False)
+
+    async def _may_answer_binding(self) -> bool:
+        for verb, resource in _BINDING_RIGHTS:
+            if not await self._api.is_allowed(verb, resource):
+                fix = f"allow '{verb}' on {resource} by applying the manifests again, and restart the agent"
+                self._warn_once({f"prepare starts only when the kubelet asks; {fix}"})
+                return False
+        return True
 
     def _warn_once(self, warnings: set[str]) -> None:
         for warning in sorted(warnings - self._warned):
@@ -222,7 +244,7 @@ class SlicePublisher:
         devices = list(self._inventory.snapshot.devices.values())
         resources = {device.resource for device in devices}
         pool = replace(pool, restricted=any(map(self._inventory.allowed.restricts, resources)))
-        if self._features is None and (state.evicting or needs_features(devices, state.inputs)):
+        if self._features is None and (self._wants_binding or state.evicting or needs_features(devices, state.inputs)):
             self._features = await self._find_features(pool)
         created, used = False, None
         # If the API server drops a field from a write, the offer is made again without that feature.
