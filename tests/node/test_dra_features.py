@@ -170,7 +170,7 @@ def test_every_kind_of_request_gets_its_devices(cluster, namespace, driver, serv
 
 @pytest.mark.slow
 def test_driver_that_prepares_before_binding_serves_a_pod_with_the_gate_off(cluster, namespace, driver, serve):
-    assert not cluster.has_gate("DRADeviceBindingConditions")
+    assert not cluster.has_gate("DRADeviceBindingConditions"), "no set-up of the matrix has this gate"
     agent = serve({"count": 1}, prepareBeforeBinding=True)
     namespace.apply(harness.claim("card", driver))
     namespace.run(harness.pod("user", claims=["card"]))

@@ -87,6 +87,8 @@ class Withholding:
         self._device_pauses, self._resource_pauses = _Pauses(timing, changed), _Pauses(timing, changed)
         self._claim_pauses = _Pauses(timing, changed)
         """For the devices that are kept only from claims."""
+        self._failed_bindings: dict[str, tuple[float, set[str]]] = {}
+        """By claim UID, when its prepare last failed before binding, and the devices that it has tried."""
         self._failed_in_a_row: dict[str, set[str]] = defaultdict(set)
         """By resource, the devices that have failed since any of its devices was prepared."""
         self._working: set[str] = set()
@@ -192,13 +194,21 @@ class Withholding:
         if not record.dra.set_by_claim and [device.shares for device in record.devices] == [1]:
             self._failed_claims[record] = reason
 
-    def note_binding_failure(self, record: Record) -> None:
+    def note_binding_failure(self, claim_uid: str, ids: set[str]) -> None:
         """The scheduler is about to allocate this claim again, and would pick the same devices if they were on offer.
 
-        The claim's author may have caused the failure. So this pause does not grow, and it keeps nothing from limits.
+        The devices that it failed on before are paused again too. Otherwise a claim whose attempts outlast the pause
+        would go back and forth between two devices, and never reach another node. The claim's author may have caused
+        the failure, so the pause does not grow, and it keeps nothing from limits.
         """
-        log.warning("%s gets no new claim for %g s", ", ".join(record.shares), self.timing.first_pause)
-        for id in record.shares:
+        now = asyncio.get_running_loop().time()
+        recent = {uid: each for uid, each in self._failed_bindings.items() if now - each[0] < self.timing.binding}
+        _, earlier = recent.get(claim_uid, (now, set()))
+        if ids.isdisjoint(earlier):  # Otherwise the claim has come back to this node, and begins a new round.
+            ids = ids | earlier
+        self._failed_bindings = {**recent, claim_uid: (now, ids)}
+        log.warning("no new claim gets %s for %g s", ", ".join(sorted(ids)), self.timing.first_pause)
+        for id in ids:
             self._claim_pauses.forget(id)
             self._claim_pauses.begin(id, "its prepare failed", 0)
 

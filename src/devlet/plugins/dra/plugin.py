@@ -222,15 +222,14 @@ class DraPlugin:
             await ClaimBinder(self._driver, node, api, preparer, owned.admission, ledger, timing, self.caught_up).run()
 
         binds = owned.driver.prepare_before_binding
+        binding = supervised("preparing before binding", bind, timing.first_retry) if binds else None
         try:
             with self._health.following(usage, ledger, inventory):
                 async with (
                     background(preparer.complete_adopted_claims()),
                     supervised("publishing slices", publish, timing.first_retry),
                     supervised("writing the status of claims", status_writer.run, timing.first_retry),
-                    supervised("preparing before binding", bind, timing.first_retry)
-                    if binds
-                    else contextlib.nullcontext(),
+                    binding or contextlib.nullcontext(),
                 ):
                     await self._ownership_changed.until(lambda: self._owned is not owned)
         finally:

@@ -322,9 +322,8 @@ class ApiServer:
         items = (i for i in kinds.get(call.resource, ()) if call.namespace in ("", i["metadata"].get("namespace")))
         if call.verb == "list" and call.resource in kinds:
             selector = query.get("fieldSelector", "")
-            metadata = (
-                {"resourceVersion": str(self.claim_changes.revision)} if call.resource == "resourceclaims" else {}
-            )
+            is_watched = call.resource == "resourceclaims"
+            metadata = {"resourceVersion": str(self.claim_changes.revision)} if is_watched else {}
             return {"metadata": metadata, "items": [item for item in items if _matches_field_selector(item, selector)]}
         if call.verb == "get" and call.resource in self.objects:
             if found := next((item for item in items if item["metadata"]["name"] == call.name), None):

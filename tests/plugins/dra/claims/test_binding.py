@@ -113,6 +113,23 @@ async def test_failed_device_is_released_and_not_chosen_again(node, boards, star
     await node.until(lambda: boards.history().count("release b0") == 1)
 
 
+async def test_claim_whose_attempts_outlast_the_pause_still_leaves_the_node(node, boards):
+    def prepare(allocation):
+        if "b0" not in node.published(NAME):
+            raise devlet.NotYet("it is flashing")
+        raise devlet.Rejected("no link")
+
+    boards.on_prepare = prepare
+    await node.start_agent(boards.entry(), timing=replace(TIMING, first_pause=0.4))
+    pod = node.create_pod(claims=[node.claim(request(parameters={"bitstream": "fft"}))])
+    for _ in boards.devices:
+        with pytest.raises(PodFailure, match="no link"):
+            await node.sync_pod(pod)
+
+    assert node.published(NAME) == {}
+    await node.until(lambda: len(node.published(NAME)) == 2)
+
+
 @pytest.mark.parametrize(("parameters", "namespace"), [({"overclock": True}, "lab"), (None, "default")])
 async def test_refused_claim_runs_no_hook_and_withholds_nothing(node, boards, start, parameters, namespace):
     await start(allowed_namespaces={"board": ["lab"]})

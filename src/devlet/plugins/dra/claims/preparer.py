@@ -138,9 +138,10 @@ class ClaimPreparer:
 
     def _give_up(self, claim: Claim) -> None:
         """Keep the devices that failed from the scheduler's next choice, and release what no pod was given."""
-        for record in self._ledger.of_claim(claim.uid):
-            if not (record.releasing or self._ledger.is_ready(record)):
-                self._usage.withholding.note_binding_failure(record)
+        records = [record for record in self._ledger.of_claim(claim.uid) if not record.releasing]
+        if failed := {id for record in records if not self._ledger.is_ready(record) for id in record.shares}:
+            self._usage.withholding.note_binding_failure(claim.uid, failed)
+        for record in records:
             if not record.pod_uids:
                 self._lifecycle.begin_release(record)
 
