@@ -56,7 +56,9 @@ class ClaimReservations:
         """The prepared claims that the pod may be using although their records do not name it."""
         if pod_uid in self._looked_up_pods:
             return []
-        claims = by_claim(record for record in self._ledger.records.values() if not record.releasing)
+        # A record with neither pods nor edits is being prepared before binding, and its pod may yet go elsewhere.
+        usable = (record for record in self._ledger.records.values() if record.pod_uids or record.edits is not None)
+        claims = by_claim(record for record in usable if not record.releasing)
         in_namespace = {claim: records for claim, records in claims.items() if claim.namespace == namespace}
         others = [claim for claim, records in in_namespace.items() if pod_uid not in records[0].pod_uids]
         # A pod with a claim of its own is assumed not to use another pod's template claim. Otherwise each pod of a job

@@ -14,6 +14,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from devlet.core.admission import Admission
@@ -93,7 +94,7 @@ class ClaimPreparer:
             return self._answer(claim, records)
         found = await self._fetch(claim, deadline)
         wanted = await self._checked_records(claim, found, deadline)
-        await self._release_earlier_allocation(claim, wanted, deadline)
+        await self._release_earlier_allocation(claim, wanted, deadline, attrgetter("slots"))
         records = await self._lifecycle.prepare(wanted, deadline, wait_if_held=True)
         # No `await` may follow, or the garbage collector could release the records before they are in the answer.
         self._collector.note_prepared(records, wanted)
@@ -111,12 +112,9 @@ class ClaimPreparer:
         wanted = await self._checked_records(claim, found, deadline)
         for record in wanted:
             record.pod, record.pod_uids = "", ()
-        given = {record.id: record for record in self._ledger.of_claim(claim.uid)}
         # The claim may have the same devices as before, from a class whose parameters have been edited since.
-        outdated = (old for new in wanted if (old := given.get(new.id)) and old.params != new.params)
         deadline = time.monotonic() + self._timing.binding
-        await self._lifecycle.release([record for record in outdated if not record.pod_uids], deadline)
-        await self._release_earlier_allocation(claim, wanted, deadline)
+        await self._release_earlier_allocation(claim, wanted, deadline, attrgetter("slots", "params"))
         try:
             deadline = time.monotonic() + self._timing.prompt
             records = await self._lifecycle.prepare(wanted, deadline, wait_if_held=True, wait_for_hook=True)
@@ -157,10 +155,12 @@ class ClaimPreparer:
         self._check_namespace(claim, known, wanted)
         return wanted
 
-    async def _release_earlier_allocation(self, claim: Claim, wanted: Sequence[Record], deadline: float) -> None:
+    async def _release_earlier_allocation(
+        self, claim: Claim, wanted: Sequence[Record], deadline: float, compared: Callable[[Record], object]
+    ) -> None:
         """The claim may have been allocated again, with no unprepare from the kubelet in between."""
-        known, wanted_slots = self._ledger.of_claim(claim.uid), {record.id: record.slots for record in wanted}
-        if any(record.slots != wanted_slots.get(record.id) for record in known):
+        known, now = self._ledger.of_claim(claim.uid), {record.id: compared(record) for record in wanted}
+        if any(compared(record) != now.get(record.id) for record in known):
             await self._claim_pods.wait_until_stopped(claim, known, deadline)
             await self._lifecycle.release(known, deadline)
 
