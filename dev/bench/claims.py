@@ -23,11 +23,13 @@ _CALL_SECONDS = 45
 class Claims:
     """Makes claims that are already allocated, without the scheduler, and reserved for a pod that never starts."""
 
-    def __init__(self, rig: Rig) -> None:
+    def __init__(self, rig: Rig, drivers: Sequence[str] = ()) -> None:
+        """`drivers` names those that attach. They would refuse the pod, whose container does not list the claims."""
         self._rig = rig
         self._api = rig.cluster.api
         self.namespace = harness.Namespace(rig.cluster, rig.fresh_name())
         pod = harness.pod("holder", schedulingGates=[{"name": "example.com/never"}])
+        pod["metadata"]["annotations"] = {f"{driver}/may-start-unattached": "true" for driver in drivers}
         self._holder = self._api.apply(pod, self.namespace.name)["metadata"]["uid"]
 
     def make(self, driver: str, devices: Sequence[str]) -> list[wire.Claim]:

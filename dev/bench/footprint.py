@@ -41,7 +41,7 @@ def _memory(plugins: Iterable[Plugin]) -> dict[str, list[float]]:
 
 def idle(rig: Rig, meanwhile: Callable[[], None] = lambda: None) -> Iterator[Row]:
     """`meanwhile` runs between the two measurements of CPU. It must give the resting plugins no work."""
-    name, claims = rig.driver_name(), Claims(rig)
+    name = rig.driver_name()
     entry = {"type": "host", "name": name, "resources": {"tun": {"path": "/dev/null", "shares": 1000}}}
     with (
         gpus.serving(rig) as pair,
@@ -53,6 +53,7 @@ def idle(rig: Rig, meanwhile: Callable[[], None] = lambda: None) -> Iterator[Row
         slots.wait_ready()
         wary_until = time.monotonic() + Timing().wipe_window
         slots.scrape()
+        claims = Claims(rig, drivers)
         for driver in drivers:
             _use_once(rig, claims, four, driver)
         for plugin in both:

@@ -48,7 +48,7 @@ POLL_SECONDS = 0.02
 # A plugin may send this much during one rule. The simulator keeps what it gets, so more could fill the memory.
 _MESSAGES_LIMIT, _LIST_BYTES_LIMIT = 3000, 64 * 2**20
 # The kubelet looks for ended containers once a second (genericPlegRelistPeriod in pkg/kubelet/kubelet.go). A quicker
-# restart would fail a plugin that names its socket after the second of its start, as generic-device-plugin does.
+# restart would fail a plugin that names its socket after the second of its start.
 _RESTART_SECONDS = 1
 
 
