@@ -105,6 +105,7 @@ def test_host_device_becomes_the_nodes_interface(convert):
         (definition("a", ""), "spec.config"),
         (definition("a", "[1]"), "spec.config"),
         (definition("a", '{"type": '), "spec.config"),
+        (sriov("Réseau"), "metadata.name"),
         (definition("inline", MACVLAN), "rename"),
     ],
 )

@@ -83,10 +83,9 @@ def _at(value: Any, *keys: str) -> Any:
 
 def _read(part: Part, parse: Parse) -> _Definition:
     place, metadata = part.document.place((*part.path, "spec", "config")), part.value.get("metadata")
-    if not (name := text_of(_at(metadata, "name"))):
-        raise ConfigError(
-            printable(f"{part.place}: this NetworkAttachmentDefinition has no metadata.name; give it one")
-        )
+    if not re.fullmatch("[a-z0-9][a-z0-9.-]{0,252}", name := text_of(_at(metadata, "name"))):
+        cause = f"metadata.name: {name!r:.80} cannot name a NetworkAttachmentDefinition"
+        raise ConfigError(printable(f"{part.place}: {cause}; use lower-case letters, digits, '-' and '.'"))
     resource = text_of(_at(metadata, "annotations", _RESOURCE_NAME))
     definition = _Definition(place, text_of(_at(metadata, "namespace")), name, resource, {})
     if not (text := text_of(_at(part.value, "spec", "config")).strip()):
