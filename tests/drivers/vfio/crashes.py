@@ -44,7 +44,8 @@ async def agent_process(node, config, write=None, last_step=None):
     """An agent that is killed after `last_step`, or else at the end of the block. `write` stands in for the kernel."""
     # A fork of a process that has everything imported starts in a fraction of the time.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "devlet.drivers.vfio.driver"])
+    lazy = ("drivers.vfio.driver", "plugins.dra.plugin", "kube.client", "kube.credentials", "kube.kubeconfig")
+    context.set_forkserver_preload([__name__, *(f"devlet.{module}" for module in lazy)])
     options = {name: getattr(node.options(), name) for name in ("node_name", "host_root", "kubeconfig")}
     earlier = node.watcher.plugin(NAME)
     process = context.Process(target=_run_agent, args=(config, options, last_step, write))
