@@ -42,14 +42,15 @@ def test_no_function_that_the_node_needs_is_offered(guest, virtual_functions):
         "0000:01:00.0": "virtual functions",
         "0000:00:07.0": "bridge",
         hidden: "namespace",
-        "0000:00:1f.3": "0000:00:1f.",
+        "0000:00:1f.2": "0000:00:1f.3",
     }
     resources = {f"r{n}": {"pci": {"address": each}, "bind": True} for n, each in enumerate([*expected, free])}
     config = json.dumps({"drivers": [{"type": "vfio", "name": VM, "resources": resources}]})
     output = guest.shell(f"""
+        modprobe i2c_i801
         echo '{config}' >/run/vfio.yaml; ip netns add away; ip link set {name} netns away
         {sys.executable} -m devlet devices --config /run/vfio.yaml --output json || true
-        ip -n away link set {name} netns 1; ip netns delete away""")
+        ip -n away link set {name} netns 1; ip netns delete away; rmmod i2c_i801""")
     print(output)
     [found] = json.loads(output)["drivers"]
     assert [device["id"] for device in found["devices"]] == [free]
