@@ -51,7 +51,6 @@ def test_no_function_that_the_node_needs_is_offered(guest, virtual_functions):
         echo '{config}' >/run/vfio.yaml; ip netns add away; ip link set {name} netns away
         {sys.executable} -m devlet devices --config /run/vfio.yaml --output json || true
         ip -n away link set {name} netns 1; ip netns delete away; rmmod i2c_i801""")
-    print(output)
     [found] = json.loads(output)["drivers"]
     assert [device["id"] for device in found["devices"]] == [free]
     for skipped, (address, cause) in zip(found["skipped"], expected.items(), strict=True):
@@ -139,7 +138,9 @@ def test_pods_share_a_function_as_a_nic_and_through_vfio_with_crashes_and_churn(
     print("both crashes are over")
 
     # A pod of each kind always asks for the function. One with a limit is replaced if it loses the race.
-    wanted, asking, turns = {"nic": 2, "claim": 2, "limit": 2}, {}, []
+    wanted, asking, turns = {"nic": 2, "claim": 2, "limit": 2}, {"nic": "first"}, []
+    pods.apply(pod_with(pods, "claim", NETWORK, "vf", name="first", script=AS_A_NIC))
+    pods.wait_for("the NIC to be taken", lambda: pods.get("Pod", "first")["status"]["phase"] != "Pending")
 
     def all_have_run():
         for kind in (kind for kind, count in wanted.items() if count):

@@ -169,7 +169,12 @@ class Admission:
                     timer.cancel()
                 self._expiries[record.id] = asyncio.get_running_loop().call_later(seconds, self.unreserve, record.id)
                 # With its devices, the record names their hardware to other drivers even before a discovery.
-                self._ledger.reserved[record.id] = replace(record, devices=self._usage.devices_in_slots(record))
+                devices = self._usage.devices_in_slots(record)
+                # Another driver's holder can hide a device, as a bind to VFIO hides a NIC. The claim keeps its turn.
+                earlier = self._ledger.reserved.get(record.id)
+                if earlier and len(earlier.devices) > len(devices):
+                    devices = earlier.devices
+                self._ledger.reserved[record.id] = replace(record, devices=devices)
         self._on_reservations_changed()
 
     def unreserve(self, record_id: str) -> None:

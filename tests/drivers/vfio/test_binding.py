@@ -1,5 +1,6 @@
 """Taking a group from its own drivers for a pod, and giving it back."""
 
+import asyncio
 import errno
 import os
 import shutil
@@ -8,10 +9,11 @@ import pytest
 
 import devlet
 from devlet.config import load_config
+from devlet.core.usage import MISSING
 from devlet.drivers.vfio import binding
 from devlet.drivers.vfio.binding import write as real_write
 from devlet.sim import PodFailure, Request
-from tests.drivers.vfio.crashes import NAME, RESOURCE
+from tests.drivers.vfio.crashes import NAME, RESOURCE, is_free_for_others
 from tests.drivers.vfio.kernel import GPU, NIC, SOUND
 
 OWN, TAKEN = ("igbvf", "(null)"), ("vfio-pci", "vfio-pci")
@@ -233,3 +235,33 @@ async def test_entry_that_was_a_host_entry_lets_its_holder_end(kernel, node, con
         await node.run_pod(limits={RESOURCE: 1})
     await node.delete_pod(pod)
     await node.until(lambda: node.healthy(RESOURCE) == [NIC])
+
+
+async def test_claim_for_the_nic_keeps_its_turn_while_the_function_is_on_vfio(kernel, node, config, caplog):
+    class Nics(devlet.Driver):
+        name = "nic.example.com"
+        fixed_resources = ("nic",)
+
+        def discover(self):
+            return [devlet.Device("eth1", "nic", occupies=[f"pci/{NIC}/net/0"])] * is_listed
+
+    is_listed = True
+    caplog.set_level("INFO")
+    kernel.nic()
+    await node.start_agent(*load_config(config()))
+    nics = await node.start_agent(Nics)
+    waiting = node.create_pod(claims=[node.claim(Request(Nics.name))])
+    first = await node.run_pod(limits={RESOURCE: 1})
+    starting = asyncio.create_task(node.sync_pod(waiting))
+    await node.until(lambda: "waiting:" in caplog.text)
+    is_listed = False
+    nics.agent.runtimes[0].driver.changed()
+    await node.until(lambda: MISSING in caplog.text)
+    await node.delete_pod(first)
+    await node.until(lambda: is_free_for_others(node))
+
+    with pytest.raises(PodFailure):
+        await node.run_pod(limits={RESOURCE: 1})
+    is_listed = True
+    nics.agent.runtimes[0].driver.changed()
+    await starting
