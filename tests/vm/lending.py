@@ -5,6 +5,7 @@ It prints what it saw as JSON. `ip` does the moving, since a guest without a kub
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +19,19 @@ from devlet.platform.root import HostRoot
 
 HOST = NodeHost("lab", HostRoot(Path("/")), "")
 SETTINGS = NetworkSettings(interfaces={"vf": Interfaces(functions_of=["enp1s0"], function_count=2)})
+# The guest has no ping. This sends an ICMP echo request until one is answered, as a link takes a moment to come up.
+PING = """
+import select, socket, sys
+channel = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP)
+channel.connect(("192.0.2.2", 0))
+def is_answered():
+    try:
+        channel.send(bytes.fromhex("0800f7ff00000000"))
+        return select.select([channel], [], [], 0.5)[0] and channel.recv(99)[20] == 0
+    except OSError:
+        return False
+sys.exit(not any(is_answered() for _ in range(20)))
+"""
 
 
 def shell(script):
@@ -40,21 +54,21 @@ def configure(device, wanted):
     return allocation, None
 
 
-def lend(devices, wanted, pod=":"):
-    """`pod` runs in the first namespace, which then pings the second."""
+def lend(devices, wanted, pod="true"):
+    """`pod` runs in the first namespace, which then sends a packet to the second."""
     allocations, errors = zip(*map(configure, devices, wanted), strict=True)
     for number, device in enumerate(devices):
         name = device.data["name"]
         shell(f"""ip netns add pod{number}; ip link set {name} netns pod{number}
             ip -n pod{number} link set {name} name net1 up
             ip -n pod{number} address add 192.0.2.{number + 1}/24 dev net1""")
-    answered = shell(f"""ip netns exec pod0 sh -c '{pod}
-        ping -c 1 -w 4 192.0.2.2 >/dev/null && echo yes || echo no'""")
+    shell(f"ip netns exec pod0 {pod} || true")
+    answered = subprocess.run(["ip", "netns", "exec", "pod0", sys.executable, "-Sc", PING]).returncode == 0
     held = shown()["card"]
     for number in range(len(devices)):
         shell(f"ip -n pod{number} link set net1 netns 1; ip netns delete pod{number}; udevadm settle")
         errors += tuple(moving.take_back(HOST, SETTINGS, allocations[number], devices[number]))
-    return {"errors": list(filter(None, errors)), "answered": answered.strip(), "held": held, "after": shown()}
+    return {"errors": list(filter(None, errors)), "answered": answered, "held": held, "after": shown()}
 
 
 def refusal(device, wanted):

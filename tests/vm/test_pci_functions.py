@@ -66,11 +66,10 @@ def test_functions_are_created_configured_and_set_back(guest, card):
     assert "has 2 and not 3" in seen["otherCount"][0]
     assert settings_of(seen["configured"]["held"][0]) == EVERYTHING
     assert seen["changedByPod"]["held"][0]["address"] == "02:00:00:00:00:99"
-    assert (
-        seen["again"]["held"][0]["address"] == "02:00:00:00:00:08"
-    )  # The pod could not change a MAC that it was given.
+    # The pod could not change a MAC that it was given.
+    assert seen["again"]["held"][0]["address"] == "02:00:00:00:00:08"
     for case in ("changedByPod", "configured", "again", "plain"):
-        assert (case, seen[case]["errors"], seen[case]["answered"]) == (case, [], "yes")
+        assert (case, seen[case]["errors"], seen[case]["answered"]) == (case, [], True)
         assert seen[case]["after"] == seen["before"]
     for setting, refusal in zip(("rate", "linkState", "vlan"), seen["refusals"], strict=True):
         assert f"cannot set the {setting} of function 0" in refusal["error"]
