@@ -11,12 +11,15 @@ import ipaddress
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import devlet
+
+T = TypeVar("T")
 
 # These are NLMSG_*, NLM_F_*, RTM_*, IFLA_* and RTA_* in linux/netlink.h, linux/rtnetlink.h and linux/if_link.h.
 _ERROR, _DONE, _GETLINK, _SETLINK, _GETADDR, _GETROUTE = 2, 3, 18, 19, 22, 26
@@ -321,20 +324,24 @@ def events(*, with_addresses: bool) -> socket.socket:
     return channel
 
 
-def open_in(namespace: Path, protocol: int = socket.NETLINK_ROUTE) -> socket.socket | None:
-    """A netlink socket in a network namespace. None if the file is gone or is no longer a namespace."""
+def run_in(namespace: Path, work: Callable[[], T]) -> T:
+    """Run `work` in a network namespace. setns moves only one thread, which then ends."""
     import ctypes  # os.setns is new in Python 3.12
 
-    def enter() -> socket.socket:
-        """setns moves only this thread, which then ends. A socket stays in the namespace where it was made."""
+    def enter() -> T:
         with open(namespace, "rb", buffering=0) as file:
             if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+        return work()
 
+    with ThreadPoolExecutor(1) as own_thread:
+        return own_thread.submit(enter).result()
+
+
+def open_in(namespace: Path, protocol: int = socket.NETLINK_ROUTE) -> socket.socket | None:
+    """A netlink socket, which stays in the namespace where it was made. None if the namespace has gone."""
     try:
-        with ThreadPoolExecutor(1) as own_thread:
-            return own_thread.submit(enter).result()
+        return run_in(namespace, lambda: socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol))
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.EINVAL):
             return None

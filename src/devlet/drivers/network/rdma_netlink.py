@@ -7,6 +7,7 @@ moved or renamed. See drivers/infiniband/core/nldev.c in the kernel.
 import contextlib
 import errno
 import os
+import socket
 import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -39,11 +40,17 @@ def names_in(namespace: Path) -> dict[int, str]:
 
 
 def _set(namespace: Path, index: int, attribute: int, value: bytes) -> None:
-    if (channel := netlink.open_in(namespace, _PROTOCOL)) is None:
-        raise OSError(errno.ENOENT, "its network namespace has gone")
-    with channel:
-        body = netlink.packed(_INDEX, struct.pack("=I", index)) + netlink.packed(attribute, value)
-        list(netlink.send(channel, _SET, netlink.ACK, body))
+    """The kernel moves a device only if the sending thread, and not just its socket, is in the device's namespace.
+
+    See ib_device_set_netns_put in drivers/infiniband/core/device.c.
+    """
+    body = netlink.packed(_INDEX, struct.pack("=I", index)) + netlink.packed(attribute, value)
+
+    def send() -> None:
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _PROTOCOL) as channel:
+            list(netlink.send(channel, _SET, netlink.ACK, body))
+
+    netlink.run_in(namespace, send)
 
 
 def move(index: int, name: str, source: Path, target: Path) -> None:
