@@ -66,13 +66,18 @@ def served(make_node):
     return serve
 
 
+def own_env(pod):
+    """The `host` driver adds KubeVirt's variable for a USB device, which the other plugins do not."""
+    return {name: value for name, value in pod.main.env.items() if not name.startswith("USB_RESOURCE_")}
+
+
 async def offers(node):
     """For each resource, its count and what a pod gets for each of up to two."""
     found = {}
     for resource in list(node.device_plugins.devices):
         if count := len(node.healthy(resource)):
             pods = [await node.run_pod(limits={resource: 1}) for _ in range(min(count, 2))]
-            gets = [(sorted(p.main.device_nodes.items()), sorted(p.main.mounts.items()), p.main.env) for p in pods]
+            gets = [(sorted(p.main.device_nodes.items()), sorted(p.main.mounts.items()), own_env(p)) for p in pods]
             found[resource] = count, sorted(gets, key=str)
     return found
 
