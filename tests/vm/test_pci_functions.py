@@ -58,6 +58,7 @@ def settings_of(function):
     return shown | {"trust": function["trust"], "spoofCheck": function["spoofchk"], "mac": function["address"]}
 
 
+@pytest.mark.slow
 def test_functions_are_created_configured_and_set_back(guest, card):
     seen = json.loads(guest.run(sys.executable, Path(__file__).with_name("lending.py"), timeout=300))
     print(json.dumps(seen))  # shown if the test failed
