@@ -41,7 +41,7 @@ def test_version():
 
 
 def test_interrupt_exits_with_130(monkeypatch):
-    def interrupt():
+    def interrupt(**_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(app.get_command(None, "schema"), "callback", interrupt)
