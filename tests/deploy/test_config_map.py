@@ -120,3 +120,17 @@ def test_script_that_cannot_travel_is_refused(manifests, tmp_path, name, content
         (tmp_path / name).write_bytes(content)
     with pytest.raises(ConfigError, match=message):
         manifests(config=exec_config(f"./{name}"))
+
+
+def test_private_key_that_a_command_names_is_not_published(manifests, tmp_path):
+    (tmp_path / "client.pem").write_text("-----BEGIN EC PRIVATE KEY-----\r\nAAAA\r\n-----END EC PRIVATE KEY-----\r\n")
+    with pytest.raises(ConfigError, match=r"client\.pem: .*private key"):
+        manifests(config=exec_config("cards-driver, --key, ./client.pem"))
+
+
+def test_file_that_travels_is_the_one_that_the_program_would_open(manifests, tmp_path):
+    (tmp_path / "release/bin").mkdir(parents=True)
+    (tmp_path / "bin").symlink_to("release/bin")
+    (tmp_path / "release/cards.sh").write_text("meant")
+    (tmp_path / "cards.sh").write_text("other")
+    assert manifests(config=exec_config("./bin/../cards.sh")).one("ConfigMap")["data"]["cards.sh"] == "meant"

@@ -24,6 +24,7 @@ from devlet.platform import yaml_json
 CONFIG_KEY = "devlet.yaml"
 _MAX_BYTES = 2**20  # The API server refuses a larger ConfigMap.
 _VALID_KEY = re.compile(r"(?!\.\.)[-._a-zA-Z0-9]{1,253}")
+_PRIVATE_KEY = re.compile(r"^[ \t]*-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----\r?$", re.MULTILINE)
 _USE_AN_IMAGE = "install the driver in the image, and name it as module:Class or by its absolute path there"
 
 
@@ -52,10 +53,15 @@ def config_map_data(source: Source, entries: Sequence[Entry]) -> dict[str, str]:
                 new_references[reference] = f"{Path(file).name}:{name}"
     for entry in entries:
         for script in scripts_of(entry):
-            path = Path(os.path.abspath(folder / script))
+            # The kernel follows a link before it applies "..", so that part is not just cut from the text.
+            named = folder / script
+            path = Path(os.path.realpath(named.parent), named.name)
             if not path.is_file():
                 fix = "correct the path, which starts from the config's folder"
                 raise ConfigError(printable(f"{entry.place}: {path} is not a file; {fix}, or {_USE_AN_IMAGE}"))
+            if _PRIVATE_KEY.search(_read(path)):
+                why = "it has a private key, which the ConfigMap and the agent's pods would show"
+                raise ConfigError(printable(f"{path}: {why}; keep it on the nodes, and mount it with pod.mounts"))
             _add(path, paths)
             if script != f"./{path.name}":
                 new_references[script] = f"./{path.name}"
