@@ -109,6 +109,17 @@ class ChecksEntry:
         raise NotImplementedError
 
 
+class ChecksParams:
+    """A base for a driver whose `prepare` refuses parameters that their type allows."""
+
+    def check_params(self, params: Any, set_by_claim: Sequence[str]) -> None:
+        """Raise `Rejected` as `prepare` would. This runs on a thread, before a claim is prepared before binding.
+
+        A `prepare` that fails there keeps its devices from other claims, which a claim's author must not cause.
+        """
+        raise NotImplementedError
+
+
 class ChecksNode:
     """A base for a driver that adds checks of the node's hardware to `devlet doctor`."""
 

@@ -22,7 +22,7 @@ from devlet.model.device import Device
 from devlet.model.driver import Driver, Found
 from devlet.model.edits import Edits
 from devlet.model.errors import Failure, Rejected
-from devlet.model.extensions import ChecksEntry, NamesFiles
+from devlet.model.extensions import ChecksEntry, ChecksParams, NamesFiles
 from devlet.model.kube import Manifests
 from devlet.model.names import digest
 from devlet.platform.signal import Signal
@@ -48,7 +48,7 @@ def _lines(devices: Iterable[Device]) -> str:
     return "\n".join(device.id for device in devices)
 
 
-class Exec(Driver[dict[str, Any]], ChecksEntry, NamesFiles):
+class Exec(Driver[dict[str, Any]], ChecksEntry, ChecksParams, NamesFiles):
     settings: Settings
     fixed_resources = _setting("resources")
     watch_paths = _setting("watch_paths")
@@ -83,6 +83,9 @@ class Exec(Driver[dict[str, Any]], ChecksEntry, NamesFiles):
             return list(protocol.read_devices(output))
         except ValueError as error:
             raise Failure(f"{run.label}: {error}") from None
+
+    def check_params(self, params: Any, set_by_claim: Sequence[str]) -> None:
+        parameters.accepted(self.settings, params, set_by_claim)
 
     def prepare(self, allocation: Allocation[dict[str, Any]]) -> Edits:
         params = parameters.accepted(self.settings, allocation.params, allocation.set_by_claim)

@@ -20,6 +20,8 @@ from devlet.model.names import printable
 from devlet.model.schema import Invalid, suggestion
 
 _VALIDATOR = Path(__file__).with_name("validator.py")
+# The ledger stores accepted parameters beside the program's state. If they left it no room, `release` could never end.
+_BYTES_LIMIT = 64 * 1024
 
 
 @functools.lru_cache(maxsize=16)  # Most pods of a driver have the same few sets of parameters.
@@ -70,6 +72,8 @@ def accepted(settings: Settings, given: Mapping[str, Any], set_by_claim: Collect
         if name in set_by_claim:
             raise Rejected(f"bad parameters from the claim: only a DeviceClass may set {name}; remove it")
     params = {**defaults(settings), **given}
+    if (size := len(json.dumps(params))) > _BYTES_LIMIT:
+        raise Rejected(f"bad parameters: together they take {size} bytes; keep them within {_BYTES_LIMIT}")
     if problem := _problem(json.dumps({"schema": settings.parameters, "value": params})):
         raise Rejected(f"bad parameters: {problem}")
     return params

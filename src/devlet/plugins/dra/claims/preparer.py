@@ -14,6 +14,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -31,8 +32,9 @@ from devlet.kubelet.proto import dra_pb2 as wire
 from devlet.model.allocation import Claim
 from devlet.model.driver import Driver
 from devlet.model.errors import Failure
+from devlet.model.extensions import ChecksParams
 from devlet.model.namespaces import refusal
-from devlet.platform.tasks import Backoff
+from devlet.platform.tasks import Backoff, in_thread
 from devlet.plugins.dra.claims.allocation import by_claim, wanted_records
 from devlet.plugins.dra.claims.cdi_files import CdiSpecFiles
 from devlet.plugins.dra.claims.garbage_collector import ClaimGarbageCollector
@@ -112,6 +114,9 @@ class ClaimPreparer:
         wanted = await self._checked_records(claim, found, deadline)
         for record in wanted:
             record.pod, record.pod_uids = "", ()
+            if isinstance(self._driver, ChecksParams) and not record.dra.admin:
+                params = self._params.build(record.params)
+                await in_thread(partial(self._driver.check_params, params, record.dra.set_by_claim))
         # The claim may have the same devices as before, from a class whose parameters have been edited since.
         deadline = time.monotonic() + self._timing.binding
         await self._release_earlier_allocation(claim, wanted, deadline, attrgetter("slots", "params"))
