@@ -7,9 +7,11 @@ import sys
 
 import pytest
 
+from devlet.core.params import ParamsSchema
+from devlet.drivers.exec.driver import Exec
 from devlet.kube.access import Access
 from devlet.kube.api import ApiError
-from devlet.model.errors import ConfigError
+from devlet.model.errors import ConfigError, Rejected
 from tests.kube.conftest import answer
 
 
@@ -132,3 +134,19 @@ async def test_both_ends_prove_themselves_under_an_intermediate_authority(serve,
     for authority, name in [("client", "api.invalid"), ("middle", "other.invalid")]:
         with pytest.raises(ApiError, match="certificate verify failed"):
             await ask(authority, name)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [b"[" * 4000 + b"]" * 4000, b'{"]":' * 1500 + b"1" + b"}" * 1500, rb'"\ud800"', b'"\xff"'],
+    ids=["deep lists", "deep objects", "half a surrogate pair", "not UTF-8"],
+)
+async def test_one_claims_parameters_hide_no_other_claim_and_are_still_refused(serve, parameters):
+    line = rb'{"type": "ADDED", "object": {"parameters": {"a": %s}, "name": "[\"{"}}' % parameters + b"\n"
+    client, _, _ = await serve(lambda head: answer(200, line * (2 if "watch" in head else 1)))
+
+    events = [await client.request("GET", "/"), *[event async for event in client.watch("/", {}, 1)]]
+
+    assert [event["object"]["name"] for event in events] == ['["{'] * 3
+    with pytest.raises(Rejected):
+        ParamsSchema(Exec).merge([], [events[0]["object"]["parameters"]])

@@ -14,7 +14,6 @@ import socket
 import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
-from typing import Any
 from urllib.parse import urlencode
 
 import h11
@@ -22,6 +21,7 @@ import msgspec
 
 from devlet.kube.api import SLOW_REQUEST_SECONDS, ApiError, Object
 from devlet.kube.credentials import Credentials
+from devlet.kube.decoding import decode
 from devlet.model.errors import explain
 from devlet.platform import yaml_json
 from devlet.platform.tasks import Backoff
@@ -50,8 +50,6 @@ _KEEPALIVE = [
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 4),
     (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 9000),
 ]
-
-_decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def _happy_eyeballs_delay(host: str) -> float | None:
@@ -173,7 +171,7 @@ class _Pool:
 
 def _error_from(response: h11.Response, body: bytes) -> ApiError:
     try:
-        message = str(_decode(body)["message"])
+        message = str(decode(body)["message"])
     except (msgspec.DecodeError, KeyError):
         message = body[:200].decode(errors="replace").strip()
     retry_after = dict(response.headers).get(b"retry-after", b"")
@@ -270,7 +268,7 @@ class Client:
                 with self._as_api_errors():
                     async with limit, self._send(method, path, query, headers or {}, content, seconds) as connection:
                         async with asyncio.timeout(_BODY_SECONDS):
-                            return _decode(await connection.body())
+                            return decode(await connection.body())
             except ApiError as error:
                 pause = max(error.retry_after * random.uniform(1, 1.25), backoff.next())
                 if error.status != 429 or not repeat_throttled or time.monotonic() + pause > give_up_at:
@@ -313,7 +311,7 @@ class Client:
                     except TimeoutError:
                         raise TimeoutError("a watch has stalled") from None
                     *lines, pending = (pending + chunk).split(b"\n")
-                    for event in map(_decode, filter(bytes.strip, lines)):
+                    for event in map(decode, filter(bytes.strip, lines)):
                         if event["type"] == "ERROR":
                             code, message = event["object"].get("code", 0), event["object"].get("message", "")
                             raise ApiError(code, f"the API server ended a watch with {code}: {message}")
