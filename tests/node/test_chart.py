@@ -186,6 +186,7 @@ def test_built_in_driver_named_by_its_module_keeps_its_privileges(manifests, tem
 
 def test_chart_names_no_driver():
     text = "".join(path.read_text() for path in CHART.rglob("*.*") if path.name != "NOTES.txt")
+    text = text.replace("--cdi-dir", "")  # This option is every driver's, and has nothing to do with `type: cdi`.
     assert [name for name in BUILT_IN if re.search(rf"\b{name}\b", text)] == []
 
 
