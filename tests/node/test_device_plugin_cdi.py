@@ -3,11 +3,14 @@
 import os
 import stat
 
+import pytest
+
 from dev import harness
 
 NULL, ZERO, FULL = (os.makedev(1, minor) for minor in (3, 5, 7))
 
 
+@pytest.mark.slow
 def test_container_gets_its_node_through_cdi_and_follows_it_after_a_move(cluster, node, namespace, driver, config):
     # The container's path exists on the host as another device. That is the case which CRI-O refuses.
     link, inside = f"/dev/{driver}-link", f"/dev/{driver}-null"

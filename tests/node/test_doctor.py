@@ -107,6 +107,7 @@ def test_faults_planted_on_the_node_are_found(node, namespace, mock_config, doct
     assert "fs.inotify.max_user_instances" in found["inotify"]
 
 
+@pytest.mark.slow
 def test_each_cause_of_a_pod_without_its_device_is_found(cluster, node, namespace, driver, doctor, tmp_path):
     def claiming(name, test):
         cel = f"device.attributes['{driver}'].{test}"
@@ -160,6 +161,7 @@ def test_each_cause_of_a_pod_without_its_device_is_found(cluster, node, namespac
     assert why("chip-holder") == {}
 
 
+@pytest.mark.slow
 def test_agents_pod_has_no_finding_and_says_what_it_cannot_see(cluster, image, namespace, mock_config):
     install = harness.Install(cluster, "doctor")
     try:

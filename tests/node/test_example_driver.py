@@ -43,6 +43,7 @@ def test_short_driver_serves_a_limit_and_a_claim_and_releases_the_claim(cluster,
 
 
 @pytest.mark.matrix
+@pytest.mark.slow
 def test_wrong_parameter_is_shown_on_the_pod_by_field_name(cluster, namespace, driver, config, cdi_files):
     cluster.start_agent("--config", config({"type": DICE, "name": driver}))
     mistakes = {"value": ({"sides": 7}, "sides"), "key": ({"faces": 6}, "faces")}

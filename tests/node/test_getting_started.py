@@ -3,6 +3,7 @@
 import shlex
 import sys
 
+import pytest
 import yaml
 
 from dev import harness
@@ -12,6 +13,7 @@ from tests.getting_started import FILES, missing, steps
 PODS = ("by-limit", "by-claim", "typo")
 
 
+@pytest.mark.slow
 def test_steps_give_two_pods_the_device_and_print_what_the_page_shows(cluster, node, image, tmp_path):
     # The node's own /dev has a copy of the machine's /dev/fuse, if there is one. No step opens it.
     node.run("sh", "-c", "test -c /dev/fuse || mknod /dev/fuse c 10 229")

@@ -68,6 +68,7 @@ def plug(node):
     node.run("rm", "-f", LINK, "/dev/late-stick0", "/dev/late-disk")
 
 
+@pytest.mark.slow
 def test_host_device_that_is_plugged_in_later_reaches_pods_and_shows_in_status(cluster, install, plug, namespace):
     plug("c", 1, 5)  # as /dev/zero
     cluster.wait_allocatable(f"{HOST}/stick", 2)
@@ -83,6 +84,7 @@ def test_host_device_that_is_plugged_in_later_reaches_pods_and_shows_in_status(c
     assert sorted(holder["api"] for holder in stick["holders"]) == ["device-plugin", "dra"]
 
 
+@pytest.mark.slow
 def test_volume_that_is_attached_later_reaches_a_pod_through_each_api(cluster, node, install, loop, plug, namespace):
     number = os.stat(loop[0]).st_rdev
     plug("b", os.major(number), os.minor(number))
@@ -102,6 +104,7 @@ def test_volume_that_is_attached_later_reaches_a_pod_through_each_api(cluster, n
         assert [disk.read(512).rstrip(b"\0") for _ in asks] == [b"by-limit", b"by-claim"]
 
 
+@pytest.mark.slow
 def test_sample_pods_get_their_devices_at_the_restricted_pod_security_level(cluster, install, config_file, namespace):
     command = install.manifests_command("--config", config_file, "--samples")
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
@@ -122,6 +125,7 @@ def test_sample_pods_get_their_devices_at_the_restricted_pod_security_level(clus
     assert got >= {(api, resource) for api in ("limit", "claim") for resource in ("CARD", "CHIP")}
 
 
+@pytest.mark.slow
 def test_agent_in_a_pod_can_apply_a_mode(cluster, node, install, namespace):
     node.run("mknod", "-m", "600", "/dev/late-closed0", "c", "1", "7")
     cluster.wait_allocatable(f"{HOST}/closed", 1)
@@ -132,6 +136,7 @@ def test_agent_in_a_pod_can_apply_a_mode(cluster, node, install, namespace):
     node.run("rm", "/dev/late-closed0")
 
 
+@pytest.mark.slow
 def test_edit_of_the_configmap_adds_a_resource_without_a_restart(cluster, install, config_file, namespace):
     def container():
         return install.wait_ready()["status"]["containerStatuses"][0]["containerID"]
@@ -150,6 +155,7 @@ def test_edit_of_the_configmap_adds_a_resource_without_a_restart(cluster, instal
     assert container() == before
 
 
+@pytest.mark.slow
 def test_rolling_update_disturbs_no_running_pod_and_no_claim(cluster, install, namespace):
     def pod(name, api, **spec):
         if api == "limit":

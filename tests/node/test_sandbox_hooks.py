@@ -106,6 +106,7 @@ def test_returning_agent_attaches_more_waiting_pods_than_nri_can_list_in_time(no
     assert list(notes.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_host_without_a_shell_gets_no_hook_and_nri_holds_the_container(node, namespace, driver, start_marks, cdi_files):
     start_marks("--no-host-shell")
     node.path(f"/run/{driver}-hold").touch()
@@ -119,6 +120,7 @@ def test_host_without_a_shell_gets_no_hook_and_nri_holds_the_container(node, nam
     assert namespace.wait_for("its output", lambda: namespace.logs("user")) == "present\n"
 
 
+@pytest.mark.slow
 def test_detach_can_enter_a_namespace_whose_path_went_first_as_on_crio(node, namespace, driver, start_marks):
     agent = start_marks()
     for name in ("before-restart", "after-restart"):

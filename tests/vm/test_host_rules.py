@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 import yaml
 
 from tests.vm.installed import HOST, recipe
@@ -20,6 +21,7 @@ echo dummy_udc.0 >UDC
 """
 
 
+@pytest.mark.slow
 def test_rules_find_each_devices_own_nodes_and_the_survey_suggests_a_working_config(guest, camera):
     """This is one test, because each start of Python takes the guest several seconds."""
     guest.plug("speaker", "usb-audio", port="3", serial="S1", audiodev="silence")

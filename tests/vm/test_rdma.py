@@ -68,6 +68,7 @@ def offered(guest):
     }
 
 
+@pytest.mark.slow
 def test_network_has_the_nodes_that_the_operator_asked_for(guest, soft_roce):
     soft_roce("rxe0")
     assert offered(guest) == {"roce": ["uverbs0", "rdma_cm"], "fabric": ["uverbs0", "umad0", "rdma_cm"], "plain": []}
@@ -77,6 +78,7 @@ def test_network_has_the_nodes_that_the_operator_asked_for(guest, soft_roce):
     assert found["vf-enp1s0"]["config"] == {"functionsOf": ["enp1s0"]}
 
 
+@pytest.mark.slow
 def test_in_exclusive_mode_no_network_shares_the_device_and_it_moves_if_the_kernel_can(guest, soft_roce):
     soft_roce("gone", exclusive=True)
     kernel_can_move = guest.shell("""

@@ -57,6 +57,7 @@ def test_no_function_that_the_node_needs_is_offered(guest, virtual_functions):
         assert cause in skipped["reason"].removeprefix(address)
 
 
+@pytest.mark.slow
 def test_release_outlasts_an_unbind_that_hangs(guest, virtual_functions):
     address, name = min(virtual_functions.items())
     seen = on_the_kernel(guest, "hang", address)
