@@ -127,6 +127,10 @@ def test_library_that_any_user_can_replace_is_loaded_only_from_a_root_that_the_c
         find_driver_root(machine.host, None)
     assert find_driver_root(machine.host, "/home/kubernetes/bin/nvidia").version == OLD
 
+    machine.host.path("/home/kubernetes").chmod(0o1777)
+    assert find_driver_root(machine.host, None).path == "/home/kubernetes/bin/nvidia"
+
+    machine.host.path("/home/kubernetes").chmod(0o777)
     machine.install("/usr/lib64")
     assert find_driver_root(machine.host, None).path == "/"
 

@@ -110,7 +110,10 @@ def _is_roots_alone(found: DriverRoot) -> bool:
     """The agent runs the library's code as root, and a user named kubernetes could fill one of the known places."""
     path = PurePosixPath(found.nvml)
     states = [found.host.path(each).stat() for each in (path, *path.parents[:-1])]
-    return all(each.st_uid in (0, os.geteuid()) and not each.st_mode & stat.S_IWOTH for each in states)
+    # In a sticky folder, as /run is on some nodes, nobody can replace what root owns.
+    closed = (each for each in states if not (stat.S_ISDIR(each.st_mode) and each.st_mode & stat.S_ISVTX))
+    is_owner = all(each.st_uid in (0, os.geteuid()) for each in states)
+    return is_owner and not any(each.st_mode & stat.S_IWOTH for each in closed)
 
 
 def find_driver_root(host: Host, setting: str | None) -> DriverRoot:
