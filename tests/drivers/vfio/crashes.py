@@ -60,8 +60,10 @@ async def agent_process(node, config, write=None, last_step=None):
 
 def is_free_for_others(node):
     """Whether the node's other drivers may give the function out."""
-    summaries = node.path(holds_dir(node.machine.kubelet_dir)).glob(f"{NAME}*")
-    return not any("pci/" in file.read_text() for file in summaries)
+    try:
+        return "pci/" not in node.path(f"{holds_dir(node.machine.kubelet_dir)}/{NAME}.json").read_text()
+    except FileNotFoundError:  # The driver holds nothing.
+        return True
 
 
 async def crash_and_recover(node, config, api, step, observe, write=None):
