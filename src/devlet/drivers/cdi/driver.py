@@ -24,6 +24,7 @@ from devlet.model.checks import SHARES_LIMIT
 from devlet.model.edits import CDI_KIND
 from devlet.model.extensions import DeclaresSize, Size
 from devlet.model.names import resource_problem
+from devlet.platform.root import boot_id
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class CdiDevices(devlet.Driver[None], DeclaresSize):
 
     @cached_property
     def _boot(self) -> str:
-        return self.host.path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return boot_id(self.host)
 
     @property
     def watch_contents(self) -> Sequence[str]:  # type: ignore[override]
