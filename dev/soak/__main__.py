@@ -76,14 +76,18 @@ def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
         troubles=faults.troubles,
         pools=[list(pool.ids) for pool in rig.pools],
     )
+
+    def save() -> None:
+        shutil.copy(rig.shared / "journal", cluster.logs)
+        run.save(cluster.logs)
+
     try:
-        with contextlib.closing(faults), sampling(agent, run):
+        with contextlib.closing(faults), sampling(agent, run, save):
             traffic.run(plan(options.seed, options.pods, options.faults, apis, len(rig.drivers), options.troubles))
         seconds = time.monotonic() - began
         missing = audit.out_of_service(rig, namespace, apis)
     finally:
-        shutil.copy(rig.shared / "journal", cluster.logs)
-        run.save(cluster.logs)
+        save()
     lines, status = journal.without_decoy(rig.journal()), agent.terminate()
 
     devices = {id for pool in run.pools for id in pool}

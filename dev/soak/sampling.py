@@ -1,10 +1,13 @@
-"""Notes the agent's memory, descriptors and threads once a second, and scrapes it as Prometheus would."""
+"""Notes the agent's memory, descriptors and threads once a second, and scrapes it as Prometheus would.
+
+It also saves the observations once a minute, so that a run of hours can be judged while it is under way.
+"""
 
 import contextlib
 import itertools
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 from pathlib import Path
@@ -13,6 +16,7 @@ from dev import harness
 from dev.soak.observations import Observations, Usage, now
 
 _SAMPLES_PER_SCRAPE = 5
+_SAMPLES_PER_SAVE = 60
 
 
 def usage_of(pid: int, *, life: int, age: float, pods: int) -> Usage:
@@ -29,7 +33,7 @@ def usage_of(pid: int, *, life: int, age: float, pods: int) -> Usage:
 
 
 @contextlib.contextmanager
-def sampling(agent: harness.Agent, run: Observations) -> Iterator[None]:
+def sampling(agent: harness.Agent, run: Observations, save: Callable[[], None]) -> Iterator[None]:
     stopped = threading.Event()
 
     def sample() -> None:
@@ -42,6 +46,8 @@ def sampling(agent: harness.Agent, run: Observations) -> Iterator[None]:
                     run.usage.append(usage_of(pid, life=life, age=round(now() - born, 2), pods=len(run.pods)))
                     if tick % _SAMPLES_PER_SCRAPE == 0:
                         agent.node.http_get(agent.port, "/metrics")
+            if tick % _SAMPLES_PER_SAVE == 0:
+                save()
             if stopped.wait(1):
                 return
 
