@@ -2,7 +2,7 @@
 
 `about` names what the current task is working on, such as a driver, a claim or a device. Tasks and hook threads inherit
 that, so a driver's own log lines carry it too. `meters` receives the measurements. It does nothing unless the agent
-serves metrics, so the Prometheus client is imported only then.
+serves metrics.
 """
 
 import contextlib

@@ -129,6 +129,8 @@ async def test_metrics_count_what_happened_and_are_the_ones_that_the_manual_and_
         ("devlet_call_duration_seconds_count", "Allocate"): 1,
         ("devlet_calls_in_flight", "Allocate"): 0,
         ("devlet_hook_duration_seconds_count", "prepare"): 2,
+        ("devlet_hook_duration_seconds_bucket", "prepare", "45.0"): 2,
+        ("devlet_hook_duration_seconds_bucket", "prepare", "+Inf"): 2,
         ("devlet_hook_failures_total", "prepare", "rejected"): 1,
         ("devlet_registrations_total", "dra"): 1,
         ("devlet_slice_writes_total", "ok", "create"): 1,

@@ -1,32 +1,32 @@
 """The Prometheus metrics that `--listen` serves.
 
-Gauges are read from the drivers at each scrape. Counters and histograms are fed through the `Meters` interface, so the
-rest of devlet never imports prometheus-client, and an agent without `--listen` does not load it.
+Gauges are read from the drivers at each scrape, and counters and histograms from `Measurements`. The agent imports this
+module at the first scrape, so prometheus-client delays no start, and takes no memory on a node that nobody scrapes.
 
 The names and labels are public. Unless an entry has `podMetrics`, no label takes its value from a pod or a claim, so
 users cannot create series and a scrape names none of their pods.
 """
 
-import contextlib
+import itertools
 import logging
 import re
-import time
-from collections import Counter as Tally
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client import REGISTRY, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from devlet.agent.monitoring.device_metrics import PREFIX, DeviceMetricsReader
+from devlet.agent.monitoring.measurements import BUCKET_SECONDS, Durations, Labels, Measurements
 from devlet.agent.per_driver.commands import DEVICE_STATES
 from devlet.agent.per_driver.supervisor import DriverSupervisor
 from devlet.core.withholding import CAUSES
 from devlet.model.allocation import DEVICE_PLUGIN, DRA
-from devlet.model.errors import NotYet, Rejected, explain
-from devlet.platform.telemetry import Meters, Outcome, subject
+from devlet.model.errors import explain
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +37,11 @@ OTHER_RESOURCES = "(other)"
 # The library itself registers metrics about Python in its default registry. The rest belong to `device_metrics`.
 _NOT_PASSED_ON = ("python_gc_", "python_info", PREFIX, "devlet_device_metrics_")
 _CREATED = re.compile(rb"(# (HELP|TYPE) )?[\w:]+_created[{ ]")
-_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2, 10, 30, 45)
 
 
-def _driver() -> str:
-    """The name of the driver that the current task works for."""
-    return subject.get().get("driver", "")
-
-
-def _shares_by_pod(devices: Iterable[dict[str, Any]]) -> Tally[tuple[str, ...]]:
+def _shares_by_pod(devices: Iterable[dict[str, Any]]) -> Counter[tuple[str, ...]]:
     """Keyed by the labels of `devlet_device_holder` that follow `driver`. What is not known yet is left empty."""
-    shares: Tally[tuple[str, ...]] = Tally()
+    shares: Counter[tuple[str, ...]] = Counter()
     for device in devices:
         for holder in device["holders"]:
             labels = device["resource"], device["id"], holder["api"], (holder["claim"] or "").partition("/")[2]
@@ -94,12 +88,12 @@ class _StateGauges(Collector):
                     cordoned.add_metric([name, device["resource"], device["id"], device["cordons"][0]["reason"]], 1)
                 for labels, shares in _shares_by_pod(status if supervisor.entry.pod_metrics else ()).items():
                     used.add_metric([name, *labels], shares)
-                counts = Tally((self._label(name, d["resource"]), d["state"]) for d in status)
+                counts = Counter((self._label(name, d["resource"]), d["state"]) for d in status)
                 fixed = (self._label(name, resource) for resource in core.inventory.snapshot.fixed_resources)
                 for resource in sorted({*fixed, *(resource for resource, _ in counts)}):
                     for state in DEVICE_STATES:
                         devices.add_metric([name, resource, state], counts[resource, state])
-                apis = Tally(record.api for record in core.ledger.records.values())
+                apis = Counter(record.api for record in core.ledger.records.values())
                 for api in (DEVICE_PLUGIN, DRA):
                     holders.add_metric([name, api], apis[api])
                 causes = core.usage.withholding.counts()
@@ -110,6 +104,40 @@ class _StateGauges(Collector):
         yield GaugeMetricFamily(
             "devlet_config_applied", "0 while an edit of the config file has not been applied.", applied
         )
+
+
+def _counts(
+    kind: type[CounterMetricFamily | GaugeMetricFamily], name: str, text: str, counts: Counter[Labels], *labels: str
+) -> Metric:
+    family = kind(f"devlet_{name}", text, labels=["driver", *labels])
+    for values, count in counts.items():
+        family.add_metric(values, count)
+    return family
+
+
+def _histogram(name: str, text: str, durations: Mapping[Labels, Durations], label: str) -> Metric:
+    family = HistogramMetricFamily(f"devlet_{name}", text, labels=["driver", label])
+    for values, each in durations.items():
+        buckets = zip(map(floatToGoString, BUCKET_SECONDS), itertools.accumulate(each.counts), strict=True)
+        family.add_metric(values, list(buckets), each.seconds)
+    return family
+
+
+class _Measured(Collector):
+    def __init__(self, measurements: Measurements) -> None:
+        self._measurements = measurements
+
+    def collect(self) -> list[Metric]:
+        now, counter = self._measurements, partial(_counts, CounterMetricFamily)
+        return [
+            counter("calls_total", "The kubelet's calls.", now.calls, "method", "result"),
+            _histogram("call_duration_seconds", "How long the kubelet's calls took.", now.call_durations, "method"),
+            _counts(GaugeMetricFamily, "calls_in_flight", "Unanswered calls.", now.calls_in_flight, "method"),
+            _histogram("hook_duration_seconds", "How long each attempt at a hook took.", now.hook_durations, "hook"),
+            counter("hook_failures_total", "Attempts at a hook that raised.", now.hook_failures, "hook", "kind"),
+            counter("registrations_total", "Registrations with the kubelet.", now.registrations, "api"),
+            counter("slice_writes_total", "Writes of ResourceSlices.", now.slice_writes, "verb", "result"),
+        ]
 
 
 class _WithDriverMetrics(Collector):
@@ -140,66 +168,18 @@ async def programs_page() -> bytes:
     return _render(ProcessCollector(registry=None))
 
 
-class Metrics(Meters):
+class MetricsPage:
     def __init__(
-        self, supervisors: Callable[[], list[DriverSupervisor]], config_problem: Callable[[], str | None]
+        self,
+        measurements: Measurements,
+        supervisors: Callable[[], list[DriverSupervisor]],
+        config_problem: Callable[[], str | None],
     ) -> None:
-        registry = self._registry = CollectorRegistry()
-        registry.register(_StateGauges(supervisors, config_problem))
-        ProcessCollector(registry=registry)
+        self._registry = CollectorRegistry()
+        self._registry.register(_StateGauges(supervisors, config_problem))
+        ProcessCollector(registry=self._registry)
+        self._registry.register(_Measured(measurements))
         self._devices = DeviceMetricsReader(supervisors)
 
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"devlet_{name}", text, ["driver", *labels], registry=registry)
-
-        def histogram(name: str, text: str, label: str) -> Histogram:
-            return Histogram(f"devlet_{name}", text, ["driver", label], registry=registry, buckets=_BUCKETS)
-
-        self._calls = counter("calls_total", "The kubelet's calls.", "method", "result")
-        self._call_seconds = histogram("call_duration_seconds", "How long the kubelet's calls took.", "method")
-        self._in_flight = Gauge("devlet_calls_in_flight", "Unanswered calls.", ["driver", "method"], registry=registry)
-        self._hook_seconds = histogram("hook_duration_seconds", "How long each attempt at a hook took.", "hook")
-        self._hook_failures = counter("hook_failures_total", "Attempts at a hook that raised.", "hook", "kind")
-        self._registrations = counter("registrations_total", "Registrations with the kubelet.", "api")
-        self._slice_writes = counter("slice_writes_total", "Writes of ResourceSlices.", "verb", "result")
-
-    async def page(self) -> bytes:
+    async def render(self) -> bytes:
         return _render(self._registry, await self._devices.families())
-
-    @contextlib.contextmanager
-    def call(self, method: str, outcome: Outcome) -> Iterator[None]:
-        driver, began, result = _driver(), time.monotonic(), "error"
-        try:
-            with self._in_flight.labels(driver, method).track_inprogress():
-                yield
-            result = "error" if outcome.failed else "ok"
-        finally:
-            # Both series are created at the first call, because rate() sees no increase in one that starts at 1.
-            for each in ("ok", "error"):
-                self._calls.labels(driver, method, each).inc(each == result)
-            self._call_seconds.labels(driver, method).observe(time.monotonic() - began)
-
-    @contextlib.contextmanager
-    def hook(self, name: str) -> Iterator[None]:
-        driver, began, failure = _driver(), time.monotonic(), None
-        try:
-            yield
-        except Exception as error:
-            failure = "not-yet" if isinstance(error, NotYet) else "rejected" if isinstance(error, Rejected) else "error"
-            raise
-        finally:
-            for kind in ("not-yet", "rejected", "error"):
-                self._hook_failures.labels(driver, name, kind).inc(kind == failure)
-            self._hook_seconds.labels(driver, name).observe(time.monotonic() - began)
-
-    @contextlib.contextmanager
-    def slice_write(self, verb: str) -> Iterator[None]:
-        result = "error"
-        try:
-            yield
-            result = "ok"
-        finally:
-            self._slice_writes.labels(_driver(), verb, result).inc()
-
-    def registration(self, api: str) -> None:
-        self._registrations.labels(_driver(), api).inc()

@@ -11,14 +11,16 @@ limited. The HTTP server is a few lines of asyncio, since a web framework would 
 
 import asyncio
 import contextlib
+import functools
 import random
 import socket
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from devlet.agent.control import serve_requests
+from devlet.agent.monitoring.measurements import Measurements
 from devlet.agent.options import Options
 from devlet.agent.per_driver.supervisor import DriverSupervisor
 from devlet.kubelet import methods
@@ -28,6 +30,9 @@ from devlet.kubelet.server import Route, RpcError, Server, serve_tcp, streaming,
 from devlet.model.errors import Failure
 from devlet.model.names import printable
 from devlet.platform.telemetry import meters
+
+if TYPE_CHECKING:
+    from devlet.agent.monitoring.metrics import MetricsPage
 
 # The liveness check calls one of these on each socket. With an empty request, none of them changes anything.
 _HARMLESS: tuple[methods.Method[Any, Any], ...] = (methods.GET_OPTIONS, methods.GET_INFO, *methods.PREPARE.values())
@@ -125,13 +130,18 @@ async def serve_probes(
     config_problem: Callable[[], str | None],
 ) -> AsyncIterator[None]:
     """Serve the agent's probes and metrics. Enter this before the drivers start: their tasks inherit the meters."""
-    checks = HealthChecks(supervisors, unready)
+    checks, measurements = HealthChecks(supervisors, unready), Measurements()
+
+    @functools.cache
+    def page() -> "MetricsPage":
+        from devlet.agent.monitoring.metrics import MetricsPage
+
+        return MetricsPage(measurements, supervisors, config_problem)
+
     async with contextlib.AsyncExitStack() as stack:
         if options.listen:
-            from devlet.agent.monitoring.metrics import Metrics
-
-            meters.set(metrics := Metrics(supervisors, config_problem))
-            await stack.enter_async_context(_serve_http(_listen(*options.listen), metrics.page, checks))
+            meters.set(measurements)
+            await stack.enter_async_context(_serve_http(_listen(*options.listen), lambda: page().render(), checks))
         if options.listen_grpc:
             await stack.enter_async_context(serve_tcp(_listen(*options.listen_grpc), checks.grpc_routes()))
         yield
