@@ -12,10 +12,10 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 
 from devlet.model.errors import ConfigError
@@ -41,8 +41,7 @@ _SLASH_COMMENT = (
 _JSON_STRING = r'"(?:[^"\\]++|\\.)*+"?'
 
 
-@dataclass
-class Totals:
+class Totals(msgspec.Struct):
     """How much has been parsed, with aliases expanded. Texts that share one of these share the limits."""
 
     values: int = 0

@@ -3,8 +3,9 @@
 The agent keeps its `Source`, so that it can load the config again in the same way when the file changes.
 """
 
-from dataclasses import dataclass, field
 from pathlib import Path
+
+import msgspec
 
 from devlet.config.document import parse_document, read_content
 from devlet.config.entry import Entry
@@ -13,13 +14,12 @@ from devlet.model.errors import ConfigError
 from devlet.model.extensions import FlagValues
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(msgspec.Struct, frozen=True):
     driver: str | None = None
     """A driver's class, as FILE.py:Class or module:Class."""
     config: Path | None = None
     """The config file, which the agent watches for changes."""
-    flags: FlagValues = field(default_factory=dict)
+    flags: FlagValues = msgspec.field(default_factory=dict)
 
     @property
     def is_empty(self) -> bool:

@@ -13,7 +13,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+import msgspec
 
 from devlet.core.amounts import capacity_of, draws, short_counter, total
 from devlet.core.cordons import describe
@@ -39,8 +41,7 @@ _CLAIM_ADVICE = "; this claim is next, or delete its pods so that the scheduler 
 _CORDONED_CLAIM_ADVICE = "; delete this claim's pods so that the scheduler picks another device"
 
 
-@dataclass(frozen=True)
-class Conflict:
+class Conflict(msgspec.Struct, frozen=True):
     """Why a wanted record cannot have its devices now."""
 
     reason: str

@@ -13,9 +13,11 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
+
+import msgspec
 
 from devlet.hardware.names import CONTROL_NODES, names_below, names_of_number
 from devlet.model.checks import edits_problems
@@ -72,8 +74,7 @@ def is_device_node(_: Path, status: os.stat_result) -> bool:
     return stat.S_IFMT(status.st_mode) in (stat.S_IFCHR, stat.S_IFBLK, stat.S_IFIFO)
 
 
-@dataclass(frozen=True)
-class DeviceFiles:
+class DeviceFiles(msgspec.Struct, frozen=True):
     host: Host
     is_node: NodeTest = is_device_node
 

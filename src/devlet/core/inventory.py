@@ -12,8 +12,10 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol
+
+import msgspec
 
 from devlet.core.device_nodes import DeviceFiles, NodeTest, is_device_node, with_hardware_names
 from devlet.core.hooks import Hooks
@@ -72,8 +74,7 @@ async def discover(
     return snapshot if snapshot.start_checks == start_checks else replace(snapshot, start_checks=start_checks)
 
 
-@dataclass(eq=False)
-class _EarlierConfig:
+class _EarlierConfig(msgspec.Struct, eq=False):
     """The driver as it was configured before a reload. It is kept for the allocations that existed then."""
 
     driver: Driver[Any]

@@ -12,7 +12,8 @@ import contextvars
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+import msgspec
 
 from devlet.core.admission import Admission
 from devlet.core.database import LedgerError, written
@@ -44,8 +45,7 @@ class ReleasedMeanwhile(Failure):
         super().__init__("it was released while it was being prepared")
 
 
-@dataclass(eq=False)
-class _Job:
+class _Job(msgspec.Struct, eq=False):
     deadline: float = 0
     """No attempt at `prepare` begins after this time. A release is retried until it succeeds."""
     waits_for_hook: bool = False
@@ -54,9 +54,9 @@ class _Job:
     rejections: int = 0
     """How many attempts at `release` failed in a way that a quick retry cannot fix."""
     done: bool = False
-    progress: Signal = field(default_factory=Signal)
+    progress: Signal = msgspec.field(default_factory=Signal)
     """Tells the waiting callers to look again."""
-    wake: Signal = field(default_factory=Signal)
+    wake: Signal = msgspec.field(default_factory=Signal)
     """Ends the job's pause between two attempts."""
 
     def note_failure(self, hook: str, error: Exception) -> None:

@@ -11,7 +11,8 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from devlet.hardware import udev
 from devlet.hardware.disks import Disk, all_disks, disk_at
@@ -27,8 +28,7 @@ TRANSPORTS = {"kubernetes.io/iscsi": r"session\d+", "kubernetes.io/fc": r"rport-
 _SHORTEST_RELIABLE_HANDLE = 6
 
 
-@dataclass(frozen=True)
-class Attachment:
+class Attachment(msgspec.Struct, frozen=True):
     """A volume that Kubernetes has attached to this node, or is about to."""
 
     source: str

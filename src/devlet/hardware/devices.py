@@ -11,9 +11,10 @@ import posixpath
 import re
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+
+import msgspec
 
 from devlet.hardware import sysfs
 from devlet.hardware.sysfs import BLOCK_CLASS, NET_CLASS, PCI_DEVICES, USB_DEVICES, HostFiles, escaped
@@ -229,8 +230,7 @@ class PciDevice(SysfsDevice):
         return [interface for interface in self.network_interfaces if not interface.is_representor]
 
 
-@dataclass(frozen=True)
-class IommuGroup:
+class IommuGroup(msgspec.Struct, frozen=True):
     """PCI functions that the IOMMU cannot isolate from each other. VFIO gives out a group only as a whole."""
 
     _host: HostFiles

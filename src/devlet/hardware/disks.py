@@ -13,8 +13,9 @@ import posixpath
 import re
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from devlet.hardware.devices import SECTOR_BYTES
 from devlet.hardware.sysfs import BLOCK_CLASS, HostFiles, device_number, read
@@ -26,8 +27,7 @@ _USB_NODES_PER_BUS = 128
 _COMMAND_CLASSES = ("scsi_generic", "bsg", "nvme", "nvme-generic")
 
 
-@dataclass(frozen=True)
-class Disk:
+class Disk(msgspec.Struct, frozen=True):
     """A whole disk or a partition, as it was when it was read."""
 
     name: str

@@ -12,7 +12,8 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+
+import msgspec
 
 from devlet.hardware import sysfs
 from devlet.hardware.devices import SysfsDevice, UsbDevice
@@ -27,8 +28,7 @@ DATABASE = "/run/udev/data"
 _first_seen_with: dict[str, tuple[tuple[int, int], str]] = {}
 
 
-@dataclass(frozen=True)
-class UdevRecord:
+class UdevRecord(msgspec.Struct, frozen=True):
     """What udev knows about one device."""
 
     properties: Mapping[str, str]
@@ -59,7 +59,7 @@ def udev_record(host: HostFiles, device: SysfsDevice) -> UdevRecord | None:
         record = _read_record(host, name)
     except FileNotFoundError:
         return None
-    return replace(record, properties={**kernel, **record.properties})
+    return msgspec.structs.replace(record, properties={**kernel, **record.properties})
 
 
 def record_of(host: HostFiles, disk: Disk) -> UdevRecord:

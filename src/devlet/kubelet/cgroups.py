@@ -12,9 +12,10 @@ reliably. Two places on the host do, and neither holds any data of a pod:
 
 import os
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+import msgspec
 
 CGROUP_DIR = "/sys/fs/cgroup"
 CONTAINER_LINKS_DIR = "/var/log/containers"
@@ -28,12 +29,11 @@ _CONTAINER = re.compile(r"(?!crio-conmon-)(?:.*[-:])?([0-9a-f]{64})(?:\.scope)?"
 _TARGET = re.compile(r".*/([^/_]+)_([^/_]+)_([^/_]+)/([^/]+)/[^/]+")
 
 
-@dataclass(frozen=True)
-class Cgroups:
+class Cgroups(msgspec.Struct, frozen=True):
     """The folders of the cgroups that were found, by pod UID and by container ID."""
 
-    pods: dict[str, Path] = field(default_factory=dict)
-    containers: dict[str, Path] = field(default_factory=dict)
+    pods: dict[str, Path] = msgspec.field(default_factory=dict)
+    containers: dict[str, Path] = msgspec.field(default_factory=dict)
 
 
 def hierarchy(mount: Path) -> Path | None:
@@ -80,13 +80,12 @@ def has_process(cgroup: Path) -> bool | None:
     return True if cgroup.exists() else None
 
 
-@dataclass(frozen=True)
-class StartedPod:
+class StartedPod(msgspec.Struct, frozen=True):
     """A pod in which the kubelet has started a container, which may have ended since."""
 
     name: str
     """NAMESPACE/NAME."""
-    container_ids: set[str | None] = field(default_factory=set)
+    container_ids: set[str | None] = msgspec.field(default_factory=set)
     """None stands for a container whose ID the kubelet has cut off, to fit a long name into a file's name."""
 
 

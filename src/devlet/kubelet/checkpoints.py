@@ -12,7 +12,6 @@ import contextlib
 import posixpath
 import stat
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from os import major, minor
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -32,8 +31,7 @@ NODES_ANNOTATION = "devlet.nodes/"
 """Starts the key under which an answer lists the device nodes behind its CDI device, as JSON of `wire.DeviceSpec`s."""
 
 
-@dataclass(frozen=True)
-class DeviceEntry:
+class DeviceEntry(msgspec.Struct, frozen=True):
     """What one container was given of one resource. The entry stays after the pod ends, until the next Allocate."""
 
     pod_uid: str
@@ -55,8 +53,7 @@ class DeviceEntry:
             return wire.ContainerAllocateResponse()
 
 
-@dataclass(frozen=True)
-class ClaimEntry:
+class ClaimEntry(msgspec.Struct, frozen=True):
     """A claim that the kubelet has begun to prepare, and not yet unprepared."""
 
     namespace: str

@@ -9,8 +9,9 @@ import contextlib
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from devlet.kubelet.cgroups import container_of, find_cgroups, has_process, hierarchy, log_links
 
@@ -19,8 +20,7 @@ _SHORTEST_ID = 12
 _PROC = Path("/proc")
 
 
-@dataclass(frozen=True)
-class RunningContainer:
+class RunningContainer(msgspec.Struct, frozen=True):
     id: str
     name: str
     pod: str

@@ -4,9 +4,9 @@ They take the place of generated stubs: the client and the server both take a `M
 both ends. The paths must match the definitions under pkg/apis in k8s.io/kubelet exactly.
 """
 
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import msgspec
 from google.protobuf.message import Message
 
 from devlet.kubelet.proto import deviceplugin_pb2 as dp
@@ -20,8 +20,7 @@ Request = TypeVar("Request", bound=Message)
 Reply = TypeVar("Reply", bound=Message)
 
 
-@dataclass(frozen=True)
-class Method(Generic[Request, Reply]):
+class Method(msgspec.Struct, Generic[Request, Reply], frozen=True):
     path: str
     request: type[Request]
     reply: type[Reply]

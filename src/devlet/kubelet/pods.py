@@ -11,8 +11,9 @@ and force-deleted pods that still run (pkg/kubelet/apis/podresources/server_v1.g
 import asyncio
 import enum
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from devlet.kubelet import methods, sockets
 from devlet.kubelet.cgroups import (
@@ -55,8 +56,7 @@ def most_alive(states: Iterable[PodState]) -> PodState:
     return min(states, default=PodState.UNKNOWN)
 
 
-@dataclass(frozen=True)
-class ListedPod:
+class ListedPod(msgspec.Struct, frozen=True):
     """A pod in the pod-resources list: its app containers and sidecars, and their devices as (resource, device ID)."""
 
     containers: frozenset[str]

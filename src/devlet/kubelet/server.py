@@ -14,12 +14,12 @@ import logging
 import socket
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import grpclib.server
+import msgspec
 from grpclib.const import Cardinality, Handler, Status
 from grpclib.exceptions import GRPCError
 
@@ -57,8 +57,7 @@ def answer_by(seconds: float) -> float:
     return time.monotonic() + (waiting if waiting > 0 else seconds / 2)
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(msgspec.Struct, frozen=True):
     method: Method[Any, Any]
     cardinality: Cardinality
     answer: Callable[[Stream, Any], Awaitable[None]]

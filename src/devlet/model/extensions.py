@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
+
 from devlet.model.device import Device, Skipped
 from devlet.model.driver import Driver
 from devlet.model.errors import ConfigError
@@ -21,8 +23,7 @@ if TYPE_CHECKING:
     from devlet.model.doctor import Result
 
 
-@dataclass(frozen=True)
-class Document:
+class Document(msgspec.Struct, frozen=True):
     """A parsed YAML or JSON file that remembers the line of every value."""
 
     file: Path
@@ -84,8 +85,7 @@ class Converted(NamedTuple):
     """A warning for each resource that will lack devices. `text` has them as comments too."""
 
 
-@dataclass(frozen=True)
-class Flag:
+class Flag(msgspec.Struct, frozen=True):
     """A command-line option of another plugin. It takes one value, and may be given several times."""
 
     name: str
@@ -213,8 +213,7 @@ class DeclaresSize:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class ControlRequest:
+class ControlRequest(msgspec.Struct, frozen=True):
     """What a driver's own subcommand returns. devlet sends it to the agent that runs the driver on this node."""
 
     driver: str

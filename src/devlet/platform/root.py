@@ -6,8 +6,9 @@ against the container's own root, and so reach the wrong file. This module follo
 
 import errno
 import os
-from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from devlet.model.driver import Host
 from devlet.model.edits import HostPath
@@ -15,8 +16,7 @@ from devlet.model.edits import HostPath
 _LINK_LIMIT = 40  # Linux gives up on a path after this many links too.
 
 
-@dataclass(frozen=True)
-class HostRoot:
+class HostRoot(msgspec.Struct, frozen=True):
     """The host's root, mounted at `mount`. Neither an absolute link nor `..` ever leads out of that folder."""
 
     mount: Path

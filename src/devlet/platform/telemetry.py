@@ -8,12 +8,12 @@ serves metrics.
 import contextlib
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
 from types import MappingProxyType
 
+import msgspec
 
-@dataclass
-class Outcome:
+
+class Outcome(msgspec.Struct):
     failed: bool = False
     """A handler sets this if its gRPC call succeeds but has an error in its answer."""
 

@@ -1,9 +1,9 @@
 """The verdict on a pod that holds devices, for each situation that has a rule."""
 
 import itertools
-from dataclasses import fields, replace
 
 import pytest
+from msgspec.structs import fields, replace
 
 from devlet.kubelet.pods import PodState
 from devlet.plugins.deviceplugin import pod_liveness

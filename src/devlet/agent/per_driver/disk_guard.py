@@ -13,9 +13,11 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+
+import msgspec
 
 from devlet.agent.per_driver import disk_history
 from devlet.agent.per_driver.core_objects import Core
@@ -48,8 +50,7 @@ _BRIEF_OPEN_SECONDS = 1
 _START_CHECK = 'read -r now <"$1" && [ "$now" = "$2" ] || { echo "$3" >&2; exit 1; }'
 
 
-@dataclass
-class _Candidate:
+class _Candidate(msgspec.Struct):
     """One device that leads to disks, during one check."""
 
     device: Device

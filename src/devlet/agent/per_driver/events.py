@@ -13,8 +13,9 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from devlet.agent.node_events import event_about
 from devlet.core.cordons import Cordon
@@ -44,8 +45,7 @@ _RETRY_SECONDS = 10
 _REFUSED_RETRY_SECONDS = 600
 
 
-@dataclass(frozen=True)
-class Notice:
+class Notice(msgspec.Struct, frozen=True):
     """What an event says. The message continues a sentence that starts with the device's name."""
 
     reason: str

@@ -14,9 +14,10 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
 
 from devlet.agent.control import SOCKET_NAME, serve_control
 from devlet.agent.host import NodeHost
@@ -66,8 +67,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class AgentContext:
+class AgentContext(msgspec.Struct, frozen=True):
     """What all drivers of one agent share."""
 
     options: Options
@@ -77,7 +77,7 @@ class AgentContext:
     pods: Pods
     config_problem: Callable[[], str | None]
     events: NodeEvents
-    starting: StartingDrivers = field(default_factory=StartingDrivers)
+    starting: StartingDrivers = msgspec.field(default_factory=StartingDrivers)
 
 
 class _HolderParts(NamedTuple):

@@ -8,8 +8,9 @@ with the devices that pods hold, so their spelling must not change.
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Literal
+
+import msgspec
 
 import devlet
 from devlet import hardware
@@ -37,15 +38,13 @@ _PCI_NODE_FOLDERS = ("drm", "accel", "vfio-dev")
 _READ_ALREADY = re.compile(rf"\.$|[0-9]+-[0-9.]+:|({'|'.join(_PCI_NODE_FOLDERS)})/")
 
 
-@dataclass(frozen=True)
-class VfioGroup:
+class VfioGroup(msgspec.Struct, frozen=True):
     addresses: tuple[str, ...]
     is_isolated: bool
     why_not_viable: str | None
 
 
-@dataclass(frozen=True)
-class BusDevice:
+class BusDevice(msgspec.Struct, frozen=True):
     """A USB device or a PCI function, as it was when it was read."""
 
     bus: Literal["usb", "pci"]
@@ -58,8 +57,8 @@ class BusDevice:
     driver: str = ""
     label: str = ""
     numa_node: int | None = None
-    standard_attributes: Mapping[str, str | int] = field(default_factory=dict)
-    nodes: Mapping[str, str] = field(default_factory=dict)
+    standard_attributes: Mapping[str, str | int] = msgspec.field(default_factory=dict)
+    nodes: Mapping[str, str] = msgspec.field(default_factory=dict)
     """By role, the nodes of a USB device and its interfaces, or a PCI function's DRM, accel and VFIO nodes.
 
     A path rule names these nodes after this device, and others after their paths. Adding one here would change its ID.
@@ -123,7 +122,9 @@ def _by_role(prefix: str, paths: Iterable[str]) -> dict[str, str]:
 
 
 def _unreadable(found: BusDevice, error: Exception) -> BusDevice:
-    return replace(found, problem=f"the device {found.where} cannot be read: {getattr(error, 'strerror', error)}")
+    return msgspec.structs.replace(
+        found, problem=f"the device {found.where} cannot be read: {getattr(error, 'strerror', error)}"
+    )
 
 
 def _read_usb(device: hardware.UsbDevice) -> BusDevice:
@@ -174,8 +175,7 @@ def _read_pci(device: hardware.PciDevice) -> BusDevice:
         return _unreadable(BusDevice("pci", device.name, nodes=nodes), error)
 
 
-@dataclass(frozen=True)
-class OwnNodes:
+class OwnNodes(msgspec.Struct, frozen=True):
     """All nodes that sysfs names for one device."""
 
     given: Mapping[str, str]

@@ -12,7 +12,8 @@ import posixpath
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 import devlet
 from devlet.drivers.host.bus_devices import BusDevice
@@ -34,8 +35,7 @@ _CARD = re.compile(r"/dev/(?:(snd)/[a-z]+C|(dvb)/adapter)([0-9]+)")
 _ANY_CARD = re.compile(r"/dev/(?:(snd)/[a-z]+C|(dvb)/adapter)[*?[]")
 
 
-@dataclass(frozen=True)
-class _Match:
+class _Match(msgspec.Struct, frozen=True):
     """One file that a member matches. `target` is `path` with links followed."""
 
     member: Member | HostMount

@@ -15,7 +15,6 @@ import types
 import typing
 from collections import abc
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -27,8 +26,7 @@ class Undecodable(Exception):
     """The type itself cannot be used, whatever the data. This is a mistake of the driver's author."""
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
+class Shape(msgspec.Struct, frozen=True):
     kind: Literal["any", "null", "scalar", "choice", "union", "list", "tuple", "mapping", "record"]
     type: Any = None
     parts: tuple["Shape", ...] = ()
@@ -37,8 +35,7 @@ class Shape:
     class_only: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Field:
+class Field(msgspec.Struct, frozen=True):
     name: str
     key: str
     shape: Shape
@@ -73,7 +70,9 @@ def shape_of(hint: Any) -> Shape:
     if origin is Annotated:
         limits = tuple(mark for mark in arguments if isinstance(mark, msgspec.Meta))
         shape = _limited(shape_of(arguments[0]), limits)
-        return replace(shape, class_only=shape.class_only or any(ClassOnly in (m, type(m)) for m in arguments))
+        return msgspec.structs.replace(
+            shape, class_only=shape.class_only or any(ClassOnly in (m, type(m)) for m in arguments)
+        )
     if hint in (Any, object) or isinstance(hint, TypeVar):
         return ANY
     if hint in (None, types.NoneType):
@@ -110,7 +109,7 @@ def _union(parts: list[Shape]) -> Shape:
 
 def _limited(shape: Shape, limits: tuple[msgspec.Meta, ...]) -> Shape:
     if shape.kind == "union":
-        return replace(shape, parts=tuple(_limited(option, limits) for option in shape.parts))
+        return msgspec.structs.replace(shape, parts=tuple(_limited(option, limits) for option in shape.parts))
     if shape.kind == "null" or not limits:
         return shape
     base = shape.type if shape.kind in ("scalar", "list", "mapping") else Any
@@ -119,7 +118,7 @@ def _limited(shape: Shape, limits: tuple[msgspec.Meta, ...]) -> Shape:
             msgspec.json.Decoder(Annotated[base, meta])
     except TypeError:
         raise Undecodable(f"{meta!r} does not apply to {wanted(shape)}; put it on a type that it fits") from None
-    return replace(shape, limits=shape.limits + limits)
+    return msgspec.structs.replace(shape, limits=shape.limits + limits)
 
 
 def substituted(hint: Any, bound: Mapping[Any, Any]) -> Any:
@@ -221,8 +220,7 @@ def encode(value: Any) -> Any:
     return str(value) if isinstance(value, pathlib.PurePath) else msgspec.to_builtins(value)
 
 
-@dataclass(frozen=True, slots=True)
-class Written:
+class Written(msgspec.Struct, frozen=True):
     """A scalar from a text file. `value` is what it means where no one type is asked for."""
 
     text: str

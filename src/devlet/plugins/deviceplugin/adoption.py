@@ -19,6 +19,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import msgspec
+
 from devlet.core.admission import Admission
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
@@ -169,7 +171,7 @@ class PodAdopter:
             known[f"{self._domain}/{device.resource}"].update(slot_ids(device))
         for record in self._holders.records():
             known[record.device_plugin.resource].update(record.slots)
-        entries = [replace(entry, slots=entry.slots - known[entry.resource]) for entry in entries]
+        entries = [msgspec.structs.replace(entry, slots=entry.slots - known[entry.resource]) for entry in entries]
         return [entry for entry in entries if entry.slots]
 
     def _slots_by_path(self, entries: Sequence[DeviceEntry]) -> dict[str, str]:

@@ -9,14 +9,14 @@ as it can (pkg/kubelet/apis/podresources/server_v1.go builds that list). This mo
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
+
+import msgspec
 
 from devlet.kubelet.pods import PodState
 
 
-@dataclass(frozen=True, kw_only=True)
-class PodLivenessEvidence:
+class PodLivenessEvidence(msgspec.Struct, frozen=True, kw_only=True):
     """What the agent knows about a pod that holds devices, without asking the kubelet."""
 
     state: PodState
@@ -28,8 +28,7 @@ class PodLivenessEvidence:
     """The agent answered a call for this pod within the last few seconds."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class KubeletReport:
+class KubeletReport(msgspec.Struct, frozen=True, kw_only=True):
     """What the kubelet's pod-resources service says about the same pod."""
 
     settled: bool

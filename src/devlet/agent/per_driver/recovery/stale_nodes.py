@@ -14,7 +14,6 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cache, partial
 
 import msgspec
@@ -52,8 +51,7 @@ class _File(msgspec.Struct):
     allocations: dict[str, _Allocation]
 
 
-@dataclass(frozen=True)
-class StaleContainer:
+class StaleContainer(msgspec.Struct, frozen=True):
     container: RunningContainer
     record: Record
     devices: frozenset[str]

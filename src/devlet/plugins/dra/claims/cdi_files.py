@@ -13,9 +13,10 @@ follow those IDs. A slot with such names still has a device in this file, so tha
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
@@ -59,8 +60,7 @@ def _cdi_name(record: Record, slot: str) -> str:
     return f"{record.id}_{slot}"
 
 
-@dataclass(frozen=True)
-class _RequestLayout:
+class _RequestLayout(msgspec.Struct, frozen=True):
     """One request's devices as they are now, and each one's edits in a container that has them all, by device id."""
 
     record: Record

@@ -9,7 +9,6 @@ pkg/cdi/container-edits.go of the CDI library). `ClashMarkers` deals with clashe
 import contextlib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 
 import msgspec
 
@@ -28,8 +27,7 @@ MARKER_PREFIX = "/.devlet: "
 _PLACE_BYTES_LIMIT = 160
 
 
-@dataclass(frozen=True)
-class ClaimPlaces:
+class ClaimPlaces(msgspec.Struct, frozen=True):
     """What each CDI device of one claim puts where, and which pods have the claim."""
 
     by_cdi_name: Mapping[str, Places]
@@ -45,13 +43,12 @@ class ClaimPlaces:
         return {pair for places in self.by_cdi_name.values() for pair in places.items()}
 
 
-@dataclass
-class _PlaceValue:
+class _PlaceValue(msgspec.Struct):
     """One of the values for a place, and the claims that put it there."""
 
     depth: int
     """How many levels deep its marker is. Each value of a place has a different depth."""
-    claims: set[Claim] = field(default_factory=set)
+    claims: set[Claim] = msgspec.field(default_factory=set)
 
 
 class ClashMarkers:
