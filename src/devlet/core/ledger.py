@@ -212,6 +212,10 @@ class Ledger:
     def held_devices(self) -> KeysView[str]:
         return self._by_device.keys()
 
+    @property
+    def has_claims(self) -> bool:
+        return bool(self._by_claim)
+
     def of_claim(self, uid: str) -> list[Record]:
         return list(self._by_claim.get(uid, {}).values())
 

@@ -217,7 +217,7 @@ class DriverRuntime:
         core.runner.revoke.update({DEVICE_PLUGIN: links.remove, DRA: cdi_files.remove})
         core.lifecycle.recover()
         await self._start_task("following pods", partial(tracker.run, self._context.folders))
-        await self._start_task("collecting ended claims", claims.run)
+        await self._start_task("collecting ended claims", partial(claims.run, core.usage.changed))
         return _HolderParts(tracker, links, claims, cdi_files, attaching, gate)
 
     async def _connect_dra(self, dra: "DraPlugin", core: Core, holders: _HolderParts, events: EventReporter) -> None:

@@ -17,6 +17,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 
 from devlet.core.admission import Admission
 from devlet.core.inventory import Inventory
@@ -31,6 +32,7 @@ from devlet.kubelet.pods import Pods, PodState
 from devlet.model.allocation import DRA, Claim
 from devlet.model.device import Device
 from devlet.model.errors import explain
+from devlet.platform.signal import Signal
 from devlet.platform.tasks import supervised
 from devlet.plugins.dra.claims.allocation import by_claim, record_id
 from devlet.plugins.dra.claims.pods import ClaimPods, ClaimReservations, update_pod_uids
@@ -223,18 +225,20 @@ class ClaimGarbageCollector:
                 for record in records:
                     self._lifecycle.begin_release(record)
 
-    async def _follow_reservations(self) -> None:
+    async def _follow_reservations(self, holders_changed: Signal) -> None:
         while True:
+            await holders_changed.until(lambda: self._adoption_problem or self._ledger.has_claims)
             await asyncio.sleep(self._timing.holder_poll * _API_POLL_FACTOR)
             if reservations := self.claim_pods.checkpoint_fallback():
                 if self._adoption_problem:
                     await self._adopt_from_api(reservations)
                 await reservations.look_up_started_pods()
 
-    async def run(self) -> None:
+    async def run(self, holders_changed: Signal) -> None:
         """Sweep now and then, at once when a request finds its device held, and often while a claim waits for one."""
         contended, timing = self._admission.contended, self._timing
-        async with supervised("following reservations", self._follow_reservations, timing.first_retry):
+        follow = partial(self._follow_reservations, holders_changed)
+        async with supervised("following reservations", follow, timing.first_retry):
             while True:
                 seen = contended.count
                 await self._sweep()
