@@ -150,14 +150,12 @@ async def test_process_of_a_container_that_never_started_does_not_keep_its_pod_t
             link.unlink()
     if is_force_deleted:
         node.force_delete_pod(pod)
-    node.dra.deadline = SHORT_DEADLINE
+    # The release must not wait for the call's deadline, because a kubelet that keeps restarting never reaches that.
+    node.dra.deadline = 10**6 if is_released else SHORT_DEADLINE
 
     await node.dra.unprepare(NAME, claim)
 
-    if is_released:
-        await node.until(lambda: "release b0" in boards.history())
-    else:
-        assert boards.history() == ["prepare b0"]
+    assert boards.history() == ["prepare b0", "release b0"][: 1 + is_released]
 
 
 async def test_admin_claim_sees_a_held_device_and_never_resets_it(node, boards):

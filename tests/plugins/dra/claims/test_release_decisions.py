@@ -58,7 +58,7 @@ async def sweep_releases(ledger, pod_state, entries, ask_api):
         "driver", lifecycle, admission, ledger, None, pods_in(pod_state), checkpoint_with(entries), Timing()
     )
     collector.claim_state = mock.AsyncMock(side_effect=lambda claim: ask_api(collector))
-    task = asyncio.create_task(collector.run())
+    task = asyncio.create_task(collector.run(Signal()))
     await asyncio.wait_for(swept.wait(), 5)
     task.cancel()
     await asyncio.wait([task])
@@ -103,7 +103,7 @@ def test_pod_that_lost_its_reservation_stays_on_record_while_it_may_run(ledger, 
 
 async def test_unprepare_releases_nothing_while_a_pod_of_the_claim_runs(ledger):
     lifecycle = mock.AsyncMock()
-    claim_pods = ClaimPods(ledger, pods_in(PodState.RUNNING), checkpoint_with({}))
+    claim_pods = ClaimPods(ledger, pods_in(PodState.RUNNING), checkpoint_with({}), Timing())
     unused = dict.fromkeys(["driver", "node", "api", "admission", "usage", "inventory", "params", "cdi_files"])
     preparer = ClaimPreparer(
         lifecycle=lifecycle,

@@ -78,7 +78,7 @@ class ClaimGarbageCollector:
         self._pods = pods
         self._checkpoint = checkpoint
         self._timing = timing
-        self.claim_pods = ClaimPods(ledger, pods, checkpoint)
+        self.claim_pods = ClaimPods(ledger, pods, checkpoint, timing)
         self.claim_state: Callable[[Claim], Awaitable[ClaimState]] | None = None
         """Asks the API server about a claim. None unless the agent serves DRA."""
         self._devices_by_name: tuple[Snapshot, dict[str, Device]] | None = None

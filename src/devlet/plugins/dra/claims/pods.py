@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
+from devlet.core.timing import Timing
 from devlet.kube.api import ApiError
 from devlet.kube.resource import ResourceApi
 from devlet.kubelet.checkpoints import Checkpoint, ClaimEntry
@@ -124,8 +125,11 @@ class ClaimReservations:
 class ClaimPods:
     """Answers from the ledger's records and the kubelet's checkpoint together."""
 
-    def __init__(self, ledger: Ledger, pods: Pods, checkpoint: Checkpoint[dict[str, ClaimEntry]]) -> None:
+    def __init__(
+        self, ledger: Ledger, pods: Pods, checkpoint: Checkpoint[dict[str, ClaimEntry]], timing: Timing
+    ) -> None:
         self._ledger = ledger
+        self._timing = timing
         self.pods = pods
         self.checkpoint = checkpoint
         self.reservations: ClaimReservations | None = None
@@ -155,10 +159,14 @@ class ClaimPods:
         """
         given = [record for record in records if record.begun_boot == self._ledger.boot and not record.releasing]
         uids = self.pod_uids(claim, given) if given else set()
+        # This must not wait for the deadline. A call never reaches that if the kubelet or the agent keeps restarting.
+        look_at = time.monotonic() + self._timing.start_grace
         while uids and (running := await self.pods.running(uids)):
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= min(look_at, deadline):
                 if await self._have_only_leaked_processes(claim, running):
                     return
+                look_at = time.monotonic() + self._timing.start_grace
+            if time.monotonic() >= deadline:
                 raise Failure(f"claim {claim} is in use by pod {min(running)}, which has not stopped")
             await asyncio.sleep(min(_POLL_SECONDS, deadline - time.monotonic()))
 
