@@ -99,6 +99,7 @@ def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
     return report(
         {
             **judge.findings(run, lines),
+            "deleted pods that did not end": traffic.stuck,
             "devices not back in service": missing,
             # An agent that stops removes its own sockets, so they do not count.
             "leftover files": sorted(audit.plugin_files(rig) - files_before),

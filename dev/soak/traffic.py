@@ -53,6 +53,8 @@ class Traffic:
         self._journal = journal.Reader(rig.shared)
         self._starts: Counter[str] = Counter()
         self.histories: list[PodHistory] = []
+        self.stuck: list[str] = []
+        """The pods that were deleted and did not end. The run goes on without them, and then fails."""
 
     def run(self, steps: Sequence[Step]) -> None:
         waiting = deque(steps)
@@ -132,7 +134,12 @@ class Traffic:
             if history.finished and not history.ended and active.uid not in running():
                 history.ended = now()
             if history.deleted and now() - history.deleted > _GIVE_UP_SECONDS:
-                raise RuntimeError(f"{name} was deleted, and does not end\n{self._namespace.describe()}")
+                self.stuck.append(
+                    f"{name} ({step.api}), deleted at {history.deleted}: {self._namespace.events(name)[-1:]}"
+                )
+                print(f"{name} was deleted, and does not end", flush=True)
+                del self._active[name]
+                continue
             if pod:
                 active.uid = pod["metadata"]["uid"]
                 if not pod["spec"].get("nodeName"):
