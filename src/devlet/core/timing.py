@@ -48,7 +48,7 @@ class Timing:
     # By default the scheduler waits this long for a claim's binding conditions.
     binding: float = 600
     # Hardware events that are closer together than this cause one run of `discover`.
-    settle: float = 0.01
+    settle: float = 0.005
     # Writes to the config file that are closer together than this count as one edit.
     config_settle: float = 0.1
     # Offers are worked out this long after holders change, so that the call that changed them is answered first.

@@ -31,7 +31,6 @@ SHORT_TIMING = Timing(
     start_grace=0.5,
     holder_poll=0.05,
     reservation=3,
-    settle=0.005,
     config_settle=0.01,
     departure=0.02,
     wipe_window=5,

@@ -31,6 +31,8 @@ class Scan:
         self.folders: set[str] = set()
         """The host folders to watch."""
         self._stale_links: dict[str, str] = {}
+        self._targets: dict[str, str | None] = {}
+        self._nodes: dict[str, list[str]] = {}
 
     @cached_property
     def usb(self) -> list[BusDevice]:
@@ -88,6 +90,11 @@ class Scan:
 
         The result is None too for a link that udev made for a disk that has gone, if a new disk has taken its name.
         """
+        if path not in self._targets:
+            self._targets[path] = self._follow(path)
+        return self._targets[path]
+
+    def _follow(self, path: str) -> str | None:
         self.folders.add(posixpath.dirname(path))
         try:
             target = self.host.resolve(path)
@@ -120,6 +127,11 @@ class Scan:
 
     def nodes_at(self, target: str) -> list[str]:
         """The nodes that a container gets for `target`: itself, or for a folder every file below it except links."""
+        if target not in self._nodes:
+            self._nodes[target] = self._list_nodes(target)
+        return self._nodes[target]
+
+    def _list_nodes(self, target: str) -> list[str]:
         top = self.host.path(target)
         if not os.path.isdir(top):
             return [target]
