@@ -95,6 +95,20 @@ async def test_file_that_is_written_in_place_can_add_a_driver(node, tmp_path):
         await node.until(lambda count=count: len(node.published("other.example.com")) == count)
 
 
+async def test_edit_that_only_reorders_resources_moves_the_device_to_the_first(node, config):
+    def write(*names):
+        resources = {name: {"path": "/dev/card"} for name in names}
+        entry = {"type": "host", "name": NAME, "resources": resources}
+        return config.write(text=yaml.safe_dump({"drivers": [entry]}, sort_keys=False))
+
+    node.machine.write("/dev/card", "")
+    await node.start_agent_from(write("a", "b"))
+    assert (node.healthy(f"{NAME}/a"), node.healthy(f"{NAME}/b")) == (["card"], [])
+
+    write("b", "a")
+    await node.until(lambda: (node.healthy(f"{NAME}/a"), node.healthy(f"{NAME}/b")) == ([], ["card"]))
+
+
 @pytest.mark.parametrize("edit", [mock(resource="other"), mock(name="other.example.com")], ids=["resource", "entry"])
 async def test_holders_of_what_is_removed_restart_and_end_as_before(node, config, edit):
     await node.start_agent_from(config.write(mock(3)))

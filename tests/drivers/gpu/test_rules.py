@@ -59,10 +59,6 @@ def test_by_default_only_partitions_made_on_demand_get_a_resource_of_their_own()
     assert resources == ["gpu", "gpu", "gpu-1g.10gb.me"]
 
 
-def test_moving_a_rule_is_a_change_of_the_settings(tmp_path):
-    assert load(tmp_path, "resources: {a: {}, b: {}}") != load(tmp_path, "resources: {b: {}, a: {}}")
-
-
 @pytest.mark.parametrize(
     ("settings", "named"),
     [

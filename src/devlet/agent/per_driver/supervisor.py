@@ -353,7 +353,8 @@ class DriverSupervisor:
     def change_in_place(self, new: "DriverSupervisor") -> bool:
         """Apply the new config with no gap in service. If that needs a restart, change nothing and return False."""
         old, entry = self.entry, new.entry
-        has_new_settings = entry.settings != old.settings
+        # Two dicts are equal in any order, but a device goes to the first resource that matches it.
+        has_new_settings = entry.settings != old.settings or repr(entry.settings) != repr(old.settings)
         if (
             (entry.driver, entry.domain, entry.attributes) != (old.driver, old.domain, old.attributes)
             or new.apis != self.apis

@@ -5,7 +5,6 @@ the key that is wrong, which lets the config loader point at its line.
 """
 
 import re
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -112,9 +111,6 @@ class GpuSettings:
         for name in self.resources or ():
             if problem := resource_problem(name):
                 raise ValueError(f"resources.{name}: this cannot be a resource's name; {problem}")
-        if self.resources is not None:
-            # Two plain dicts are equal in any order, so a reload would miss an edit that only moves a rule.
-            object.__setattr__(self, "resources", OrderedDict(self.resources))
 
     def rules(self) -> Iterator[tuple[str, Rule]]:
         """Each rule that the config has, with its resource, in the order in which they are tried."""
