@@ -154,11 +154,12 @@ async def test_each_missing_right_is_named_as_a_rule(node, resource, verb):
     assert findings(await examine(node, entry, api="device-plugin")) == []
 
 
-async def test_right_to_evict_is_asked_for_only_if_the_entry_evicts(node):
+@pytest.mark.parametrize("keys", [{"evictAfterSeconds": 60}, {"deleteRejectedPods": True}])
+async def test_right_to_delete_pods_is_asked_for_only_if_the_entry_deletes_them(node, keys):
     equip(node)
     node.api.forbid("delete", "pods")
     assert findings(await examine(node, Boards().entry())) == []
-    assert '"verbs": ["delete"]' in only(await examine(node, Boards().entry(evictAfterSeconds=60)), "permissions")
+    assert '"verbs": ["delete"]' in only(await examine(node, Boards().entry(**keys)), "permissions")
 
 
 async def test_drivers_own_rules_are_checked(node):

@@ -150,6 +150,7 @@ async def examine_node(options: Options, configured: Sequence[Entry] | None, acc
             attaches=name in attaching,
             evicts=name in entries and entries[name].evicts,
             restarts=name in entries and entries[name].restarts,
+            deletes_rejected=name in entries and entries[name].delete_rejected_pods,
             binds=name in entries and entries[name].prepares_before_binding,
         )
     ]
