@@ -170,10 +170,10 @@ def test_entry_follows_the_nodes_labels(cluster, install, cards, driver):
 def kubectl_with(cluster, node, config):
     """Pipes the manifests of a mock driver into kubectl. No pod runs, as nothing here needs one."""
 
-    def run(command, name, place, *resources):
+    def run(command, name, place, *resources, more=()):
         entry = {"type": "mock", "name": f"{name}.{place}.io", "resources": {each: {} for each in resources}}
         flags = ["--config", config(entry), "--image=localhost/absent:1", "--name", name, "--namespace", place]
-        printing = shlex.join(harness.Install(cluster, name).manifests_command(*flags))
+        printing = shlex.join(harness.Install(cluster, name).manifests_command(*flags, *more))
         return node.run("bash", "-o", "pipefail", "-c", f"{printing} | {command}", timeout=120)
 
     return run
@@ -197,14 +197,20 @@ def test_shared_namespace_goes_only_with_its_last_installation(cluster, node, na
     assert cluster.api.get("Namespace", place) is None
 
 
-def test_manuals_prune_command_deletes_only_the_stale_class(cluster, kubectl_with):
+def test_manuals_prune_command_deletes_only_what_the_config_no_longer_needs(cluster, kubectl_with):
     manual = (Path(__file__).parents[2] / "docs/install.md").read_text().replace("\\\n", "")
     prune = re.search(r"kubectl apply .*--prune.*", manual)[0].replace("devlet-install.yaml", "-")
     for place in ("devlet-system", "elsewhere"):
-        kubectl_with("kubectl apply -f -", "devlet", place, "card", "chip")
+        kubectl_with("kubectl apply -f -", "devlet", place, "card", "chip", more=["--cluster-view"])
 
     kubectl_with("kubectl apply -f -", "devlet", "devlet-system", "card")
     pruned = [line for line in kubectl_with(prune, "devlet", "devlet-system", "card").splitlines() if "pruned" in line]
 
-    assert pruned == ["deviceclass.resource.k8s.io/chip.devlet.devlet-system.io pruned"]
+    assert sorted(line.removesuffix(" pruned") for line in pruned) == [
+        "deviceclass.resource.k8s.io/chip.devlet.devlet-system.io",
+        "role.rbac.authorization.k8s.io/devlet-reports",
+        "rolebinding.rbac.authorization.k8s.io/devlet-reports",
+        "validatingadmissionpolicy.admissionregistration.k8s.io/devlet.devlet-system.reports",
+        "validatingadmissionpolicybinding.admissionregistration.k8s.io/devlet.devlet-system.reports",
+    ]
     assert cluster.api.get("DeviceClass", "chip.devlet.elsewhere.io")

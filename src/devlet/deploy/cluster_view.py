@@ -16,7 +16,7 @@ def cluster_view_objects(install: Install) -> Iterator[Object]:
     if not install.cluster_view:
         return
     # The name differs from that of the binding for OpenShift's security context.
-    metadata = {"name": f"{install.name}-reports", "namespace": install.namespace, "labels": install.labels}
+    metadata = {"name": f"{install.name}-reports", "namespace": install.namespace, "labels": install.object_labels}
     rules = [{"apiGroups": [_GROUP], "resources": ["leases"], "verbs": ["get", "watch", "create", "patch"]}]
     yield {"apiVersion": f"{_RBAC}/v1", "kind": "Role", "metadata": metadata, "rules": rules}
     yield {
