@@ -3,7 +3,7 @@ import pytest
 from devlet.model.metrics import ITEMS_LIMIT, NAMES_LIMIT, check_metrics
 
 GOOD = {"good": {"watts": 1.5}}
-NAMES = ("", "Watts", "a b", "a\n", "1a", "a{b}", "a" * 101, "a_created", 3)
+NAMES = ("", "Watts", "a b", "a\n", "1a", "a{b}", "a" * 101, "a_created", "created", 3)
 VALUES = ("1", float("nan"), float("inf"), 10**400, [1], 1j)
 
 

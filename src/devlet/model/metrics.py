@@ -14,8 +14,9 @@ from typing import NamedTuple
 NAMES_LIMIT = 64
 ITEMS_LIMIT = 10_000
 _ID_LENGTH_LIMIT = 256
-# Prometheus' libraries take a name that ends in _created for the time at which another series began.
-_NAME = re.compile("[a-z][a-z0-9_]{0,99}(?<!_created)")
+# Prometheus' libraries take a name that ends in _created for the time at which another series began. The agent
+# puts a prefix before each name, so "created" is such a name too.
+_NAME = re.compile("(?!created$)[a-z][a-z0-9_]{0,99}(?<!_created)")
 
 
 class CheckedMetrics(NamedTuple):
@@ -54,7 +55,7 @@ def check_metrics(result: object) -> CheckedMetrics:
         if not (isinstance(id, str) and 0 < len(id) <= _ID_LENGTH_LIMIT and id.isprintable()):
             return f"{id!r:.80} is no ID; use printable text of at most {_ID_LENGTH_LIMIT} characters"
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
-            return f"{id}: the name {name!r:.80} is bad; use up to 100 of a-z, 0-9 and _, and do not end in _created"
+            return f"{id}: the name {name!r:.80} is bad; use up to 100 of a-z, 0-9 and _, with no last word 'created'"
         if value is None:
             return None
         if not _is_finite(value):
