@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -36,9 +37,35 @@ def test_anchored_pattern_allows_no_final_line_break():
         accepted(entry, {"name": "fft\n"}, ())
 
 
+@pytest.mark.parametrize("others", ["additionalProperties", "unevaluatedProperties"])
+@pytest.mark.parametrize("key", ["a" * 60 + "!", "a\n"], ids=["backtracking", "line break"])
+def test_keys_are_matched_as_values_are(others, key):
+    with pytest.raises(Rejected, match="bad parameters"):
+        accepted(settings({"patternProperties": {"^(a+)+$": {}}, others: False}), {key: 1}, ())
+
+
 def test_check_that_would_take_for_ever_is_cut_off():
+    branch, value = {"properties": {"a": {"$ref": "#"}}}, {}
+    for _ in range(30):
+        value = {"a": value}
     with pytest.raises(Rejected, match="too long"):
-        accepted(settings({"patternProperties": {"^(a+)+$": {}}}), {"a" * 60 + "!": 1}, ())
+        accepted(settings({"allOf": [branch, branch]}), value, ())
+
+
+def test_burst_of_claims_starts_few_checks_at_once(monkeypatch):
+    running, counts, run = [], [], subprocess.run
+
+    def counted(_, **options):
+        running.append(1)
+        counts.append(len(running))
+        done = run(["true"], **options)
+        running.pop()
+        return done
+
+    monkeypatch.setattr(subprocess, "run", counted)
+    with ThreadPoolExecutor(20) as pool:
+        list(pool.map(lambda n: accepted(settings({}), {"burst": n}, ()), range(20)))
+    assert len(counts) == 20 and max(counts) <= 2
 
 
 @pytest.mark.parametrize(
@@ -47,6 +74,7 @@ def test_check_that_would_take_for_ever_is_cut_off():
         ({"properties": 3}, "not a JSON Schema"),
         ({"$schema": "mine"}, "draft"),
         ({"properties": {"a": {"pattern": "(?=a)"}}}, "RE2"),
+        ({"patternProperties": {"(?=a)": {}}}, "RE2"),
         ({"properties": {"a": {"type": "string", "default": 1}}}, "default"),
     ],
 )

@@ -9,6 +9,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,16 @@ from devlet.model.schema import Invalid, suggestion
 _VALIDATOR = Path(__file__).with_name("validator.py")
 # The ledger stores accepted parameters beside the program's state. If they left it no room, `release` could never end.
 _BYTES_LIMIT = 64 * 1024
+# Each check is a Python process in the agent's container, so a burst of claims must not start one each.
+_checks = threading.Semaphore(2)
 
 
 @functools.lru_cache(maxsize=16)  # Most pods of a driver have the same few sets of parameters.
 def _problem(request: str) -> str:
-    done = subprocess.run(
-        [sys.executable, "-P", _VALIDATOR], input=request.encode(), capture_output=True, env=interpreter_env()
-    )
+    with _checks:
+        done = subprocess.run(
+            [sys.executable, "-P", _VALIDATOR], input=request.encode(), capture_output=True, env=interpreter_env()
+        )
     if done.returncode == -signal.SIGKILL:
         raise Rejected("checking the parameters against their schema takes too long; make them smaller or simpler")
     if done.returncode:

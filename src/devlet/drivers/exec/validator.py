@@ -8,6 +8,7 @@ The script prints the problem, or nothing.
 """
 
 import json
+import re
 import resource
 import sys
 from collections.abc import Iterator
@@ -29,10 +30,8 @@ def _compiled(pattern: str) -> Any:
     return re2.compile(pattern, options)
 
 
-def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[ValidationError]:
-    """With Python's `re`, `$` also matches before a final line break. JSON Schema and RE2 do not allow that."""
-    if isinstance(value, str) and not _compiled(pattern).search(value):
-        yield ValidationError(f"{value!r:.60} does not match {pattern!r}")
+def _search(pattern: str, text: str) -> Any:
+    return _compiled(pattern).search(text)
 
 
 def _described(error: ValidationError | SchemaError) -> str:
@@ -48,23 +47,22 @@ def _part_problems(part: Any, resolver: Any) -> Iterator[str]:
             resolver.lookup(reference)
         except Unresolvable:
             yield f"the reference {reference!r:.100} is not in this schema, and devlet fetches none; put it in $defs"
-    try:
-        _compiled(keys.get("pattern", ""))
-    except re2.error:
-        yield f"the pattern {keys['pattern']!r:.100} is not valid in RE2; use no lookaround or backreference"
+    for pattern in (keys.get("pattern", ""), *keys.get("patternProperties", ())):
+        try:
+            _compiled(pattern)
+        except re2.error:
+            yield f"the pattern {pattern!r:.100} is not valid in RE2; use no lookaround or backreference"
     for inner in part.subresources():
         yield from _part_problems(inner, resolver.in_subresource(inner))
 
 
 def problem_of(request: dict[str, Any]) -> str:
     schema, nothing_remote = request["schema"], Registry[Any]()
-    # With `$schema` left in, a reference to the root would go back to the library's own `pattern`.
-    dialect = str(schema.pop("$schema", Draft202012Validator.META_SCHEMA["$id"]))
+    dialect = str(schema.get("$schema", Draft202012Validator.META_SCHEMA["$id"]))
     draft: Any = validators.validator_for({"$schema": dialect}, default=None)
     if draft is None:
         return f"$schema {dialect!r:.100} is not a known draft; remove it"
-    checker = validators.extend(draft, {"pattern": _pattern})
-    errors = checker(schema, registry=nothing_remote, format_checker=draft.FORMAT_CHECKER).iter_errors
+    errors = draft(schema, registry=nothing_remote, format_checker=draft.FORMAT_CHECKER).iter_errors
     if "value" in request:
         return _described(error) if (error := best_match(errors(request["value"]))) else ""
     try:
@@ -82,4 +80,7 @@ if __name__ == "__main__":
     # At the hard limit the kernel sends SIGKILL, which leaves no core file.
     limit = _CPU_SECONDS + round(sum(resource.getrusage(resource.RUSAGE_SELF)[:2]))
     resource.setrlimit(resource.RLIMIT_CPU, (limit, limit))
+    # The library matches values and keys with this function, in four keywords, and has no option for another. Python's
+    # own can take exponential time, and its `$` also matches before a final line break, which JSON Schema forbids.
+    re.search = _search  # type: ignore[assignment]
     sys.stdout.buffer.write(problem_of(json.load(sys.stdin)).encode(errors="replace"))
