@@ -122,10 +122,31 @@ def test_script_that_cannot_travel_is_refused(manifests, tmp_path, name, content
         manifests(config=exec_config(f"./{name}"))
 
 
-def test_private_key_that_a_command_names_is_not_published(manifests, tmp_path):
+def test_private_key_is_not_published_even_if_it_is_listed(manifests, tmp_path):
     (tmp_path / "client.pem").write_text("-----BEGIN EC PRIVATE KEY-----\r\nAAAA\r\n-----END EC PRIVATE KEY-----\r\n")
     with pytest.raises(ConfigError, match=r"client\.pem: .*private key"):
-        manifests(config=exec_config("cards-driver, --key, ./client.pem"))
+        manifests(config=exec_config("cards-driver], files: [./client.pem"))
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["cards-driver, ./token", "./cards.sh, ./token", "sh, ./cards.sh, --key, ./token", "python3, -mcards, ./token"],
+)
+def test_argument_that_may_be_a_secret_is_not_published(manifests, tmp_path, command):
+    for name in ("cards.sh", "token"):
+        (tmp_path / name).write_text("text")
+    with pytest.raises(ConfigError, match=r"config\.yaml:2: .*\./token.*files"):
+        manifests(config=exec_config(command))
+
+
+def test_listed_files_travel(manifests, tmp_path, load_as_in_the_pod):
+    (tmp_path / "data").mkdir()
+    for name in ("cards.sh", "lib.sh", "data/table"):
+        (tmp_path / name).write_text(name)
+    printed = manifests(config=exec_config("/bin/bash, ./cards.sh, ./data/table], files: [./data/table, ./lib.sh"))
+
+    assert list(printed.one("ConfigMap")["data"]) == ["devlet.yaml", "cards.sh", "lib.sh", "table"]
+    assert load_as_in_the_pod(printed)[0].settings.command == ("/bin/bash", "./cards.sh", "./table")
 
 
 def test_file_that_travels_is_the_one_that_the_program_would_open(manifests, tmp_path):

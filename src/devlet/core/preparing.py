@@ -28,7 +28,9 @@ from devlet.model.device import Device
 from devlet.model.driver import Driver, DriverTraits
 from devlet.model.edits import NO_EDITS, Edits
 from devlet.model.errors import Rejected
+from devlet.model.extensions import KeepsAllocationFiles
 from devlet.platform.signal import Signal
+from devlet.platform.tasks import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -145,6 +147,8 @@ class PrepareRunner:
         async with self.turn(record):
             if record.begun_boot and self._runs("release", record) and record.devices:
                 await self._hooks.call(self._driver.release, self.allocation(record), on_device=True)
+            elif isinstance(self._driver, KeepsAllocationFiles):
+                await in_thread(partial(self._driver.remove_files, record.id))
             try:
                 await written(self._ledger.erase(record))
             except LedgerError:

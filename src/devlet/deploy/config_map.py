@@ -16,7 +16,7 @@ import yaml
 from devlet.config.document import read_document, text_of
 from devlet.config.entry import Entry
 from devlet.config.source import Source
-from devlet.model.errors import ConfigError
+from devlet.model.errors import ConfigError, Failure
 from devlet.model.extensions import NamesFiles
 from devlet.model.names import printable
 from devlet.platform import yaml_json
@@ -30,7 +30,10 @@ _USE_AN_IMAGE = "install the driver in the image, and name it as module:Class or
 
 def scripts_of(entry: Entry) -> Sequence[str]:
     """The files that the entry's settings name, relative to the config's folder."""
-    return entry.driver.files_of(entry.settings) if issubclass(entry.driver, NamesFiles) else ()
+    try:
+        return entry.driver.files_of(entry.settings) if issubclass(entry.driver, NamesFiles) else ()
+    except Failure as error:
+        raise ConfigError(printable(f"{entry.place}: {error}")) from None
 
 
 def config_map_data(source: Source, entries: Sequence[Entry]) -> dict[str, str]:

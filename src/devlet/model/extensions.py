@@ -120,6 +120,14 @@ class ChecksParams:
         raise NotImplementedError
 
 
+class KeepsAllocationFiles:
+    """A base for a driver that keeps part of an allocation's state outside the ledger, which its `release` removes."""
+
+    def remove_files(self, allocation_id: str) -> None:
+        """This runs on a thread, in place of a `release` that `devlet clear` has given up. It must not raise."""
+        raise NotImplementedError
+
+
 class ChecksNode:
     """A base for a driver that adds checks of the node's hardware to `devlet doctor`."""
 
@@ -161,7 +169,10 @@ class NamesFiles:
 
     @classmethod
     def files_of(cls, settings: Any) -> Sequence[str]:
-        """Each path as the config spells it. Every one of them starts with "./" or "../"."""
+        """Each path as the config spells it. Every one of them starts with "./" or "../".
+
+        Raise `Failure` if the settings name a file that may not be carried.
+        """
         raise NotImplementedError
 
 

@@ -10,6 +10,7 @@ from devlet.core.state import STATE_BYTES_LIMIT
 from devlet.sim import SHORT_TIMING, PodFailure
 from devlet.sim.objects import Request
 from devlet.sim.release import BINDING
+from tests.core.ledger_files import command
 from tests.drivers.exec.scripts import NAME
 
 
@@ -42,3 +43,19 @@ async def test_parameters_that_would_fill_the_state_do_not_block_the_release(nod
     await node.delete_pod(pod)
     assert len(script.inputs("release")) == 1
     assert "bad parameters" in str(refused.value)
+
+
+async def test_clear_leaves_no_state_for_the_claims_next_allocation(node, script):
+    # A subfolder does not fit the ledger, so the state stays in its folder.
+    release = 'echo old > "$DEVLET_STATE/step"; mkdir -p "$DEVLET_STATE/sub"; exit 65'
+    [entry] = load_config(script.write(release=release))
+    await node.start_agent(entry, timing=replace(SHORT_TIMING, first_retry=60, slowest_retry=60))
+    pod = await node.run_pod(claims=[node.claim(Request(NAME, devices=["a"]))])
+    with pytest.raises(PodFailure):
+        await node.delete_pod(pod)
+    folder = node.path(f"/var/lib/kubelet/plugins/{NAME}/data/exec/state")
+    assert any(folder.iterdir())
+
+    await command(node, "clear", device="a")
+    await node.delete_pod(pod)
+    assert not any(folder.iterdir())

@@ -147,6 +147,7 @@ def test_entry_sets_the_drivers_attributes(script):
     [
         {"command": []},
         {"command": "./driver.sh"},
+        {"files": ["/etc/token"]},
         {"env": {"DEVLET_STATE": "/"}},
         {"watchPaths": ["dev"]},
         {"resources": ["a b"]},

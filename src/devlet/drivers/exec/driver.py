@@ -6,6 +6,7 @@ config, the node and its own `discover`. Whatever a pod's author wrote is on its
 
 import logging
 import os
+import shutil
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -15,14 +16,14 @@ from typing import Any
 from devlet.drivers.exec import parameters, protocol
 from devlet.drivers.exec.locks import locked
 from devlet.drivers.exec.process import Run
-from devlet.drivers.exec.settings import Settings
+from devlet.drivers.exec.settings import BESIDE_CONFIG, Settings
 from devlet.drivers.exec.state import StateFolder
 from devlet.model.allocation import Allocation
 from devlet.model.device import Device
 from devlet.model.driver import Driver, Found
 from devlet.model.edits import Edits
 from devlet.model.errors import Failure, Rejected
-from devlet.model.extensions import ChecksEntry, ChecksParams, NamesFiles
+from devlet.model.extensions import ChecksEntry, ChecksParams, KeepsAllocationFiles, NamesFiles
 from devlet.model.kube import Manifests
 from devlet.model.names import digest
 from devlet.platform.signal import Signal
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 
 # The key of `Allocation.state` for the parameters that the schema accepted. Only these reach `release`.
 _ACCEPTED = "params"
+# The first argument of these is a script. devlet's image has them.
+_INTERPRETERS = ("sh", "bash", "python3")
 # A monitor is read at most this often, which limits how often it can have `discover` run.
 _MONITOR_PAUSE_SECONDS = 0.1
 # So many bytes within one pause are a flood.
@@ -48,7 +51,7 @@ def _lines(devices: Iterable[Device]) -> str:
     return "\n".join(device.id for device in devices)
 
 
-class Exec(Driver[dict[str, Any]], ChecksEntry, ChecksParams, NamesFiles):
+class Exec(Driver[dict[str, Any]], ChecksEntry, ChecksParams, KeepsAllocationFiles, NamesFiles):
     settings: Settings
     fixed_resources = _setting("resources")
     watch_paths = _setting("watch_paths")
@@ -63,7 +66,16 @@ class Exec(Driver[dict[str, Any]], ChecksEntry, ChecksParams, NamesFiles):
 
     @classmethod
     def files_of(cls, settings: Settings) -> Sequence[str]:
-        return [word for word in settings.command if word.startswith(("./", "../"))]
+        """Only the program or script travels unasked. Any other argument may name a token or a key."""
+        code = settings.command[: 2 if Path(settings.command[0]).name in _INTERPRETERS else 1]
+        files = [*(word for word in code if word.startswith(BESIDE_CONFIG)), *settings.files]
+        for word in settings.command:
+            if word.startswith(BESIDE_CONFIG) and word not in files:
+                raise Failure(
+                    f"command names {word!r:.100}, which devlet does not copy into a ConfigMap unasked; list it in "
+                    "'files', or if it is a secret, keep it on the nodes and mount it with pod.mounts"
+                )
+        return files
 
     def manifests(self) -> Manifests:
         own = Manifests(**vars(self.settings.pod))
@@ -101,6 +113,9 @@ class Exec(Driver[dict[str, Any]], ChecksEntry, ChecksParams, NamesFiles):
         params = {**parameters.defaults(self.settings), **allocation.state.get(_ACCEPTED, {})}
         self._run_on_devices("release", allocation, params)
 
+    def remove_files(self, allocation_id: str) -> None:
+        shutil.rmtree(self._state_path(allocation_id), ignore_errors=True)
+
     def device_metrics(self, devices: Sequence[Device]) -> Any:
         if not self.settings.metrics:
             return {}
@@ -135,6 +150,10 @@ class Exec(Driver[dict[str, Any]], ChecksEntry, ChecksParams, NamesFiles):
     def _own_folder(self) -> Path:
         return self.host.path(self.host.directory).absolute() / "exec"
 
+    def _state_path(self, allocation_id: str) -> Path:
+        # A claim's allocation has the name of its request in its id.
+        return self._own_folder / "state" / digest(allocation_id, 32)
+
     def _run(self, hook: str, variables: Mapping[str, str] | None = None, lock: int | None = None) -> Run:
         env = {
             "PATH": os.environ.get("PATH", os.defpath),
@@ -149,10 +168,9 @@ class Exec(Driver[dict[str, Any]], ChecksEntry, ChecksParams, NamesFiles):
         return Run([*self.settings.command, hook], env, Path(self.config_folder), lock)
 
     def _run_on_devices(self, hook: str, allocation: Allocation[Any], params: Mapping[str, Any]) -> tuple[Run, bytes]:
-        key = digest(allocation.id, 32)  # A claim's allocation has the name of its request in its id.
-        state = StateFolder(self._own_folder / "state" / key, allocation.state)
+        state = StateFolder(self._state_path(allocation.id), allocation.state)
         variables = {
-            "DEVLET_ALLOCATION": key,
+            "DEVLET_ALLOCATION": state.path.name,
             "DEVLET_DEVICES": _lines(allocation.devices),
             "DEVLET_EXCLUSIVE": _lines(allocation.exclusive),
             "DEVLET_STATE": str(state.path),

@@ -10,6 +10,7 @@ from devlet.model.edits import Mount
 from devlet.model.names import resource_problem
 
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+BESIDE_CONFIG = ("./", "../")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class PodNeeds:
 @dataclass(frozen=True)
 class Settings:
     command: Annotated[tuple[str, ...], Meta(min_length=1)]
+    files: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     resources: tuple[str, ...] = ()
     parameters: dict[str, Any] | None = None
@@ -59,6 +61,9 @@ class Settings:
     def __post_init__(self) -> None:
         if not self.command[0] or any("\0" in word for word in self.command):
             raise ValueError("command: it must start with a program and have no NUL; write it like [sh, ./driver.sh]")
+        for file in self.files:
+            if not file.startswith(BESIDE_CONFIG) or "\0" in file:
+                raise ValueError(f"files: {file!r:.80} cannot be used; give a path that starts with ./ or ../")
         for name, value in self.env.items():
             if not name or "=" in name or "\0" in name + value:
                 raise ValueError(f"env.{name}: this cannot be a variable; use a name without '=', and no NUL")
