@@ -25,6 +25,7 @@ WATCH_SECONDS = (48, 54)
 SLOW_REQUEST_SECONDS = 55
 # The longest pause between retries. The agent promises to catch up within 10 s of the API server's return.
 SLOWEST_RETRY_SECONDS = 8
+TOO_LARGE = 413
 
 
 class ApiError(Failure, KubeError):

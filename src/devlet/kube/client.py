@@ -19,7 +19,7 @@ from urllib.parse import urlencode
 import h11
 import msgspec
 
-from devlet.kube.api import SLOW_REQUEST_SECONDS, ApiError, Object
+from devlet.kube.api import SLOW_REQUEST_SECONDS, TOO_LARGE, ApiError, Object
 from devlet.kube.credentials import Credentials
 from devlet.kube.decoding import decode
 from devlet.model.errors import explain
@@ -96,10 +96,12 @@ class _Connection:
         event = await self._event()
         return bytes(event.data) if isinstance(event, h11.Data) else None
 
-    async def body(self) -> bytes:
-        chunks = []
+    async def body(self, max_bytes: int | None = None) -> bytes:
+        chunks, size = [], 0
         while (chunk := await self.chunk()) is not None:
             chunks.append(chunk)
+            if max_bytes and (size := size + len(chunk)) > max_bytes:
+                raise ApiError(TOO_LARGE, f"the API server's answer is over {max_bytes} bytes")
         return b"".join(chunks)
 
     def recycle(self) -> bool:
@@ -254,10 +256,12 @@ class Client:
         headers: Mapping[str, str] | None = None,
         slow: bool = False,
         repeat_throttled: bool = True,
+        max_bytes: int | None = None,
     ) -> Object:
         """`slow` gives a read as long as a write has, for a list that may be large.
 
         Turn `repeat_throttled` off for an eviction, where a 429 is also the refusal of a disruption budget.
+        An answer of over `max_bytes` is not read to its end, and raises the status `TOO_LARGE`.
         """
         content = b"" if body is None else yaml_json.encode(body)
         limit = self._read_limit if method == "GET" else self._write_limit
@@ -268,7 +272,7 @@ class Client:
                 with self._as_api_errors():
                     async with limit, self._send(method, path, query, headers or {}, content, seconds) as connection:
                         async with asyncio.timeout(_BODY_SECONDS):
-                            return decode(await connection.body())
+                            return decode(await connection.body(max_bytes))
             except ApiError as error:
                 pause = max(error.retry_after * random.uniform(1, 1.25), backoff.next())
                 if error.status != 429 or not repeat_throttled or time.monotonic() + pause > give_up_at:

@@ -10,7 +10,7 @@ import logging
 from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING
 
-from devlet.kube.api import ApiError, Object, segment
+from devlet.kube.api import TOO_LARGE, ApiError, Object, segment
 from devlet.kube.rights import is_allowed
 from devlet.model.allocation import Claim
 
@@ -26,6 +26,8 @@ VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
 # In these versions, all of a device's fields but its name are nested under `basic`.
 _NESTED = ("v1beta1", "v1alpha3")
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+_PAGE_CLAIMS = 200
+_PAGE_BYTES = 2**20
 
 
 def _device_from_v1(version: str, device: Object) -> Object:
@@ -125,13 +127,26 @@ class ResourceApi:
                 yield item
 
     async def claim_pages(self, namespace: str = "", page_seconds: float | None = None) -> AsyncGenerator[Object, None]:
-        """The claims of a namespace or of the cluster, a page at a time to keep memory small."""
-        version, query = self.version, {"limit": "200"}
+        """The claims of a namespace or of the cluster, a page at a time to keep memory small.
+
+        The API server limits a page only by count, and any tenant can make claims of hundreds of KiB. So a page that
+        turns out too large is asked for again with fewer claims, down to one.
+        """
+        version, count = self.version, _PAGE_CLAIMS
+        query: dict[str, str] = {}
         scope = f"/namespaces/{segment(namespace)}" if namespace else ""
         path = f"/apis/{GROUP}/{version}{scope}/resourceclaims"
         while True:
-            async with asyncio.timeout(page_seconds):
-                page = await self._client.request("GET", path, query=query)
+            query["limit"], max_bytes = str(count), _PAGE_BYTES if count > 1 else None
+            try:
+                async with asyncio.timeout(page_seconds):
+                    page = await self._client.request("GET", path, query=query, max_bytes=max_bytes)
+            except ApiError as error:
+                if error.status != TOO_LARGE or count == 1:
+                    raise
+                count = max(1, count // 4)
+                continue
+            count = min(count + count // 4 + 1, _PAGE_CLAIMS)
             yield {**page, "items": [_claim_to_v1(version, item) for item in page.get("items") or ()]}
             if not (token := page["metadata"].get("continue")):
                 return

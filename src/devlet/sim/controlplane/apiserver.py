@@ -313,18 +313,27 @@ class ApiServer:
         resource = about.get("path") or "/".join(filter(None, [about["resource"], about.get("subresource")]))
         return (about["verb"], resource) not in self._forbidden
 
+    def _page_of_claims(self, call: ApiCall, query: dict[str, str]) -> Json:
+        """Every page has the resource version of the first, so a watch from there shows what changed meanwhile."""
+        version, _, after = query.get("continue", str(self.claim_changes.revision)).partition(" ")
+        keys = sorted(
+            (key for key in self.claims if call.namespace in ("", key[0]) and "/".join(key) > after), key="/".join
+        )
+        page = keys[: int(query.get("limit", len(keys)))]
+        more = {"continue": f"{version} {'/'.join(page[-1])}"} if page != keys else {}
+        items = [served_claim(self.claims[key], call.version) for key in page]
+        return {"metadata": {"resourceVersion": version, **more}, "items": items}
+
     def _read_plain_objects(self, call: ApiCall, query: dict[str, str]) -> Json | None:
         """Answer a list of a kind that has no store of its own, or a get from `objects`. None for other requests."""
         kinds = {**self.objects, "nodes": [self.node], "events": self.events}
         if (call.verb, call.resource) == ("list", "resourceclaims"):
-            kinds[call.resource] = [served_claim(claim, call.version) for claim in self.claims.values()]
+            return self._page_of_claims(call, query)
         # A generator, as most requests are neither a list nor a get and never read it.
         items = (i for i in kinds.get(call.resource, ()) if call.namespace in ("", i["metadata"].get("namespace")))
         if call.verb == "list" and call.resource in kinds:
             selector = query.get("fieldSelector", "")
-            is_watched = call.resource == "resourceclaims"
-            metadata = {"resourceVersion": str(self.claim_changes.revision)} if is_watched else {}
-            return {"metadata": metadata, "items": [item for item in items if _matches_field_selector(item, selector)]}
+            return {"metadata": {}, "items": [item for item in items if _matches_field_selector(item, selector)]}
         if call.verb == "get" and call.resource in self.objects:
             if found := next((item for item in items if item["metadata"]["name"] == call.name), None):
                 return found
