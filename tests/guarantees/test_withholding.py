@@ -162,11 +162,12 @@ async def test_claim_that_may_have_caused_its_own_failure_withholds_nothing(node
     assert (await status(node))["state"] == "free"
 
 
-async def test_claim_for_several_devices_withholds_none_of_them(node):
+@pytest.mark.parametrize("requests", [[request(count=2)], [request(name="one"), request(name="two")]])
+async def test_claim_for_several_devices_withholds_none_of_them(node, requests):
     boards = Boards(on_prepare=raising(devlet.Rejected("at most one")))
     await node.start_agent(boards.entry(), timing=TIMING)
     with pytest.raises(PodFailure, match="at most one") as failure:
-        await node.run_pod(claims=[node.claim(request(count=2))])
+        await node.run_pod(claims=[node.claim(*requests)])
     await node.delete_pod(failure.value._pod)
 
     assert [(await status(node, id))["state"] for id in ("b0", "b1")] == ["free", "free"]

@@ -111,7 +111,7 @@ def _device_status(
 
 def devices_status(core: Core, attach_errors: Mapping[str, str], holding: HoldingPods) -> list[dict[str, Any]]:
     """`attach_errors` has the last error of the driver's `attach` hook, by pod UID."""
-    blocking, withheld = core.usage.blocking_holds(), core.usage.withholding.devices()
+    blocking, withheld = core.usage.blocking_holds(), core.usage.withholding.from_either_api()
     cordons = core.usage.cordons()
     by_record = {
         record: _holder_status(core, record, attach_errors, holding) for record in core.ledger.records.values()

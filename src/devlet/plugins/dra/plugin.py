@@ -219,7 +219,8 @@ class DraPlugin:
             await publisher.has_binding.wait()
             from devlet.plugins.dra.claims.binding import ClaimBinder
 
-            await ClaimBinder(self._driver, node, api, preparer, owned.admission, ledger, timing, self.caught_up).run()
+            parts = preparer, owned.admission, usage.withholding, ledger
+            await ClaimBinder(self._driver, node, api, *parts, timing, self.caught_up).run()
 
         binds = owned.driver.prepare_before_binding
         binding = supervised("preparing before binding", bind, timing.first_retry) if binds else None

@@ -6,9 +6,13 @@ from dataclasses import replace
 import pytest
 
 import devlet
+from devlet.kube import client
 from devlet.sim import SHORT_TIMING, PodFailure
 from devlet.sim.release import BINDING
+from tests.agent.monitoring.test_probes_and_metrics import free_address, scrape
 from tests.boards import NAME, ONE, Boards, board, is_offered, raising, request
+from tests.core.ledger_files import command
+from tests.guarantees.test_withholding import status
 
 TIMING = replace(SHORT_TIMING, prompt=0.1, first_pause=30, longest_pause=300)
 
@@ -121,13 +125,81 @@ async def test_claim_whose_attempts_outlast_the_pause_still_leaves_the_node(node
 
     boards.on_prepare = prepare
     await node.start_agent(boards.entry(), timing=replace(TIMING, first_pause=0.4))
-    pod = node.create_pod(claims=[node.claim(request(parameters={"bitstream": "fft"}))])
+    pod = node.create_pod(claims=[node.claim(request())])
     for _ in boards.devices:
         with pytest.raises(PodFailure, match="no link"):
             await node.sync_pod(pod)
 
     assert node.published(NAME) == {}
     await node.until(lambda: len(node.published(NAME)) == 2)
+
+
+FFT = {"parameters": {"bitstream": "fft"}}
+
+
+async def fail(node, pod):
+    with pytest.raises(PodFailure, match="no link"):
+        await node.sync_pod(pod)
+
+
+@pytest.mark.parametrize(("asked", "count"), [(FFT, 1), ({"count": 2}, 2)])
+async def test_claim_that_may_be_to_blame_keeps_no_more_devices_than_it_asks_for(node, boards, start, asked, count):
+    boards.devices, boards.on_prepare = [board(f"b{n}") for n in range(4)], raising(devlet.Rejected("no link"))
+    await start()
+    pod = node.create_pod(claims=[node.claim(request(**asked))])
+    for _ in range(2):
+        await fail(node, pod)
+        await node.until(lambda: len(node.published(NAME)) == 4 - count)
+
+
+@pytest.mark.parametrize("how", ["deleted", "on another node"])
+async def test_devices_return_when_the_claim_that_may_be_to_blame_has_left(node, boards, start, how):
+    boards.on_prepare = raising(devlet.Rejected("no link"))
+    await start()
+    pod = node.create_pod(claims=[claim := node.claim(request(**FFT))])
+    await node.until(lambda: conditions(claim))
+    assert len(node.published(NAME)) == 1
+
+    LEAVING[how](node, pod)
+    await node.until(lambda: len(node.published(NAME)) == 2)
+
+
+async def test_claim_for_one_share_cannot_withhold_the_others(node, boards, start):
+    boards.devices, boards.on_prepare = [board("b0", shares=2)], raising(devlet.Rejected("no link"))
+    await start()
+    await fail(node, node.create_pod(claims=[node.claim(request(**FFT))]))
+    await node.until(lambda: len(node.published(NAME)) == 2 and "release b0" in boards.history())
+
+
+async def test_operator_sees_which_claim_withholds_a_device_and_can_clear_it(node, boards):
+    boards.on_prepare = raising(devlet.Rejected("no link"))
+    await node.start_agent(boards.entry(), timing=TIMING, listen=(address := free_address()))
+    await fail(node, node.create_pod(claims=[claim := node.claim(request("b0", **FFT))]))
+    await node.until(lambda: is_offered(node) == (True, False))
+
+    device = await status(node)
+    assert (device["state"], device["withheld"]) == ("withheld", "failed-prepare")
+    assert f"default/{claim.name}" in device["reason"] and "no link" in device["reason"]
+    assert (await scrape(address))["devlet_withheld_devices", "failed-prepare"] == 1
+    assert await command(node, "clear", device="b0")
+    await node.until(lambda: is_offered(node) == (True, True))
+
+
+async def test_large_claims_of_another_tenant_are_listed_in_small_pages(node, start, monkeypatch):
+    sizes, decode = [], client.decode
+    monkeypatch.setattr(client, "decode", lambda content: sizes.append(len(content)) or decode(content))
+    for n, size in enumerate([300_000] * 10 + [1_200_000]):
+        node.claim(request(), name=f"large-{n}", namespace="another")
+        config = {"opaque": {"driver": "other.example.com", "parameters": {"text": "x" * size}}}
+        node.api.claims["another", f"large-{n}"]["spec"]["devices"]["config"] = [config]
+        node.api.claim_changed("another", f"large-{n}")
+    claim = node.allocate(node.claim(request("b0")))
+    claim.results[0]["bindingConditions"] = ["Prepared"]
+    node.api.claim_changed(claim.namespace, claim.name)
+
+    await start()
+    await node.until(lambda: conditions(claim) == {"Prepared"})
+    assert 1_200_000 < max(sizes) < 1_300_000
 
 
 @pytest.mark.parametrize(("parameters", "namespace"), [({"overclock": True}, "lab"), (None, "default")])

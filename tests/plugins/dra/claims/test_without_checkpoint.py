@@ -1,11 +1,15 @@
 """The agent's pod does not mount the kubelet's root folder, so it cannot read the checkpoint of claims there."""
 
+import contextlib
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
+from devlet.core.database import Database, LedgerError
 from devlet.kubelet import checkpoints
 from devlet.sim import SHORT_TIMING, PodFailure
+from devlet.sim.release import BINDING
 from tests.boards import NAME, SHORT_DEADLINE, Boards, board, request, run_by
 from tests.guarantees.test_release import looks
 
@@ -52,6 +56,27 @@ async def test_claim_is_kept_for_a_force_deleted_pod_that_joined_it_with_no_call
     node.kubelet.stop_containers(second)
     node.machine.remove_pod_cgroup(second)
     await node.until(lambda: boards.history() == ["prepare b0", "release b0"])
+
+
+async def test_pod_starts_on_a_claim_prepared_before_binding_only_once_the_ledger_names_it(make_node, boards):
+    node = await make_node(gates={BINDING: True})
+    entry, timing = boards.entry(prepare_before_binding=True), replace(SHORT_TIMING, prompt=0.3, holder_poll=60)
+    await node.start_agent(entry, timing=timing)
+    pod = node.create_pod(claims=[node.claim(request())])
+    await node.bind_pod(pod)
+    # A write that fails is lost just as one is that a kill overtakes.
+    with mock.patch.object(Database, "commit", side_effect=LedgerError("the write is lost")):
+        for _ in range(2):
+            with contextlib.suppress(PodFailure):
+                await node.sync_pod(pod)
+    await node.sync_pod(pod)
+
+    await node.kill_agent()
+    node.force_delete_pod(pod)
+    await node.start_agent(entry, timing=timing)
+    with pytest.raises(PodFailure, match="held by"):
+        await node.run_pod(claims=[node.claim(request("b0"))])
+    assert boards.history() == ["prepare b0"]
 
 
 async def test_pod_that_joins_a_claim_is_attached_before_its_container_starts(make_node):

@@ -19,6 +19,7 @@ from operator import attrgetter
 from typing import Any
 
 from devlet.core.admission import Admission
+from devlet.core.database import written
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import Lifecycle, ReleasedMeanwhile
@@ -85,6 +86,8 @@ class ClaimPreparer:
         """By claim UID, the record IDs of the last answer. After a crash the ledger may have only some of them."""
         self._unprepared_at: dict[str, float] = {}
         """By claim UID, when each recent unprepare came, oldest first."""
+        self._unsaved_pods: set[str] = set()
+        """The UIDs of the claims whose records may name a pod in memory that they do not name on disk."""
 
     async def prepare(self, claim: Claim, deadline: float) -> list[wire.Device]:
         if self._was_overtaken_by_unprepare(claim):
@@ -98,11 +101,27 @@ class ClaimPreparer:
         wanted = await self._checked_records(claim, found, deadline)
         await self._release_earlier_allocation(claim, wanted, deadline, attrgetter("slots"))
         records = await self._lifecycle.prepare(wanted, deadline, wait_if_held=True)
+        await self._save_new_pods(claim, records, wanted)
         # No `await` may follow, or the garbage collector could release the records before they are in the answer.
         self._collector.note_prepared(records, wanted)
         self._report_again_if_status_is_lost(found, records)
         self._remember_answer(claim, records)
         return self._answer(claim, records)
+
+    async def _save_new_pods(self, claim: Claim, records: Sequence[Record], wanted: Sequence[Record]) -> None:
+        """Records that were prepared before binding, or for an earlier pod, must name this pod before it starts.
+
+        If the pod is force-deleted while no agent runs, nothing else may tell the next agent that it has the devices.
+        The write needs no sync, because a power cut ends the pod too.
+        """
+        if any({*fresh.pod_uids} - {*record.pod_uids} for record, fresh in zip(records, wanted, strict=True)):
+            self._unsaved_pods.add(claim.uid)
+        if claim.uid in self._unsaved_pods:
+            self._collector.note_prepared(records, wanted)
+            await written(self._ledger.save(*records, sync=False))
+            self._unsaved_pods.discard(claim.uid)
+            if not all(map(self._ledger.is_ready, records)):
+                raise ReleasedMeanwhile
 
     async def prepare_before_binding(self, claim: Claim, found: Object) -> None:
         """Prepare a claim that the scheduler waits for, however long the hook takes.
@@ -133,17 +152,17 @@ class ClaimPreparer:
                 raise Failure(problem)
         except ReleasedMeanwhile:
             raise
-        except Failure:
-            self._give_up(claim)
+        except Failure as error:
+            self._give_up(claim, str(error))
             raise
         finally:
             self._unreserve(claim)
 
-    def _give_up(self, claim: Claim) -> None:
+    def _give_up(self, claim: Claim, reason: str) -> None:
         """Keep the devices that failed from the scheduler's next choice, and release what no pod was given."""
         records = [record for record in self._ledger.of_claim(claim.uid) if not record.releasing]
-        if failed := {id for record in records if not self._ledger.is_ready(record) for id in record.shares}:
-            self._usage.withholding.note_binding_failure(claim.uid, failed)
+        if not all(map(self._ledger.is_ready, records)):
+            self._usage.withholding.note_binding_failure(claim, records, reason)
         for record in records:
             if not record.pod_uids:
                 self._lifecycle.begin_release(record)
@@ -176,6 +195,7 @@ class ClaimPreparer:
     async def unprepare(self, claim: Claim, deadline: float) -> None:
         """Works with no API server, since the claim may be gone. It succeeds for a claim that was never prepared."""
         self._answered_records.pop(claim.uid, None)
+        self._unsaved_pods.discard(claim.uid)
         self._remember_unprepare(claim)
         self._unreserve(claim)
         records = self._ledger.of_claim(claim.uid)
