@@ -183,3 +183,39 @@ def test_rights_and_policies_of_the_manifests_let_the_agent_answer(cluster, name
     namespace.apply(harness.claim("board", driver))
     namespace.run(harness.pod("user", claims=["board"]))
     assert "Prepared" in conditions(namespace, "board")
+
+
+@pytest.mark.timeout(480, func_only=True)
+def test_daemonset_from_the_manifests_prepares_before_binding(cluster, namespace, driver, serve, install):
+    boards = Boards(cluster.node, driver)
+    (boards.folder / "flashing").touch()
+    install.apply_manifests("--config", serve.config)
+    agents = install.wait_rolled_out()
+    here = {"kubernetes.io/hostname": cluster.node.name}
+    namespace.apply(harness.claim("board", driver), harness.pod("user", claims=["board"], nodeSelector=here))
+    namespace.wait_for("the prepare", boards.hooks)
+    # An agent that lacked a right would leave the prepare to the kubelet, which acts only on a bound pod.
+    assert not namespace.get("Pod", "user")["spec"].get("nodeName")
+
+    (boards.folder / "flashing").unlink()
+    namespace.wait_phase("user", "Running")
+    assert namespace.env("user")["BOARD"] == namespace.allocated("board")[0]["device"]
+    namespace.wait_for("the report", lambda: conditions(namespace, "board") == {"Prepared", "Ready"})
+    namespace.delete("user")
+    assert boards.hooks() == ["prepare", "ready", "release"]
+    assert not any(word in install.log(agent) for agent in agents for word in ("Traceback", "answered 403"))
+
+
+def test_claim_with_parameters_moves_on_and_then_withholds_nothing(cluster, namespace, driver, config, tmp_path):
+    is_first = 'self.file("journal").read_text().count("prepare") == 1'
+    source = SOURCE.replace("devlet.Driver)", "devlet.Driver[dict[str, str]])")
+    (tmp_path / "boards.py").write_text(source.replace('self.file("broken").exists()', is_first))
+    boards = Boards(cluster.node, driver)
+    cluster.start_agent("--config", config({"type": "boards.py:Boards", "name": driver}))
+    claim = harness.claim("board", driver, parameters={"bitstream": "fft"})
+    namespace.apply(claim, harness.pod("user", claims=["board"]))
+
+    namespace.wait_phase("user", "Running")
+    first, second = (id for hook, id, _ in boards.journal() if hook == "prepare")
+    assert first != second
+    assert [len(each["spec"]["devices"]) for each in cluster.slices(driver)] == [2]
