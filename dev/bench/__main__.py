@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from dev import harness
-from dev.bench import commands, deviceplugin, domains, dra, footprint, growth, report
+from dev.bench import commands, deviceplugin, domains, dra, footprint, growth, profile, report
 from dev.bench.rig import PROGRAMS, Rig
 
 Measure = Callable[[Rig], Iterator[report.Row | str]]
@@ -24,6 +24,8 @@ MEASURES: dict[str, Measure] = {
     "idle": footprint.idle,
     "wipe": dra.wipe,
     "pods": dra.pods,
+    "imports": profile.imports,
+    "profile": profile.cpu,
     "tables": commands.tables,
     "domains": domains.measure,
     "cycles": growth.cycles,

@@ -17,7 +17,7 @@ from dev.bench.rig import DP_PEER, KUBELET, Rig
 _REGISTERED, _LISTED = "Got registration request", "Processed device updates"
 # generic-device-plugin looks for devices every 5 s. These plugs fall evenly over two such periods, so that its median
 # is that of a plug at a random time. Waiting for its list before the next plug would always give its worst time.
-_PLUGS, _REST_SECONDS = 25, 0.4
+PLUGS, _REST_SECONDS = 25, 0.4
 _HUNDREDTH = f"1/100 of {DP_PEER}"
 
 
@@ -49,7 +49,7 @@ def _timestamp(clock: str) -> float:
     return at if at <= time.time() else at - 86400
 
 
-def _plug(node: harness.Node, path: str) -> None:
+def add_node(node: harness.Node, path: str) -> None:
     os.mknod(node.path(path), stat.S_IFCHR | 0o600, os.makedev(1, 3))
 
 
@@ -57,7 +57,7 @@ def new_folder(rig: Rig) -> str:
     """A folder with one device node. Each measure has its own, so that its plugs wake no other measure's plugins."""
     folder = f"/dev/{rig.fresh_name()}"
     rig.cluster.node.path(folder).mkdir()
-    _plug(rig.cluster.node, f"{folder}/first")
+    add_node(rig.cluster.node, f"{folder}/first")
     return folder
 
 
@@ -81,10 +81,10 @@ def plug(rig: Rig) -> Iterator[Row]:
     node, folder, plugged, samples = rig.cluster.node, new_folder(rig), {}, {}
     with serving(rig, folder) as running:
         log = _Log(node)
-        for count in range(2, 2 + _PLUGS):
+        for count in range(2, 2 + PLUGS):
             time.sleep(_REST_SECONDS)
             plugged[count] = time.time()
-            _plug(node, f"{folder}/card{count}")
+            add_node(node, f"{folder}/card{count}")
         time.sleep(_REST_SECONDS)
         for plugin in running:
             log.time_of(plugin, _LISTED, f"healthyCount={max(plugged)}")

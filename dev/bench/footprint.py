@@ -5,7 +5,7 @@ stopped expecting a wipe of its slices. Other measures can use the minutes in be
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 
 from dev import harness
@@ -35,8 +35,12 @@ def _use_once(rig: Rig, claims: Claims, plugin: Plugin, driver: str) -> None:
         caller.unprepare(made)
 
 
-def _memory(plugins: Iterable[Plugin]) -> dict[str, list[float]]:
-    return {plugin.label: [plugin.mebibytes()] for plugin in plugins}
+def _memory(plugins: Collection[Plugin]) -> dict[str, list[float]]:
+    """No plugin has been scraped yet. devlet loads a library for that, so it is measured again afterwards."""
+    memory = {plugin.label: [plugin.mebibytes()] for plugin in plugins}
+    [own] = (plugin for plugin in plugins if plugin.label == DEVLET)
+    own.scrape()
+    return memory | {"devlet after a scrape": [own.mebibytes()]}
 
 
 def idle(rig: Rig, meanwhile: Callable[[], None] = lambda: None) -> Iterator[Row]:

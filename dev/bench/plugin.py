@@ -23,7 +23,7 @@ class Plugin:
         self.name = name
         self.port = port
         self._node = cluster.node
-        self._command = command
+        self.command = list(command)
         self._log = cluster.logs / f"{name.replace('/', '-')}.log"
         self._nsenter: subprocess.Popen[bytes] | None = None
         self.pid = 0
@@ -36,7 +36,7 @@ class Plugin:
         stamp.write_text("")
         with self._log.open("ab") as log:
             self._nsenter = subprocess.Popen(
-                [REALNODE, "exec", "bash", "-c", _STAMPED, stamp, *self._command],
+                [REALNODE, "exec", "bash", "-c", _STAMPED, stamp, *self.command],
                 env={**env, **self._node.settings, "NODE_NAME": self._node.name},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

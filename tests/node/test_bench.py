@@ -8,9 +8,11 @@ from dev.bench.rig import Rig
 
 @pytest.mark.slow
 def test_bench_compares_devlet_with_the_floor(cluster, capsys):
-    status = run(Rig(cluster, scale=0.01), ["plug", "prepare"])
+    status = run(Rig(cluster, scale=0.01), ["plug", "prepare", "imports", "profile"])
     printed = capsys.readouterr()
     assert status == 0, printed.err
-    plug, prepare = printed.out.splitlines()[-2:]
+    _, results, imports, profile = printed.out.split("\n\n")
+    plug, prepare = results.splitlines()[-2:]
+    assert "prometheus-client" in imports and "`Inventory`" in profile
     assert plug.startswith("| Device plugged in")
     assert "floor: " in prepare and prepare.endswith("| no peer |")
