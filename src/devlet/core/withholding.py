@@ -12,15 +12,15 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from devlet.core.amounts import capacity_of, even_share
+from devlet.core.failed_bindings import FailedBindings
 from devlet.core.inventory import Inventory
 from devlet.core.ledger import Ledger
 from devlet.core.record import Record
 from devlet.core.timing import Timing
-from devlet.model.allocation import DRA, Claim
+from devlet.model.allocation import DRA
 from devlet.platform.signal import Signal
 
 log = logging.getLogger(__name__)
@@ -43,19 +43,6 @@ class _Pause(NamedTuple):
     reason: str
     seconds: float
     timer: asyncio.TimerHandle
-
-
-class _FailedBinding(NamedTuple):
-    at: float
-    ids: set[str]
-    """The devices that it keeps from claims."""
-    may_be_to_blame: bool
-    """True if what the claim's author asked for may have caused the failure."""
-
-
-def _sets_params_or_amounts(record: Record) -> bool:
-    amounts = record.dra.consumed and any(capacity_of(record, each) != even_share(each) for each in record.devices)
-    return bool(record.dra.set_by_claim or amounts)
 
 
 class _Pauses:
@@ -99,10 +86,7 @@ class Withholding:
         self._slow_hooks: set[Record] = set()
         self._release_timers: dict[Record, asyncio.TimerHandle] = {}
         self._device_pauses, self._resource_pauses = _Pauses(timing, changed), _Pauses(timing, changed)
-        self._claim_pauses = _Pauses(timing, changed)
-        """By claim UID. While one runs, the devices of that claim's failed binding are kept only from claims."""
-        self._failed_bindings: dict[str, _FailedBinding] = {}
-        """By claim UID, the last failure of its prepare before binding."""
+        self.failed_bindings = FailedBindings(ledger, timing, changed)
         self._failed_in_a_row: dict[str, set[str]] = defaultdict(set)
         """By resource, the devices that have failed since any of its devices was prepared."""
         self._working: set[str] = set()
@@ -154,17 +138,12 @@ class Withholding:
 
         withheld = ((id, why.cause) for id, why in self.devices().items())
         ids = {id for id, cause in withheld if not (cause == SLOW_HOOK or (cause == FAILED_PREPARE and may_work(id)))}
-        return ids | self._only_from_claims().keys()
-
-    def _only_from_claims(self) -> dict[str, Withheld]:
-        pauses = self._claim_pauses.running.items()
-        return {
-            id: Withheld(FAILED_PREPARE, each.reason) for uid, each in pauses for id in self._failed_bindings[uid].ids
-        }
+        return ids | self.failed_bindings.hidden().keys()
 
     def from_either_api(self) -> dict[str, Withheld]:
         """What an operator is shown: `devices`, and those that a limit can still get."""
-        return self._only_from_claims() | self.devices()
+        hidden = self.failed_bindings.hidden()
+        return {id: Withheld(FAILED_PREPARE, reason) for id, reason in hidden.items()} | self.devices()
 
     def counts(self) -> Counter[str]:
         """How many devices are withheld for each cause."""
@@ -176,8 +155,8 @@ class Withholding:
 
     def pauses_end_at(self) -> float:
         """On the event loop's clock. 0 if no failed prepare withholds anything."""
-        kinds = self._device_pauses, self._resource_pauses, self._claim_pauses
-        return max((pause.timer.when() for kind in kinds for pause in kind.running.values()), default=0)
+        pauses = *self._device_pauses.running.values(), *self._resource_pauses.running.values()
+        return max([self.failed_bindings.end_at(), *(pause.timer.when() for pause in pauses)])
 
     def _slow_soon(self, slow: set[Record], record: Record) -> asyncio.TimerHandle:
         def mark() -> None:
@@ -219,42 +198,6 @@ class Withholding:
         if not record.dra.set_by_claim and [device.shares for each in requests for device in each.devices] == [1]:
             self._failed_claims[record] = reason
 
-    def note_binding_failure(self, claim: Claim, records: Sequence[Record], reason: str) -> None:
-        """The scheduler is about to allocate this claim again, and would pick the same devices if they were on offer.
-
-        A claim that may be to blame must keep no more from others than it could have held. So its pause leaves out
-        devices of which it had only some shares, and ends with `note_claim_moved`.
-
-        For any other claim, the devices that it failed on before are paused again too. Otherwise a claim whose attempts
-        outlast the pause would go back and forth between two devices, and never reach another node.
-        """
-        now = asyncio.get_running_loop().time()
-        for uid in [uid for uid, each in self._failed_bindings.items() if now - each.at >= self.timing.binding]:
-            self._forget_binding(uid)
-        shares = Counter(id for record in records if not record.dra.admin for id in record.slots.values())
-        to_blame = shares.total() > 1 or any(map(_sets_params_or_amounts, records))
-        failed = (device for record in records if not self._ledger.is_ready(record) for device in record.devices)
-        ids = {device.id for device in failed if shares[device.id] >= (device.shares if to_blame else 1)}
-        earlier = self._forget_binding(claim.uid)
-        # If they overlap, the claim has come back to this node, and begins a new round.
-        if earlier and not to_blame and ids.isdisjoint(earlier.ids):
-            ids |= earlier.ids
-        if ids:
-            log.warning("no new claim gets %s for up to %g s", ", ".join(sorted(ids)), self.timing.first_pause)
-            self._failed_bindings[claim.uid] = _FailedBinding(now, ids, to_blame)
-            self._claim_pauses.begin(
-                claim.uid, f"no claim gets it, as the prepare of claim {claim} failed: {reason}", 0
-            )
-
-    def note_claim_moved(self, uid: str) -> None:
-        """The claim has been deleted, or has a new allocation on any node."""
-        if uid in self._failed_bindings and self._failed_bindings[uid].may_be_to_blame:
-            self._forget_binding(uid)
-
-    def _forget_binding(self, uid: str) -> _FailedBinding | None:
-        self._claim_pauses.forget(uid)
-        return self._failed_bindings.pop(uid, None)
-
     def note_failure(self, record: Record, reason: str, waited: float = 0) -> None:
         """Pause the record's devices. The failure kept the kubelet from admitting other pods for `waited` seconds."""
         # The size of a request may be what failed. Its pod must not take more off offer than it could have held.
@@ -285,11 +228,7 @@ class Withholding:
         """Forget the failures of the device and of its resource. False if they did not withhold it."""
         resource = device.resource if (device := self._inventory.snapshot.devices.get(id)) else ""
         was_paused = id in self._device_pauses.running or resource in self._resource_pauses.running
-        if id in self._only_from_claims():
-            was_paused = True
-            for uid in self._claim_pauses.running:
-                self._failed_bindings[uid].ids.discard(id)
-            self._changed.notify()
+        was_paused |= self.failed_bindings.clear(id)
         self._failed_in_a_row.pop(resource, None)
         self._failed_together.discard(id)
         self._device_pauses.forget(id)

@@ -219,7 +219,7 @@ class DraPlugin:
             await publisher.has_binding.wait()
             from devlet.plugins.dra.claims.binding import ClaimBinder
 
-            parts = preparer, owned.admission, usage.withholding, ledger
+            parts = preparer, owned.admission, usage.withholding.failed_bindings, ledger
             await ClaimBinder(self._driver, node, api, *parts, timing, self.caught_up).run()
 
         binds = owned.driver.prepare_before_binding

@@ -117,7 +117,8 @@ async def test_failed_device_is_released_and_not_chosen_again(node, boards, star
     await node.until(lambda: boards.history().count("release b0") == 1)
 
 
-async def test_claim_whose_attempts_outlast_the_pause_still_leaves_the_node(node, boards):
+@pytest.mark.parametrize("parameters", [None, {"bitstream": "fft"}])
+async def test_claim_whose_attempts_outlast_the_pause_still_leaves_the_node(node, boards, parameters):
     def prepare(allocation):
         if "b0" not in node.published(NAME):
             raise devlet.NotYet("it is flashing")
@@ -125,7 +126,7 @@ async def test_claim_whose_attempts_outlast_the_pause_still_leaves_the_node(node
 
     boards.on_prepare = prepare
     await node.start_agent(boards.entry(), timing=replace(TIMING, first_pause=0.4))
-    pod = node.create_pod(claims=[node.claim(request())])
+    pod = node.create_pod(claims=[node.claim(request(parameters=parameters))])
     for _ in boards.devices:
         with pytest.raises(PodFailure, match="no link"):
             await node.sync_pod(pod)
@@ -137,19 +138,38 @@ async def test_claim_whose_attempts_outlast_the_pause_still_leaves_the_node(node
 FFT = {"parameters": {"bitstream": "fft"}}
 
 
+def all_released(boards):
+    hooks = [line.split()[0] for line in boards.history()]
+    return hooks.count("prepare") == hooks.count("release")
+
+
 async def fail(node, pod):
     with pytest.raises(PodFailure, match="no link"):
         await node.sync_pod(pod)
 
 
 @pytest.mark.parametrize(("asked", "count"), [(FFT, 1), ({"count": 2}, 2)])
-async def test_claim_that_may_be_to_blame_keeps_no_more_devices_than_it_asks_for(node, boards, start, asked, count):
-    boards.devices, boards.on_prepare = [board(f"b{n}") for n in range(4)], raising(devlet.Rejected("no link"))
+async def test_namespace_gets_one_round_in_which_a_claim_hides_more_than_it_asks_for(node, boards, start, asked, count):
+    boards.devices, boards.on_prepare = [board(f"b{n}") for n in range(6)], raising(devlet.Rejected("no link"))
     await start()
-    pod = node.create_pod(claims=[node.claim(request(**asked))])
-    for _ in range(2):
+    for namespace, hidden in [("default", [1, 2]), ("default", [1, 1]), ("another", [1, 2])]:
+        pod = node.create_pod(claims=[node.claim(request(**asked), namespace=namespace)], namespace=namespace)
+        for attempts in hidden:
+            await fail(node, pod)
+            await node.until(lambda n=attempts: len(node.published(NAME)) == 6 - n * count and all_released(boards))
+        LEAVING["deleted"](node, pod)
+        await node.until(lambda: len(node.published(NAME)) == 6)
+
+
+async def test_claim_that_keeps_failing_on_a_shared_device_hides_it_only_once(node, boards):
+    boards.devices, boards.on_prepare = [board("b0", shares=2)], raising(devlet.Rejected("no link"))
+    await node.start_agent(boards.entry(), timing=replace(TIMING, first_pause=1))
+    pod, published = node.create_pod(claims=[node.claim(request(**FFT))]), []
+    for _ in range(4):
         await fail(node, pod)
-        await node.until(lambda: len(node.published(NAME)) == 4 - count)
+        published.append(len(node.published(NAME)))
+        await node.until(lambda: len(node.published(NAME)) == 2 and all_released(boards))
+    assert published == [2, 0, 2, 2]
 
 
 @pytest.mark.parametrize("how", ["deleted", "on another node"])

@@ -22,10 +22,10 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from devlet.core.admission import Admission
+from devlet.core.failed_bindings import FailedBindings
 from devlet.core.ledger import Ledger
 from devlet.core.lifecycle import ReleasedMeanwhile, as_reason
 from devlet.core.timing import Timing
-from devlet.core.withholding import Withholding
 from devlet.kube.api import SLOWEST_RETRY_SECONDS, WATCH_SECONDS, ApiError, Object
 from devlet.kube.resource import ResourceApi
 from devlet.model.allocation import Claim
@@ -57,7 +57,7 @@ class ClaimBinder:
         api: ResourceApi,
         preparer: ClaimPreparer,
         admission: Admission,
-        withholding: Withholding,
+        failures: FailedBindings,
         ledger: Ledger,
         timing: Timing,
         slices_caught_up: Callable[[], Awaitable[None]],
@@ -67,7 +67,7 @@ class ClaimBinder:
         self._api = api
         self._preparer = preparer
         self._admission = admission
-        self._withholding = withholding
+        self._failures = failures
         self._ledger = ledger
         self._timing = timing
         self._slices_caught_up = slices_caught_up
@@ -136,14 +136,14 @@ class ClaimBinder:
         if uid in self._waiting and self._waiting[uid].allocation != allocation:
             self._waiting.pop(uid).task.cancel()  # A hook that has begun runs on, and its release follows it.
         if allocation and uid not in self._waiting:
-            self._withholding.note_claim_moved(uid)
+            self._failures.note_claim_moved(uid)
             task = asyncio.create_task(self._serve(Claim(metadata["namespace"], metadata["name"], uid), allocation))
             self._waiting[uid] = _Waiting(allocation, task)
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         if deleted or not results_on(self._node, self._driver, found):
             if deleted or allocation_of(found):
-                self._withholding.note_claim_moved(uid)
+                self._failures.note_claim_moved(uid)
             if self._ledger.of_claim(uid):
                 self._admission.contended.notify()
 

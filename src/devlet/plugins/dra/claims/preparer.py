@@ -162,7 +162,7 @@ class ClaimPreparer:
         """Keep the devices that failed from the scheduler's next choice, and release what no pod was given."""
         records = [record for record in self._ledger.of_claim(claim.uid) if not record.releasing]
         if not all(map(self._ledger.is_ready, records)):
-            self._usage.withholding.note_binding_failure(claim, records, reason)
+            self._usage.withholding.failed_bindings.note_failure(claim, records, reason)
         for record in records:
             if not record.pod_uids:
                 self._lifecycle.begin_release(record)
