@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import re
 import socket
@@ -7,6 +8,7 @@ from pathlib import Path
 import grpc
 import pytest
 import yaml
+from msgspec.structs import force_setattr
 from prometheus_client.parser import text_string_to_metric_families
 
 import devlet
@@ -75,7 +77,7 @@ async def test_outage_of_the_kubelet_and_api_server_makes_the_agent_unready_and_
 
 
 @pytest.mark.parametrize("which", [0, 1, 2], ids=["DRA endpoint", "registration", "device plugin"])
-async def test_own_socket_that_no_longer_answers_fails_the_liveness_probe(node, which, monkeypatch):
+async def test_own_socket_that_no_longer_answers_fails_the_liveness_probe(node, which):
     http = free_address()
     running = await node.start_agent(Boards().entry(), listen=http)
     server = running.agent.supervisors[0].servers()[which]
@@ -83,10 +85,12 @@ async def test_own_socket_that_no_longer_answers_fails_the_liveness_probe(node, 
     async def broken(stream, request):
         raise RuntimeError("wedged")
 
-    for route in server._routes.routes:
-        monkeypatch.setitem(vars(route), "answer", broken)  # A route is frozen, and agents share some.
+    with contextlib.ExitStack() as restore:
+        for route in server._routes.routes:
+            restore.callback(force_setattr, route, "answer", route.answer)  # A route is frozen, and agents share some.
+            force_setattr(route, "answer", broken)
 
-    assert await get(http, "/healthz") == (503, "RuntimeError: wedged\n")
+        assert await get(http, "/healthz") == (503, "RuntimeError: wedged\n")
 
 
 async def test_agent_that_waits_for_the_lock_is_ready(node):

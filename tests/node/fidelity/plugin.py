@@ -10,6 +10,7 @@ import math
 import os
 from typing import Literal
 
+import msgspec
 from google.protobuf.json_format import MessageToDict
 
 import devlet
@@ -58,7 +59,7 @@ def _recorded(route, socket):
                 print(json.dumps(call | {"request": MessageToDict(request)}), file=calls)
         await route.answer(stream, request)
 
-    return dataclasses.replace(route, answer=answer)
+    return msgspec.structs.replace(route, answer=answer)
 
 
 if "FIDELITY_CALLS" in os.environ:
