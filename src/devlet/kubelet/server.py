@@ -105,6 +105,9 @@ class _GrpclibServer(grpclib.server.Server):
     grpclib leaves them open when it stops, but the kubelet learns that a plugin has gone only when they close.
     """
 
+    # grpclib forgets its closed connections at every tenth new one. Each liveness probe makes one to each socket.
+    __gc_interval__ = 1
+
     def __init__(self, service: Any, limit: int | None) -> None:
         super().__init__([service])
         self._mapping = _Handlers(self._mapping)
