@@ -8,6 +8,7 @@ A config is applied as a whole or not at all: every check comes before the first
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 from collections.abc import Awaitable, Callable, Sequence
@@ -32,6 +33,8 @@ from devlet.platform.signal import Signal
 from devlet.platform.tasks import background, cancel, keep_running, supervised
 
 log = logging.getLogger(__name__)
+
+_FULL_COLLECTION_SECONDS = 600
 
 
 class Agent:
@@ -193,9 +196,20 @@ class Agent:
         self._running[supervisor.entry.name] = supervisor, asyncio.create_task(supervisor.run())
 
 
+async def _collect_garbage() -> None:
+    """Python starts a full collection only after many new objects, which a quiet agent may not make for months.
+
+    Until then, an exception that is part of a reference cycle can keep a broken connection's large buffers.
+    """
+    while True:
+        await asyncio.sleep(_FULL_COLLECTION_SECONDS)
+        gc.collect()
+
+
 async def run_until_signalled(run: Callable[[asyncio.Event], Awaitable[None]]) -> None:
     """Call `run` with an event that SIGTERM or SIGINT sets."""
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    await run(stopping)
+    async with background(_collect_garbage()):
+        await run(stopping)

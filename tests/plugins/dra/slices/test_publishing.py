@@ -1,9 +1,12 @@
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
 
 import devlet
 from devlet.config import entry_for
+from devlet.kube.client import _Connection
 from devlet.sim import SHORT_TIMING
 from devlet.sim.controlplane.apiserver import ApiError
 
@@ -159,6 +162,23 @@ async def test_slices_return_after_a_late_wipe_that_a_stalled_watch_hides(node):
         node.api.stall_watches()
         node.wipe_slices()
         await published(node, 2)
+
+
+async def test_connection_of_a_broken_watch_is_freed_without_the_garbage_collector(node, request):
+    await start(node, gpus(2), timing=WATCH_ONLY)
+    await node.until(lambda: node.api.slices.watches)
+    connections = [weakref.ref(each) for each in gc.get_objects() if isinstance(each, _Connection) and each.is_open]
+    request.addfinalizer(gc.enable)
+    gc.disable()
+
+    node.api.go_down()
+    await node.until(lambda: not node.api.slices.watches)
+    node.api.come_back()
+    node.wipe_slices()
+    await published(node, 2)
+
+    assert connections
+    await node.until(lambda: not any(each() for each in connections))
 
 
 async def test_slices_deleted_while_the_watch_has_expired_return(node):

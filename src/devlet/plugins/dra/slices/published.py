@@ -107,7 +107,8 @@ class PublishedSlices:
                 if time.monotonic() - began < seconds - 1:
                     return  # The watch was cut short, for example by an API server that stops for an upgrade.
         except ApiError as error:
-            self.watch_error = None if error.status == 410 else error
+            # This keeps a copy. The error's traceback leads back here, and to the connection's 400 KiB of TLS buffers.
+            self.watch_error = None if error.status == 410 else ApiError(error.status, str(error))
             if error.status == 403:  # A new list would not help, so the slices are kept up to date without a watch.
                 self._wake.notify()
                 await asyncio.sleep(self._timing.sweep)
