@@ -96,7 +96,8 @@ def cpu(rig: Rig) -> Iterator[str]:
             time.sleep(2 * _PAUSE_SECONDS)
         columns["One plug (ms)"] = _milliseconds(*alone, plugs)
 
-        claims = private.make(agent.name, list(rig.cluster.devices(agent.name))[: rig.rounds(dra.DEVICES)])
+        first, *claims = private.make(agent.name, list(rig.cluster.devices(agent.name))[: rig.rounds(dra.DEVICES)])
+        caller.prepare([first])  # This one also loads code.
         _milliseconds(*both)
         for claim in claims:
             caller.prepare([claim])

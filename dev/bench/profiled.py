@@ -27,12 +27,15 @@ def _part_of(callback: Any) -> str:
     if not isinstance(owner, asyncio.Task):
         return SOCKETS if isinstance(owner, asyncio.BaseTransport) else REST
     coroutine: Any = owner.get_coro()
+    methods, is_grpc = [], coroutine.__qualname__ == "request_handler"
     while hasattr(coroutine, "cr_code"):
-        name = coroutine.__qualname__
-        if "/devlet/" in coroutine.cr_code.co_filename and name[0].isupper() and "<locals>" not in name:
-            return f"`{name.partition('.')[0]}`"
+        if "/devlet/" in coroutine.cr_code.co_filename and coroutine.__qualname__[0].isupper():
+            methods.append(coroutine.__qualname__)
         coroutine = coroutine.cr_await
-    return SOCKETS if owner.get_coro().__qualname__.startswith(("request_handler", "_GrpclibService")) else REST
+    # A function inside a method usually only starts another class's work.
+    if name := min(methods, key=lambda each: "<locals>" in each, default=None):
+        return f"`{name.partition('.')[0]}`"
+    return SOCKETS if is_grpc else REST
 
 
 def _measure(file: Path) -> None:
