@@ -37,6 +37,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--entries", type=int, choices=[1, 2], default=2, help="how many entries offer the devices")
     parser.add_argument("--also", nargs="+", choices=entry_types.ADDERS, default=[], help="further entries, by type")
     parser.add_argument("--at-once", type=int, default=6, help="how many pods are under way together")
+    parser.add_argument("--spare-agent", action="store_true", help="never kill the agent, to look for a leak sooner")
     options = parser.parse_args()
     if options.pods < 1 or options.at_once < 1 or not 0 <= options.faults <= options.pods / 2:
         parser.error("--pods and --at-once must be positive, and --faults from 0 to half of --pods")
@@ -81,9 +82,10 @@ def _soak(options: argparse.Namespace, cluster: harness.Cluster) -> bool:
         shutil.copy(rig.shared / "journal", cluster.logs)
         run.save(cluster.logs)
 
+    sizes = options.pods, options.faults, apis, len(rig.drivers), options.troubles
     try:
         with contextlib.closing(faults), sampling(agent, run, save):
-            traffic.run(plan(options.seed, options.pods, options.faults, apis, len(rig.drivers), options.troubles))
+            traffic.run(plan(options.seed, *sizes, spare_agent=options.spare_agent))
         seconds = time.monotonic() - began
         missing = audit.out_of_service(rig, namespace, apis)
     finally:

@@ -53,10 +53,20 @@ def _spare_last_agent(kinds: list[str], chance: random.Random) -> list[str]:
     return first + others[:spared]
 
 
-def plan(seed: int, pods: int, faults: int, apis: Sequence[Api], entries: int, troubles: int = 0) -> list[Step]:
+def plan(
+    seed: int,
+    pods: int,
+    faults: int,
+    apis: Sequence[Api],
+    entries: int,
+    troubles: int = 0,
+    *,
+    spare_agent: bool = False,
+) -> list[Step]:
     chance = random.Random(seed)
     # The kinds of fault are taken in turn, so that even a short run has them all.
-    kinds = [FAULTS[index % len(FAULTS)] for index in range(faults)]
+    possible = [kind for kind in FAULTS if not (spare_agent and kind == "agent")]
+    kinds = [possible[index % len(possible)] for index in range(faults)]
     chance.shuffle(kinds)
     if pods >= LONG_RUN_PODS:
         kinds = _spare_last_agent(kinds, chance)
