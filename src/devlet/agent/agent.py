@@ -8,7 +8,6 @@ A config is applied as a whole or not at all: every check comes before the first
 
 import asyncio
 import contextlib
-import gc
 import logging
 import signal
 from collections.abc import Awaitable, Callable, Sequence
@@ -28,13 +27,12 @@ from devlet.kubelet.pods import Pods
 from devlet.model.allocation import DRA
 from devlet.model.errors import ConfigError
 from devlet.platform.folders import folder_events
+from devlet.platform.memory import collect_garbage
 from devlet.platform.root import HostRoot
 from devlet.platform.signal import Signal
 from devlet.platform.tasks import background, cancel, keep_running, supervised
 
 log = logging.getLogger(__name__)
-
-_FULL_COLLECTION_SECONDS = 600
 
 
 class Agent:
@@ -196,20 +194,10 @@ class Agent:
         self._running[supervisor.entry.name] = supervisor, asyncio.create_task(supervisor.run())
 
 
-async def _collect_garbage() -> None:
-    """Python starts a full collection only after many new objects, which a quiet agent may not make for months.
-
-    Until then, an exception that is part of a reference cycle can keep a broken connection's large buffers.
-    """
-    while True:
-        await asyncio.sleep(_FULL_COLLECTION_SECONDS)
-        gc.collect()
-
-
 async def run_until_signalled(run: Callable[[asyncio.Event], Awaitable[None]]) -> None:
     """Call `run` with an event that SIGTERM or SIGINT sets."""
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    async with background(_collect_garbage()):
+    async with background(collect_garbage()):
         await run(stopping)

@@ -18,6 +18,7 @@ from devlet.cli import flags
 from devlet.config.source import Source
 from devlet.model.errors import ConfigError
 from devlet.model.names import LABEL_LIMIT, is_dns_label, is_dns_subdomain
+from devlet.platform.memory import limit_malloc
 
 # Other device plugins use these words for a log level, and their DaemonSets must run unchanged.
 _LEVEL_ALIASES = {"all": "debug", "warn": "warning", "none": "critical"}
@@ -145,6 +146,7 @@ def run(
 
     Example: devlet run --config devlet.yaml
     """
+    limit_malloc()
     gc.disable()  # Importing makes many objects and little garbage.
     from devlet.agent.agent import Agent, run_until_signalled
     from devlet.agent.last_good import LastGoodConfig
