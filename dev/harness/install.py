@@ -10,6 +10,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from dev.harness.api import ApiError, Object
@@ -17,6 +18,7 @@ from dev.harness.cluster import Cluster
 from dev.harness.image import AGENT_IMAGE, CHECKOUT
 from dev.harness.script import Argument, tool
 from dev.harness.waiting import wait_for
+from devlet.deploy.daemonset import MIN_READY_SECONDS
 
 CHART = CHECKOUT / "chart/devlet"
 
@@ -97,6 +99,19 @@ class Install:
             return pods if {status.get(key) for key in counts} == {len(pods)} else None
 
         return wait_for(f"the rollout of {self.name}", done, timeout=timeout, explain=self.describe)
+
+    def wait_updatable(self) -> Object:
+        """Like `wait_ready`, but also waits until the pod has been ready for today's `minReadySeconds`.
+
+        An earlier update can stall. The DaemonSet controller keeps only the earliest of its timers, so the old pod's
+        timer replaces the new pod's. It then sets no other, as it counts only the oldest pod of each node
+        (updateDaemonSetStatus in pkg/controller/daemon).
+        """
+        pod = self.wait_ready()
+        (since,) = (each["lastTransitionTime"] for each in pod["status"]["conditions"] if each["type"] == "Ready")
+        available = datetime.fromisoformat(since) + timedelta(seconds=MIN_READY_SECONDS + 1)
+        wait_for(f"the agent of {self.name} to be available", lambda: datetime.now(UTC) > available)
+        return pod
 
     def wait_rollout_stopped(self, earlier: Sequence[Object]) -> Object:
         """Waits until a pod that is not among `earlier` has failed to take over, and returns that pod."""

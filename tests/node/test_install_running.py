@@ -185,7 +185,7 @@ def test_rolling_update_disturbs_no_running_pod_and_no_claim(cluster, install, n
             )
 
     ended, updated, numbers = {"limit": [], "claim": []}, threading.Event(), itertools.count()
-    old = install.wait_ready()["metadata"]["uid"]
+    old = install.wait_updatable()["metadata"]["uid"]
     namespace.run(*(pod(api, api) for api in ended))
     before, slices = held(), {each["metadata"]["uid"] for each in cluster.slices(MOCK)}
 

@@ -109,6 +109,7 @@ def test_upgrade_loses_no_holder(cluster, node, namespace, driver, config, relea
         before = holders()
         assert (len(before), len(cluster.devices(twins))) == (4, 2), "the release offers held hardware again"
 
+        install.wait_updatable()
         next(steps, None)
         install.kubectl("rollout", "status", f"daemonset/{install.name}", "--timeout=50s")
         assert install.wait_ready()["spec"]["containers"][0]["image"] == harness.AGENT_IMAGE

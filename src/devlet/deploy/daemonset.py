@@ -17,7 +17,7 @@ from devlet.kube.api import POD_ACCOUNT
 _CONFIG_DIR = "/etc/devlet"
 _PORT = 8080
 # The old agent stays for this long after the new one is ready, and takes the drivers back if that one crashes.
-_MIN_READY_SECONDS = 5
+MIN_READY_SECONDS = 5
 # The agent uses under 64 MiB and is almost idle. It has no limits, because a driver's own needs are unknown, and pods
 # cannot start while a killed agent restarts.
 _REQUESTS = {"cpu": "10m", "memory": "96Mi"}
@@ -171,7 +171,7 @@ def daemon_set(install: Install) -> Object:
     update = {"maxSurge": 0, "maxUnavailable": 1} if host_network else {"maxSurge": 1, "maxUnavailable": 0}
     files = revision.annotations(install)
     spec = {
-        "minReadySeconds": _MIN_READY_SECONDS,
+        "minReadySeconds": MIN_READY_SECONDS,
         "selector": {"matchLabels": install.labels},
         "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": update},
         "template": {"metadata": {"labels": install.labels, **({"annotations": files} if files else {})}, "spec": pod},
