@@ -108,8 +108,8 @@ def cause_of_loss(pod: PodHistory, run: Observations, lines: Sequence[Line]) -> 
 def allowed_losses(api: Api, run: Observations) -> int:
     """How many pods of one API may be lost to restarts.
 
-    One unlucky restart can hit every pod that is under way. Over many restarts the average is far lower: the worst run
-    so far lost 12 Device Plugin pods to 16 restarts of the agent and the kubelet, and no pod with a claim.
+    One unlucky restart can hit every pod that is under way. Over many restarts the average is far lower. The rates
+    for each restart are set for six pods at once, so a long run with more can exceed them.
     """
     restarts = Counter(outage.program for outage in run.outages)
     if api == "device-plugin":
