@@ -13,6 +13,7 @@ def test_claim_outlasts_a_reboot_and_the_devices_of_a_rejected_pod_are_released(
         lines = guest.shell(f"cat /var/lib/kubelet/plugins/{JOURNAL}/*/journal").splitlines()
         return [tuple(line.split()[1:]) for line in lines if line.split()[0] == device]
 
+    guest.shell(f"rm -f /var/lib/kubelet/plugins/{JOURNAL}/*/journal")  # Other tests use this driver too.
     with pods_with_adapters(cluster, guest, namespace, also=JOURNAL) as adapters:
         before = guest.shell(BOOT_ID)
 
