@@ -62,6 +62,29 @@ class Namespace:
         """The status of the pod's first container."""
         return dict(self.get("Pod", pod)["status"]["containerStatuses"][0])
 
+    def container_id(self, pod: str) -> str:
+        """The runtime's ID of the pod's first container."""
+        return str(self.container(pod)["containerID"].removeprefix("containerd://"))
+
+    def kill_container(self, pod: str) -> None:
+        """Kill the pod's first container through the runtime.
+
+        Do not end a container with `exec`. The command would race with the container's end, which kills it too.
+        """
+        self._cluster.node.run("ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", self.container_id(pod))
+
+    def restart_containers(self, *pods: str) -> None:
+        """Kill each pod's first container, and wait until the kubelet has started all of them again."""
+        before = {pod: self.container(pod)["restartCount"] for pod in pods}
+        for pod in pods:
+            self.kill_container(pod)
+
+        def runs_again(pod: str) -> bool:
+            now = self.container(pod)
+            return now["restartCount"] > before[pod] and "running" in now["state"]
+
+        self.wait_for(f"the restart of {', '.join(pods)}", lambda: all(map(runs_again, pods)))
+
     def logs(self, pod: str) -> str:
         return self._api.request("GET", f"/api/v1/namespaces/{self.name}/pods/{pod}/log")
 

@@ -156,8 +156,7 @@ def test_other_namespace_is_refused_on_the_node_and_a_holder_keeps_its_device(
     cluster.wait_allocatable(f"{driver}/card", 3)
     by_init = harness.pod("init", limits=card)
     by_init["spec"]["initContainers"] = [{**by_init["spec"]["containers"][0], "name": "first", "command": ["true"]}]
-    script = "trap 'exit 0' TERM USR1; sleep 2147483647 & wait"
-    namespace.run(by_init, harness.pod("holder", limits=card, script=script, restartPolicy="Always"))
+    namespace.run(by_init, harness.pod("holder", limits=card, restartPolicy="Always"))
 
     chip = harness.claim("chip", driver, cel=f"device.attributes['{driver}'].resource == 'chip'")
     guest.apply(chip, harness.pod("claim", claims=["chip"]), harness.pod("limit", limits=card))
@@ -167,10 +166,7 @@ def test_other_namespace_is_refused_on_the_node_and_a_holder_keeps_its_device(
 
     write("nobody")
     namespace.wait_for("the edit", lambda: "allowedNamespaces have changed" in agent.log)
-    namespace.exec("holder", "kill -USR1 1")
-    namespace.wait_for(
-        "its restart", lambda: (now := namespace.container("holder"))["restartCount"] and "running" in now["state"]
-    )
+    namespace.restart_containers("holder")
     namespace.exec("holder", "test -c /dev/mock/$MOCK_CARD")
 
 

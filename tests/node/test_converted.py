@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from dev import harness
-from tests.node.test_drop_in import CONFIG, SCRIPT, stand_in
+from tests.node.test_drop_in import CONFIG, stand_in
 
 
 @pytest.mark.slow
@@ -14,7 +14,7 @@ def test_running_pod_keeps_its_share_from_claims_and_can_restart(cluster, node, 
     resource = f"{driver}/source"
     with stand_in(node, resource):
         cluster.wait_allocatable(resource, 2)
-        namespace.run(harness.pod("old", limits={resource: 1}, script=SCRIPT, restartPolicy="Always"))
+        namespace.run(harness.pod("old", limits={resource: 1}, restartPolicy="Always"))
     cluster.wait_allocatable(resource, 0)
     (tmp_path / "old.yaml").write_text(CONFIG)
     convert = [sys.executable, "-m", "devlet", "convert", "--config", tmp_path / "old.yaml", f"--domain={driver}"]
@@ -24,11 +24,8 @@ def test_running_pod_keeps_its_share_from_claims_and_can_restart(cluster, node, 
     namespace.wait_for("one of the two shares to be published", lambda: len(cluster.devices(driver)) == 1)
     cluster.wait_allocatable(resource, 2)
 
-    namespace.exec("old", "(sleep 0.2; touch /dev/shm/exit) >/dev/null 2>&1 &")
-    namespace.wait_for(
-        "the container to start again",
-        lambda: (status := namespace.container("old"))["restartCount"] == 1 and "running" in status["state"],
-    )
+    namespace.restart_containers("old")
+    assert namespace.container("old")["restartCount"] == 1
     assert len(cluster.devices(driver)) == 1
 
     namespace.delete("old")

@@ -11,9 +11,6 @@ from devlet.agent.control import SOCKET_NAME, ask
 
 pytestmark = pytest.mark.slow
 
-# The container ends once, when the test asks for that, and the kubelet starts it again.
-RESTARTABLE = "trap 'exit 0' TERM; trap 'exit 1' USR1; sleep 2147483647 & wait"
-
 
 def devlet(node, *arguments):
     return json.loads(node.run(sys.executable, "-m", "devlet", *arguments, "-o", "json"))
@@ -32,7 +29,7 @@ def test_cordoned_device_stays_with_its_holders_and_goes_to_nobody_new(cluster, 
     agent = cluster.start_agent("--config", config({**entries[0], "podMetrics": True}, entries[1]))
     cluster.wait_allocatable(f"{driver}/stick", 4)
     namespace.apply(harness.device_class(driver), harness.claim("shared", driver), harness.claim("late", driver))
-    again = {"script": RESTARTABLE, "restartPolicy": "Always"}
+    again = {"restartPolicy": "Always"}
     namespace.run(harness.pod("limit", limits=limits, **again), harness.pod("claim", claims=["shared"], **again))
     namespace.run(harness.pod("second", claims=["shared"]))
 
@@ -63,15 +60,11 @@ def test_cordoned_device_stays_with_its_holders_and_goes_to_nobody_new(cluster, 
         "late-claim": {"claims": ["late"]},
     }
     namespace.apply(*(harness.pod(name, **needs) for name, needs in waiting.items()))
-    for pod in ("limit", "claim"):
-        namespace.exec(pod, "kill -USR1 1")
+    namespace.restart_containers("limit", "claim")
     for pod in waiting:
         namespace.wait_event(pod, "FailedScheduling")
     for pod in ("limit", "claim"):
-        namespace.wait_for(
-            f"{pod} to run again",
-            lambda pod=pod: (now := namespace.container(pod))["restartCount"] == 1 and "running" in now["state"],
-        )
+        assert namespace.container(pod)["restartCount"] == 1
         namespace.exec(pod, "test -c /dev/cordoned/stick")
 
     # This is what a drain asks for. Without it, the scheduler would give the ended holder's slot to a waiting pod.

@@ -42,13 +42,7 @@ def test_container_gets_its_node_through_cdi_and_follows_it_after_a_move(cluster
     node.path(link).unlink()
     node.path(link).symlink_to(f"{driver}-zero")
     cluster.start_agent("--config", path)
-    for pod in pods:
-        container = namespace.container(pod)["containerID"].rpartition("/")[2]
-        node.run("ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", container)
-    namespace.wait_for(
-        "the containers to restart",
-        lambda: all((now := namespace.container(pod))["restartCount"] and "running" in now["state"] for pod in pods),
-    )
+    namespace.restart_containers(*pods)
     assert minors() == ["5", "5"]
 
     namespace.delete(*pods)

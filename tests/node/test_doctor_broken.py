@@ -115,8 +115,8 @@ def test_unplugged_device_and_missing_driver_are_found(cluster, node, namespace,
     pod = sticks("limit-a", "claim-a", "limit-b", "claim-b")
     make_node(node.path("/dev/sticks/limit-a2"))
     cluster.wait_allocatable(f"{driver}/limit-a", 2)
-    quits = {"script": "while test ! -e /dev/shm/quit; do sleep 0.2; done; exit 1", "restartPolicy": "Always"}
-    namespace.run(pod("limit-a"), pod("claim-a"), pod("limit-b", **quits), pod("claim-b", **quits))
+    again = {"restartPolicy": "Always"}
+    namespace.run(pod("limit-a"), pod("claim-a"), pod("limit-b", **again), pod("claim-b", **again))
     assert is_ok(why("claim-a"))
 
     devices = json.loads(node.run(sys.executable, "-m", "devlet", "status", "-o", "json"))["drivers"][0]["devices"]
@@ -132,7 +132,7 @@ def test_unplugged_device_and_missing_driver_are_found(cluster, node, namespace,
             assert (list(found), "no longer found" in found.get("device", "")) == (["device"], True), (name, found)
 
     for name in ("limit-b", "claim-b"):
-        namespace.exec(name, "touch /dev/shm/quit")
+        namespace.kill_container(name)
     for name in ("limit-b", "claim-b"):
         namespace.wait_for(f"{name} to wait", lambda name=name: "waiting" in namespace.container(name)["state"])
         found = findings(why(name))

@@ -15,8 +15,6 @@ from devlet.kubelet.proto import deviceplugin_pb2 as wire
 
 IDS = [hashlib.sha1(f"{copy}/dev/zero".encode()).hexdigest() for copy in range(2)]
 CONFIG = "devices: [{name: source, groups: [{count: 2, paths: [{path: /dev/zero, mountPath: /dev/source}]}]}]"
-# It exits when told to, and takes the word away so that its next run stays.
-SCRIPT = "trap 'exit 0' TERM; until rm /dev/shm/exit 2>/dev/null; do sleep 0.1; done"
 
 
 @contextlib.contextmanager
@@ -67,7 +65,7 @@ def test_running_pod_keeps_its_device_and_new_pods_are_served(cluster, node, nam
     resource = f"{driver}/source"
     with stand_in(node, resource):
         cluster.wait_allocatable(resource, 2)
-        namespace.run(harness.pod("old", limits={resource: 1}, script=SCRIPT, restartPolicy="Always"))
+        namespace.run(harness.pod("old", limits={resource: 1}, restartPolicy="Always"))
     cluster.wait_allocatable(resource, 0)
     (tmp_path / "config.yaml").write_text(CONFIG)
 
@@ -84,11 +82,8 @@ def test_running_pod_keeps_its_device_and_new_pods_are_served(cluster, node, nam
     namespace.run(harness.pod("new", limits={resource: 1}))
     assert namespace.container("old")["restartCount"] == 0
 
-    namespace.exec("old", "(sleep 0.2; touch /dev/shm/exit) >/dev/null 2>&1 &")
-    namespace.wait_for(
-        "the container to start again",
-        lambda: (status := namespace.container("old"))["restartCount"] == 1 and "running" in status["state"],
-    )
+    namespace.restart_containers("old")
+    assert namespace.container("old")["restartCount"] == 1
     for pod in ("old", "new"):
         assert namespace.exec(pod, "test -c /dev/source; head -c 4 /dev/source | wc -c") == "4"
     assert holders() == [f"{namespace.name}/new", f"{namespace.name}/old"]
@@ -105,15 +100,12 @@ def test_container_restarts_after_another_device_of_its_group_is_plugged_in(clus
     (tmp_path / "config.yaml").write_text(json.dumps({"devices": [{"name": "meters", "groups": [group]}]}))
     agent = cluster.start_agent("--config", tmp_path / "config.yaml", env={"DOMAIN": driver})
     cluster.wait_allocatable(resource, 3)
-    namespace.run(harness.pod("first", limits={resource: 1}, script=SCRIPT, restartPolicy="Always"))
+    namespace.run(harness.pod("first", limits={resource: 1}, restartPolicy="Always"))
 
     node.run("mknod", plugged, "c", "1", "3")
     namespace.wait_for("the agent to see the new device", lambda: "1 went" in agent.log)
-    namespace.exec("first", "(sleep 0.2; touch /dev/shm/exit) >/dev/null 2>&1 &")
-    namespace.wait_for(
-        "the container to start again",
-        lambda: (status := namespace.container("first"))["restartCount"] == 1 and "running" in status["state"],
-    )
+    namespace.restart_containers("first")
+    assert namespace.container("first")["restartCount"] == 1
 
     cluster.wait_allocatable(resource, 2)  # The first pod takes a share of the new device too.
     namespace.run(harness.pod("second", limits={resource: 1}))

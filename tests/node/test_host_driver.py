@@ -123,14 +123,7 @@ def test_restarted_container_opens_its_replugged_stick_at_the_same_path(
     )
     assert [minor(namespace, pod, paths[pod]) for pod in sticks] == [5, 5]
 
-    for pod in sticks:
-        container = namespace.container(pod)["containerID"].rpartition("/")[2]
-        cluster.node.run("ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", container)
-
-    def restarted():
-        return all((now := namespace.container(pod))["restartCount"] and "running" in now["state"] for pod in sticks)
-
-    namespace.wait_for("the containers to restart", restarted)
+    namespace.restart_containers(*sticks)
     assert [minor(namespace, pod, paths[pod]) for pod in sticks] == [3, 7]
 
 
@@ -151,8 +144,7 @@ def test_container_whose_claimed_stick_is_unplugged_says_so_and_starts_once_it_i
     agent.kill()
     cdi_files("stick")[0].unlink()
     agent.start()
-    container = namespace.container("restarted")["containerID"].rpartition("/")[2]
-    cluster.node.run("ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", container)
+    namespace.kill_container("restarted")
     # The kubelet does not prepare a claim again for its second pod. This one may not fail even once.
     namespace.apply(harness.pod("once", claims=["stick"], restartPolicy="Never"))
 

@@ -45,14 +45,8 @@ def test_container_starts_again_with_current_device_numbers(node, namespace, age
     assert cdi_files("widget")
 
     # The kubelet does not prepare again for a container's restart.
-    container = namespace.container("first")["containerID"].rpartition("/")[2]
-    node.run("ctr", "-n", "k8s.io", "tasks", "kill", container)
-
-    def restarted():
-        status = namespace.container("first")
-        return status["restartCount"] == 1 and "running" in status["state"]
-
-    namespace.wait_for("the container to start again", restarted)
+    namespace.restart_containers("first")
+    assert namespace.container("first")["restartCount"] == 1
     assert numbers(namespace, "first") == "1:9"
 
 

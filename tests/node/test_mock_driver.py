@@ -17,8 +17,7 @@ def opened(namespace, pod):
 
 def runtime_annotations(node, namespace, pod):
     """A container cannot see its annotations, so ask the runtime what the kubelet sent."""
-    container = namespace.container(pod)["containerID"].rpartition("/")[2]
-    info = json.loads(node.run("ctr", "-n", "k8s.io", "containers", "info", container))
+    info = json.loads(node.run("ctr", "-n", "k8s.io", "containers", "info", namespace.container_id(pod)))
     record = json.loads(base64.b64decode(info["Extensions"]["io.cri-containerd.container.metadata"]["value"]))
     return record["Metadata"]["Config"]["annotations"]
 

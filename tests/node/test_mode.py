@@ -8,16 +8,6 @@ from dev import harness
 from tests.node.test_host_driver import DIALOUT, FULL, NULL, make_node, selector
 
 
-def restart(namespace, node, pods):
-    for pod in pods:
-        container = namespace.container(pod)["containerID"].rpartition("/")[2]
-        node.run("ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", container)
-    namespace.wait_for(
-        "the containers to restart",
-        lambda: all((now := namespace.container(pod))["restartCount"] and "running" in now["state"] for pod in pods),
-    )
-
-
 @pytest.mark.parametrize("options", [[], pytest.param(["--device-plugin-cdi"], marks=pytest.mark.slow)])
 def test_pods_open_a_node_and_a_folder_also_after_a_replug(cluster, node, namespace, driver, config, options):
     top = node.path(f"/dev/{driver}")
@@ -58,7 +48,7 @@ def test_pods_open_a_node_and_a_folder_also_after_a_replug(cluster, node, namesp
     make_node(top / "folder/c", NULL)
     specs = node.path("/var/run/cdi")
     namespace.wait_for("the agent to see it", lambda: any("folder/c" in f.read_text() for f in specs.glob("*.json")))
-    restart(namespace, node, pods)
+    namespace.restart_containers(*pods)
     assert opened() == [["./folder/c 646 3", "./folder/deep/b 646 5", "./one 666 7"]] * 2
 
     namespace.delete(*pods)

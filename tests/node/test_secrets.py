@@ -63,7 +63,7 @@ def test_agents_pod_finds_no_secret_and_follows_its_holders(cluster, node, image
 
         namespace.wait_for("the holder's name", lambda: f"{namespace.name}/holder" in status())
         # It ignores SIGTERM, so it runs on for its grace period, while the kubelet no longer lists it.
-        container = namespace.get("Pod", "holder")["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
+        container = namespace.container_id("holder")
         cluster.api.delete("Pod", "holder", namespace.name)
         namespace.wait_event("holder", "Killing")
         namespace.delete("holder", force=True)

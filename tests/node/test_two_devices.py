@@ -58,10 +58,6 @@ def test_container_has_both_of_two_devices_or_says_why_not(cluster, node, namesp
     assert "both need the path /dev/video0" in namespace.wait_event("two-resources", "Failed")
 
     (folder / "extra").unlink()
-    container = namespace.container("pair")["containerID"].rpartition("/")[2]
-    node.run("ctr", "-n", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", container)
-    namespace.wait_for(
-        "the restart", lambda: (now := namespace.container("pair"))["restartCount"] and "running" in now["state"]
-    )
+    namespace.restart_containers("pair")
     assert "No such device or address" in namespace.exec("pair", "(echo lost >/dev/cameras/extra) 2>&1 || true")
     assert namespace.exec("pair", "od -An -N1 -tx1 /dev/cameras/own") == "00"

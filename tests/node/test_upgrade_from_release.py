@@ -30,8 +30,6 @@ class Boards(devlet.Driver):
         note = self.host.path(f"{self.host.directory}/released-{allocation.devices[0].id}")
         note.write_text(str(allocation.state["prepares"]))
 """
-# The container ends when its file appears, and so restarts.
-SCRIPT = "ls /dev/upgrade; trap exit TERM; until rm /tmp/restart 2>/dev/null; do sleep 0.2; done"
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +99,7 @@ def test_upgrade_loses_no_holder(cluster, node, namespace, driver, config, relea
         for name in (driver, sticks, twins):
             cluster.wait_allocatable(f"{name}/limit", 1)
         namespace.apply(harness.claim("board", f"claim.{driver}"), harness.claim("stick", f"claim.{sticks}"))
-        options = {"script": SCRIPT, "restartPolicy": "Always"}
+        options = {"restartPolicy": "Always"}
         namespace.run(
             harness.pod("limit", limits={f"{driver}/limit": 1, f"{sticks}/limit": 1}, **options),
             harness.pod("claim", claims=["board", "stick"], **options),
@@ -120,12 +118,8 @@ def test_upgrade_loses_no_holder(cluster, node, namespace, driver, config, relea
         assert holders() == before
         for pod in ("limit", "claim"):
             assert namespace.container(pod)["restartCount"] == 0
-            namespace.exec(pod, "touch /tmp/restart")
+        namespace.restart_containers("limit", "claim")
         for pod in ("limit", "claim"):
-            namespace.wait_for(
-                f"pod {pod} to run again",
-                lambda pod=pod: (now := namespace.container(pod))["restartCount"] and "running" in now["state"],
-            )
             assert namespace.exec(pod, "ls /dev/upgrade") == pod
 
         namespace.delete("limit", "claim")

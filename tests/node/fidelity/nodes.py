@@ -161,13 +161,8 @@ class Real:
 
     @threaded
     def restart_container(self, pod):
-        def restarted():
-            status = self.namespace.container(pod)
-            return status["restartCount"] == 1 and "running" in status["state"]
-
-        container = self.namespace.container(pod)["containerID"].removeprefix("containerd://")
-        self._cluster.node.run("ctr", "-n", "k8s.io", "tasks", "kill", container)
-        self.namespace.wait_for("the container to run again", restarted)
+        self.namespace.restart_containers(pod)
+        assert self.namespace.container(pod)["restartCount"] == 1
 
     @threaded
     def delete(self, pod):
