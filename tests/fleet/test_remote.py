@@ -10,6 +10,7 @@ from devlet.fleet.agents import find_agents
 from devlet.fleet.drain import Drain
 from devlet.fleet.remote import find_driver
 from devlet.kube import reports
+from devlet.kube.client import Client
 from devlet.kube.reports import Cordon, Device, Driver, Holder, Pod
 from devlet.model.errors import Failure
 from tests.boards import NAME, ONE, Boards, board, is_offered, raising, request
@@ -52,6 +53,26 @@ async def test_report_follows_changes_and_is_written_only_after_one(node, plane,
     await node.stop_agent()
     with pytest.raises(Failure, match="is down"):
         await find_driver(client, NAMESPACE, "node-1", NAME)
+
+
+async def test_agent_that_stops_while_it_writes_a_report_still_says_that_it_has_stopped(
+    node, plane, start, monkeypatch
+):
+    await start(Boards().entry())
+    send, writes = Client.request, itertools.count()
+
+    async def lose_the_next_answer(self, method, path, *arguments, **options):
+        answer = await send(self, method, path, *arguments, **options)
+        if path.endswith(LEASE) and next(writes) == 0:
+            await asyncio.Future()
+        return answer
+
+    monkeypatch.setattr(Client, "request", lose_the_next_answer)
+    plane.delete_lease(LEASE)
+    await node.until(lambda: LEASE in plane.leases)
+
+    await node.stop_agent()
+    assert report(plane).stopped
 
 
 async def test_driver_that_cannot_start_is_reported_with_its_error(node, plane):

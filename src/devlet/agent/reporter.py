@@ -70,6 +70,8 @@ class Reporter:
         self._run = os.urandom(8).hex()
         self._answers: dict[str, Answer] = {}
         self._node_uid = ""
+        self._has_reported = False
+        """True once a write has been sent, even if its answer never came."""
         self._written = ""
         """The packed report that the Lease has. Empty if it must be written again."""
         self._renew_at = -math.inf
@@ -88,7 +90,7 @@ class Reporter:
         with contextlib.closing(lock):
             async with background(self._serve(lock)):
                 yield
-            if self._written and not self._options.pod_name:
+            if self._has_reported and not self._options.pod_name:
                 with contextlib.suppress(Failure, TimeoutError):
                     async with asyncio.timeout(_LAST_REPORT_SECONDS):
                         await self._write(await self._report(stopped=True))
@@ -190,6 +192,7 @@ class Reporter:
                 "leaseDurationSeconds": self._renew_seconds * _RENEWALS_UNTIL_EXPIRY + SLOWEST_RETRY_SECONDS,
             },
         }
+        self._has_reported = True
         self._written = packed  # set first, so that a deletion that is seen during the write is not forgotten
         try:
             # A server-side apply makes the Lease if it is missing, and leaves a workstation's annotations alone.
