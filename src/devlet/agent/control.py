@@ -14,7 +14,7 @@ from typing import Any
 
 from devlet.kubelet import sockets
 from devlet.model.errors import Failure, explain
-from devlet.platform.tasks import cancel
+from devlet.platform.tasks import cancel, close_server
 
 SOCKET_NAME = "devlet.sock"
 _TIMEOUT_SECONDS = 30
@@ -53,10 +53,12 @@ async def serve_requests(
         await server.start_serving()  # This can be cancelled, so it comes where the socket will be closed.
         yield
     finally:
-        server.close()
-        for writer in connections.values():
-            writer.close()
-        await cancel(connections)
+        try:
+            await close_server(server.close, [listener])
+        finally:
+            for writer in connections.values():
+                writer.close()
+            await cancel(connections)
 
 
 @contextlib.asynccontextmanager

@@ -27,7 +27,7 @@ from devlet.kubelet import sockets
 from devlet.kubelet.methods import Method, Reply, Request
 from devlet.model.errors import Failure, explain
 from devlet.model.names import printable
-from devlet.platform.tasks import unexpected
+from devlet.platform.tasks import close_server, unexpected
 from devlet.platform.telemetry import Outcome, call_outcome, meters
 
 log = logging.getLogger(__name__)
@@ -171,14 +171,9 @@ async def _serving(
     try:
         yield server
     finally:
-        # A newly accepted connection needs two turns of the event loop to get its transport. It would leak if the
-        # server closed first.
-        asyncio.get_running_loop().remove_reader(listener)
         try:
-            for _ in range(2):
-                await asyncio.sleep(0)
+            await close_server(server.close, [listener])
         finally:
-            server.close()
             for protocol in server.connections:
                 if hasattr(protocol, "processor"):
                     protocol.processor.close()

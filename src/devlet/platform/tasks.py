@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import logging
 import random
+import socket
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
@@ -54,6 +55,21 @@ async def background(work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
         yield
     finally:
         await cancel([task])
+
+
+async def close_server(close: Callable[[], object], listeners: Iterable[socket.socket]) -> None:
+    """Call a server's `close` once its handler has been given each connection that it has accepted.
+
+    asyncio takes three turns of the event loop for that. If the server closes sooner, such a connection stays open
+    until it is garbage collected, and its client waits for an answer (CPython's gh-109564).
+    """
+    try:
+        for listener in listeners:
+            asyncio.get_running_loop().remove_reader(listener)
+        for _ in range(3):
+            await asyncio.sleep(0)
+    finally:
+        close()
 
 
 async def _in_own_task(work: Callable[[], Awaitable[object]]) -> None:

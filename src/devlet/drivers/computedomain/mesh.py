@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 
 from devlet.drivers.computedomain.loops import keep_one_task_each
 from devlet.drivers.computedomain.names import Object, first_few
-from devlet.platform.tasks import Backoff
+from devlet.platform.tasks import Backoff, close_server
 
 log = logging.getLogger(__name__)
 
@@ -112,16 +112,17 @@ class TcpMesh:
 
     async def run(self) -> None:
         dialers: dict[tuple[str, str], asyncio.Task[None]] = {}
+        is_stopping = False
         async with asyncio.TaskGroup() as tasks:
 
             def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-                if server.is_serving():
+                if not is_stopping:
                     tasks.create_task(self._handle_incoming(reader, writer)).add_done_callback(lambda _: writer.close())
-                else:  # the connection arrived while the daemon was stopping
+                else:
                     writer.close()
 
             server = await asyncio.start_server(accept, self._address, self._port, backlog=1024, start_serving=False)
-            with contextlib.closing(server):
+            try:
                 await server.start_serving()
                 self._is_listening = True
                 self._changed()
@@ -129,3 +130,6 @@ class TcpMesh:
                     await self._wake.wait()
                     self._wake.clear()
                     keep_one_task_each(self._peers, dialers, tasks, lambda peer: self._keep_dialing(*peer))
+            finally:
+                is_stopping = True
+                await close_server(server.close, server.sockets)

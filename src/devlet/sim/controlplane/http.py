@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from devlet.platform.tasks import close_server
 from devlet.sim.objects import Json
 from devlet.sim.waiting import Tasks
 
@@ -76,10 +77,7 @@ class WebServer:
     async def stop(self) -> None:
         if self._server:
             self.refusing = True
-            # asyncio takes three turns of the loop to pass an accepted connection to `_accept`, which can close it.
-            for _ in range(3):
-                await asyncio.sleep(0)
-            self._server.close()
+            await close_server(self._server.close, self._server.sockets)
             self.hang_up()
             await self._tasks.stop()
             await self._server.wait_closed()

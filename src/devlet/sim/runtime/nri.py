@@ -18,6 +18,7 @@ from functools import partial
 
 from devlet.agent.options import NRI_SOCKET
 from devlet.kubelet import sockets
+from devlet.platform.tasks import close_server
 from devlet.sim.machine import Machine
 from devlet.sim.objects import PodSandbox
 from devlet.sim.proto import containerd_pb2 as wire
@@ -179,10 +180,10 @@ class Nri:
 
     async def stop(self) -> None:
         """Stop serving NRI. Pods still start and stop, but no plugin hears of it."""
-        if self._server:
-            self._server.close()
+        if server := self._server:
             self._server = None
             self.hang_up()
+            await close_server(server.close, server.sockets)
             await self._tasks.stop()
 
     async def restart(self) -> None:
