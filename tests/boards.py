@@ -161,5 +161,6 @@ def is_offered(node, id="b0"):
 
 
 APIS = ["device-plugin", "dra"]
-# The agent answers 5.25 s before a deadline, so with this one it waits for 0.3 s.
-SHORT_DEADLINE = 5.55
+# The agent answers 5.25 s before a deadline, so with this one it waits for 1 s.
+# A shorter wait can pass on a busy machine before the call has reached what it is meant to wait for.
+SHORT_DEADLINE = 6.25

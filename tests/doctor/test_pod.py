@@ -2,6 +2,7 @@ import contextlib
 import json
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from dev import harness
 from devlet.doctor import selectors
 from devlet.doctor.pod import examine_pod
 from devlet.kube.access import Access
+from devlet.sim import SHORT_TIMING
 from tests.boards import NAME, ONE, RESOURCE, Boards, board, is_offered, request
 from tests.cli.conftest import devlet, start_devlet  # noqa: F401
 from tests.doctor.hosts import equip, findings, having, only
@@ -34,7 +36,8 @@ def add_claiming_pod(node, driver=NAME, **claim):
 
 async def serve(node):
     boards = Boards([board("b0", attributes={"model": "x1"}), board("b1", attributes={"model": "x2"})])
-    await node.start_agent(boards.entry())
+    # A device whose prepare has failed must still be withheld when the doctor looks.
+    await node.start_agent(boards.entry(), timing=replace(SHORT_TIMING, first_pause=600, longest_pause=600))
     node.report_status()
     node.api.objects["deviceclasses"].append(harness.device_class(NAME))
     return boards
@@ -166,7 +169,7 @@ async def test_holders_are_named_whichever_api_they_came_through(node, boards, w
 @pytest.mark.cel
 async def test_fault_comes_from_the_local_agent_or_else_the_latest_events(node, boards, why, by_claim, local):
     boards.become(board("b0", fault="too hot"), board("b1", fault="unplugged"))
-    await node.until(lambda: len(node.api.events) == 2)
+    await node.until(lambda: len(node.api.events) == 2 and is_offered(node, "b0") == (False, False))
     boards.change("b1", fault=None)
     await node.until(lambda: len(node.api.events) == 3 and is_offered(node, "b1") == (True, True))
     node.report_status()

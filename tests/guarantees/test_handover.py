@@ -134,7 +134,8 @@ async def test_old_agent_serves_on_while_its_hook_runs_and_a_hung_one_does_not_s
     await node.delete_pod(await node.run_pod(limits=ONE))
     await node.until(lambda: boards.allocations("release"))
 
-    new = await start(node, boards.entry(), replace(QUICK, trial=0.1))
+    # The new agent waits for the hook for one trial's time. If a busy machine makes it miss its trial, it tries again.
+    new = await start(node, boards.entry(), replace(QUICK, trial=1, first_pause=0.1))
 
     assert (serves(old), new.agent.runtimes) == (True, [])
     gate.set()

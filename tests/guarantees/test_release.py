@@ -78,7 +78,7 @@ async def test_next_pod_waits_until_a_force_deleted_one_has_really_stopped(node,
 
 
 async def test_allocate_gives_up_on_a_pod_that_runs_on_and_its_slot_is_not_offered_meanwhile(node, boards):
-    await node.start_agent(boards.entry(), timing=replace(SHORT_TIMING, allocate_wait=0.2))
+    await node.start_agent(boards.entry(), timing=replace(SHORT_TIMING, allocate_wait=1))
     first = await node.run_pod("stubborn", limits=ONE)
     node.force_delete_pod(first)
 

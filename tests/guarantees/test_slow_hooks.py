@@ -35,7 +35,7 @@ async def test_rejection_is_not_retried(node, boards, api):
 @pytest.mark.parametrize("api", APIS)
 async def test_reason_reaches_the_pod_when_time_runs_out(node, boards, api):
     boards.on_prepare = raising(devlet.NotYet("the link is training"))
-    await node.start_agent(boards.entry(), timing=replace(SHORT_TIMING, allocate_wait=0.3))
+    await node.start_agent(boards.entry(), timing=replace(SHORT_TIMING, allocate_wait=1))
     node.dra.deadline = SHORT_DEADLINE
     with pytest.raises(PodFailure, match="the link is training"):
         await run_by(node, api)

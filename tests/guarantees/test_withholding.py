@@ -131,7 +131,7 @@ async def test_device_that_has_failed_returns_as_the_last_choice(node):
 
 async def test_prepare_that_runs_out_of_time_withholds_its_device(node, boards):
     boards.on_prepare = raising(devlet.NotYet("booting"))
-    await node.start_agent(boards.entry(), timing=replace(TIMING, allocate_wait=0.2))
+    await node.start_agent(boards.entry(), timing=replace(TIMING, allocate_wait=1))
     await refused(node, "device-plugin", match="booting")
 
     await events_are(node, "PrepareFailed")

@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 
 from devlet.agent.control import SOCKET_NAME, ask
-from devlet.kubelet.server import RpcError
+from devlet.kubelet.server import ANSWER_MARGIN_SECONDS, RpcError
 from devlet.sim import Node, PodFailure
 from devlet.sim.waiting import PATIENCE_SECONDS, POLL_SECONDS
-from tests.boards import NAME, ONE, RESOURCE, SHORT_DEADLINE, is_offered, request
+from tests.boards import NAME, ONE, RESOURCE, is_offered, request
 
 
 class Life:
@@ -93,9 +93,12 @@ class Life:
                 raise refusal.value
             return
         claim, usual = self.node.allocate(self.node.claim(request("b0"))), self.node.dra.deadline
-        self.node.dra.deadline = SHORT_DEADLINE - 0.25
+        self.node.dra.deadline = ANSWER_MARGIN_SECONDS + 0.05
         try:
-            assert (await self.node.dra.prepare(NAME, claim))[claim.uid].error
+            # On a busy machine, the time can run out before the claim has got as far as the device's holder.
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                while "held by" not in (error := (await self.node.dra.prepare(NAME, claim))[claim.uid].error):
+                    assert error
         finally:
             self.node.dra.deadline = usual
         await self.node.dra.unprepare(NAME, claim)

@@ -195,6 +195,7 @@ async def test_operator_sees_which_claim_withholds_a_device_and_can_clear_it(nod
     boards.on_prepare = raising(devlet.Rejected("no link"))
     await node.start_agent(boards.entry(), timing=TIMING, listen=(address := free_address()))
     await fail(node, node.create_pod(claims=[claim := node.claim(request("b0", **FFT))]))
+    await node.until(lambda: not node.agents[0].agent.runtimes[0].core.ledger.records)
     await node.until(lambda: is_offered(node) == (True, False))
 
     device = await status(node)

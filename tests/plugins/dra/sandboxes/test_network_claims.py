@@ -139,6 +139,7 @@ async def test_network_that_leaves_the_config_is_deleted_as_it_was_added(node, p
     await node.sync_pod(pod)
     configure(node, "other")
     await node.until(lambda: node.nri.connections > 1 and node.nri.plugins)
+    await node.settled(node.agents[0])
     await node.restart_container(pod)
     await node.delete_pod(pod)
     assert (plugins.calls, {config["name"] for config in plugins.inputs}) == (ADD + DEL, {"storage"})

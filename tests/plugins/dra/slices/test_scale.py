@@ -72,7 +72,7 @@ async def test_agent_makes_the_requests_that_the_docs_count_and_asks_only_about_
     assert requests() == {"get resourceclaims": 1, "patch resourceclaims/status": 1}
 
     node.api.slices.end_watches()
-    await node.until(lambda: node.api.calls and node.api.slices.watches)
+    await node.until(lambda: any(call.dry_run for call in node.api.calls) and node.api.slices.watches)
     assert requests() == {"get /apis/resource.k8s.io/v1": 1, "get nodes": 1, "dry run": 1, **watch}
 
 
