@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from devlet.agent.control import ask
+from devlet.agent.per_driver import handover
 from devlet.agent.per_driver.handover import TRIALS
 from devlet.model.errors import ConfigError
 from devlet.sim import SHORT_TIMING
@@ -114,6 +116,21 @@ async def test_failed_agent_tries_a_few_times_and_does_not_keep_the_next_release
     await node.until(lambda: serves(fixed) and has_given_back(bad))
     assert old.agent.unready() == []
     await bad.stop()
+
+
+async def test_request_that_arrives_once_its_own_agent_has_the_driver_is_ignored(node, boards, monkeypatch):
+    """The request is sent from a thread, which a busy node may run only after the handover."""
+    requests = []
+    monkeypatch.setattr(handover, "ask", lambda path, **sent: requests.append((path, sent)) or ask(path, **sent))
+    await start(node, boards.entry())
+    new = await start(node, boards.entry())
+    await node.until(lambda: serves(new) and new.agent.supervisors[0]._handover._has_next_agent())
+    [runtime], (path, sent) = new.agent.runtimes, requests[0]
+
+    await asyncio.to_thread(ask, path, **sent)
+
+    await run_by(node, "dra")
+    assert new.agent.runtimes == [runtime]
 
 
 async def test_failure_that_passes_does_not_stop_the_update(node, boards):

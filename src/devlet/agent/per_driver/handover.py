@@ -16,6 +16,7 @@ A second lock, the queue, is held by the agent that is next. It keeps an agent f
 import asyncio
 import contextlib
 import logging
+import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
@@ -51,6 +52,7 @@ class Handover:
         """`report` is told why a trial has failed."""
         self._socket = folder / f"handover-{digest(installation)}.sock"
         self._queue = self._socket.with_suffix(".lock")
+        self._id = os.urandom(8).hex()
         self._timing = timing
         self._longest_trial = timing.trial * (1 << (TRIALS - 1))
         self._report = report
@@ -118,7 +120,7 @@ class Handover:
         began, was_heard = time.monotonic(), False
         while True:
             with contextlib.suppress(OSError, Failure):
-                self.held_before = await in_thread(partial(ask, self._socket, command="hand-over"))
+                self.held_before = await in_thread(partial(ask, self._socket, command="hand-over", sender=self._id))
                 was_heard = True
             # A hook that hangs keeps the lock until its agent exits, which happens only once this agent is ready.
             self._asks_in_vain = not was_heard or time.monotonic() - began > self._timing.trial
@@ -133,9 +135,11 @@ class Handover:
             self._is_asked = self._locked_at is not None
             self._changed.notify()
 
-        async def answer(_: object) -> Mapping[str, str]:
-            # A hook on a thread would keep the lock after the driver has stopped, and neither agent would serve.
-            hooks.when_idle(lambda: from_any_thread(loop, note_request))
+        async def answer(request: Mapping[str, object]) -> Mapping[str, str]:
+            # This agent's last request is sent from a thread, and can arrive here after the lock has passed to it.
+            if request.get("sender") != self._id:
+                # A hook on a thread would keep the lock after the driver has stopped, and neither agent would serve.
+                hooks.when_idle(lambda: from_any_thread(loop, note_request))
             return held_devices()
 
         self._locked_at, self.is_on_trial = time.monotonic(), True
