@@ -78,6 +78,7 @@ async def test_full_disk_refuses_a_pod_before_any_hook_and_serves_the_next_when_
         await run_by(node, api)
     assert (boards.history(), node.cdi_files()) == ([], [])
     await node.delete_pod(failure.value._pod)
+    await node.until(lambda: not any(is_offered(node)))
 
     disk.full = False
     await node.until(lambda: all(is_offered(node)))

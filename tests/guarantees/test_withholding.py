@@ -14,7 +14,7 @@ from tests.boards import APIS, NAME, ONE, RESOURCE, Boards, board, ids, is_offer
 from tests.core.ledger_files import command
 
 # Allocate would outlast the test if it waited, and no pause ends unless the test ends it.
-TIMING = replace(SHORT_TIMING, prompt=0.1, allocate_wait=600, first_pause=600, longest_pause=6000)
+TIMING = replace(SHORT_TIMING, prompt=0.5, allocate_wait=600, first_pause=600, longest_pause=6000)
 NEITHER, BOTH = (False, False), (True, True)
 
 

@@ -197,6 +197,7 @@ async def test_card_of_two_entries_has_one_holder_and_returns_to_both(kernel, no
         with pytest.raises(PodFailure):
             await node.run_pod(limits={second: 1})
         assert kernel.binding(GPU)[0] == driver
+        await node.until(lambda second=second: not node.healthy(second))
         await node.delete_pod(pod)
     await node.until(lambda: node.healthy(for_vm) and node.healthy(for_containers))
 

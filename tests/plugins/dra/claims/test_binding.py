@@ -14,7 +14,7 @@ from tests.boards import NAME, ONE, Boards, board, is_offered, raising, request
 from tests.core.ledger_files import command
 from tests.guarantees.test_withholding import status
 
-TIMING = replace(SHORT_TIMING, prompt=0.1, first_pause=30, longest_pause=300)
+TIMING = replace(SHORT_TIMING, prompt=0.5, first_pause=30, longest_pause=300)
 
 
 @pytest.fixture
@@ -125,7 +125,7 @@ async def test_claim_whose_attempts_outlast_the_pause_still_leaves_the_node(node
         raise devlet.Rejected("no link")
 
     boards.on_prepare = prepare
-    await node.start_agent(boards.entry(), timing=replace(TIMING, first_pause=0.4))
+    await node.start_agent(boards.entry(), timing=replace(TIMING, first_pause=1.5))
     pod = node.create_pod(claims=[node.claim(request(parameters=parameters))])
     for _ in boards.devices:
         with pytest.raises(PodFailure, match="no link"):
