@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 import devlet
+from devlet.model.errors import Failure
 from devlet.sim import SHORT_TIMING, PodFailure
 from tests.agent.monitoring.test_probes_and_metrics import free_address, get, scrape
 from tests.boards import APIS, NAME, ONE, RESOURCE, Boards, board, ids, is_offered, raising, request, run_by
@@ -117,6 +118,31 @@ async def test_failed_prepare_withholds_its_device_until_it_is_cleared(node, boa
 
     assert await command(node, "clear", device="b0")
     await node.until(lambda: is_offered(node) == BOTH)
+
+
+@pytest.mark.parametrize("attempt", ["fails", "succeeds", "hangs"])
+async def test_clear_waits_for_a_retry_of_the_release_that_is_running(node, gate, attempt):
+    def release(allocation):
+        is_retry = len(boards.allocations("release")) > 1
+        if not (is_retry and gate.wait() and attempt == "succeeds"):
+            raise devlet.Rejected("the reset timed out")
+
+    boards = Boards([board("b0")], on_release=release)
+    await node.start_agent(boards.entry(), timing=replace(TIMING, prompt=0.1 if attempt == "hangs" else 600))
+    await node.delete_pod(await run_by(node, "device-plugin"))
+    await node.until(lambda: len(boards.allocations("release")) == 2)
+
+    clearing = asyncio.create_task(node.agents[0].agent.runtimes[0].core.lifecycle.clear("b0"))
+    await asyncio.sleep(0)  # It has begun to wait.
+    if attempt == "hangs":
+        with pytest.raises(Failure, match="a hook is at work on b0"):
+            await clearing
+        return
+    gate.set()
+
+    assert await clearing
+    await node.until(lambda: is_offered(node) == BOTH)
+    await run_by(node, "dra")
 
 
 async def test_device_that_has_failed_returns_as_the_last_choice(node):

@@ -256,7 +256,8 @@ class Lifecycle:
         failing = [record for record in self._ledger.holders(device) if record.release_error]
         if not failing and device not in self._ledger.quarantined:
             return was_paused
-        if any(record in self._runner.busy.values() for record in failing):
+        # A failing release is retried for ever, so an attempt may be running just now.
+        if not await self._runner.wait_for_hooks(failing, self._timing.prompt):
             raise Failure(f"a hook is at work on {device}; try again, or restart the agent if the hook has hung")
         # The disk is changed first. If the failed release outlived a crash, it would run under the next holder.
         await written(self._ledger.save_clearance(device, failing))

@@ -106,6 +106,10 @@ class PrepareRunner:
                 del self.busy[key]
             self._freed.notify()
 
+    async def wait_for_hooks(self, records: Sequence[Record], seconds: float) -> bool:
+        """Wait until no hook runs for any of the records. False if one still does after `seconds`."""
+        return await self._freed.until(lambda: not any(record in self.busy.values() for record in records), seconds)
+
     async def prepare(self, record: Record) -> None:
         """If the record gains slots while the hook runs, it is not ready afterwards and needs another attempt."""
         async with self.turn(record):

@@ -5,7 +5,7 @@ import pytest
 
 import devlet
 from devlet.sim import Container, PodFailure
-from tests.boards import NAME, Boards, board, ids, raising, request
+from tests.boards import NAME, SHORT_DEADLINE, Boards, board, ids, raising, request
 
 
 async def test_claim_is_prepared_with_merged_parameters_and_released_with_the_same(node):
@@ -78,7 +78,7 @@ async def test_every_claim_in_a_call_gets_its_own_answer(node):
             raise OSError("the board is on fire")
 
     await node.start_agent(Boards([board(f"b{n}") for n in range(5)], on_prepare=prepare).entry())
-    node.dra.deadline = 5.75
+    node.dra.deadline = SHORT_DEADLINE
     sound, broken, deleted, replaced = (
         node.allocate(node.claim(request(), name=name)) for name in ("sound", "broken", "deleted", "replaced")
     )

@@ -257,13 +257,7 @@ async def test_failing_detach_stops_no_other_and_holds_back_release_until_cleare
         await node.delete_pod(pod)
     assert links.log[2:4] == ["detach b1 web", "detach b0 web"]
 
-    async with asyncio.timeout(20):
-        while True:
-            try:
-                assert await command(node, "clear", device="b1")
-                break
-            except Exception as error:
-                assert "a hook is at work" in str(error)
+    assert await command(node, "clear", device="b1")
     await node.delete_pod(pod)
     assert "release b1" not in links.log
     assert len(links.joined) == 1
