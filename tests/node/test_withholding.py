@@ -142,7 +142,11 @@ def test_full_disk_withholds_the_free_devices_until_there_is_room(cluster, names
         ready, why = agent.readiness()
         assert not ready and "ledger.db" in why
         free = {id: device for id, device in rig.status().items() if not device["holders"]}
-        assert len(free) == (4 if api == "device-plugin" else 1), "a claim keeps its device while it waits"
+        # The first failed write withdraws the free devices, and the scheduler may not have placed every claim by then.
+        claims = [claim["metadata"]["name"] for claim in cluster.api.find("ResourceClaim", namespace.name)]
+        placed = sum(bool(namespace.allocated(claim)) for claim in claims)
+        assert (placed > 0) == (api == "dra")
+        assert len(free) == 4 - placed, "a claim keeps its device while it waits"
         assert all(device["state"] == "withheld" and "full" in device["reason"] for device in free.values())
         assert_withheld(agent, "disk", len(free))
         assert cluster.allocatable(rig.resource) == 1 and rig.published().isdisjoint(free)
