@@ -1,7 +1,7 @@
 """A pytest plugin that slows parts of the simulated node, to find tests that pass only on a quiet machine.
 
 Such a test waits for one effect of a change, and then asserts another that usually comes first. On a busy machine that
-fails once in many runs. When the part that produces the second effect always lags, it fails nearly every time.
+fails once in many runs. When the part that produces the second effect always lags, it fails far more often.
 
 Only async tests are run, because they are the ones that have the agent in their own process.
 """
