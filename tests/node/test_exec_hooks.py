@@ -5,7 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dev import harness
 from tests.drivers.exec.conftest import script  # noqa: F401
-from tests.drivers.exec.scripts import DAEMON, RECORD
+from tests.drivers.exec.scripts import DAEMON, RECORD, discover_from
 
 # ruff: noqa: F811
 
@@ -18,13 +18,6 @@ MISBEHAVIOUR = {
     "chats": ("touch alive; echo flashed", "not JSON"),
     "forks": (DAEMON, "left processes"),
 }
-
-
-def discover_from(pattern):
-    """A `discover` that lists one board for each file that matches."""
-    item = '%s{"id": "%s", "resource": "board"}'
-    each = f"""[ -e "$f" ] && printf '{item}' "$comma" "${{f##*/}}" && comma=,"""
-    return f"printf '['; for f in {pattern}; do {each}; done; echo ']'"
 
 
 def claim_pod(namespace, driver, name, id, **options):

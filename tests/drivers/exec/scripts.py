@@ -19,6 +19,13 @@ until [ -e up ]; do sleep 0.01; done
 """
 
 
+def discover_from(pattern):
+    """A `discover` that lists one board for each file that matches."""
+    item = '%s{"id": "%s", "resource": "board"}'
+    each = f"""[ -e "$f" ] && printf '{item}' "$comma" "${{f##*/}}" && comma=,"""
+    return f"printf '['; for f in {pattern}; do {each}; done; echo ']'"
+
+
 class Script:
     def __init__(self, folder):
         self.folder, self.config = folder, folder / "devlet.yaml"

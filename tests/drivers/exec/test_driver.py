@@ -15,12 +15,9 @@ from devlet.cli.app import app
 from devlet.config import load_config
 from devlet.model.errors import ConfigError
 from devlet.testing import PodFailure
-from tests.drivers.exec.scripts import NAME, RECORD, RESOURCE
+from tests.drivers.exec.scripts import NAME, RECORD, RESOURCE, discover_from
 
-FROM_FILES = """
-printf '['; for f in "$DEVLET_HOST_ROOT"/dev/fpga/*; do
-[ -e "$f" ] && printf '%s{"id": "%s", "resource": "board"}' "$comma" "${f##*/}" && comma=,; done; echo ']'
-"""
+FROM_FILES = discover_from('"$DEVLET_HOST_ROOT"/dev/fpga/*')
 
 
 @pytest.fixture
